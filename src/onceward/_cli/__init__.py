@@ -14,12 +14,16 @@ from . import (
     checkpoint,
     decide,
     demo,
+    doctor,
     explain,
+    gate,
     history,
     mcp,
     messages,
+    operators,
     probe,
     producers,
+    prune,
     reap,
     relay,
     report,
@@ -39,7 +43,8 @@ cli = typer.Typer(
 )
 for group in (
     *(demo, setup, worker, report, decide, verify, checkpoint, explain, history, chaos),
-    *(serve, producers, relay, reap, messages),
+    *(doctor, gate, prune),
+    *(serve, operators, producers, relay, reap, messages),
     *(mcp, audit, census, probe),
 ):
     cli.add_typer(group.commands)

@@ -44,6 +44,7 @@ class Contract:
     visible: bool = False
     approval: Literal["always", "by rule"] | None = None
     established: tuple[str, ...] = ()
+    pause_after: int | None = 10  # so many unknown outcomes in a row pause the tool
 
     def checked(self) -> Self:
         """Raises `Invalid` if the contract contradicts itself."""

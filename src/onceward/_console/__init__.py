@@ -1,0 +1,1 @@
+"""The web console, where a person clears what is held."""

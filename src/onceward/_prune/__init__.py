@@ -1,0 +1,1 @@
+"""Moving finished work out of the ledger, into an archive."""
