@@ -23,6 +23,13 @@ def contract_of(function: Callable[..., Any], options: Any, allowed: Any) -> Con
         terms[option] = options.get(option, False)
         if not isinstance(terms[option], bool):
             raise Invalid(f"{option} of {name} must be True or False, not {terms[option]!r}.")
+    if "pause_after" in options:
+        terms["pause_after"] = count = options["pause_after"]
+        if count is not None and (type(count) is not int or count < 1):
+            raise Invalid(
+                f"pause_after of {name} must be a whole number from 1, or None for never, "
+                f"not {shorten(repr(count))}."
+            )
     if (group := options.get("commutes")) is not None:
         terms["commutes"] = checked_name(f"the group that {name} commutes in", group)
     if (resource := options.get("resource")) is not None:

@@ -20,6 +20,7 @@ class UndoOptions(TypedDict, total=False):
     dedupes_for: Duration | None
     idempotent: bool
     settles_in: Duration | None
+    pause_after: int | None
 
 
 class ToolOptions(UndoOptions, total=False):

@@ -95,6 +95,8 @@ class Sending(Part):
     dedupes_for: Span | None = None
     idempotent: bool = False
     settles_in: Seconds | None = None
+    pause_after: Annotated[int, Field(ge=1)] | None = Contract.pause_after
+    """So many unknown outcomes in a row pause the tool. With null, it is never paused."""
     id_argument: Name | None = None
     """An argument that is given the effect id."""
     replies: Replies = Replies()
@@ -108,6 +110,7 @@ class Sending(Part):
             "dedupes_for": self.dedupes_for,
             "idempotent": self.idempotent,
             "settles_in": self.settles_in,
+            "pause_after": self.pause_after,
             "lookup": self.lookup is not None,
             "retained_for": self.lookup.retained_for if self.lookup else None,
             "void": self.void is not None,

@@ -45,6 +45,7 @@ class Contract:
     approval: Literal["always", "by rule"] | None = None
     established: tuple[str, ...] = ()
     pause_after: int | None = 10  # so many unknown outcomes in a row pause the tool
+    secret: tuple[str, ...] = ()  # the places in its arguments that are never shown
 
     def checked(self) -> Self:
         """Raises `Invalid` if the contract contradicts itself."""
@@ -101,6 +102,7 @@ class Contract:
             else max(self.settles_in, code.settles_in),
             lookup=self.lookup or code.lookup,
             retained_for=0.0 if code.lookup and not self.lookup else min(retentions, default=None),
+            secret=tuple(dict.fromkeys((*self.secret, *code.secret))),
         )
 
     @cached_property
@@ -126,7 +128,8 @@ def _read(text: bytes) -> Contract:
     """A tool's effects nearly all have one contract, so they share one object."""
     stored = from_json(text)
     inner = {name: Contract.read(stored[name]) for name in ("undo", "confirm") if name in stored}
-    return Contract(**stored | inner | {"established": tuple(stored.get("established", ()))})
+    lists = {name: tuple(stored.get(name, ())) for name in ("established", "secret")}
+    return Contract(**stored | inner | lists)
 
 
 def seconds(name: str, duration: float | timedelta) -> float:
