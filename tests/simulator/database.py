@@ -22,6 +22,8 @@ class Line:
     due_at: float | None
     held_at: float | None
     blocked: bool
+    place: None  # no message is simulated
+    topic: str | None
 
 
 class Database:
@@ -52,9 +54,7 @@ class Database:
                 facts.append(Fact(stored, write.at, write.epoch))
             heads.append(Head(head := after.log_id + len(records)))
             if stream not in self.index or self.index[stream].head <= head:
-                self.index[stream] = Line(
-                    head, *row[:-1]
-                )  # no message is simulated, so none has a place
+                self.index[stream] = Line(head, *row)
         for stream in write.wakes:
             if (line := self.index.get(stream)) and line.owner is None:
                 line.due_at, line.blocked = self._now(), False
@@ -112,6 +112,7 @@ class Database:
             (stream, None, min(line.held_at, now))
             for stream, line in self.index.items()
             if line.held_at is not None
+            and line.topic != "residue"
             and (
                 line.held_at <= now
                 or line.due_at is not None

@@ -45,6 +45,9 @@ class Wire:
         answer = getattr(self._database, name)(*args)
         self._process.call_later(back + self._latency(), settle, future, answer)
 
+    async def advertise(self, epoch, app, codes):
+        """No worker reads it."""
+
     read = partialmethod(_patiently, "read")
     expiry = partialmethod(_patiently, "expiry")
     sweep = partialmethod(_patiently, "sweep")

@@ -106,6 +106,8 @@ class Effect:
     verified: bool | None = None  # of an undo: whether what it undoes is really gone
     reactions: tuple[str, ...] = ()
     lapsed: float | None = None  # when a reservation that could not be cancelled had run out
+    prompted: float = 0.0  # when a person last asked for another look
+    accepted_by: str | None = None  # who has accepted it as residue
     send_by: Mapping[str, float] = {}  # members that want it only if it can be sent by then
 
     def __init__(
@@ -191,6 +193,13 @@ class Effect:
             if attempt.ended is None:
                 return True
         return not self.resolved or (self.undo is not None and self.undo.busy)
+
+    @property
+    def is_residue(self) -> bool:
+        """Whether it stands, or may, though nobody wants it and nothing will take it back."""
+        if self.members or self.state not in ("confirmed", "uncertain"):
+            return False
+        return self.undo is None or self.undo.resolved or bool(self.erred)
 
     def deduplicated(self, attempt: Attempt) -> bool:
         """Whether the provider still knew this effect's id for as long as `attempt` could land."""
@@ -317,7 +326,7 @@ class Effect:
         self.contract = Contract.read(body["contract"])
 
     def _on_joined(self, body: dict[str, Json], fact: Fact) -> None:
-        by = body["by"]
+        by, self.accepted_by = body["by"], None
         self._limit(body)
         self.members[by] = (self.members.get(by) or None) if body.get("parked") else True
         if "approval" in body and not (self.approval or self.outcome):
@@ -352,6 +361,12 @@ class Effect:
 
     def _on_reacted(self, body: dict[str, Json], fact: Fact) -> None:
         self.reactions += (f"{body['by']} ({body['note']})" if body.get("note") else body["by"],)
+
+    def _on_prompted(self, body: dict[str, Json], fact: Fact) -> None:
+        self.prompted = fact.at
+
+    def _on_accepted(self, body: dict[str, Json], fact: Fact) -> None:
+        self.accepted_by = body["by"]
 
     def _on_lapsed(self, body: dict[str, Json], fact: Fact) -> None:
         self.lapsed = body["at"]

@@ -283,6 +283,30 @@ def decided(effect: Effect, happened: bool, result: list[Json], by: str, now: No
     return Record("decided", effect.id, body)
 
 
+def can_look(effect: Effect) -> bool:
+    """Whether there is an open question that the provider can be asked."""
+    contract = effect.contract
+    return effect.state == "verifying" or (effect.state == "unknown" and contract.lookup)
+
+
+def prompted(effect: Effect, by: str, now: Now) -> Record:
+    """A person's request to ask the provider now, instead of after the workers' pause."""
+    if not can_look(effect):
+        why = "its tool has no lookup" if effect.state == "unknown" else f"it is {effect.state}"
+        message = f"There is nothing to look up for the effect {effect.id}: {why}."
+        raise Conflict(message, effect_id=effect.id)
+    return Record("prompted", effect.id, {"by": by})
+
+
+def accepted(effect: Effect, by: str, note: str) -> Record:
+    """A person's word that residue may stay. It is still residue, but waits for nobody."""
+    name = f"{effect.contract.tool} (effect {effect.id})"
+    if effect.accepted_by or not effect.is_residue:
+        why = f"{effect.accepted_by} has accepted it" if effect.accepted_by else "it is no residue"
+        raise Conflict(f"Nothing was recorded for {name}: {why}.", effect_id=effect.id)
+    return Record("accepted", effect.id, {"by": by, "note": note})
+
+
 def _seen(reply: Reply) -> dict[str, Json]:
     body: dict[str, Json] = {"seen": reply.seen}
     if reply.note:

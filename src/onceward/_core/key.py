@@ -1,22 +1,25 @@
 """A business key: the state that the records of its stream add up to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from .contract import Contract
 from .effect import Effect
 from .records import Fact, Impossible
 
+_NONE: Mapping[str, float] = {}
+
 
 class Key:
     """One stream: the generations of a business key."""
 
-    __slots__ = ("_busy", "app", "effects", "latest", "unsettled", "waiters")
+    __slots__ = ("_busy", "app", "effects", "latest", "residue", "unsettled", "waiters")
 
     def __init__(self) -> None:
         self.app = ""
         self.effects: dict[str, Effect] = {}
         self.latest: Effect | None = None
         self.unsettled: tuple[Effect, ...] = ()  # confirmed undos with an attempt still in doubt
+        self.residue: Mapping[str, float] = _NONE  # what nobody has accepted yet, and since when
         self.waiters: dict[str, str] = {}  # a suspended workflow's stream, and what it waits for
         self._busy: tuple[str, ...] = ()
 
@@ -24,6 +27,7 @@ class Key:
         twin = object.__new__(Key)
         twin.app, twin.latest, twin.unsettled = self.app, self.latest, self.unsettled
         twin.effects, twin.waiters, twin._busy = self.effects.copy(), self.waiters, self._busy
+        twin.residue = self.residue
         return twin
 
     def find(self, effect_id: str) -> Effect | None:
@@ -81,6 +85,10 @@ class Key:
         if undo := effect.undo:
             rest = tuple(other for other in self.unsettled if other.id != undo.id)
             self.unsettled = (*rest, undo) if undo.outcome and undo.doubts else rest
+        if not effect.members and effect.is_residue and not effect.accepted_by:
+            self.residue = {id: fact.at, **self.residue}
+        elif id in self.residue:
+            self.residue = {other: at for other, at in self.residue.items() if other != id}
         if self.waiters:
             self.waiters = {w: id for w, id in self.waiters.items() if not self[id].at_rest}
 

@@ -47,6 +47,7 @@ class Row(NamedTuple):
     held_at: float | None = None
     blocked: bool = False  # a workflow that is suspended until something else moves
     place: int | None = None  # of an ordered message in its lane
+    topic: str | None = None  # what a person is wanted for: approval, quarantine or residue
 
 
 class Part(NamedTuple):

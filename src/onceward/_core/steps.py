@@ -33,7 +33,8 @@ def next_step(key: Key, effect: Effect, now: Now) -> Step | None:
         return WAIT
     if state == "verifying":
         look = effect.look if effect.look and effect.look.hook == "verify" else None
-        return Step("verify", _after_pause(look.at, effect.confirmed_at) if look else 0.0)
+        due = look and look.at >= effect.prompted and _after_pause(look.at, effect.confirmed_at)
+        return Step("verify", due or 0.0)
     if state not in ("ready", "unknown", "parked"):
         return None
     if any(other.dispute for other in key):
@@ -71,8 +72,8 @@ def in_the_way(key: Key, effect: Effect) -> tuple[Effect, ...]:
 
 def _seek_proof(effect: Effect, now: Now) -> Step:
     contract, look, doubts = effect.contract, effect.look, effect.doubts
-    if look and look.after < len(effect.attempts):
-        look = None  # it says nothing of the latest attempt
+    if look and (look.after < len(effect.attempts) or look.at < effect.prompted):
+        look = None  # it says nothing of the latest attempt, or a person wants a newer one
     if contract.lookup and not look:
         return Step("lookup", effect.attempts[-1].seen_at)
 
@@ -196,7 +197,7 @@ def row(key: Key, now: Now) -> Row:
     latest = key.latest
     if latest is None:
         raise ValueError("an empty stream has no row")
-    owner = due = held = label = None
+    owner = due = held = label = topic = None
     for effect in key if key.busy else ():
         for attempt in effect.attempts:
             if attempt.ended is None:
@@ -205,8 +206,15 @@ def row(key: Key, now: Now) -> Row:
             at = held_at(effect, step)
             held = at if held is None or at < held else held
             due = step.at if step.at < (math.inf if due is None else due) else due
+            topic = topic or _topic(effect, now)
+    if held is None and key.residue:
+        held, topic = min(key.residue.values()), "residue"
     for member in latest.members:
         if member.startswith(BARE):
             label = latest.id
     state = bare_state(latest) if label else ""
-    return Row(key.app, label, "tool:" + latest.contract.tool, state, owner, due, held)
+    return Row(key.app, label, "tool:" + latest.contract.tool, state, owner, due, held, topic=topic)
+
+
+def _topic(effect: Effect, now: Now) -> str | None:
+    return "approval" if effect.approval and awaits_approval(effect, now) else None

@@ -191,6 +191,10 @@ class Postgres:
         values = {"app": app, "codes": list(codes), "seconds": seconds, "most": most}
         return [stream for (stream,) in await self._reads.patiently(SQL["sweep"], values)]
 
+    async def advertise(self, epoch: int, app: str, codes: Sequence[str]) -> None:
+        values = {"epoch": epoch, "app": app, "codes": list(codes)}
+        await self._aside.patiently(SQL["advertise"], values)
+
     async def postpone(self, stream: str, due_at: float, fault: str | None) -> None:
         values = {"stream": stream, "due_at": due_at, "fault": fault}
         await self._aside.patiently(SQL["postpone"], values)

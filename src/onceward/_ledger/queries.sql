@@ -42,6 +42,10 @@ UPDATE onceward.leases SET expires_at = clock_timestamp() + %(seconds)s * interv
 WHERE epoch = %(epoch)s AND NOT ended AND set_config('synchronous_commit', 'off', true) = 'off'
 RETURNING epoch, extract(epoch FROM clock_timestamp())::float8
 
+-- name: advertise
+UPDATE onceward.leases SET app = %(app)s, codes = %(codes)s
+WHERE epoch = %(epoch)s AND set_config('synchronous_commit', 'off', true) = 'off'
+
 -- name: end_lease
 UPDATE onceward.leases SET ended = true, expires_at = least(expires_at, clock_timestamp())
 WHERE epoch = %(epoch)s
@@ -69,11 +73,13 @@ WHERE stream = %(stream)s
 -- name: revisit
 UPDATE onceward.streams SET due_at = clock_timestamp()
 WHERE app = %(app)s AND code = ANY (%(codes)s) AND held_at IS NOT NULL AND due_at IS NULL
+  AND topic IS DISTINCT FROM 'residue' AND topic IS DISTINCT FROM 'approval'
 
 -- name: held
 SELECT stream, fault, extract(epoch FROM least(held_at, now()))::float8
 FROM onceward.streams
 WHERE held_at IS NOT NULL AND (%(app)s::text IS NULL OR app = %(app)s) AND app NOT LIKE 'bus:%%'
+  AND (topic IS DISTINCT FROM 'residue' OR fault IS NOT NULL)
   AND (held_at <= clock_timestamp() OR due_at IS NOT NULL OR owner IS NOT NULL AND owner NOT IN (
       SELECT epoch FROM onceward.leases WHERE NOT ended AND expires_at > clock_timestamp()
   ))
@@ -82,7 +88,8 @@ ORDER BY held_at, stream
 -- name: listing
 SELECT * FROM (
     SELECT app, label,
-           CASE WHEN blocked OR held_at <= clock_timestamp() THEN 'held' ELSE state END AS state,
+           CASE WHEN blocked OR held_at <= clock_timestamp() AND topic IS DISTINCT FROM 'residue'
+                THEN 'held' ELSE state END AS state,
            extract(epoch FROM opened_at)::float8 AS opened
     FROM onceward.streams
     WHERE label IS NOT NULL AND (%(app)s::text IS NULL OR app = %(app)s)

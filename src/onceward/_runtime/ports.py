@@ -39,6 +39,9 @@ class Ledger(Protocol):
         self, app: str, codes: Sequence[str], seconds: float, most: int
     ) -> list[str]: ...
 
+    async def advertise(self, epoch: int, app: str, codes: Sequence[str]) -> None:
+        """Notes on a lease what its worker has the code for. Only reports read that."""
+
     async def postpone(self, stream: str, due_at: float, fault: str | None) -> None: ...
 
     async def revisit(self, app: str, codes: Sequence[str]) -> None:

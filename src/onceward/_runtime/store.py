@@ -116,6 +116,7 @@ class Store:
     def __init__(self, ledger: Ledger, lease: Lease, tasks: Tasks) -> None:
         self.ledger = ledger
         self.lease = lease
+        self.listeners: list[Callable[[Write, Draft], None]] = []  # of what has become durable
         self._tasks = tasks
         self._streams: WeakValueDictionary[str, Stream[Any]] = WeakValueDictionary()
         self._watched: dict[Stream[Any], list[float]] = {}  # since when, and when last polled
@@ -185,11 +186,13 @@ class Store:
                     before = [stream.head for stream in draft.states]
                     self._unanswered[draft] = None
                     try:
-                        heads = await self.ledger.append(draft.write(fenced))
+                        heads = await self.ledger.append(write := draft.write(fenced))
                     finally:
                         del self._unanswered[draft]
                     if not isinstance(heads, str):
                         _advance(draft, heads)
+                        for listener in self.listeners:
+                            listener(write, draft)
                         return answer
                     await self._catch_up(draft, before, heads)
                 elif fresh:

@@ -42,6 +42,7 @@ class Worker:
         self._resumed = Tasks()
         self._hurry: asyncio.Future[None] | None = None
         self._revisited: set[str] = set()
+        self._advertised: tuple[int, list[str]] | None = None
 
     async def start(self, sweep: bool = True) -> None:
         await self.lease.renew()
@@ -71,11 +72,13 @@ class Worker:
             # A lookup that this code has gained may end holds that had no way to end.
             await self._ledger.revisit(self.app, [f"tool:{name}" for name in new])
             self._revisited.update(new)
-        codes = []
-        if len(self.dispatcher.driven) < MOST_RESUMED:
-            codes += ["loss", *(f"tool:{name}" for name in tools)]
-        if len(self._resumed) < MOST_RESUMED:
-            codes += ["", *(f"workflow:{name}" for name in list(self._code.workflows))]
+        of_effects = ["loss", *(f"tool:{name}" for name in tools)]
+        of_workflows = ["", *(f"workflow:{name}" for name in list(self._code.workflows))]
+        if (offer := (self.lease.epoch, of_effects + of_workflows)) != self._advertised:
+            await self._ledger.advertise(offer[0], self.app, offer[1])
+            self._advertised = offer
+        codes = of_effects if len(self.dispatcher.driven) < MOST_RESUMED else []
+        codes += of_workflows if len(self._resumed) < MOST_RESUMED else []
         due = await self._ledger.sweep(self.app, codes, self.lease.seconds, SWEEP_SIZE)
         for name in due:
             if is_resource(name):

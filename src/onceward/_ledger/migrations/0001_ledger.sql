@@ -32,7 +32,9 @@ CREATE TABLE onceward.leases (
     epoch bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     expires_at timestamptz NOT NULL,
     ended boolean NOT NULL DEFAULT false,
-    holder text  -- the remote producer that it was given to, if any
+    holder text,  -- the remote producer that it was given to, if any
+    app text,  -- with `codes`, the work that its worker can take on
+    codes text[]
 );
 CREATE INDEX leases_alive ON onceward.leases (epoch) WHERE NOT ended;
 
@@ -51,6 +53,7 @@ CREATE TABLE onceward.streams (
     label text,
     code text NOT NULL,
     state text NOT NULL,
+    topic text,  -- approval, quarantine or residue, if it is held for one of these
     fault text
 );
 CREATE INDEX streams_owned ON onceward.streams (owner) WHERE owner IS NOT NULL;
@@ -65,7 +68,7 @@ CREATE INDEX streams_held ON onceward.streams (held_at) WHERE held_at IS NOT NUL
 -- parts:     [write, stream, last log_id, last seal, first new seal, fencing epoch or null]
 -- envelopes: [write, the ten fields in their order, payload]
 -- rows:      [write, stream, head, time, app, label, code, state, owner, due_at, held_at, blocked,
---             place]
+--             place, topic]
 -- wakes:     [write, stream]
 CREATE FUNCTION onceward.append(batch jsonb, patient boolean DEFAULT false) RETURNS jsonb
 LANGUAGE plpgsql
@@ -139,18 +142,19 @@ BEGIN
     END LOOP;
 
     INSERT INTO onceward.streams (
-        stream, head, opened_at, app, label, code, state, owner, due_at, held_at, blocked, place
+        stream, head, opened_at, app, label, code, state, owner, due_at, held_at, blocked, place,
+        topic
     )
     SELECT r->>1, (r->2)::bigint, to_timestamp((r->3)::float8), r->>4, r->>5, r->>6, r->>7,
            (r->>8)::bigint, to_timestamp((r->>9)::float8), to_timestamp((r->>10)::float8),
-           (r->11)::boolean, (r->>12)::bigint
+           (r->11)::boolean, (r->>12)::bigint, r->>13
     FROM jsonb_array_elements(batch->'rows') r
     WHERE NOT left_out ? (r->>0)
     ON CONFLICT (stream) DO UPDATE
     SET head = excluded.head, label = excluded.label, code = excluded.code,
         state = excluded.state, owner = excluded.owner, due_at = excluded.due_at,
         held_at = excluded.held_at, blocked = excluded.blocked, place = excluded.place,
-        app = excluded.app, lost = 0, fault = NULL
+        topic = excluded.topic, app = excluded.app, lost = 0, fault = NULL
     WHERE streams.head <= excluded.head;
 
     IF batch->'wakes' <> '[]' THEN
