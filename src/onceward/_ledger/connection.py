@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
 import socket
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +25,12 @@ _DEFAULTS = {
     "connect_timeout": "5",
     "target_session_attrs": "read-write",
 }
+_MALFORMED = (
+    "The database URL is malformed. Give it as postgresql://USER:PASSWORD@HOST/DATABASE. "
+    "Write @ and / in a password as %40 and %2F."
+)
+# libpq would take a part of such a password for the host or the database, and print it.
+_SPLIT_PASSWORD = re.compile(r"postgres(ql)?://([^@/]*@|[^@/]*:[^@]*/)[^?]*@")
 
 
 def options(url: str) -> dict[str, Any]:
@@ -32,9 +39,9 @@ def options(url: str) -> dict[str, Any]:
         given = conninfo_to_dict(url)
     except psycopg.ProgrammingError:
         # The parser's own message quotes the URL, and with it perhaps a password.
-        raise Misconfigured(
-            "The database URL is malformed. Give it as postgresql://USER:PASSWORD@HOST/DATABASE."
-        ) from None
+        raise Misconfigured(_MALFORMED) from None
+    if _SPLIT_PASSWORD.match(url):
+        raise Misconfigured(_MALFORMED)
     fixed = {"client_encoding": "UTF8", "autocommit": True, "prepare_threshold": None}
     return {**_DEFAULTS, **given, **fixed}
 

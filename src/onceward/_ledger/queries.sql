@@ -67,6 +67,7 @@ SELECT onceward.sweep(%(app)s, %(codes)s, %(seconds)s * interval '1 second', %(m
 -- name: postpone
 UPDATE onceward.streams
 SET due_at = to_timestamp(%(due_at)s), fault = %(fault)s,
+    app_notice_at = NULL, ledger_notice_at = NULL,
     held_at = CASE WHEN %(fault)s::text IS NULL THEN held_at ELSE least(held_at, now()) END
 WHERE stream = %(stream)s
 

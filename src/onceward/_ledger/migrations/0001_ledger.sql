@@ -45,6 +45,8 @@ CREATE TABLE onceward.streams (
     opened_at timestamptz NOT NULL,
     due_at timestamptz,
     held_at timestamptz,
+    app_notice_at timestamptz,  -- when an app's callback next looks for a hold, if not at held_at
+    ledger_notice_at timestamptz,  -- the same for the webhook of the whole ledger
     place bigint,  -- of an ordered message in its lane, until it is finished
     lost integer NOT NULL DEFAULT 0,  -- claims that ran out since its last record
     blocked boolean NOT NULL,
@@ -59,6 +61,11 @@ CREATE TABLE onceward.streams (
 CREATE INDEX streams_owned ON onceward.streams (owner) WHERE owner IS NOT NULL;
 CREATE INDEX streams_due ON onceward.streams (app, due_at) WHERE due_at IS NOT NULL AND place IS NULL;
 CREATE INDEX streams_held ON onceward.streams (held_at) WHERE held_at IS NOT NULL;
+-- A call in flight has an owner, so one that simply succeeds never enters these two.
+CREATE INDEX streams_app_notice ON onceward.streams (app, coalesce(app_notice_at, held_at))
+WHERE held_at IS NOT NULL AND owner IS NULL;
+CREATE INDEX streams_ledger_notice ON onceward.streams (coalesce(ledger_notice_at, held_at))
+WHERE held_at IS NOT NULL AND owner IS NULL;
 
 -- Appends a batch of writes, and returns those that it left out, each with the reason:
 --   conflict  one of its streams does not end where the writer believed
@@ -154,7 +161,8 @@ BEGIN
     SET head = excluded.head, label = excluded.label, code = excluded.code,
         state = excluded.state, owner = excluded.owner, due_at = excluded.due_at,
         held_at = excluded.held_at, blocked = excluded.blocked, place = excluded.place,
-        topic = excluded.topic, app = excluded.app, lost = 0, fault = NULL
+        topic = excluded.topic, app = excluded.app, lost = 0, fault = NULL,
+        app_notice_at = NULL, ledger_notice_at = NULL
     WHERE streams.head <= excluded.head;
 
     IF batch->'wakes' <> '[]' THEN
@@ -183,6 +191,8 @@ BEGIN
     -- Recording that an attempt was lost takes no tool, so any worker may.
     UPDATE onceward.streams
     SET owner = NULL, due_at = moment, lost = lost + 1,
+        app_notice_at = CASE WHEN held_at IS NOT NULL THEN moment END,
+        ledger_notice_at = CASE WHEN held_at IS NOT NULL THEN moment END,
         code = CASE WHEN stream LIKE 'effect:%' THEN 'loss' ELSE code END
     WHERE stream IN (
         SELECT stream FROM onceward.streams
