@@ -39,6 +39,10 @@ def key_path() -> Path:
     return _path("ONCEWARD_KEY_FILE") or home() / "keys.json"
 
 
+def operator_path() -> Path:
+    return _path("ONCEWARD_OPERATOR_FILE") or home() / "operators.json"
+
+
 def database_url() -> str | None:
     return _text("ONCEWARD_DATABASE_URL") or None
 

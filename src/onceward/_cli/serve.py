@@ -1,4 +1,4 @@
-"""`serve`: the HTTP API for agents that have no access to the database."""
+"""`serve`: the console, and the HTTP API for agents that have no access to the database."""
 
 import logging
 from importlib.util import find_spec
@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from .. import _settings
 from .._core.errors import Invalid, Misconfigured
 from . import ledger, terminal
 from .options import DatabaseUrl
@@ -40,10 +41,11 @@ def serve(
     ] = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Serve the bus over HTTP until SIGINT or SIGTERM."""
-    if not all(map(find_spec, ("fastapi", "standardwebhooks", "uvicorn"))):
+    """Serve the bus and the console over HTTP until SIGINT or SIGTERM."""
+    if not all(map(find_spec, ("fastapi", "jinja2", "standardwebhooks", "uvicorn"))):
         raise Misconfigured("`onceward serve` needs an extra: pip install 'onceward[server]'.")
     from .._app.host import Host
+    from .._console import pages
     from .._server import api, running
     from .._server.site import Site
     from .._server.webhooks import mount
@@ -60,12 +62,16 @@ def serve(
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
 
-    with running.bound(host, port, protected=bool(tls or behind_proxy)) as listener:
+    protected = bool(tls or behind_proxy)
+    with running.bound(host, port, protected) as listener:
         runtime = Host("server", ledger.chosen(database_url), True, ledger.LEASE, None)
         try:
             with ledger.plain_errors():
                 site = Site(runtime, rate)
             routes = api.build(site)
+            pages.mount(
+                routes, site, _settings.operator_path(), listener.getsockname()[1], protected
+            )
             if sources:
                 mount(routes, site, sources)
             running.run(site, routes, listener, tls, behind_proxy, _announce)

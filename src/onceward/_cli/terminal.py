@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from .._core.text import inert as inert
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -22,13 +24,6 @@ _STATE_STYLES = {
     **dict.fromkeys(("held", "unknown", "disputed", "parked", "verifying"), "yellow"),
     "residue": "red",
 }
-
-
-def inert(text: str) -> str:
-    """Spells out whatever a terminal would obey or hide: escapes, line breaks, bidi marks."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""The web console, where a person clears what is held."""
+"""The web console: pages rendered on the server, for people who have signed in."""

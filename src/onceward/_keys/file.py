@@ -4,7 +4,6 @@ The highest version seals, and the others still verify. Losing a version makes i
 unverifiable for good, so no write here can replace or drop one.
 """
 
-import fcntl
 import json
 import os
 import re
@@ -12,12 +11,13 @@ import secrets
 import shlex
 import stat
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onceward._core.errors import Misconfigured
+
+from . import durable
 
 _FORMAT = 1
 _SECRET_BYTES = 32
@@ -49,13 +49,13 @@ def rotate(path: Path) -> int:
     """Add the next version and return it."""
     with _using(path, "rotate") as real:
         _read(real)  # A missing folder is reported as a missing key, before it is locked.
-        with _locked(real.parent):
+        with durable.locked(real.parent):
             keys = _read(real)
             version = max(keys) + 1
             keys[version] = secrets.token_bytes(_SECRET_BYTES)
-            with _draft(real, keys, like=real.stat()) as draft:
+            with durable.draft(real, _text(keys), like=real.stat()) as draft:
                 draft.replace(real)
-            _sync(real.parent)
+            durable.sync(real.parent)
     return version
 
 
@@ -65,13 +65,13 @@ def _create(path: Path) -> bool:
             return False
         new_folders = [folder for folder in real.parents if not folder.exists()]
         real.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with _locked(real.parent):
+        with durable.locked(real.parent):
             if real.exists():
                 return False
-            with _draft(real, {1: secrets.token_bytes(_SECRET_BYTES)}) as draft:
+            with durable.draft(real, _text({1: secrets.token_bytes(_SECRET_BYTES)})) as draft:
                 os.link(draft, real)  # Unlike a rename, a link never overwrites.
             for entry in (real, *new_folders):
-                _sync(entry.parent)
+                durable.sync(entry.parent)
     return True
 
 
@@ -165,41 +165,6 @@ def _parse(path: Path, content: bytes) -> dict[int, bytes]:
     return {int(version): bytes.fromhex(secret) for version, secret in keys.items()}
 
 
-@contextmanager
-def _draft(
-    path: Path, keys: dict[int, bytes], like: os.stat_result | None = None
-) -> Iterator[Path]:
-    """A complete, durable, private copy beside `path`, with the owner and mode of `like`."""
+def _text(keys: dict[int, bytes]) -> str:
     document = {"format": _FORMAT, "keys": {str(v): keys[v].hex() for v in sorted(keys)}}
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".onceward-key-")
-    try:
-        with open(descriptor, "w", encoding="ascii") as file:
-            if like and like.st_uid != os.geteuid():
-                os.fchown(descriptor, like.st_uid, like.st_gid)
-            os.fchmod(descriptor, stat.S_IMODE(like.st_mode) if like else 0o600)
-            file.write(json.dumps(document, indent=2) + "\n")
-            file.flush()
-            os.fsync(descriptor)
-        yield Path(name)
-    finally:
-        Path(name).unlink(missing_ok=True)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Writers lock the folder, because the file itself is replaced under them."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may have a copy of the descriptor.
-        os.close(descriptor)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    return json.dumps(document, indent=2) + "\n"

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
-from .._app.host import Host
+from .._app.host import Host, Work
 from .._bus import quarantine
 from .._bus.rates import Rates, Turn
 from .._core.errors import Error, Invalid, Unavailable
@@ -43,6 +43,12 @@ class Site:
         self._buffered = 0
         self._shares: Counter[str] = Counter()
 
+    async def ask(self, work: Work[T]) -> T:
+        """Runs `work` on the runtime's loop, unless the ledger is away."""
+        if self.host.ledger.failure:
+            raise Away()  # or requests would pile up behind it
+        return await self.host.ask(work, _Remote())
+
     async def serve(
         self, request: Request, work: Callable[[bytes, Turn], Awaitable[T]], holds: bool = False
     ) -> T:
@@ -50,7 +56,7 @@ class Site:
 
         Work that `holds` what it cannot record is run even while the ledger takes no writes.
         """
-        body, counted, address = bytearray(), 0, _address(request)
+        body, counted, address = bytearray(), 0, address_of(request)
 
         async def run(_: Worker) -> T:
             async with self._rates.turn(address) as turn:
@@ -67,9 +73,7 @@ class Site:
                         counted = len(body)
                         if self._buffered > MOST_BUFFERED or self._shares[address] > MOST_OF_ONE:
                             raise Unavailable("Too many large requests are under way.")
-            if self.host.ledger.failure and not holds:
-                raise Away()  # or requests would pile up behind it
-            return await self.host.ask(run, _Remote())
+            return await (self.host.ask(run, _Remote()) if holds else self.ask(run))
         except TimeoutError:
             raise TooSlow(f"The body did not arrive within {BODY_TIMEOUT:g} seconds.") from None
         except ClientDisconnect:
@@ -89,7 +93,7 @@ def _require_size(size: int) -> None:
         raise TooLarge(f"The body is larger than the limit of {MAX_BODY:,} bytes.")
 
 
-def _address(request: Request) -> str:
+def address_of(request: Request) -> str:
     """One party commonly has a whole /64 of IPv6."""
     try:
         address = ipaddress.ip_address(request.client.host if request.client else "")
