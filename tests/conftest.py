@@ -1,14 +1,16 @@
 import os
 import uuid
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import psycopg
 import pytest
+from support.pooler import pgbouncer
 
 import onceward as ow
 from onceward import _keys
-from onceward._embedded import Cluster
+from onceward._embedded import Cluster, binaries
 from onceward._ledger import schema
 
 ROLE = "onceward_runtime"
@@ -16,6 +18,18 @@ ROLE = "onceward_runtime"
 # Here and not in a fixture, so that those of a wider scope cannot reach a user's vault either.
 for _name in [name for name in os.environ if name.startswith(("VAULT_", "ONCEWARD_VAULT_"))]:
     del os.environ[_name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--postgres", metavar="BIN", type=Path, help="use this PostgreSQL's programs")
+    parser.addoption("--pooled", action="store_true", help="reach it through PgBouncer")
+
+
+def pytest_configure(config):
+    if chosen := config.getoption("--postgres"):
+        os.environ["PATH"] = f"{chosen.absolute()}{os.pathsep}{os.environ['PATH']}"
+        if binaries.find(chosen / "no data yet") != chosen.resolve():
+            raise pytest.UsageError(f"{chosen} has no PostgreSQL that Onceward runs on")
 
 
 @dataclass
@@ -55,9 +69,11 @@ def own_settings(monkeypatch, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
+def cluster(tmp_path_factory, pytestconfig):
     with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
-        yield cluster
+        front = pgbouncer if pytestconfig.getoption("--pooled") else nullcontext
+        with front(cluster) as reached:
+            yield reached
         cluster.kill()  # an orderly stop would first write out hundreds of databases
 
 

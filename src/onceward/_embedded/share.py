@@ -51,9 +51,17 @@ class Share:
             return True
 
 
+def _cluster(home: Path) -> Cluster:
+    return Cluster(home / "postgres")
+
+
+def exists(home: Path) -> bool:
+    return _cluster(home).data.exists()
+
+
 def acquire(home: Path) -> Share:
     """Join the embedded database under `home`, and return once it accepts connections."""
-    cluster = Cluster(home / "postgres")
+    cluster = _cluster(home)
     folders.make_private(cluster.folder)
     with locks.exclusive(cluster.folder / keeper.GATE):
         descriptor = locks.share(cluster.folder / keeper.SHARES)

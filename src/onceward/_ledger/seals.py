@@ -1,5 +1,6 @@
 """Seals records on their way into one ledger, and verifies them on their way out."""
 
+import contextlib
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from pydantic_core import from_json, to_json
 from .. import _keys
 from .._core.envelope import SCHEMA_VERSION, Envelope, Fields, Keyring, fingerprint
 from .._core.errors import Misconfigured
+from .._core.pruned import PRUNED, marks_in, passed
 from .._core.records import Fact, Head, Record, Tail, Write
 from .connection import Line
 from .sql import SQL
@@ -87,24 +89,37 @@ def follow(stretch: Stretch, fault_in: Callable[[Envelope, str], str | None]) ->
     stream, head, envelopes, length = stretch
     facts: list[Fact] = []
     for envelope in envelopes:
-        if envelope.log_id != head.log_id + 1:
+        before = forerunner(envelope, head)
+        if envelope.log_id != before.log_id + 1:
             length = envelope.log_id
             break
         if envelope.destination != stream:
             fault: str | None = f"record {envelope.log_id} of {stream} belongs to another stream"
             return Tail(facts, head, fault)
-        if fault := fault_in(envelope, head.seal):
+        if fault := fault_in(envelope, before.seal):
             return Tail(facts, head, fault)
         if (version := envelope.schema_version) != SCHEMA_VERSION:
             fault = blame(envelope, f"its schema version {version} needs a newer Onceward")
             return Tail(facts, head, fault)
         record = Record(envelope.route_status, envelope.effect_id, from_json(envelope.payload))
+        if record.kind == PRUNED:
+            if head.log_id and not passed(marks_in(record.body), head):
+                return Tail(facts, head, f"record {head.log_id} of {stream} is no longer the same")
+            facts = []  # it stands for all before it
         facts.append(Fact(record, envelope.issued_at / 1e6, envelope.session_epoch))
         head = Head(envelope.log_id, envelope.payload_digest)
     else:
         if head.log_id >= length:
             return Tail(facts, head)
     return Tail(facts, head, f"record {head.log_id + 1} of {stream} is missing")
+
+
+def forerunner(envelope: Envelope, head: Head) -> Head:
+    """What an envelope claims to follow: `head`, unless it is a remainder of later records."""
+    if envelope.route_status == PRUNED and envelope.log_id > head.log_id + 1:
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            return Head(envelope.log_id - 1, str(from_json(envelope.payload)["after"]))
+    return head
 
 
 def blame(envelope: Envelope, fault: str) -> str:
@@ -116,17 +131,17 @@ async def trusted_keyring(line: Line, path: Path) -> Keyring:
     known = dict(await line.once(SQL["keys"]))
     secrets = _keys.load(path)  # after the ledger's, so that a rotation in between is included
     ours = {version: fingerprint(secret) for version, secret in secrets.items()}
-    _require_same(known, ours, path)
+    require_same(known, ours, path)
     if new := sorted(ours.keys() - known.keys()):
         for version in new:
             await line.once(SQL["add_key"], {"version": version, "fingerprint": ours[version]})
             # Another process may have been first, with another key.
             known = dict(await line.once(SQL["keys"]))
-            _require_same({version: known[version]}, ours, path)
+            require_same({version: known[version]}, ours, path)
     return Keyring(secrets)
 
 
-def _require_same(known: dict[int, str], ours: dict[int, str], path: Path) -> None:
+def require_same(known: dict[int, str], ours: dict[int, str], path: Path) -> None:
     for version, expected in sorted(known.items()):
         if version not in ours:
             raise Misconfigured(

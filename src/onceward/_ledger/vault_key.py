@@ -70,20 +70,20 @@ class VaultKey:
         verdicts = await self._transit.verify(self._name, sealed)
         if not all(verdict.valid for verdict in verdicts):
             # No record is called forged on the word of a wrong key, or one restored from before.
-            await self._require_ours()
+            await self.require_ours()
         return verdicts
 
     async def _enrol(self, fingerprint: Mac) -> None:
         """Makes a version known to the ledger before anything is sealed with it."""
         if fingerprint in self._enrolled:
             return
-        await self._require_ours()
+        await self.require_ours()
         values = {"version": fingerprint.version, "fingerprint": fingerprint.mac.hex()}
         await self._sql("add_vault_key", values)
-        await self._require_ours()  # another process may have been first
+        await self.require_ours()  # another process may have been first
         self._enrolled.add(fingerprint)
 
-    async def _require_ours(self) -> None:
+    async def require_ours(self) -> None:
         if not (rows := await self._sql("vault_keys", {})):
             return
         known = [Mac(version, _bytes(fingerprint)) for version, fingerprint in sorted(rows)]
