@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from .effect import BARE, Effect
 from .identity import digest, is_workflow, sent_id
 from .key import Key
+from .pruned import PRUNED
 from .records import Fact, Json
 from .steps import bare_state
 from .workflow import Workflow
@@ -69,10 +70,21 @@ def _of_workflow(facts: Iterable[tuple[Fact, float]]) -> Iterator[Event]:
 def _of_key(facts: Iterable[tuple[Fact, float]]) -> Iterator[Event]:
     key, changed = Key(), {}
     bare: dict[str, bool] = {}  # whether each call has had its turn
+    kept: dict[str, Effect] = {}
     for fact, at in facts:
         kind, id, body = fact.record
         was_resolved = (earlier := key.find(id)) is not None and earlier.resolved
         key.apply(fact)
+        if kind == PRUNED:
+            kept = {effect.id: effect for effect in key.effects.values() if effect.members}
+        if kind == PRUNED or key[id].pruned:
+            if (effect := kept.pop(id, None) if kind == "joined" else None) and effect.pruned:
+                # Those who had it before are gone from the history, and still keep it standing.
+                name = workflow_name(key.app, f"pruned {id}")
+                earlier = {"at": effect.pruned.changed, "workflow": name}
+                yield {"event": "required", **earlier, "effect": id}
+                yield {"event": "commit", **earlier}
+            continue
         # A call ends with its outcome, whatever a workflow that shares the effect does later.
         if not was_resolved or (kind == "joined" and body["by"].startswith(BARE)):
             changed[id] = at

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .errors import Conflict, Invalid
 from .identity import canonical, checked_name, digest, shorten
+from .pruned import Pruned
 from .records import Fact, Impossible, Json, Now, Record, Row
 
 LONGEST_KEY = 512
@@ -91,6 +92,7 @@ class Message(Plain):
     decided_by: str | None = None
     retried_at = 0.0
     receipt: Json = None
+    pruned: Pruned | None = None
 
     @property
     def finished(self) -> bool:
@@ -134,6 +136,21 @@ class Message(Plain):
     def _on_discarded(self, body: dict[str, Json], fact: Fact) -> None:
         self._move("discarded", fact)
         self.decided_by = body["by"]
+
+    def _on_pruned(self, body: dict[str, Json], fact: Fact) -> None:
+        self.id, self.pruned = fact.record.effect_id, Pruned.of(fact)
+        self.state, self.created, self.changed = body["state"], body["created"], body["changed"]
+        self.place, self.after = body.get("place"), body.get("behind")
+        self.receipt, self.decided_by = body.get("receipt"), body.get("by")
+        origin = Origin(*body["origin"]) if "origin" in body else None
+        self.letter = Letter(*body["address"], body["payload"], self.place is not None, origin)
+
+
+class Forgotten(Plain):
+    """Lists streams that are gone for good, so that a checkpoint can tell them from a loss."""
+
+    def _on_forgotten(self, body: dict[str, Json], fact: Fact) -> None:
+        """Only `verify` has a use for the list."""
 
 
 class Lane(Plain):

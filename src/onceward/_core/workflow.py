@@ -8,9 +8,10 @@ from .identity import Request
 from .parts import UNFINISHED, Parts
 from .premises import Dependency, Reads
 from .profiles import Policy
+from .pruned import PRUNED, Pruned
 from .records import Fact, Impossible, Json, Record, Row
 
-_ALWAYS = ("claimed", "suspended", "awaited", "withdrew", "left")
+_ALWAYS = ("claimed", "suspended", "awaited", "withdrew", "left", "marked")
 _UNTIL_ABORT = ("cleared", "asked", "behind", "discarded")
 _WHILE_RUNNING = (
     *("step", "staged", "read", "wants", "stale", "depends"),
@@ -42,6 +43,11 @@ TRANSITIONS: dict[str, dict[str, str]] = {
 }
 STALLED_AFTER = 3
 FINISHED = ("committed", "aborted", "residue")
+# The fields that a remainder holds as they are.
+REMAINING = (
+    *("app", "id", "name", "args", "phase", "begun", "changed", "result", "unstorable", "cause"),
+    *("residue", "exposed", "parent", "parent_run"),
+)
 
 
 class Ask(NamedTuple):
@@ -76,6 +82,7 @@ class Workflow:
     app = id = ""
     name: str | None = None
     args: Json = None
+    secret: tuple[str, ...] = ()  # the places in its arguments that are never shown
     begun = changed = 0.0
     deadline: float | None = None
     owner: int | None = None
@@ -110,6 +117,7 @@ class Workflow:
     behind: tuple[tuple[str, int], ...] = ()  # the runs of others whose end this one waits for
     waiting: Json = None  # why it is suspended behind others, as the kind, reason and action
     waiters: tuple[str, ...] = ()  # the streams of workflows that are suspended until it ends
+    pruned: Pruned | None = None  # only its outcome and the ids of its effects are left
     waived: frozenset[str] = frozenset()  # slots whose expiry or residue a person has accepted
 
     def __init__(self) -> None:
@@ -168,6 +176,8 @@ class Workflow:
         kind, effect_id, body = fact.record
         phase = TRANSITIONS[self.phase].get(kind)
         if phase is None:
+            if kind == PRUNED:
+                return self._restore(body, fact)
             raise Impossible(f"a record of the kind {kind!r} in a workflow that is {self.phase}")
         match kind:
             case "asked":
@@ -219,6 +229,9 @@ class Workflow:
             case "awaited":
                 self.waiters = tuple(dict.fromkeys((*self.waiters, body["by"])))
                 return
+            case "marked":
+                self.secret += tuple(body["secret"])
+                return
             case "entered" | "returned" | "discarding" | "discarded":
                 self._apply_to_parts(kind, body)
             case _:
@@ -265,7 +278,18 @@ class Workflow:
             self.policy = Policy.read(body["policy"])
         self.app, self.id, self.name = body["app"], body["id"], body["name"]
         self.args, self.deadline, self.begun = body.get("args"), body.get("deadline"), fact.at
+        self.secret = tuple(body.get("secret", ()))
         self._resume(body["run"], fact)
+
+    def _restore(self, body: dict[str, Json], fact: Fact) -> None:
+        """In any phase, since a worker may have last read the stream before it finished."""
+        self.__dict__ = Workflow().__dict__ | {n: body[n] for n in REMAINING if n in body}
+        self.born, self.pruned = body.get("born", self.begun), Pruned.of(fact)
+        self.number, self.secret = body.get("number", 1), tuple(body.get("secret", ()))
+        self.policy = Policy(tuple(body.get("require", ())))
+        self.asks = {id: Ask(id, False) for id in body["effects"]}
+        self.replaced = tuple(body.get("dropped", ()))
+        self.excused = frozenset(body.get("excused", ()))
 
     def _resume(self, run: str | None, fact: Fact) -> None:
         if self.behind and run != self.run:

@@ -15,9 +15,9 @@ from .._core.envelope import (
     sealed_bytes,
 )
 from .._core.errors import Misconfigured, Unavailable
-from .._core.records import Tail, Write
+from .._core.records import Head, Tail, Write
 from .._keys.transit import Mac, Verdict
-from .seals import Envelopes, Sealer, Stretch, blame, follow
+from .seals import Envelopes, Sealer, Stretch, blame, follow, forerunner
 from .vault_key import VaultKey
 
 _PREFIX = "t"
@@ -61,13 +61,16 @@ class VaultSeals:
         """Every record is stored with its seal, so one round serves whole chains."""
         # By all that a verdict is about: a database can show two records for one place.
         asked: dict[tuple[Envelope, str], tuple[bytes, Mac]] = {}
+        behind_vault: dict[Envelope, str] = {}  # whatever a remainder claims to follow
         for _, head, envelopes, _ in stretches:
-            previous = head.seal
             for envelope in envelopes:
+                previous = forerunner(envelope, head).seal
                 if seal := _SEAL.fullmatch(envelope.payload_digest):
                     text = self._text(envelope[:9], envelope.payload, previous)
                     asked[envelope, previous] = text, Mac(int(seal[1]), bytes.fromhex(seal[2]))
-                previous = envelope.payload_digest
+                elif is_vaults(head.seal):
+                    behind_vault[envelope] = head.seal
+                head = Head(envelope.log_id, envelope.payload_digest)
         try:
             verdicts = await self._key.verify(list(asked.values()))
         except (Unavailable, Misconfigured) as error:
@@ -77,7 +80,7 @@ class VaultSeals:
         def fault_in(envelope: Envelope, previous: str) -> str | None:
             if verdict := found.get((envelope, previous)):
                 return _fault(envelope, verdict)
-            fault = self._fault_by_file(envelope, previous)
+            fault = self._fault_by_file(envelope, behind_vault.get(envelope, previous))
             return fault and blame(envelope, fault)
 
         return [follow(stretch, fault_in) for stretch in stretches]

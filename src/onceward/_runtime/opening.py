@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from .._core import secrets
 from .._core.errors import Aborted, Conflict, Error, Exposure, Refused, Residue, Stale, Unsafe
-from .._core.identity import difference, shorten
+from .._core.identity import shorten
 from .._core.profiles import Policy
 from .._core.records import Json, Record
 from .._core.workflow import Workflow
@@ -24,6 +25,7 @@ class Opening(NamedTuple):
     deadline: float | None = None  # in seconds from now
     retry: bool = False
     policy: Policy = Policy()  # a function brings its own to each run, and stores only its profiles
+    secret: tuple[str, ...] = ()
 
 
 def begun(app: str, workflow: Workflow, opening: Opening, **more: Json) -> Record | None:
@@ -44,6 +46,8 @@ def begun(app: str, workflow: Workflow, opening: Opening, **more: Json) -> Recor
         body["args"] = opening.args
     if policy := opening.policy.stored:
         body["policy"] = policy
+    if opening.secret:
+        body["secret"] = list(opening.secret)
     return Record("begun", "", body)
 
 
@@ -57,7 +61,10 @@ def require_same(workflow: Workflow, opening: Opening) -> None:
             f"The workflow {opening.id} has the check {missing[0]}. Give it again.",
             workflow_id=opening.id,
         )
-    if opening.name and (changes := difference(workflow.args, opening.args, opening.defaulted)):
+    if not opening.name:
+        return
+    marks = (*workflow.secret, *opening.secret)
+    if changes := secrets.changes(workflow.args, opening.args, opening.defaulted, marks):
         raise Conflict(
             f"The workflow {opening.id} was begun with other arguments: {changes}. It is "
             f"{workflow.phase}. If this is different work, give it another key.",

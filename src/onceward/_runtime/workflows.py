@@ -106,6 +106,12 @@ class Workflows:
                 await self._store.changed(stream, RECHECK)
         require_same(stream.state, opening)
         outcome(stream.state, None)
+        if stream.state.pruned:
+            raise Conflict(
+                f"The workflow {opening.id} has committed and was pruned, so it cannot be entered "
+                "again. Nothing was sent. Its work is done: do not repeat it under another id.",
+                workflow_id=opening.id,
+            )
         replay = Run(self._store, self._effects, stream, None)
         await replay.load()
         return replay
