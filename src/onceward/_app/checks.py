@@ -4,7 +4,7 @@ import asyncio
 import copy
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._core.contract import POST
@@ -25,10 +25,10 @@ class Staged:
 
     tool: str
     key: str | None
-    args: dict[str, Any]
-    quote: Any = None
+    args: dict[str, Any] = field(repr=False)  # these three may hold a secret
+    quote: Any = field(default=None, repr=False)
     """What the tool's quote answers now, if it has one and nothing has been reserved."""
-    result: Any = None
+    result: Any = field(default=None, repr=False)
     """That of a reservation."""
 
 

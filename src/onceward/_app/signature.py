@@ -5,9 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+from .._core import secrets
 from .._core.errors import Invalid
 from .._core.identity import key_text
 from .._core.records import Json
+from . import marks
 from .values import Codec, annotation_of
 
 KeySpec: TypeAlias = str | Sequence[str] | Callable[..., Any] | None
@@ -33,6 +35,7 @@ class Signature:
         key: KeySpec,
         omit: str | Sequence[str],
         max_bytes: int,
+        secret: str | Sequence[str] = (),
     ) -> None:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise Invalid(f"{name} is a generator, so calling it would do nothing. Return a value.")
@@ -53,12 +56,38 @@ class Signature:
             raise Invalid(f"The key of {name} names no argument.")
         if both := self.omitted.intersection(self._key_names):
             raise Invalid(f"{both.pop()!r} cannot be both the key of {name} and omitted from it.")
+        self.secret = self._marks(self._known("secret", marks.named(name, secret)))
+        self.require_open(f"the key of {name}", self._key_function or self._key_names)
         self._defaults = [
             (name, parameter.default)
             for name, parameter in self.parameters.items()
             if parameter.default is not parameter.empty and name not in self.omitted
         ]
-        self._whole = Codec(f"The arguments of {name}", Any, max_bytes)
+        self._whole = Codec(f"The arguments of {name}", Any, max_bytes, secret=self.secret)
+
+    def _marks(self, named: list[str]) -> tuple[str, ...]:
+        if both := self.omitted.intersection(named):
+            raise Invalid(
+                f"{both.pop()!r} of {self.name} is omitted, so it is never stored and cannot be "
+                "secret too. Choose one."
+            )
+        return tuple(
+            dict.fromkeys(
+                secrets.path(name, *steps)
+                for name in self.names
+                if name not in self.omitted
+                for steps in ([()] if name in named else marks.places(self._kind(name)))
+            )
+        )
+
+    def require_open(self, what: str, maker: "Fit | Collection[str]") -> None:
+        """A function may take an argument with a secret inside it. What it returns is checked."""
+        whole = isinstance(maker, Fit)
+        for mark in self.secret:
+            name = secrets.argument(mark)
+            taken = name in (maker.names if isinstance(maker, Fit) else maker)
+            if taken and not (whole and mark != secrets.path(name)):
+                raise secrets.shown_as(what, f"The secret argument {name!r}")
 
     @property
     def keyed_by(self) -> list[str]:
@@ -68,7 +97,9 @@ class Signature:
         """The stored form of a value that a person gives for an argument."""
         if (codec := self._codecs.get(name)) is None:
             return self._whole.store(value)
-        return codec.store(codec.check(self._whole.store(value), strict=True))
+        is_typed = self.secret and any(True for _ in marks.held_in(value))
+        given = (codec if is_typed else self._whole).store(value)
+        return codec.store(codec.check(given, strict=True))
 
     def _known(self, option: str, names: str | Sequence[str]) -> list[str]:
         listed = [names] if isinstance(names, str) else list(names)
@@ -80,18 +111,21 @@ class Signature:
                 )
         return listed
 
+    def _kind(self, name: str) -> Any:
+        kind, parameter = annotation_of(self._function, name), self.parameters[name]
+        if parameter.kind is _Parameter.VAR_POSITIONAL:
+            return tuple[kind, ...]  # type: ignore[valid-type]
+        if parameter.kind is _Parameter.VAR_KEYWORD:
+            return dict[str, kind]  # type: ignore[valid-type]
+        return kind
+
+    def _codec(self, name: str, kind: Any) -> Codec:
+        inner = [m.partition("/")[2] for m in self.secret if secrets.argument(m) == name]
+        return Codec(f"The argument {name!r} of {self.name}", kind, self._max_bytes, secret=inner)
+
     @cached_property
     def _codecs(self) -> dict[str, Codec]:
-        codecs = {}
-        for name, parameter in self.parameters.items():
-            if name not in self.omitted:
-                kind = annotation_of(self._function, name)
-                if parameter.kind is _Parameter.VAR_POSITIONAL:
-                    kind = tuple[kind, ...]  # type: ignore[valid-type]
-                elif parameter.kind is _Parameter.VAR_KEYWORD:
-                    kind = dict[str, kind]  # type: ignore[valid-type]
-                codecs[name] = Codec(f"The argument {name!r} of {self.name}", kind, self._max_bytes)
-        return codecs
+        return {n: self._codec(n, self._kind(n)) for n in self.names if n not in self.omitted}
 
     @cached_property
     def result(self) -> Codec:
@@ -124,7 +158,9 @@ class Signature:
             key = self._key_function.call(values)
             parts = key if isinstance(key, tuple) else (key,)
             codec = Codec(f"The key of {self.name}", Any, self._max_bytes, replayed=False)
-            return key_text(self.name, [codec.store(part) for part in parts])
+            text = key_text(self.name, [codec.store(part) for part in parts])
+            secrets.in_args(stored, self.secret).require_outside(f"the key of {self.name}", text)
+            return text
         if self._key_names:
             return key_text(self.name, [stored[name] for name in self._key_names])
         return None
@@ -180,7 +216,8 @@ class Fit:
         self._positional = [p for p in own if p.kind is not _Parameter.KEYWORD_ONLY]
         in_order = [p.name for p in self._positional] == source.names and not self._rest
         self._simple = source.names if in_order and source.all_positional else None
-        self.takes = source.names if self._rest else list(self._names.values())
+        self.names = list(self._names.values())
+        self.takes = source.names if self._rest else self.names
         self.needs_caller = bool(source.omitted.intersection(self.takes))
 
     def arguments(self, values: dict[str, Any], *leading: Any) -> tuple[list[Any], dict[str, Any]]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from .._core import secrets
 from .._core.errors import Refused
 from .._core.identity import digest, given
 from .._core.records import Json
@@ -28,10 +29,21 @@ def declare(app: object, function: Callable[..., Any], signature: Signature) -> 
                 scope.reset(token)
 
         _, stored, defaulted, _ = signature.bind(args, kwargs)
+        yield from hide(inside, secrets.in_args(stored, signature.secret))
         step, codec = f"step:{name}", signature.result
         return (yield from recorded(inside, step, stored, defaulted, codec, compute, is_read=False))
 
     return like(function, script)
+
+
+def hide(inside: InWorkflow, found: secrets.Secrets) -> Script[None]:
+    """Tells the workflow of the secrets in a call that a re-run may answer from its records."""
+
+    async def tell(_: object) -> None:
+        inside.run.hide(found)
+
+    if found:
+        yield Ask(inside.host, tell)
 
 
 def recorded(

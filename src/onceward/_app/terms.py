@@ -4,6 +4,7 @@ import string
 from collections.abc import Callable
 from typing import Any
 
+from .._core import secrets
 from .._core.contract import Contract, seconds
 from .._core.errors import Invalid
 from .._core.identity import LONGEST_ID, Request, canonical, checked_name, shorten
@@ -53,6 +54,8 @@ class Terms:
         resource = options.get("resource")
         self._template = self._parse(resource, signature) if isinstance(resource, str) else []
         named = self._resource.takes if self._resource else [f for _, f in self._template if f]
+        signature.require_open(f"the resource of {self._name}", self._resource or named)
+        self._secret = signature.secret
         self._fixed = (*signature.keyed_by, *named)
 
     def _rule(self, option: str, options: Any, signature: Signature) -> Fit | None:
@@ -89,6 +92,8 @@ class Terms:
     def _resource_of(self, bound: Bound) -> str:
         if self._resource:
             name = self._resource.call(bound.values)
+            found = secrets.in_args(bound.stored, self._secret)
+            found.require_outside(f"the resource of {self._name}", str(name))
         else:
             # As in a key, 7 and "7" are the same.
             values = ((text, bound.stored[f] if f else "") for text, f in self._template)

@@ -26,6 +26,7 @@ class UndoOptions(TypedDict, total=False):
 class ToolOptions(UndoOptions, total=False):
     key: KeySpec
     omit: str | Sequence[str]
+    secret: str | Sequence[str]
     read_only: bool
     expires_in: Duration | None
     resource: str | Callable[..., str] | None

@@ -50,6 +50,7 @@ def _misfit(
             return f'{what}. If the contract holds for the tool as it is now, set "pin": "{now}"'
     schema = listed[name].get("inputSchema")
     takes = schema.get("properties") if isinstance(schema, dict) else None
-    if isinstance(takes, dict) and (strange := [arg for arg in own.key if arg not in takes]):
-        return f"its contract's key names {strange[0]}, which is none of its arguments"
+    for option, names in (("key", own.key), ("secret", own.secret)):
+        if isinstance(takes, dict) and (strange := [arg for arg in names if arg not in takes]):
+            return f"its contract's {option} names {strange[0]}, which is none of its arguments"
     return None

@@ -55,6 +55,12 @@ def names(text: str) -> set[str]:
     return {node["value"] for node, on_scope in nodes if on_scope and node["type"] == "field"}
 
 
+def fields(text: str) -> set[str]:
+    """The names that it looks up below those of the scope, at any depth."""
+    nodes = _nodes(_compiled(text).parsed, True)
+    return {node["value"] for node, on_scope in nodes if node["type"] == "field" and not on_scope}
+
+
 def _nodes(node: Any, on_scope: bool) -> Iterator[tuple[dict[str, Any], bool]]:
     if isinstance(node, dict):
         yield node, on_scope

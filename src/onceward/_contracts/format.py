@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from .._core.contract import LONGEST, Contract
 from .._core.errors import Invalid
+from .._core.secrets import path
 from . import expressions
 
 CONTRACT = "onceward/contract"  # in a tool's _meta
@@ -139,6 +140,8 @@ class ToolContract(Sending):
     """Only contracts call it. Clients are not shown it, and cannot call it."""
     key: list[Name] = []
     """The arguments that make the business key."""
+    secret: list[Name] = []
+    """The arguments that are never shown or logged."""
     replay_window: Seconds | None = None
     """In place of the gateway's own. With 0, a repeat after a success is a new write."""
     parallel: bool = False
@@ -171,6 +174,9 @@ class ToolContract(Sending):
             raise ValueError("a read_only tool changes nothing, so it has no key and is not staged")
         if self.id_argument in self.key:
             raise ValueError("id_argument is overwritten, so it cannot be a part of the key")
+        shown = {*self.key, *(expressions.fields(self.resource) if self.resource else ())}
+        if both := shown.intersection(self.secret):
+            raise ValueError(f"{both.pop()} is secret, and keys and resources are shown")
         try:
             self.contract("it")
         except Invalid as error:
@@ -222,6 +228,7 @@ class ToolContract(Sending):
             visible=own.visible,
             approval="always" if own.approval is True else "by rule" if own.approval else None,
             established=tuple(p for p, verdict in own.probed.items() if verdict == "established"),
+            secret=tuple(map(path, own.secret)),
         ).checked()
 
 

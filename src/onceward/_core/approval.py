@@ -1,5 +1,6 @@
 """A person's approval or denial of one effect."""
 
+from . import secrets
 from .effect import Effect
 from .errors import Conflict, Invalid
 from .identity import canonical, difference, shorten
@@ -15,6 +16,8 @@ def approved(
     body: dict[str, Json] = {"by": by}
     if expires_in is not None:
         body["until"] = now.earliest + expires_in
+    if effect.contract.secret:
+        changes = secrets.unmasked(changes, secrets.args_of(effect), effect.args)
     for name, value in changes.items():
         _require_correctable(effect, name, value)
     if difference(effect.args, effect.args | changes, ()):
@@ -62,6 +65,9 @@ def _require_correctable(effect: Effect, name: str, value: Json) -> None:
         )
     widened = (type(old), type(value)) == (float, int)
     if old is not None and value is not None and type(old) is not type(value) and not widened:
+        if name in map(secrets.argument, effect.contract.secret):
+            raise Invalid(f"{name} is secret, and its correction is a value of another type.")
+        old, value = secrets.of(effect).value([old, value])
         raise Invalid(
             f"{name} is {shorten(canonical(old))}, and {shorten(repr(value))} is a value of "
             "another type."

@@ -1,6 +1,7 @@
 """What a tool promises about its provider."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from datetime import timedelta
 from functools import cached_property, lru_cache
@@ -46,6 +47,16 @@ class Contract:
     established: tuple[str, ...] = ()
     pause_after: int | None = 10  # so many unknown outcomes in a row pause the tool
     secret: tuple[str, ...] = ()  # the places in its arguments that are never shown
+
+    def __post_init__(self) -> None:
+        """An undo takes its tool's arguments, and a confirm has them under `args`."""
+        for role, within in (("undo", ""), ("confirm", "args/")) if self.secret else ():
+            if sequel := getattr(self, role):
+                object.__setattr__(self, role, sequel.hiding(within + m for m in self.secret))
+
+    def hiding(self, marks: Iterable[str]) -> Self:
+        secret = tuple(dict.fromkeys((*self.secret, *marks)))
+        return self if secret == self.secret else replace(self, secret=secret)
 
     def checked(self) -> Self:
         """Raises `Invalid` if the contract contradicts itself."""
@@ -102,8 +113,7 @@ class Contract:
             else max(self.settles_in, code.settles_in),
             lookup=self.lookup or code.lookup,
             retained_for=0.0 if code.lookup and not self.lookup else min(retentions, default=None),
-            secret=tuple(dict.fromkeys((*self.secret, *code.secret))),
-        )
+        ).hiding(code.secret)
 
     @cached_property
     def stored(self) -> dict[str, Json]:

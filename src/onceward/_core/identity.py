@@ -67,6 +67,16 @@ def given(args: dict[str, Json], defaulted: Collection[str]) -> str:
     return canonical({name: value for name, value in args.items() if name not in defaulted})
 
 
+def stand_in(value: Json) -> str:
+    """What a prune leaves of a value: enough to know it again."""
+    return "pruned:" + digest(canonical(value))[:24]
+
+
+def same(first: Json, now: Json) -> bool:
+    """`first` is from the ledger, so it may be a stand-in."""
+    return canonical(first) == canonical(now) or first == stand_in(now)
+
+
 def difference(first: dict[str, Json], now: dict[str, Json], defaulted: Collection[str]) -> str:
     """How two sets of arguments differ, in words; empty if they are the same."""
     changes = []
@@ -74,7 +84,7 @@ def difference(first: dict[str, Json], now: dict[str, Json], defaulted: Collecti
         if name not in first and name in defaulted:
             continue
         old, new = (canonical(a[name]) if name in a else "absent" for a in (first, now))
-        if old != new:
+        if old != new and not (name in first and name in now and same(first[name], now[name])):
             changes.append(f"{name} was {shorten(old)} and is now {shorten(new)}")
     return "; ".join(changes)
 

@@ -1,5 +1,6 @@
 """Who gets which effect: joining one that exists, opening a generation, and leaving it."""
 
+from . import secrets
 from .effect import BARE, Effect
 from .errors import Conflict, Exposure, Residue
 from .identity import Request, canonical, difference, shorten
@@ -85,14 +86,14 @@ def is_free(key: Key) -> bool:
 
 def require_same(effect: Effect, request: Request) -> None:
     """The arguments that a person has corrected still name the effect."""
-    changes = difference(effect.args, request.args, request.defaulted)
+    changes = secrets.changed(effect, request)
     if not changes or (correction(effect) and not _changes_from_first(effect, request)):
         return
     first = "was approved" if correction(effect) else "was first asked for"
     raise Conflict(
         f"{describe(effect)} {first} with other arguments: {changes}. That request "
-        f"{_outcome(effect)}. Nothing was sent now; if this is a different operation, give it "
-        "another key.",
+        f"{_outcome(effect, request)}. Nothing was sent now; if this is a different operation, "
+        "give it another key.",
         effect_id=effect.id,
     )
 
@@ -102,9 +103,10 @@ def _changes_from_first(effect: Effect, request: Request) -> str:
     return difference(first, request.args, request.defaulted)
 
 
-def _outcome(effect: Effect) -> str:
+def _outcome(effect: Effect, request: Request) -> str:
     if effect.state == "confirmed" and not effect.unstorable:
-        return f"happened, with the result {shorten(canonical(effect.result))}"
+        found = secrets.of(effect, request) | secrets.in_args(effect.args, request.contract.secret)
+        return f"happened, with the result {shorten(canonical(found.value(effect.result)))}"
     return f"is {effect.state}"
 
 
@@ -113,7 +115,7 @@ def correction(effect: Effect) -> str | None:
     approval = effect.approval
     if approval is None or approval.replaced is None:
         return None
-    changes = difference(approval.replaced, effect.args, ())
+    changes = secrets.changes(approval.replaced, effect.args, (), effect.contract.secret)
     return f"{approval.corrected_by} corrected it ({changes})"
 
 
@@ -122,8 +124,8 @@ def require_as_asked(effect: Effect, request: Request) -> None:
     if (told := correction(effect)) and difference(effect.args, request.args, request.defaulted):
         raise Conflict(
             f"{describe(effect)} did not go out as asked: {told}. The corrected request "
-            f"{_outcome(effect)}. Nothing more was sent. Do not repeat it, or make up for the "
-            "difference.",
+            f"{_outcome(effect, request)}. Nothing more was sent. Do not repeat it, or make up "
+            "for the difference.",
             effect_id=effect.id,
         )
 
@@ -172,6 +174,7 @@ def residue(effect: Effect) -> Residue | None:
     """An effect that nobody wants, and that still stands."""
     if effect.state not in ("confirmed", "uncertain") or effect.members:
         return None
+    effect = secrets.shown(effect)
     if erred := effect.erred:
         why = f"its tool answered with an error, and may have acted before that: {erred.note}"
         return Residue(effect.id, effect.contract.tool, why)
@@ -194,7 +197,7 @@ def exposure(effect: Effect) -> Exposure | None:
         return None
     began = next((a.started for a in effect.attempts if a.may_have_acted), effect.created)
     seconds = round(max((effect.lapsed or effect.undo.confirmed_at) - began, 0.0), 3)
-    return Exposure(effect.id, effect.contract.tool, seconds, effect.reactions)
+    return Exposure(effect.id, effect.contract.tool, seconds, secrets.shown(effect).reactions)
 
 
 def reacted(effect: Effect, by: str, note: str) -> Record:

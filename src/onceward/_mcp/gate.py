@@ -9,6 +9,7 @@ from typing import Any, Self
 from .._app.host import Host
 from .._app.values import Codec
 from .._contracts.format import KEY
+from .._core import secrets
 from .._core.errors import Error, Held, Invalid, NotSent
 from .._core.findings import of_error
 from .._core.identity import LONGEST_ID, checked_name, key_text, shorten
@@ -162,7 +163,8 @@ class Gate:
         except NotSent:
             raise
         except Exception as error:
-            why = of_error(error).note.removesuffix(".")
+            found = secrets.in_args(args, tool.contract.secret)
+            why = found.text(of_error(error).note).removesuffix(".")
             return words.said(f"{tool.name} got no reply: {why}. It can be repeated.", "failed")
 
     async def _call_own(self, incoming: Incoming) -> Json:
@@ -194,7 +196,8 @@ class Gate:
             raise Invalid(f"{tool.name} happens only once for each {', '.join(tool.terms.key)}.")
         send = functools.partial(catalog.fronted.server.call, tool.name)
         call = Incoming(incoming.client, tool.name, effect.args | more, incoming.meta, send)
-        return await self._call(server, call, AGAIN + effect.id)
+        reply = await self._call(server, call, AGAIN + effect.id)
+        return words.without(secrets.of(effect), reply)  # an id is all that this client gave
 
 
 def _key_in(tool: Tool, meta: dict[str, Json]) -> str | None:

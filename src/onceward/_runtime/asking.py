@@ -2,7 +2,7 @@
 
 import asyncio
 
-from .._core import sharing
+from .._core import secrets, sharing
 from .._core.effect import Effect
 from .._core.errors import Conflict, Error, Refused
 from .._core.identity import Request, difference, digest
@@ -148,7 +148,7 @@ def _diverged(run: Run, frame: Frame, request: Request) -> Conflict:
     earlier = run.effect(next(a for s, a in asks.items() if s in frame.expected).effect_id)
     tool, what = request.contract.tool, "instead"
     if earlier.contract.tool == tool:
-        what = f"where {difference(earlier.args, request.args, request.defaulted)}"
+        what = f"where {secrets.changed(earlier, request)}"
     return Conflict(
         f"An earlier run of {run.id} asked for {sharing.describe(earlier)}, and this run asks "
         f"for {tool} {what}. Nothing was sent. Record values that vary with @app.step.",

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from .._core import history, holds, sharing, steps
+from .._core import history, holds, secrets, sharing, steps
 from .._core.effect import BARE, Effect
 from .._core.envelope import VAULT_AWAY
 from .._core.errors import Invalid, Unavailable
@@ -52,7 +52,10 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Account:
-    """A workflow or an effect. Where there are `faults`, only as far as its records verify."""
+    """A workflow or an effect. Where there are `faults`, only as far as its records verify.
+
+    It is for showing: every secret in it is masked.
+    """
 
     kind: str
     app: str
@@ -108,6 +111,9 @@ class Audit:
         return next(iter(apps), None)
 
     async def account(self, id: str, app: str | None) -> Account:
+        return _masked(await self._whole(id, app))
+
+    async def _whole(self, id: str, app: str | None) -> Account:
         if owner := await self.app_of(id, app):
             stream = self._store.workflow(workflow_stream(owner, id))
             await self._store.read([stream])
@@ -232,7 +238,7 @@ class Audit:
         unfinished = streams = [store.named(name) for name in names]
         while before := {stream: stream.head.log_id for stream in unfinished}:
             await store.read(before)
-            unfinished = [s for s, at in before.items() if not s.fault and s.head[0] - at == STEP]
+            unfinished = [s for s, at in before.items() if not s.fault and s.head[0] - at >= STEP]
         return streams
 
     async def losses(self, heads: Mapping[str, Head]) -> list[tuple[str, str]]:
@@ -296,6 +302,27 @@ class Audit:
             lease = self._store.lease
             write = Write([], wakes, lease.now().earliest, lease.epoch, fenced=False)
             await self._store.ledger.append(write)
+
+
+def _masked(account: Account) -> Account:
+    workflow, outermost, status = account.workflow, account.outermost, account.status
+    workflows = [w for w in (workflow, outermost) if w]
+    staged = (item.request for w in workflows for item in w.staged.values())
+    marked: list[secrets.Marked] = [*workflows, *staged, *account.effects]
+    if not any(map(secrets.marks_of, marked)):
+        return account
+    found = secrets.of(*marked)
+    effects = [secrets.shown(effect, found) for effect in account.effects]
+    workflow = workflow and secrets.shown_workflow(workflow, found)
+    cause = status.cause and found.text(status.cause)
+    return replace(
+        account,
+        status=replace(status, result=found.value(status.result), cause=cause),
+        args=workflow.args if workflow else effects[0].args,
+        effects=effects,
+        workflow=workflow,
+        outermost=outermost and secrets.shown_workflow(outermost, found),
+    )
 
 
 def _require_vault(faults: Iterable[str | None]) -> None:

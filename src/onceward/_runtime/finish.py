@@ -8,7 +8,6 @@ from .._core.workflow import Workflow
 from . import leftovers, undo
 from .commit import commit
 from .ending import leave_queues
-from .opening import cause_of
 from .ports import Ending
 from .run import Run, Snagged
 from .staging import staged_record
@@ -47,7 +46,7 @@ async def _decide(run: Run, ending: Ending) -> None:
     if unmet and not (run.is_block and ending.error):
         raise unmet[0]
     if ending.how == "interrupted":
-        cause = cause_of(ending.error or Error())
+        cause = run.cause(ending.error or Error())
         raise Unavailable(
             f"This run of {run.id} was cut short ({cause['type']}: {cause['message']}). "
             "A worker will run it again.",
@@ -56,7 +55,7 @@ async def _decide(run: Run, ending: Ending) -> None:
     if pause := pause_in(ending.error):
         raise pause
     if ending.error:
-        await undo.abort(run, cause_of(ending.error))
+        await undo.abort(run, run.cause(ending.error))
     else:
         await _ask_to_commit(run, ending)
 

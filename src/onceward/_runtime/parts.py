@@ -7,7 +7,7 @@ whoever else calls it waits for the outcome instead of running it again.
 import asyncio
 from typing import NamedTuple
 
-from .._core import sharing
+from .._core import secrets, sharing
 from .._core.errors import Aborted, Conflict
 from .._core.parts import CANCELLED
 from .._core.profiles import Policy
@@ -16,7 +16,7 @@ from .._core.workflow import Workflow
 from . import ending, leftovers, undo, waiting
 from .finish import pause_in
 from .frame import Frame
-from .opening import Opening, aborted, begun, cause_of, outcome
+from .opening import Opening, aborted, begun, outcome
 from .ports import Answer, Caller
 from .run import Run
 from .store import Draft
@@ -64,6 +64,9 @@ async def nest(
     run: Run, caller: Caller, identity: str, opening: Opening, policy: Policy
 ) -> Entry | Answer:
     """Enters a nested workflow, or gives the outcome that it already has."""
+    run.hide(secrets.in_args(opening.args, opening.secret))
+    run.secrets.require_outside("the id of a workflow", opening.id)
+    opening = opening._replace(secret=(*opening.secret, *run.secrets.carriers(opening.args)))
     outer, slot = _take(run, caller, identity)
     if earlier := run.frames.get(slot):
         earlier.abandoned = False  # it is called again
@@ -167,7 +170,7 @@ async def fail(run: Run, caller: Caller, entry: Entry, id: str, error: BaseExcep
             raise pause
         for frame in frames:
             run.require_whole(frame)
-        await _drop(run, caller, [frame.part for frame in frames], cause_of(error))
+        await _drop(run, caller, [frame.part for frame in frames], run.cause(error))
         raise await _discarded(run, id, entry.slot, error)
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._core import holds, sharing
+from .._core import holds, secrets, sharing
 from .._core.effect import Effect
 from .._core.errors import Aborted, Conflict, Error, Held, Invalid, Refused, Unavailable
 from .._core.identity import Request, workflow_stream
@@ -14,9 +14,11 @@ from .._core.key import Key
 from .._core.premises import Reads
 from .._core.profiles import unsafe
 from .._core.records import Json, Record
+from .._core.secrets import Secrets
 from .._core.workflow import Snag, Staged, Workflow
 from .effects import Effects
 from .frame import Frame
+from .opening import cause_of
 from .ports import Answer, Call, Caller, Rider
 from .store import Draft, Store, Stream, Untrusted
 
@@ -70,6 +72,9 @@ class Run:
         self.untrusted: Untrusted | None = None
         self.replayed = Reads()  # what it was given of earlier runs' reads, which may be older
         self.shown = len(workflow.asks)  # how many requests it had made at its latest result
+        # All that it has met, in its arguments or its calls.
+        self.secrets = secrets.of(workflow, *(item.request for item in workflow.staged.values()))
+        self._marks: tuple[str, ...] = ()  # where its own arguments have turned out to hold some
         self._keys: dict[str, Stream[Key]] = {}
 
     @property
@@ -117,6 +122,7 @@ class Run:
                 raise await self.store.distrust(stream, f"{stream.name} lacks the effect {id}")
         self.unseen = {id: None for id in ids if not self.effect(id).resolved}
         if ids:
+            self.learn(secrets.of(*map(self.effect, ids)))
             self.expect(self.root)
 
     def expect(self, frame: Frame) -> None:
@@ -138,6 +144,8 @@ class Run:
             raise self._superseded()
         if workflow.owner != draft.epoch:
             draft.add(self.stream, Record("claimed", "", {"run": self.token}))
+        if self._marks and (new := [m for m in self._marks if m not in workflow.secret]):
+            draft.add(self.stream, Record("marked", "", {"secret": new}))
         return draft.state(self.stream)
 
     def require_open(self, workflow: Workflow, caller: Caller) -> None:
@@ -176,9 +184,33 @@ class Run:
 
     def receive(self, caller: Caller) -> Frame:
         caller.workflow_id = self.id
+        if isinstance(caller, Call) and (self.secrets or caller.request.contract.secret):
+            caller.request = self._marked(caller.request)
         if not self.is_block:
             caller.patience = math.inf  # an outage only pauses a function
         return caller.frame or self.root
+
+    def learn(self, found: Secrets) -> None:
+        """A value that is secret in one place of a workflow is secret in all of it."""
+        if found:
+            self.secrets |= found
+            self._marks = self.secrets.carriers(self.stream.state.args)
+
+    def hide(self, found: Secrets) -> None:
+        """Learns those of a call, which is refused if they are in plain sight already."""
+        self.learn(found)
+        found.require_outside("the id of a workflow", self.id)
+
+    def _marked(self, request: Request) -> Request:
+        contract = request.contract
+        self.hide(secrets.of(request))
+        self.secrets.require_outside(f"the key of {contract.tool}", request.key)
+        self.secrets.require_outside(f"the resource of {contract.tool}", request.resource)
+        return request._replace(contract=contract.hiding(self.secrets.carriers(request.args)))
+
+    def cause(self, error: BaseException) -> Json:
+        cause = cause_of(error)
+        return cause | {"message": self.secrets.text(cause["message"])}
 
     def miss(self, frame: Frame, slot: str, error: Error) -> None:
         parts = self.stream.state.parts

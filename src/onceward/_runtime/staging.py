@@ -3,8 +3,9 @@
 import asyncio
 from typing import Any, NamedTuple
 
+from .._core import secrets
 from .._core.errors import Conflict, Error
-from .._core.identity import Request, canonical, difference, digest
+from .._core.identity import Request, canonical, digest
 from .._core.profiles import vetted
 from .._core.records import Json, Record
 from .._core.release import confirm_slot
@@ -75,7 +76,8 @@ async def stage(run: Run, call: Call) -> None:
 
 
 async def quote(run: Run, call: Call) -> Answer:
-    vetted(call.request, run.receive(call).policies, True, run.id)
+    frame = run.receive(call)
+    vetted(call.request, frame.policies, True, run.id)
     return await run.effects.read(call, "quote")
 
 
@@ -87,7 +89,7 @@ def _is_staged(run: Run, workflow: Workflow, slot: str, item: Staged) -> bool:
     for first in (*same, *(other for other in others if other.name == item.name)):
         if parts.dropped(first.part) or parts.alternatives(item.part, first.part):
             continue
-        if changes := difference(first.request.args, request.args, request.defaulted):
+        if changes := secrets.changed(first.request, request):
             raise Conflict(
                 f"{request.contract.tool} is already staged for {request.key!r} with other "
                 f"arguments: {changes}. If this is a different operation, give it another key.",

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -151,5 +152,7 @@ class Write(Operation):
         why = shorten(f"{type(error).__name__}: {words or error}", 400)
         if is_passing(error):
             raise NotSent(why)
-        log.error("%s failed, and was rolled back.", self._tool, exc_info=error)
+        # Its message may quote a secret argument, which only the runtime can take out.
+        where = "".join(traceback.format_tb(error.__traceback__)) if error else ""
+        log.error("%s was rolled back after %s.\n%s", self._tool, type(error).__name__, where)
         return f"It was rolled back after {why}"

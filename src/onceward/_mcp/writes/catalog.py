@@ -7,6 +7,7 @@ from urllib.parse import quote
 from ..._contracts import expressions
 from ..._contracts.choice import Choice, choose
 from ..._contracts.format import CONTRACT, ToolContract
+from ..._core import secrets
 from ..._core.contract import Contract
 from ..._core.errors import Invalid
 from ..._core.identity import LONGEST_ID, Request, canonical, digest, key_text, shorten
@@ -49,6 +50,16 @@ class Tool(NamedTuple):
         return Entry(fingerprint, given, name, client, workflow, self.terms.parallel)
 
     def request(self, args: dict[str, Json], key: str | None) -> Request:
+        found = secrets.in_args(args, self.contract.secret)
+        try:
+            request = self._request(args, key)
+        except expressions.Unworkable as error:
+            raise expressions.Unworkable(found.text(str(error))) from None
+        found.require_outside(f"the key of {self.name}", key)
+        found.require_outside(f"the resource of {self.name}", request.resource)
+        return request
+
+    def _request(self, args: dict[str, Json], key: str | None) -> Request:
         terms, scope, approval, fixed = self.terms, {"args": args}, None, list(self.terms.key)
         if terms.approval is True:
             approval = "its tool always needs one"

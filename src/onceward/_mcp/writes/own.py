@@ -1,6 +1,5 @@
 """The gateway's own tools. None of them approves or resolves anything."""
 
-from ..._contracts.expressions import text_of
 from ..._core.effect import Effect
 from ..._core.errors import Invalid
 from ..._core.identity import shorten
@@ -94,4 +93,4 @@ def _of_status(status: Status) -> list[str]:
 def _of_effect(effect: Effect) -> str:
     told = f"{effect.contract.tool.partition('@')[0]} (effect {effect.id}) is {effect.state}"
     reply = words.reply_of(effect) if effect.state != "undone" else None
-    return f"{told}: {shorten(text_of(reply), 1000)}" if reply else f"{told}."
+    return f"{told}: {words.quoted(effect, reply, 1000)}" if reply else f"{told}."

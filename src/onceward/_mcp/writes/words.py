@@ -2,6 +2,7 @@
 
 from ..._contracts.calls import is_reply
 from ..._contracts.expressions import text_of
+from ..._core import secrets
 from ..._core.effect import Effect
 from ..._core.errors import Error, Held, NotSent, Unavailable
 from ..._core.identity import canonical, shorten
@@ -12,6 +13,7 @@ from .catalog import Tool
 
 EFFECT, REPLAY, STATE = "onceward/effect", "onceward/replay", "onceward/state"
 
+_OURS = "[Onceward] "
 _ASK = "Tell the user. onceward_status says how it stands."
 
 
@@ -21,7 +23,7 @@ def said(text: str, state: str, effect_id: str | None = None, *, error: bool = T
 
 
 def _block(text: str) -> Json:
-    return {"type": "text", "text": "[Onceward] " + shorten(text, 20_000)}
+    return {"type": "text", "text": _OURS + shorten(text, 20_000)}
 
 
 def noted(reply: Json, meta: dict[str, Json], note: str = "") -> Json:
@@ -36,6 +38,28 @@ def reply_of(effect: Effect) -> Json:
     kept = effect.result.get("reply") if isinstance(effect.result, dict) else None
     kept = kept if effect.outcome == "confirmed" else effect.error
     return kept if is_reply(kept) else None
+
+
+def quoted(effect: Effect, reply: Json, most: int) -> str:
+    """The text of its reply, for a client that need not be the one that made the call."""
+    return secrets.of(effect).text(shorten(text_of(reply), most))
+
+
+def without(found: secrets.Secrets, reply: Json) -> Json:
+    """A reply that keeps the protocol's own names and our own notes, and repeats no secret."""
+
+    def block(part: Json) -> Json:
+        ours = str(part.get("text")).startswith(_OURS)
+        return {n: v if ours or n == "type" else found.value(v) for n, v in part.items()}
+
+    if not (found and is_reply(reply)):
+        return reply
+    if "error" in reply:
+        return {
+            "error": {n: v if n == "code" else found.value(v) for n, v in reply["error"].items()}
+        }
+    data = {n: found.value(reply[n]) for n in ("structuredContent",) if n in reply}
+    return {**reply, **data, "content": list(map(block, reply["content"]))}
 
 
 def of_effect(tool: Tool, write: Write, effect: Effect) -> Json:
@@ -76,7 +100,7 @@ def _once_more(effect: Effect) -> str:
 
 def _without_reply(tool: Tool, effect: Effect) -> str:
     how = f", as {effect.decided_by} has confirmed" if effect.decided_by else ""
-    given = f" They gave the result {shorten(canonical(effect.result), 2000)}."
+    given = f" They gave the result {shorten(canonical(secrets.shown(effect).result), 2000)}."
     given = given if effect.decided_by and effect.result is not None else ""
     return f"{tool.name} succeeded{how}, but its own reply is not at hand.{given} Do not repeat it."
 
@@ -107,9 +131,10 @@ def _of_stop(name: str, stop: Stopped) -> Json:
     if (earlier := stop.earlier) is None:
         text = f"{name} was not sent: {MOST_OPEN} writes to its server have no outcome yet."
         return said(f"{text} An operator sees to them with `onceward holds`. {_ASK}", "held")
-    before = f"An earlier call of {name}, with {shorten(canonical(earlier.args), 500)},"
+    args = shorten(canonical(secrets.args_of(earlier)), 500)
+    before = f"An earlier call of {name}, with {args},"
     if stop.action == "tell":
-        result = shorten(text_of(reply), 2000) if (reply := reply_of(earlier)) else ""
+        result = quoted(earlier, reply, 2000) if (reply := reply_of(earlier)) else ""
         return said(
             f"This call was not sent. {before} has succeeded, though its reply did not reach you. "
             "If you were trying that again, it is done. If this call is for something else, make "

@@ -7,10 +7,12 @@ what only the framework has, so each call brings the way to run it.
 import contextlib
 import functools
 import inspect
+import keyword
 import string
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from ..._app import marks
 from ..._app.app import App
 from ..._app.signature import Bound, Fit, Signature
 from ..._app.terms import Terms, contract_of
@@ -32,15 +34,17 @@ _Parameter = inspect.Parameter
 class Arguments(Signature):
     """Has a parameter for each name that the contract uses, and stores whatever a call has."""
 
-    def __init__(self, name: str, key: Any, kinds: dict[str, Any], max_bytes: int) -> None:
+    def __init__(
+        self, name: str, key: Any, kinds: dict[str, Any], max_bytes: int, secret: list[str]
+    ) -> None:
         def function() -> None: ...
 
         parameters = [_Parameter(n, _Parameter.KEYWORD_ONLY) for n in (*kinds, SEND)]
         parameters.append(_Parameter(REST, _Parameter.VAR_KEYWORD))
         function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        super().__init__(name, function, key, (), max_bytes)
+        super().__init__(name, function, key, (), max_bytes, secret)
         self.kinds = {n: Codec(f"The argument {n!r}", kind, max_bytes) for n, kind in kinds.items()}
-        self._whole = Codec(f"The arguments of {name}", Any, max_bytes, replayed=False)
+        self._whole = Codec(f"The arguments of {name}", Any, max_bytes, False, self.secret)
 
     @property
     def keyed_by(self) -> list[str]:
@@ -97,7 +101,12 @@ class Foreign(Declared):
         if undo and not callable(undo.get("call")):
             raise Invalid(f'The undo of {name} must be a function, or a dict with one as "call".')
         kinds, result = _named(terms, undo)
-        self.arguments = Arguments(contract.tool, terms.get("key"), kinds, app._max_bytes)
+        secret = marks.named(name, terms.get("secret", ()))
+        if strange := [arg for arg in secret if not arg.isidentifier() or keyword.iskeyword(arg)]:
+            raise Invalid(f"secret={strange[0]!r} of {name} is not the name of a parameter.")
+        kinds = dict.fromkeys(secret, Any) | kinds
+        self.arguments = Arguments(contract.tool, terms.get("key"), kinds, app._max_bytes, secret)
+        contract = contract.hiding(self.arguments.secret)
         super().__init__(app, _send, contract, self.arguments, Terms(self.arguments, options))
         self.result = Results(contract.tool, pack, result, app._max_bytes)
         self.terms = terms

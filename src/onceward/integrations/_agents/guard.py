@@ -13,6 +13,7 @@ from ..._app.places import Origin
 from ..._app.scope import Detour, InWorkflow, detour, scope, workflow_of
 from ..._app.tool import Declared, Live, value_of
 from ..._app.tool_types import Duration
+from ..._core import secrets
 from ..._core.contract import LONGEST, seconds
 from ..._core.errors import Error, Held, Invalid, Misconfigured, Refused, Unavailable
 from ..._core.findings import of_error
@@ -159,7 +160,8 @@ class Guard:
         except Held as held:
             if not calls:
                 raise
-            return Outcome(hold=words.of_hold(held, calls[-1].effect_id, calls[-1].request.args))
+            args = secrets.args_of(calls[-1].request)
+            return Outcome(hold=words.of_hold(held, calls[-1].effect_id, args))
         except (Unavailable, Misconfigured):
             raise
         except Error as error:

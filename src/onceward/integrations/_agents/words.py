@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..._core import secrets
 from ..._core.effect import Effect
 from ..._core.errors import Error, Held
 from ..._core.identity import canonical, shorten
@@ -15,7 +16,7 @@ def said(text: str) -> str:
 def _result(effect: Effect) -> str:
     if effect.unstorable or (effect.decided_by and effect.result is None):
         return "Its own reply is not at hand."
-    return f"Its result: {shorten(canonical(effect.result), 16_000)}"
+    return f"Its result: {shorten(canonical(secrets.shown(effect).result), 16_000)}"
 
 
 def of_success(tool: str, effect: Effect, repeat: bool) -> str:
@@ -29,9 +30,9 @@ def of_error(tool: str, error: Error) -> str:
         return said(str(error))
     return said(
         f"This call was not sent. An earlier call of {tool}, with "
-        f"{shorten(canonical(earlier.args), 500)}, has succeeded, though its reply did not reach "
-        "you. If you were trying that again, it is done. If this call is for something else, "
-        f"make it again. {_result(earlier)}"
+        f"{shorten(canonical(secrets.args_of(earlier)), 500)}, has succeeded, though its reply did "
+        "not reach you. If you were trying that again, it is done. If this call is for something "
+        f"else, make it again. {_result(earlier)}"
     )
 
 
