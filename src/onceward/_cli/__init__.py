@@ -9,6 +9,7 @@ import typer
 from .._core.errors import Error
 from . import (
     audit,
+    brakes,
     census,
     chaos,
     checkpoint,
@@ -16,7 +17,6 @@ from . import (
     demo,
     doctor,
     explain,
-    gate,
     history,
     mcp,
     messages,
@@ -43,7 +43,7 @@ cli = typer.Typer(
 )
 for group in (
     *(demo, setup, worker, report, decide, verify, checkpoint, explain, history, chaos),
-    *(doctor, gate, prune),
+    *(doctor, brakes, prune),
     *(serve, operators, producers, relay, reap, messages),
     *(mcp, audit, census, probe),
 ):
