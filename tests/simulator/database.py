@@ -69,7 +69,7 @@ class Database:
             return None
         epoch, expires = epoch or next(self._epochs), self._now() + seconds
         self._durable[epoch], self._alive[epoch] = self._alive.get(epoch, expires), expires
-        return epoch, self._now()
+        return epoch, self._now(), ""
 
     def end_lease(self, epoch):
         if epoch in self._alive:

@@ -48,6 +48,9 @@ class Wire:
     async def advertise(self, epoch, app, codes):
         """No worker reads it."""
 
+    async def wake_deferred(self, app):
+        """They come due by themselves."""
+
     read = partialmethod(_patiently, "read")
     expiry = partialmethod(_patiently, "expiry")
     sweep = partialmethod(_patiently, "sweep")

@@ -169,7 +169,7 @@ class World(logging.Handler):
     def _unfinished(self):
         left = [job.id for site in self._living() for job in site.jobs]
         for stream, line in self.database.index.items():
-            waits = line.owner is not None or line.held_at is not None
+            waits = line.owner is not None or (line.held_at and line.topic != "residue")
             if waits or (is_workflow(stream) and line.state not in FINISHED):
                 left.append(stream)
         return left

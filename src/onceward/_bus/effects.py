@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from .._core import evidence, holds, sharing, steps
+from .._core import evidence, holds, quarantine, sharing, steps
 from .._core.contract import Contract, seconds
 from .._core.effect import BARE, Effect
 from .._core.errors import Conflict, Invalid
@@ -103,7 +103,15 @@ class RemoteEffects:
             until = now.latest + START_WITHIN + request.contract.timeout
             records = [sharing.join(key, name, app, request, _member(intent, 1), until)]
             id = records[0].effect_id
+            brakes = self._store.brakes.state
+            if id not in key.effects and quarantine.covers(brakes.quarantine, request.contract):
+                draft.add(stream, sharing.join(key, name, app, request, _member(intent, 0), None))
+                draft.add(stream, quarantine.of_new(brakes, draft.state(stream)[id]))
+                return _standing(draft.state(stream), draft.state(stream)[id], now)
             if effect := key.find(id):
+                draft.add(stream, quarantine.of_known(brakes, key, effect))
+                key = draft.state(stream)
+                effect = key[id]
                 if (contract := effect.contract.under(request.contract)) != effect.contract:
                     draft.add(stream, Record("amended", id, {"contract": contract.stored}))
                     key = draft.state(stream)
@@ -125,7 +133,8 @@ class RemoteEffects:
 
         await self._store.refresh([stream])
         await self._worker.dispatcher.record_losses(stream)
-        while (answer := await self._store.change([stream], decide, fenced=False)) is None:
+        change = self._store.change
+        while (answer := await change([stream], decide, fenced=False, sends=True)) is None:
             lasts = START_WITHIN + request.contract.timeout
             epoch = await self._bus.index.open_lease(producer, lasts)
         return answer

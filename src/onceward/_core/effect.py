@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .contract import Contract
+from .pruned import Pruned
 from .records import Fact, Impossible, Json
 
 BARE = "\0call "  # starts a member that is a call outside any workflow, as no workflow's id can
@@ -81,6 +82,20 @@ class Approval(NamedTuple):
     checked_in: str | None = None  # a workflow whose checks have passed these very arguments
 
 
+class Suspicion(NamedTuple):
+    """The ledger may have lost records of an effect, and what a survey has shown since."""
+
+    began: float  # as in its `Quarantine`, and so are the next two
+    since: float
+    until: float
+    blind: bool  # no lookup can tell it from a lost one
+    # Still open: absent or unknown; found or unproved, for a person to judge. Or else clear.
+    seen: str = ""
+    note: str = ""
+    asked_at: float = 0.0
+    at: float = 0.0
+
+
 class Effect:
     """One generation of a key, or the undo of one."""
 
@@ -106,6 +121,9 @@ class Effect:
     verified: bool | None = None  # of an undo: whether what it undoes is really gone
     reactions: tuple[str, ...] = ()
     lapsed: float | None = None  # when a reservation that could not be cancelled had run out
+    suspicion: Suspicion | None = None
+    deferred = False  # its next attempt waits for its tool, which is paused
+    pruned: Pruned | None = None  # its arguments are gone, so it is never sent or undone
     prompted: float = 0.0  # when a person last asked for another look
     accepted_by: str | None = None  # who has accepted it as residue
     send_by: Mapping[str, float] = {}  # members that want it only if it can be sent by then
@@ -155,6 +173,8 @@ class Effect:
     def state(self) -> str:
         if self.dispute:
             return "disputed"
+        if self.suspicion and self.quarantined:
+            return "quarantined"
         if self.outcome == "confirmed":
             if self.verifying:
                 return "verifying"
@@ -173,11 +193,20 @@ class Effect:
         return "parked" if None in self.members.values() else "dropped"
 
     @property
+    def quarantined(self) -> bool:
+        """Whether it, or else its undo, may have happened without the ledger knowing."""
+        if self.suspicion is None or self.suspicion.seen == "clear":
+            return False
+        return not self.outcome or (self.outcome == "confirmed" and bool(self.contract.undo))
+
+    @property
     def verifying(self) -> bool:
         return self.contract.verify and self.verified is None and self.outcome == "confirmed"
 
     @property
     def resolved(self) -> bool:
+        if self.suspicion and self.quarantined:
+            return False
         return not (self.dispute or self.verifying) if self.outcome else self.state == "dropped"
 
     @property
@@ -254,8 +283,11 @@ class Effect:
             self.send_by = {**self.send_by, body["by"]: body.get("send_by", math.inf)}
 
     def _on_attempt(self, body: dict[str, Json], fact: Fact) -> None:
-        if self.outcome or self.dispute or not (self.wanted or self.doubts):
+        stopped = self.outcome or self.dispute or (self.suspicion and self.quarantined)
+        if stopped or self.pruned or not (self.wanted or self.doubts):
             raise Impossible(f"an attempt at {self.id}, which is {self.state}")
+        if self.deferred:
+            self.deferred = False
         if self.barred:
             self.round, self.barred = self.round + 1, False
         number = len(self.attempts) + 1
@@ -305,6 +337,7 @@ class Effect:
         if not body["happened"] and (self.partial or self.outcome == "confirmed"):
             self.barred = True  # the provider may remember this id, and replay its answer
         self.dispute, self.decided_by, self.partial = None, body["by"], False
+        self.suspicion = self.suspicion and self.suspicion._replace(seen="clear")
         self._close([a.number for a in self.doubts], "found" if body["happened"] else "denied")
         if body["happened"]:
             if "result" in body:
@@ -320,6 +353,8 @@ class Effect:
             self.outcome = self.result = self.unstorable = self.verified = None
             if self.undo:
                 self.undo.members.clear()
+        if self.pruned and not self.outcome:
+            self.outcome, self.refusal = "refused", f"{body['by']} said that it did not happen"
         self._conclude()
 
     def _on_amended(self, body: dict[str, Json], fact: Fact) -> None:
@@ -362,6 +397,34 @@ class Effect:
     def _on_reacted(self, body: dict[str, Json], fact: Fact) -> None:
         self.reactions += (f"{body['by']} ({body['note']})" if body.get("note") else body["by"],)
 
+    def _on_deferred(self, body: dict[str, Json], fact: Fact) -> None:
+        self.deferred = True
+
+    def _on_suspected(self, body: dict[str, Json], fact: Fact) -> None:
+        since = min(body["since"], self.suspicion.since) if self.suspicion else body["since"]
+        self.suspicion = Suspicion(body["began"], since, body["until"], body["blind"])
+
+    def _on_surveyed(self, body: dict[str, Json], fact: Fact) -> None:
+        if not (self.suspicion and self.quarantined):
+            raise Impossible(f"a survey of {self.id}, which is {self.state}")
+        seen, note = body["seen"], body.get("note", "")
+        self.decided_by = body.get("by", self.decided_by)
+        if seen == "confirmed":
+            self._confirm(body, fact)
+            self.suspicion = Suspicion(*self.suspicion[:4])  # now its undo is in question
+            return
+        if seen == "refused" and not self.doubts:
+            self.outcome, self.refusal = "refused", note
+        elif seen == "undone" and self.contract.undo:
+            self._open_undo(self.contract.undo, fact)._confirm(body, fact)
+            self.refusal = "it happened and was undone, in records that the ledger has lost"
+        seen = "clear" if seen in ("refused", "undone") else seen
+        asked_at = body.get("began", fact.at)
+        self.suspicion = Suspicion(*self.suspicion[:4], seen, note, asked_at, fact.at)
+
+    def _on_noted(self, body: dict[str, Json], fact: Fact) -> None:
+        """Changes nothing. It names a workflow whose hold, or a decision on that, rests on it."""
+
     def _on_prompted(self, body: dict[str, Json], fact: Fact) -> None:
         self.prompted = fact.at
 
@@ -378,6 +441,11 @@ class Effect:
         del self.members[body["by"]]
 
     def _on_undoing(self, body: dict[str, Json], fact: Fact) -> None:
-        if self.state != "confirmed" or self.members or self.undo or not self.contract.undo:
+        spared = self.members or self.undo or self.pruned
+        if self.state != "confirmed" or spared or not self.contract.undo:
             raise Impossible(f"an undo of {self.id}, which is {self.state} or still shared")
-        self.undo = Effect(self.id + "u", self.contract.undo, self.key, self.args, "undo", fact.at)
+        self._open_undo(self.contract.undo, fact)
+
+    def _open_undo(self, contract: Contract, fact: Fact) -> "Effect":
+        self.undo = Effect(self.id + "u", contract, self.key, self.args, "undo", fact.at)
+        return self.undo

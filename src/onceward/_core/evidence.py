@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+from . import secrets
 from .effect import Attempt, Effect
 from .errors import Conflict
 from .identity import canonical
 from .message import Message
 from .records import Json, Now, Record
-from .steps import WAIT, awaits_approval, forgotten_at, held_at, settles
+from .steps import WAIT, awaits_approval, can_survey, forgotten_at, held_at, settles
 
 
 class Reply(NamedTuple):
@@ -30,7 +31,7 @@ def observed(effect: Effect, number: int, reply: Reply, ended: float | None) -> 
         attempt = attempt._replace(until=ended)  # its request may have left as late as that
     if effect.partial and attempt.open and reply.seen in ("refused", "not_sent", "uncertain"):
         reply = Reply("partial", reply.note)  # it failed only after a part had happened
-    body = {"attempt": number, "ended": ended, **_seen(reply)}
+    body = {"attempt": number, "ended": ended, **_seen(effect, reply)}
     if reply.retry_after:
         body["retry_after"] = reply.retry_after
     if reply.seen == "refused" and reply.stored and _speaks_for_all(effect, attempt):
@@ -107,7 +108,7 @@ def looked(before: Effect, effect: Effect, hook: str, reply: Reply, span: Now) -
 
     None if the question has been overtaken, so that the answer may speak of something else.
     """
-    body = {"hook": hook, "began": span.earliest, **_seen(reply)}
+    body = {"hook": hook, "began": span.earliest, **_seen(effect, reply)}
     asked = [effect.attempts[attempt.number - 1] for attempt in before.doubts]
     if reply.seen in ("confirmed", "partial") and (denial := _denial(effect, asked)):
         body["dispute"] = f"the {hook} found it, but {denial} that it did not happen"
@@ -165,7 +166,7 @@ def reported(effect: Effect, round: int, reply: Reply, message: Message) -> Reco
     if not sent or (verdict := weigh(effect, sent, reply, message)) is None:
         return None
     source = {"message": message.id, "producer": message.letter.producer, "round": round}
-    return Record("reported", effect.id, source | _seen(reply) | verdict)
+    return Record("reported", effect.id, source | _seen(effect, reply) | verdict)
 
 
 def _reported_act(
@@ -241,7 +242,7 @@ def verified(undo: Effect, reply: Reply, span: Now) -> Record | None:
     """What a verify saw. That the effect still stands is final only once the undo has settled."""
     if undo.state != "verifying":
         return None
-    body = _seen(reply)
+    body = _seen(undo, reply)
     settled = undo.confirmed_at + (undo.contract.settles_in or 0) <= span.earliest
     if reply.seen == "gone" or (reply.seen == "stands" and settled):
         body["gone"] = reply.seen == "gone"
@@ -259,6 +260,9 @@ def decided(effect: Effect, happened: bool, result: list[Json], by: str, now: No
             f"{name} has not been sent: it waits for `onceward approve` or `onceward deny`.",
             effect_id=effect.id,
         )
+    if state == "quarantined" and effect.outcome and not result:
+        # It is known to have happened, so the question is whether it still stands.
+        return Record("surveyed", effect.id, {"seen": "clear" if happened else "undone", "by": by})
     if state == "verifying":
         if now.latest < held_at(effect, WAIT):
             # Until it is a hold, the question that a person was asked is whether it was sent.
@@ -271,7 +275,8 @@ def decided(effect: Effect, happened: bool, result: list[Json], by: str, now: No
         open_question = (effect.unstorable and result) or effect.doubts
         allowed = happened and bool(open_question)
     else:
-        allowed = state in ("unknown", "disputed", "uncertain") or (state == "ready" and happened)
+        in_doubt = state in ("unknown", "disputed", "uncertain", "quarantined")
+        allowed = in_doubt or (state == "ready" and happened)
     if not allowed:
         who = f", as {effect.decided_by} decided" if effect.decided_by else ""
         unsent = state in ("ready", "parked")
@@ -285,14 +290,16 @@ def decided(effect: Effect, happened: bool, result: list[Json], by: str, now: No
 
 def can_look(effect: Effect) -> bool:
     """Whether there is an open question that the provider can be asked."""
-    contract = effect.contract
-    return effect.state == "verifying" or (effect.state == "unknown" and contract.lookup)
+    if effect.state == "quarantined":
+        return can_survey(effect)
+    return effect.state == "verifying" or (effect.state == "unknown" and effect.contract.lookup)
 
 
 def prompted(effect: Effect, by: str, now: Now) -> Record:
     """A person's request to ask the provider now, instead of after the workers' pause."""
     if not can_look(effect):
-        why = "its tool has no lookup" if effect.state == "unknown" else f"it is {effect.state}"
+        in_doubt = effect.state in ("unknown", "quarantined")
+        why = "its tool has no lookup that could tell" if in_doubt else f"it is {effect.state}"
         message = f"There is nothing to look up for the effect {effect.id}: {why}."
         raise Conflict(message, effect_id=effect.id)
     return Record("prompted", effect.id, {"by": by})
@@ -304,17 +311,17 @@ def accepted(effect: Effect, by: str, note: str) -> Record:
     if effect.accepted_by or not effect.is_residue:
         why = f"{effect.accepted_by} has accepted it" if effect.accepted_by else "it is no residue"
         raise Conflict(f"Nothing was recorded for {name}: {why}.", effect_id=effect.id)
-    return Record("accepted", effect.id, {"by": by, "note": note})
+    return Record("accepted", effect.id, {"by": by, "note": secrets.of(effect).text(note)})
 
 
-def _seen(reply: Reply) -> dict[str, Json]:
+def _seen(effect: Effect, reply: Reply) -> dict[str, Json]:
     body: dict[str, Json] = {"seen": reply.seen}
     if reply.note:
-        body["note"] = reply.note
+        body["note"] = secrets.of(effect).text(reply.note)
     if reply.error is not None:
         body["error"] = reply.error
     if reply.unstorable:
-        body["unstorable"] = reply.unstorable
+        body["unstorable"] = secrets.of(effect).text(reply.unstorable)
     elif reply.seen == "confirmed":
         body["result"] = reply.result
     return body

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from . import secrets
 from .effect import BARE, Effect
 from .envelope import VAULT_AWAY, VAULT_REFUSES
 from .errors import Held
@@ -12,7 +13,7 @@ from .identity import canonical, shorten
 from .key import Key
 from .records import Json, Now
 from .sharing import correction, describe
-from .steps import awaits_approval, in_the_way, settling
+from .steps import awaits_approval, can_survey, in_the_way, settling
 from .workflow import Snag, Workflow
 
 
@@ -44,12 +45,14 @@ def as_error(hold: Hold, workflow_id: str | None) -> Held:
 
 
 def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
-    original = key.undone_by(effect)
+    original, effect = key.undone_by(effect), secrets.shown(effect)
     cause = next((other for other in key if other.dispute), None)
     subject = cause or effect
     if cause:
         kind, reason = "disputed", f"{describe(cause)} is in dispute: {cause.dispute}."
         action = f"Put the provider's records right, then {_either(cause.id)}"
+    elif effect.quarantined:
+        kind, (reason, action) = "quarantined", _quarantined(effect)
     elif effect.partial:
         kind, reason = "partial", f"Only part of {describe(effect)} happened{_last_look(effect)}."
         action = f"Complete or remove that part at the provider, then {_either(effect.id)}"
@@ -71,6 +74,11 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
         subject, kind = stray, "unsettled"
         reason = f"{describe(effect)} waits, since an attempt at {describe(stray)} may still land."
         action = _vouch(stray.id)
+    elif effect.deferred:
+        kind = "paused"
+        reason = f"{describe(effect)} has not been sent: its tool is paused after unknown outcomes."
+        resume = f"`onceward resume {shlex.quote(effect.contract.tool)}`"
+        action = f"It goes out once the provider answers again, or an operator runs {resume}."
     elif original and original.unstorable and not effect.attempts:
         subject, kind = original, "result_lost"
         reason = f"{describe(original)} is to be undone, but {_lost(original.unstorable)}"
@@ -86,6 +94,25 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
     since = moment(effect.troubled or effect.created)
     args = copy.deepcopy(effect.args) if kind == "approval" else None
     return Hold(subject.id, kind, subject.contract.tool, reason, action, workflows, since, args)
+
+
+def _quarantined(effect: Effect) -> tuple[str, str]:
+    suspicion, command = effect.suspicion, _command(effect.id)
+    since = f"{moment(suspicion.since if suspicion else 0):%Y-%m-%d %H:%M:%S}Z"
+    lost = f"in records that the ledger has lost since {since}"
+    means = "Workers are asking the provider" if can_survey(effect) else "No lookup can tell"
+    if suspicion and suspicion.note:
+        means = f"So far, {suspicion.note.removesuffix('.')}"
+    if effect.outcome:
+        return (
+            f"{describe(effect)} happened, but may have been undone {lost}. {means}.",
+            f"Look at the provider, then an operator runs `{command} --happened` if it still "
+            "stands, or `--not-happened` if it was undone.",
+        )
+    action = f"Look for it at the provider, under any id, then {_either(effect.id)}"
+    if effect.contract.undo:
+        action += " If it happened and was undone, abort its workflow before saying it did not."
+    return f"{describe(effect)} may have happened {lost}. {means}.", action
 
 
 def _unapproved(key: Key, effect: Effect) -> str:
@@ -139,6 +166,7 @@ def _last_look(effect: Effect) -> str:
 
 
 def of_snag(workflow: Workflow, snag: Snag, effect: Effect) -> Hold:
+    effect = secrets.shown(effect)
     command, abort = _command(effect.id), _abort(workflow)
     if snag.kind == "unasked":
         reason = f"{describe(effect)} happened, but a re-run of its workflow no longer asks for it."

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
+from . import remainder
 from .contract import Contract
 from .effect import Effect
+from .pruned import PRUNED
 from .records import Fact, Impossible
 
 _NONE: Mapping[str, float] = {}
@@ -75,6 +77,8 @@ class Key:
             effect = old.copy()
             self.latest = effect if old is self.latest else self.latest
             change(effect if id == effect_id else effect.undo or self[effect_id], body, fact)
+        elif kind == PRUNED:
+            return self._restart(id, fact)
         else:
             raise Impossible(f"a record of the unknown kind {kind!r}")
         self.effects[id] = effect
@@ -91,6 +95,13 @@ class Key:
             self.residue = {other: at for other, at in self.residue.items() if other != id}
         if self.waiters:
             self.waiters = {w: id for w, id in self.waiters.items() if not self[id].at_rest}
+
+    def _restart(self, latest: str, fact: Fact) -> None:
+        Key.__init__(self)
+        self.app, self.effects = fact.record.body["app"], remainder.effects(fact)
+        self.latest = self.effects[latest]
+        undos = (effect.undo for effect in self.effects.values())
+        self.unsettled = tuple(undo for undo in undos if undo and undo.outcome and undo.doubts)
 
     def woken(self, before: "Key") -> list[str]:
         """The suspended workflows that have been given what they waited for."""

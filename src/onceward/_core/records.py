@@ -47,7 +47,7 @@ class Row(NamedTuple):
     held_at: float | None = None
     blocked: bool = False  # a workflow that is suspended until something else moves
     place: int | None = None  # of an ordered message in its lane
-    topic: str | None = None  # what a person is wanted for: approval, quarantine or residue
+    topic: str | None = None  # why it waits: approval, quarantine, pause or residue
 
 
 class Part(NamedTuple):
@@ -67,6 +67,18 @@ class Write(NamedTuple):
     at: float
     epoch: int
     fenced: bool
+    footing: str | None = None  # which the database must still have
+
+
+class Finding(NamedTuple):
+    """What a look at the database shows."""
+
+    footing: str
+    server: str
+    loss: str | None  # why acknowledged records may be gone
+    since: float  # those from before this time are not
+    doubtful: bool  # another worker may yet vouch that nothing was lost
+    witnessed: int  # how many changes of server this process has lived through
 
 
 class Tail(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from .contract import Contract
 from .effect import BARE, Attempt, Effect
 from .key import Key
 from .records import Now, Row
@@ -13,7 +14,7 @@ REPEATS_BEFORE_VOID = 3
 
 
 class Step(NamedTuple):
-    """`send`, `lookup`, `void` or `verify` no sooner than `at`; else `wait` or `hold`."""
+    """`send`, `lookup`, `void`, `verify` or `survey` no sooner than `at`; else `wait` or `hold`."""
 
     action: str
     at: float = math.inf
@@ -31,6 +32,8 @@ def next_step(key: Key, effect: Effect, now: Now) -> Step | None:
         return HOLD
     if state == "sending":
         return WAIT
+    if state == "quarantined":
+        return _survey(effect)
     if state == "verifying":
         look = effect.look if effect.look and effect.look.hook == "verify" else None
         due = look and look.at >= effect.prompted and _after_pause(look.at, effect.confirmed_at)
@@ -90,6 +93,39 @@ def _seek_proof(effect: Effect, now: Now) -> Step:
         settled = max(settles(effect, attempt) for attempt in doubts)
         return Step("lookup", min(again, settled) if look.began < settled else again)
     return WAIT if any(attempt.ended is None for attempt in doubts) else HOLD
+
+
+def _survey(effect: Effect) -> Step:
+    suspicion = effect.suspicion
+    if any(attempt.ended is None for attempt in effect.attempts):
+        return WAIT
+    if suspicion is None or not can_survey(effect):
+        return HOLD
+    if not suspicion.seen or suspicion.at < effect.prompted:
+        return Step("survey", 0.0)
+    if suspicion.seen in ("found", "unproved"):
+        return HOLD
+    if suspicion.seen == "absent":
+        return Step("survey", survey_settles(effect))
+    return Step("survey", _after_pause(suspicion.at, since=max(suspicion.began, effect.created)))
+
+
+def surveyed_contract(effect: Effect) -> Contract:
+    """Of what is in question: the effect or, once that is known to have happened, its undo."""
+    return (effect.contract.undo if effect.outcome else None) or effect.contract
+
+
+def can_survey(effect: Effect) -> bool:
+    blind = (effect.suspicion and effect.suspicion.blind) or effect.unstorable
+    return surveyed_contract(effect).lookup and not blind
+
+
+def survey_settles(effect: Effect) -> float:
+    """The time after which no attempt that the ledger has lost can land."""
+    contract = surveyed_contract(effect)
+    if effect.suspicion is None or contract.settles_in is None:
+        return math.inf
+    return effect.suspicion.until + contract.timeout + contract.settles_in
 
 
 def _repeat(effect: Effect, now: Now) -> Step | None:
@@ -173,6 +209,8 @@ def held_at(effect: Effect, step: Step) -> float:
     """When the effect counts as a hold, unless it has an outcome by then."""
     if step is HOLD or effect.partial:
         return effect.troubled or effect.created
+    if effect.suspicion and effect.quarantined:
+        return max(effect.suspicion.began, effect.created) + effect.contract.wait
     if effect.verifying:
         return effect.confirmed_at + effect.contract.timeout + effect.contract.wait
     if effect.troubled:
@@ -190,6 +228,8 @@ def bare_state(effect: Effect) -> str:
     """The state of a call outside a workflow, as that of a workflow of one effect."""
     if not effect.resolved:
         return "open"
+    if effect.state == "undone":
+        return "aborted"
     return {"confirmed": "committed", "uncertain": "residue"}.get(effect.outcome or "", "aborted")
 
 
@@ -217,4 +257,8 @@ def row(key: Key, now: Now) -> Row:
 
 
 def _topic(effect: Effect, now: Now) -> str | None:
-    return "approval" if effect.approval and awaits_approval(effect, now) else None
+    if effect.approval and awaits_approval(effect, now):
+        return "approval"
+    if effect.suspicion and effect.state == "quarantined":
+        return "quarantine"
+    return "pause" if effect.deferred else None

@@ -13,6 +13,7 @@ from .._core.envelope import Envelope
 from .._core.errors import Misconfigured, Unavailable
 from .._core.records import Head, Write
 from .connection import RETRY_PAUSE, Line
+from .lineage import Lineage
 from .seals import Sealer
 from .sql import SQL
 
@@ -35,24 +36,25 @@ class Sealed(NamedTuple):
     wakes: bytes
     heads: list[Head]
     number: int
+    last: tuple[str, Head] | None  # the stream and the place of its last record
 
 
 def seal(sealer: Sealer, write: Write, number: int) -> Sealed:
     parts, rows, heads = [], [], []
     envelopes: list[tuple[Any, ...]] = []
-    fence = write.epoch if write.fenced else None
+    fence, last = write.epoch if write.fenced else None, None
     for stream, head, records, row in write.parts:
         if records:
             new = sealer(write, stream, head, records, number)
-            parts.append((number, stream, *head, new[0][_SEAL], fence))
+            parts.append((number, stream, *head, new[0][_SEAL], fence, write.footing))
             envelopes += new
             head = Head(head[0] + len(new), new[-1][_SEAL])
+            last = (stream, head)
         rows.append((number, stream, head[0], write.at, *row))
         heads.append(head)
     wakes = to_json([(number, stream) for stream in write.wakes])[1:-1] if write.wakes else b""
-    return Sealed(
-        to_json(parts)[1:-1], to_json(envelopes)[1:-1], to_json(rows)[1:-1], wakes, heads, number
-    )
+    arrays = to_json(parts)[1:-1], to_json(envelopes)[1:-1], to_json(rows)[1:-1], wakes
+    return Sealed(*arrays, heads, number, last)
 
 
 def encode(writes: Sequence[Sealed]) -> dict[str, str]:
@@ -73,7 +75,8 @@ _Waiting = tuple[Sealed, "asyncio.Future[list[Head] | str]"]
 class Batcher:
     """A write is repeated, byte for byte, until the database has said what became of it."""
 
-    def __init__(self, line: Line, aside: Line) -> None:
+    def __init__(self, line: Line, aside: Line, lineage: Lineage) -> None:
+        self._lineage = lineage
         self._line = line
         self._aside = aside
         self._queue: deque[_Waiting] = deque()
@@ -136,6 +139,10 @@ class Batcher:
             except (Unavailable, Misconfigured):
                 await asyncio.sleep(pause)
                 pause = RETRY_PAUSE
+        for write, _ in batch:
+            if write.last and verdict(write, left_out) is write.heads:
+                self._lineage.wrote(left_out["footing"], *write.last)
+                break
         for write, future in batch:
             if not future.done():
                 future.set_result(verdict(write, left_out))

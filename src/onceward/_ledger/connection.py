@@ -77,6 +77,7 @@ class Line:
         self._timeout = timeout
         self.failure: Error | None = None  # why the latest statement did not go through
         self._lock = asyncio.Lock()
+        self._unreplicated = False
         self._connection: psycopg.AsyncConnection[Any] | None = None
 
     async def once(self, statement: bytes, values: Mapping[str, Any] | None = None) -> list[Any]:
@@ -113,6 +114,7 @@ class Line:
 
     async def _connect(self) -> None:
         self._connection = await psycopg.AsyncConnection.connect(**self._options)
+        self._connection.add_notice_handler(self._notice)
         try:
             check_server(*(await self._execute(SQL["server"], None))[0])
         except BaseException:
@@ -126,9 +128,17 @@ class Line:
         watchdog = asyncio.get_running_loop().call_later(self._timeout, self.sever)
         try:
             cursor = await connection.execute(statement, values)
+            if self._unreplicated:
+                self._unreplicated = False
+                await connection.close()
+                raise psycopg.OperationalError("a commit gave up waiting for the standby")
             return await cursor.fetchall() if cursor.rownumber is not None else []
         finally:
             watchdog.cancel()
+
+    def _notice(self, notice: psycopg.errors.Diagnostic) -> None:
+        """A wait for a standby that is cancelled ends in a warning, and looks like a commit."""
+        self._unreplicated |= notice.source_function == "SyncRepWaitForLSN"
 
     def sever(self) -> None:
         """Makes a statement whose reply never comes fail now. Cancelling it would wait too."""

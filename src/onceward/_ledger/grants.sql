@@ -2,5 +2,5 @@
 GRANT USAGE ON SCHEMA onceward TO {role};
 GRANT SELECT ON onceward.migrations, onceward.ledger TO {role};
 GRANT SELECT, INSERT ON onceward.log, onceward.keys TO {role};
-GRANT SELECT, INSERT, UPDATE ON onceward.leases, onceward.streams TO {role};
+GRANT SELECT, INSERT, UPDATE ON onceward.leases, onceward.streams, onceward.origin TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onceward.arrivals, onceward.nonces TO {role};

@@ -12,12 +12,15 @@ from pydantic_core import to_json
 from .._core.envelope import Envelope
 from .._core.errors import Error, Invalid, Misconfigured, Unavailable
 from .._core.producer import producer_stream
-from .._core.records import Head, Part, Record, Row, Tail, Write
+from .._core.pruned import PRUNED
+from .._core.records import Finding, Head, Part, Record, Row, Tail, Write
 from .._keys.transit import Transit
 from .._settings import Vault
 from . import batch, schema
 from .bus import Index
 from .connection import Line
+from .inbox import Piles
+from .lineage import Lineage
 from .producer_keys import DerivedKeys, MovedKeys, ProducerKeys, TransitKeys
 from .seals import FileSeals, Stretch, trusted_keyring
 from .sql import SQL
@@ -46,10 +49,12 @@ class Postgres:
         self._leases = Line(url, max(lease / 3, 1.0))
         self._lines = (self._writes, self._aside, self._reads, self._leases)
         self.bus = Index(self._reads)
+        self.piles = Piles(self._reads)
         self._query: Execute = self._reads.patiently
         self._lent: Execute | None = None
         self._most: int | None = None
-        self._batcher = batch.Batcher(self._writes, self._aside)
+        self._lineage = Lineage(self._reads)
+        self._batcher = batch.Batcher(self._writes, self._aside, self._lineage)
         self._numbers = itertools.count()
         self._key_path = key_path
         self._key_stamp: tuple[int, int] | None = None
@@ -93,7 +98,11 @@ class Postgres:
     def failure(self) -> Error | None:
         """Why leases, writes or reads are not going through, if they are not."""
         failure = self._leases.failure or self._writes.failure or self._reads.failure
-        return failure or (self._vault_key.failure if self._vault_key else None)
+        return failure or self.vault_failure
+
+    @property
+    def vault_failure(self) -> Error | None:
+        return self._vault_key.failure if self._vault_key else None
 
     def sever(self) -> None:
         for line in self._lines:
@@ -147,7 +156,7 @@ class Postgres:
         for stream, group in itertools.groupby(rows, lambda row: row[0]):
             found = list(group)
             head, seal = heads[stream], found[0][2]
-            if seal == head.seal:
+            if seal == head.seal or (seal is None and found[0][10] == PRUNED):
                 stretches.append(_stretch(stream, head, found, self._most))
             else:
                 fault = f"record {head.log_id} of {stream} is missing, or no longer the same"
@@ -174,12 +183,27 @@ class Postgres:
             log.error("The key file changed, and the keys in use were kept: %s", error)
         self._key_stamp = stamp
 
-    async def renew(self, epoch: int | None, seconds: float) -> tuple[int, float] | None:
+    async def renew(self, epoch: int | None, seconds: float) -> tuple[int, float, str] | None:
         name = "open_lease" if epoch is None else "renew_lease"
-        rows = await self._leases.once(SQL[name], {"epoch": epoch, "seconds": seconds})
-        return (rows[0][0], rows[0][1]) if rows else None
+        (row,) = await self._leases.once(SQL[name], {"epoch": epoch, "seconds": seconds})
+        self._lineage.renewed(row, epoch)
+        return (row[0], row[1], row[2]) if row[0] else None
+
+    async def examine(self) -> Finding | None:
+        return await self._lineage.examine()
+
+    async def adopt(self, finding: Finding) -> None:
+        await self._lineage.adopt(finding)
+
+    async def unfinished(self, after: str, most: int) -> list[str]:
+        rows = await self._reads.patiently(SQL["unfinished"], {"after": after, "most": most})
+        return [stream for (stream,) in rows]
+
+    async def wake_deferred(self, app: str) -> None:
+        await self._aside.patiently(SQL["wake_deferred"], {"app": app})
 
     async def end_lease(self, epoch: int) -> None:
+        self._lineage.ended(epoch)
         await self._leases.once(SQL["end_lease"], {"epoch": epoch})
 
     async def expiry(self, epoch: int) -> float | None:
@@ -256,6 +280,9 @@ class Postgres:
         write, seals = Write([part], [], at, epoch, fenced=False), self._seals
         sealer = await seals.prepare(write, 0) if isinstance(seals, VaultSeals) else seals.seal
         return Envelope(*sealer(write, stream, Head(), [record], 0)[0][1:])
+
+    async def verified(self, stretches: Sequence[Stretch]) -> list[Tail]:
+        return await self._seals.verify(stretches)
 
     async def verify_apart(self, envelope: Envelope) -> Tail:
         return (await self._seals.verify([Stretch(envelope.destination, Head(), [envelope])]))[0]

@@ -33,14 +33,56 @@ ORDER BY log_id DESC OFFSET 1 LIMIT 1
 -- name: open_lease
 INSERT INTO onceward.leases (expires_at)
 VALUES (clock_timestamp() + %(seconds)s * interval '1 second')
-RETURNING epoch, extract(epoch FROM clock_timestamp())::float8
+RETURNING epoch, extract(epoch FROM clock_timestamp())::float8, onceward.footing(),
+          extract(epoch FROM expires_at)::float8, NULL
 
 -- name: renew_lease
 -- It does not wait for the disk. A renewal lost in a crash only ends the lease early, and no
 -- attempt is taken to have ended before the time in its own sealed record.
-UPDATE onceward.leases SET expires_at = clock_timestamp() + %(seconds)s * interval '1 second'
-WHERE epoch = %(epoch)s AND NOT ended AND set_config('synchronous_commit', 'off', true) = 'off'
-RETURNING epoch, extract(epoch FROM clock_timestamp())::float8
+WITH renewed AS (
+    UPDATE onceward.leases SET expires_at = clock_timestamp() + %(seconds)s * interval '1 second'
+    WHERE epoch = %(epoch)s AND NOT ended AND set_config('synchronous_commit', 'off', true) = 'off'
+    RETURNING epoch, expires_at
+)
+SELECT epoch, extract(epoch FROM clock_timestamp())::float8, onceward.footing(),
+       extract(epoch FROM expires_at)::float8,
+       (SELECT extract(epoch FROM expires_at)::float8 FROM onceward.leases WHERE epoch = %(epoch)s)
+FROM (VALUES (1)) one LEFT JOIN renewed ON true
+
+-- name: origin
+SELECT noted.place, noted.timeline, noted.synchronous,
+       here.place, here.timeline, current_setting('synchronous_standby_names') <> '',
+       extract(epoch FROM coalesce(seen_at, clock_timestamp()))::float8, onceward.footing()
+FROM onceward.whereabouts() here LEFT JOIN onceward.origin noted ON true
+
+-- name: adopt_origin
+-- It does not wait for the disk: if it is lost, the same change is only noticed again.
+INSERT INTO onceward.origin (place, timeline, synchronous, seen_at)
+SELECT %(place)s::text, %(timeline)s::text, %(synchronous)s, clock_timestamp()
+WHERE onceward.footing() ^@ (%(server)s || '|')
+  AND set_config('synchronous_commit', 'off', true) = 'off'
+ON CONFLICT (only_row) DO UPDATE
+SET place = excluded.place, timeline = excluded.timeline, synchronous = excluded.synchronous,
+    seen_at = excluded.seen_at
+
+-- name: has_record
+SELECT 1 FROM onceward.log
+WHERE destination = %(stream)s AND log_id = %(log_id)s AND payload_digest = %(seal)s
+
+-- name: unfinished
+SELECT stream FROM onceward.streams
+WHERE stream > %(after)s AND CASE
+    WHEN stream LIKE 'workflow:%%' THEN state NOT IN ('committed', 'aborted', 'residue')
+    ELSE stream LIKE 'effect:%%' AND num_nonnulls(owner, due_at, held_at) > 0
+END
+ORDER BY stream LIMIT %(most)s
+
+-- name: wake_deferred
+UPDATE onceward.streams SET due_at = clock_timestamp() WHERE stream IN (
+    SELECT stream FROM onceward.streams
+    WHERE app = %(app)s AND due_at > now() AND place IS NULL AND topic = 'pause'
+    FOR UPDATE SKIP LOCKED
+)
 
 -- name: advertise
 UPDATE onceward.leases SET app = %(app)s, codes = %(codes)s
@@ -99,7 +141,18 @@ WHERE %(state)s::text IS NULL OR state = %(state)s
 ORDER BY opened DESC, label LIMIT %(most)s
 
 -- name: apps_with
-SELECT app FROM onceward.streams WHERE label = %(label)s AND stream LIKE 'workflow:%%' ORDER BY app
+-- Hops from app to app along the primary key. No app's name has a colon, and ';' follows ':'.
+WITH RECURSIVE apps(app) AS (
+    SELECT '' COLLATE "C"
+    UNION ALL
+    SELECT (SELECT split_part(stream, ':', 2) FROM onceward.streams
+            WHERE stream > 'workflow:' || CASE app.app WHEN '' THEN '' ELSE app.app || ';' END
+              AND stream < 'workflow;' ORDER BY stream LIMIT 1)
+    FROM apps app WHERE app.app IS NOT NULL
+)
+SELECT app FROM apps
+WHERE (SELECT true FROM onceward.streams WHERE stream = 'workflow:' || apps.app || ':' || %(label)s)
+ORDER BY app
 
 -- name: stream_names
 (SELECT DISTINCT destination FROM onceward.log WHERE destination > %(after)s

@@ -1,11 +1,12 @@
 """Moves effects on: sends, looks up and voids as the rules allow, and records what is seen."""
 
 import asyncio
+import contextlib
 import logging
 import math
 from typing import Any
 
-from .._core import evidence, sharing, steps
+from .._core import evidence, quarantine, sharing, steps
 from .._core.effect import Effect
 from .._core.errors import Held, Unavailable
 from .._core.evidence import Reply
@@ -13,8 +14,9 @@ from .._core.identity import sent_id
 from .._core.key import Key
 from .._core.records import Now, Record, Write
 from .invoke import Invocation, Timeouts
+from .pauses import Pauses
 from .ports import Answer, Code, Order, ToolCode
-from .store import Draft, Store, Stream
+from .store import ABANDONED, Draft, Store, Stream
 from .tasks import Tasks
 
 log = logging.getLogger("onceward")
@@ -51,6 +53,7 @@ class Dispatcher:
         self.in_flight = 0  # attempts that are under way, or whose reply is yet to be written
         self.driven: set[Stream[Key]] = set()
         self.timeouts = Timeouts()
+        self.pauses = Pauses(store)
         self._store = store
         self._lease = store.lease
         self._code = code
@@ -77,13 +80,15 @@ class Dispatcher:
             able = await self._act_while_due(stream)
         finally:
             self.driven.discard(stream)
+        if able is None:
+            return
         if swept and not able:
             await self._pass_on(stream)
         elif swept and stream.head == before:
             await self._store.reindex(stream)
 
-    async def _act_while_due(self, stream: Stream[Key]) -> bool:
-        """False if the next step needs something that this process lacks."""
+    async def _act_while_due(self, stream: Stream[Key]) -> bool | None:
+        """False if the next step needs something that this process lacks; None if it is put off."""
         while not self.stopping:
             await self.record_losses(stream)
             now = self._lease.now()
@@ -97,19 +102,25 @@ class Dispatcher:
                 continue
             if step.at == math.inf:
                 break
-            delay = step.at - now.earliest
-            if code is None or not self._can(stream, effect, code, step.action):
+            delay, hook = step.at - now.earliest, step.action
+            if hook == "survey":
+                code, hook = code.undo_code if code and effect.outcome else code, "lookup"
+            if code is None or not self._can(stream, effect, code, hook):
                 # Workers that lack the tool altogether are not handed its effects again.
                 original = stream.state.undone_by(effect) or effect
                 return delay > NEAR or original.contract.tool not in self._code.tools
-            if delay > NEAR and code.can(step.action, None):
+            if delay > NEAR and code.can(hook, None):
                 break
             if delay > 0:
                 await self._store.changed(stream, max(delay, 0.001))
                 if stream.fault:
                     break
             elif step.action == "send":
-                await self._send(stream, effect.id)
+                if (later := await self._send(stream, effect.id)) is not None:
+                    await self._store.ledger.postpone(stream.name, later, None)
+                    return None
+            elif step.action == "survey":
+                await self._survey(stream, effect.id, code)
             else:
                 await self._look(stream, effect.id, step.action, code)
         return True
@@ -164,20 +175,31 @@ class Dispatcher:
                 if attempt.ended is None and attempt.epoch in expired:
                     draft.add(stream, evidence.lost(effect, attempt, expired[attempt.epoch]))
 
-    async def _send(self, stream: Stream[Key], effect_id: str) -> None:
-        def decide(draft: Draft) -> Effect | None:
+    async def _send(self, stream: Stream[Key], effect_id: str) -> float | None:
+        """Returns when to try again, if its tool is paused."""
+        brakes = self._store.brakes
+
+        def decide(draft: Draft) -> Effect | float | None:
+            key = draft.state(stream)
+            draft.add(stream, quarantine.of_known(self._store.brakes.state, key, key[effect_id]))
             for record in sharing.too_late(draft.state(stream)[effect_id], draft.now):
                 draft.add(stream, record)
             key = draft.state(stream)
             step = steps.next_step(key, key[effect_id], draft.now)
             if not step or step.action != "send" or step.at > draft.now.earliest:
                 return None
+            if (later := self.pauses.admit(draft, stream, key[effect_id])) is not None:
+                return later
             until = min(step.by, self.until(draft.now, key[effect_id].contract.timeout))
             draft.add(stream, Record("attempt", effect_id, {"until": until}))
             return draft.state(stream)[effect_id]
 
-        if effect := await self._store.change([stream], decide):
-            await self.attempt(stream, effect)
+        streams: list[Stream[Any]] = [stream, brakes] if brakes.state.paused else [stream]
+        decided = await self._store.change(streams, decide)
+        if not isinstance(decided, Effect):
+            return decided
+        await self.attempt(stream, decided)
+        return None
 
     async def attempt(self, stream: Stream[Key], effect: Effect) -> None:
         """Makes the effect's last attempt, which this process has just made durable.
@@ -238,12 +260,16 @@ class Dispatcher:
                 draft.add(stream, evidence.observed(current, number, reply, ended))
 
         self._keep(stream, effect, reply, value)
+        told = reply.seen == "unknown" and stream.state[effect.id].attempts[number - 1].seen
         self.in_flight += 1
         try:
             if after:
                 await asyncio.sleep(after)
             await self._store.change([stream], decide, fenced=False)
         except (Held, Unavailable) as error:
+            if stream.fault == ABANDONED:
+                log.error("The ledger has lost %s, which was %s.", effect.id, reply.seen)
+                return self._unrecorded.discard((effect.id, number))
             log.error("The outcome of %s is kept until it can be written. %s", effect.id, error)
             later = self._lease.seconds / 2
             self._tasks.spawn(self._observe(stream, effect, reply, value, ended, later))
@@ -254,6 +280,13 @@ class Dispatcher:
             self._unrecorded.discard((effect.id, number))
         if stream.state.busy:
             self.drive(stream)
+        calm = not (self.pauses.unknowns or self._store.brakes.state.paused)
+        if not told and not (calm and reply.seen == "confirmed"):
+            await self._count(stream, effect.id, reply.seen)
+
+    async def _count(self, stream: Stream[Key], effect_id: str, seen: str) -> None:
+        with contextlib.suppress(Held, Unavailable):  # the outcome is durable all the same
+            await self.pauses.count(stream.state, stream.state[effect_id], seen)
 
     async def _look(self, stream: Stream[Key], effect_id: str, hook: str, code: ToolCode) -> None:
         def prepare(draft: Draft) -> Effect | None:
@@ -284,6 +317,27 @@ class Dispatcher:
                 draft.add(stream, evidence.looked(before, effect, hook, reply, span))
 
         await self._store.change([stream], record, fenced=False)
+        if reply.seen == "confirmed":
+            await self._count(stream, effect_id, reply.seen)
+
+    async def _survey(self, stream: Stream[Key], effect_id: str, code: ToolCode) -> None:
+        """Looks for a quarantined effect, or for its undo, under each id that it may have had."""
+        before, began = stream.state[effect_id], self._lease.now().earliest
+        answers: dict[str, Reply] = {}
+        for id in (quarantine.asked_id(before), *quarantine.later_ids(before)):
+            call = Invocation(steps.surveyed_contract(before).timeout, lambda: True)
+            order = self._order(stream, before, "lookup", call)._replace(sent_id=id)
+            if before.outcome:
+                order = order._replace(undoes=Answer(before.result))
+            answers[id], _ = await call.first(code, order, self.timeouts)
+            if answers[id].seen != "absent":
+                break
+        span = Now(began, self._lease.now().latest)
+
+        def record(draft: Draft) -> None:
+            draft.add(stream, quarantine.surveyed(draft.state(stream), before, answers, span))
+
+        await self._store.change([stream], record)
 
     def _order(self, stream: Stream[Key], effect: Effect, hook: str, call: Invocation) -> Order:
         ours, original = local(stream, effect.id), stream.state.undone_by(effect)

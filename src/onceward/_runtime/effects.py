@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._core import evidence, holds, sharing, steps
+from .._core import evidence, holds, quarantine, secrets, sharing, steps
 from .._core.effect import BARE, Effect
 from .._core.errors import Aborted, Error, Refused, Unavailable, Uncertain
 from .._core.evidence import Reply
@@ -85,11 +85,13 @@ class Effects:
             await self._take_back(stream, effect, member, mine)
             raise Unavailable("The caller was told that nothing was sent.")
         call.effect_id, call.patience = effect.id, max(call.patience, effect.contract.wait)
-        if resources and effect.state == "parked":
+        if resources and None in effect.members.values():
             await self.resources.tidy(resources[0])
         effect = await self.attend(stream, effect, call.live, mine, None)
         if resources:
             await self.resources.tidy(resources[0])
+        if effect.suspicion and effect.state == "undone" and not call.rider:
+            return await self.call(call)  # so its key is free, as it was before the loss
         answer = self.answer(stream, effect)
         sharing.require_as_asked(effect, call.request)
         return answer
@@ -131,9 +133,19 @@ class Effects:
             if obstacle := sharing.obstacle(key):
                 return obstacle.id
             until = self._dispatcher.until(draft.now, request.contract.timeout) if send else None
-            id = enter(draft, lambda: sharing.join(key, name, self.app, request, member, until))
-            effect = draft.state(stream)[id]
+            brakes = self._store.brakes.state
+            if brakes.quarantine or (brakes.paused and self._is_paused(request)):
+                until = None
+
+            def joining() -> Record:
+                record = sharing.join(key, name, self.app, request, member, until)
+                return quarantine.renumbered(brakes, key, record) if brakes.latest else record
+
+            id = enter(draft, joining)
             is_new = len(draft.state(stream).effects) > known
+            if is_new and brakes.quarantine:
+                draft.add(stream, quarantine.of_new(brakes, draft.state(stream)[id]))
+            effect = draft.state(stream)[id]
             if rider:
                 rider.add(draft, stream, effect, is_new)
             return effect, is_new and bool(effect.attempts)
@@ -141,6 +153,9 @@ class Effects:
         while isinstance(joined := await self._store.change([stream, *others], decide), str):
             await self.outcome(stream, joined, workflow_id)
         return joined
+
+    def _is_paused(self, request: Request) -> bool:
+        return (self.app, request.contract.tool) in self._store.brakes.state.paused
 
     async def attend(
         self, stream: Stream[Key], effect: Effect, live: Any, mine: bool, workflow_id: str | None
@@ -205,7 +220,8 @@ class Effects:
                 effect_id=effect.id,
             )
         if effect.state != "confirmed":
-            error = Aborted(f"{name(effect)} was given up, and is {effect.state}.")
+            why = f": {effect.refusal}" if effect.suspicion and effect.refusal else ""
+            error = Aborted(f"{name(effect)} was given up, and is {effect.state}{why}.")
             error.effect_id = effect.id
             raise error
         ours = local(stream, effect.id)
@@ -225,6 +241,8 @@ class Effects:
             reply, value = await invocation.first(code, order, self._dispatcher.timeouts)
             if reply.seen == "confirmed":
                 return Answer(reply.result, reply.unstorable, (value,))
+            if hidden := secrets.of(call.request):
+                reply, value = reply._replace(note=hidden.text(reply.note)), None
             if reply.seen == "refused":
                 raise Refused(reply.note, effect_id=id)
             if number == READ_TRIES or reply.retry_after > contract.wait:

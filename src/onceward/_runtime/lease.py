@@ -25,6 +25,8 @@ class Lease:
         self.seconds = seconds
         self.elapsed = elapsed
         self.epoch = 0
+        self.footing = ""  # as the latest renewal found it
+        self.on_renewal: Callable[[], None] = lambda: None
         self._ledger = ledger
         self._grant = (0, -math.inf)  # the epoch, and until when it is surely alive
         self._reading = (0.0, math.inf, 0.0)  # the offset at least, its slack, and when read
@@ -51,8 +53,11 @@ class Lease:
         """Gives up a lease that the database found expired: a write under it may yet land."""
         if epoch == self.epoch:
             self._forfeited, self._grant = epoch, (epoch, -math.inf)
-            if self._hurry:
-                settle(self._hurry, None)
+            self.hurry()
+
+    def hurry(self) -> None:
+        if self._hurry:
+            settle(self._hurry, None)
 
     async def renew(self) -> None:
         epoch = self.epoch
@@ -67,8 +72,9 @@ class Lease:
         if granted and granted[0] != self._forfeited:
             self._read_clock(granted[1], asked, self.elapsed())
             self._grant = (granted[0], asked + self.seconds)
-            self.epoch = granted[0]
+            self.epoch, self.footing = granted[0], granted[2]
             self._renewed.set()
+            self.on_renewal()
 
     def _read_clock(self, time: float, asked: float, answered: float) -> None:
         """Keeps the earlier reading while it is both the sharper and still consistent."""

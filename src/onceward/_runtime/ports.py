@@ -8,7 +8,7 @@ from .._core.effect import Effect
 from .._core.errors import Error, Held, Unavailable
 from .._core.evidence import Reply
 from .._core.identity import Request
-from .._core.records import Head, Json, Tail, Write
+from .._core.records import Finding, Head, Json, Tail, Write
 
 FIRST_PATIENCE = 3.0
 
@@ -20,15 +20,31 @@ class Ledger(Protocol):
     def id(self) -> str: ...
 
     def append(self, write: Write) -> Awaitable[list[Head] | str]:
-        """The new end of each part's stream, once it is durable; or "conflict" or "fenced"."""
+        """The new end of each part's stream, once durable; or "conflict", "fenced" or "moved"."""
 
     async def read(self, heads: Mapping[str, Head]) -> dict[str, Tail]: ...
 
     async def last_but_one(self, stream: str) -> Head:
         """Where to read from for the stream's last record. It is not verified."""
 
-    async def renew(self, epoch: int | None, seconds: float) -> tuple[int, float] | None:
-        """Extends a lease, or opens one. Gives its epoch and the time; None if it has ended."""
+    async def renew(self, epoch: int | None, seconds: float) -> tuple[int, float, str] | None:
+        """Extends or opens a lease. Gives its epoch, the time and the footing; None if it ended.
+
+        The footing changes with the brakes, and whenever records may have been lost. A ledger
+        that cannot lose any leaves it empty, and is never examined.
+        """
+
+    async def examine(self) -> Finding | None:
+        """None until the lease has been renewed on the server that answers."""
+
+    async def adopt(self, finding: Finding) -> None:
+        """Takes the database as it was found, so that the same loss is not found again."""
+
+    async def unfinished(self, after: str, most: int) -> list[str]:
+        """The next streams of workflows and keys on which anything is still to be done."""
+
+    async def wake_deferred(self, app: str) -> None:
+        """Makes the effects due that wait for a paused tool."""
 
     async def end_lease(self, epoch: int) -> None: ...
 

@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from .._core import holds, steps
+from .._core.brakes import BRAKES, Brakes
 from .._core.errors import Error, Held, Unavailable
 from .._core.identity import effect_stream, is_workflow
 from .._core.key import Key
-from .._core.message import Lane, Message, Plain
+from .._core.message import Forgotten, Lane, Message, Plain
 from .._core.producer import Producer
 from .._core.records import Fact, Head, Impossible, Now, Part, Record, Row, Tail, Write
 from .._core.resource import Resource
@@ -24,20 +25,23 @@ from .tasks import Tasks, settle
 
 log = logging.getLogger("onceward")
 
-S = TypeVar("S", Key, Workflow, Resource, Message, Lane, Producer, Series)
+S = TypeVar("S", Key, Workflow, Resource, Message, Lane, Producer, Series, Brakes)
 T = TypeVar("T")
 
 POLL = 0.05
 SLOWEST_POLL = 0.5
+ABANDONED = "the database has lost records that this process had seen"
 
 _name = attrgetter("name")
 _START = Head()
 _KINDS = {
+    BRAKES: Brakes,
     "resource": Resource,
     "message": Message,
     "lane": Lane,
     "producer": Producer,
     "series": Series,
+    "forgotten": Forgotten,
 }
 
 
@@ -49,6 +53,10 @@ class Untrusted(Held):
         super().__init__(str(error), reason=error.reason, kind=error.kind)
         self.stream = stream
         self.fault = fault
+
+
+class _Moved(Exception):
+    """The database no longer has the footing that a write was decided on."""
 
 
 class Stream(Generic[S]):
@@ -96,7 +104,7 @@ class Draft:
             self.records[stream] = [record]
         state.apply(Fact(record, self.now[0], self.epoch))
 
-    def write(self, fenced: bool) -> Write:
+    def write(self, fenced: bool, footing: str | None = None) -> Write:
         parts, wakes = [], []
         for stream, state in self.states.items():
             records = self.records.pop(stream)
@@ -105,7 +113,7 @@ class Draft:
             if type(state) is Workflow and records[0].kind == "awaited":
                 wakes.append(stream.name)  # its new row would forget that it had been woken
             parts.append(Part(stream.name, stream.head, records, _row(state, self.now)))
-        return Write(parts, wakes, self.now[0], self.epoch, fenced)
+        return Write(parts, wakes, self.now[0], self.epoch, fenced, footing)
 
 
 def _row(state: Key | Workflow | Resource | Plain, now: Now) -> Row:
@@ -122,6 +130,10 @@ class Store:
         self._watched: dict[Stream[Any], list[float]] = {}  # since when, and when last polled
         self._polling = False
         self._unanswered: dict[Draft, None] = {}
+        self.brakes: Stream[Brakes] = self.named(BRAKES)
+        self.footing = ""  # the one that was last vetted, when `brakes` were read too
+        self.quarantine_seen = 0.0
+        self.vet: Callable[[str], Awaitable[None]] | None = None
 
     @property
     def writing(self) -> bool:
@@ -148,14 +160,40 @@ class Store:
         return stream
 
     async def change(
-        self, streams: Sequence[Stream[Any]], decide: Callable[[Draft], T], *, fenced: bool = True
+        self,
+        streams: Sequence[Stream[Any]],
+        decide: Callable[[Draft], T],
+        *,
+        fenced: bool = True,
+        sends: bool = False,
     ) -> T:
         """Makes what `decide` drafts durable, and returns its answer.
 
         `decide` first sees what this process remembers, which saves a read. The write holds only
         if no stream that it adds to has moved on; otherwise it decides again. An answer or an
         error that comes with no write is likewise given only on streams that were just read.
+
+        A write that is `fenced`, or that `sends` under another's lease, also holds only on the
+        footing that was vetted, so `decide` can rely on `brakes`.
         """
+        vet = self.vet if fenced or sends else None
+        while True:
+            footing = self.footing
+            if not vet or footing == self.lease.footing:
+                try:
+                    return await self._change(streams, decide, fenced, vet and footing)
+                except _Moved:
+                    if not vet:
+                        raise
+            await vet(footing)  # with no stream's turn taken, since it may write to any
+
+    async def _change(
+        self,
+        streams: Sequence[Stream[Any]],
+        decide: Callable[[Draft], T],
+        fenced: bool,
+        footing: str | None,
+    ) -> T:
         lease, fresh = self.lease, False
         # One change at a time for each stream, so that this process never races with itself.
         if len(streams) > 1:
@@ -186,7 +224,7 @@ class Store:
                     before = [stream.head for stream in draft.states]
                     self._unanswered[draft] = None
                     try:
-                        heads = await self.ledger.append(write := draft.write(fenced))
+                        heads = await self.ledger.append(write := draft.write(fenced, footing))
                     finally:
                         del self._unanswered[draft]
                     if not isinstance(heads, str):
@@ -205,6 +243,8 @@ class Store:
                 _pass_turn(stream)
 
     async def _catch_up(self, draft: Draft, before: list[Head], verdict: str) -> None:
+        if verdict == "moved":
+            raise _Moved
         if verdict == "fenced":
             self.lease.forfeit(draft.epoch)
         await self.refresh(draft.states)
@@ -220,19 +260,36 @@ class Store:
         """Reads what is new. Raises `Untrusted` if a stream fails verification."""
         asked = dict.fromkeys(streams)
         heads: dict[Stream[Any], Head] = {}
-        more = list(asked)
+        more = [stream for stream in asked if stream.fault != ABANDONED]
         while more:
             heads = {stream: stream.head for stream in (*heads, *more)}
             tails = await self.ledger.read({stream.name: head for stream, head in heads.items()})
             # A read can overtake the reply to our own write, and must not show only a part of it.
             moved = {stream for stream in heads if tails[stream.name].facts}
             writes = (d.states for d in self._unanswered if not moved.isdisjoint(d.states))
-            more = [stream for streams in writes for stream in streams if stream not in heads]
-        for stream, head in heads.items():
-            self._absorb(stream, head, tails[stream.name])
+            others = (stream for streams in writes for stream in streams if stream not in heads)
+            more = [stream for stream in others if stream.fault != ABANDONED]
+        for stream in heads:
+            self._absorb(stream, tails[stream.name])
         faults = [await self.distrust(s, s.fault) for s in asked if s.fault]
         if faults:
             raise faults[0]
+
+    async def abandon_faulty(self) -> None:
+        """Reads all that it remembers, and forgets what the ledger no longer bears out.
+
+        Whoever still holds such a stream finds it untrusted for good. Others start afresh.
+        """
+        streams = [stream for stream in self._streams.values() if stream.head.log_id]
+        tails = await self.ledger.read({stream.name: stream.head for stream in streams})
+        for stream in streams:
+            self._absorb(stream, tails[stream.name])
+            if stream.fault:
+                stream.fault = ABANDONED
+                stream.notify()
+                if self._streams.get(stream.name) is stream:
+                    del self._streams[stream.name]
+        self.brakes = self.named(BRAKES)
 
     async def skim(self, stream: Stream[Lane] | Stream[Series]) -> None:
         """Reads only the last record, whose seal vouches for its place and for the seal before."""
@@ -241,11 +298,14 @@ class Store:
         if tail.fault:
             raise await self.distrust(stream, tail.fault)
         if tail.facts and not stream.head.log_id:
-            self._absorb(stream, _START, tail)
+            self._absorb(stream, tail)
 
-    def _absorb(self, stream: Stream[Any], after: Head, tail: Tail) -> None:
+    def _absorb(self, stream: Stream[Any], tail: Tail) -> None:
+        if stream.fault == ABANDONED:
+            return
         stream.fault = tail.fault
-        if facts := tail.facts[stream.head.log_id - after.log_id :]:
+        new = tail.head.log_id - stream.head.log_id
+        if facts := tail.facts[max(len(tail.facts) - new, 0) :]:
             state = stream.state.copy()
             try:
                 for fact in facts:
@@ -260,6 +320,8 @@ class Store:
 
     async def distrust(self, stream: Stream[Any], fault: str) -> Untrusted:
         """Marks a stream as held in the index, to be tried again in case it is repaired."""
+        if stream.fault == ABANDONED:
+            return Untrusted(stream, ABANDONED)
         stream.fault = fault
         stream.notify()
         log.error("Held: %s.", fault)
@@ -269,7 +331,7 @@ class Store:
 
     async def reindex(self, stream: Stream[Any]) -> None:
         """Writes a stream's row anew from its records."""
-        if stream.head.log_id:
+        if stream.head.log_id and stream.fault != ABANDONED:
             state = stream.state
             part = Part(stream.name, stream.head, [], _row(state, self.lease.now()))
             if isinstance(state, Key):

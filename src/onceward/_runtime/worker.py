@@ -11,6 +11,7 @@ from .dispatch import Dispatcher
 from .effects import Effects
 from .lease import Lease
 from .ports import FIRST_PATIENCE, Code, Ledger, ToolCode
+from .quarantine import Watch
 from .store import Store
 from .tasks import Tasks, settle, within
 from .workflows import Workflows
@@ -32,6 +33,7 @@ class Worker:
         self.tasks = Tasks()
         self.lease = Lease(ledger, lease, elapsed)
         self.store = Store(ledger, self.lease, self.tasks)
+        self.watch = Watch(self.store, self.tasks)
         self.dispatcher = Dispatcher(self.store, code, self.tasks)
         self.effects = Effects(app, self.store, code, self.dispatcher)
         self.desk = Desk(self.store, self.dispatcher)
@@ -47,6 +49,8 @@ class Worker:
     async def start(self, sweep: bool = True) -> None:
         await self.lease.renew()
         self.tasks.spawn(self.lease.keep())
+        if sweep and self.lease.footing:
+            self.tasks.spawn(self.watch.begin())
         if sweep:
             self.tasks.spawn(self._keep_sweeping())
 

@@ -5,6 +5,15 @@ CREATE TABLE onceward.ledger (
 );
 INSERT INTO onceward.ledger DEFAULT VALUES;
 
+-- Where the ledger was last seen, and when. Finding it elsewhere gives a restore away.
+CREATE TABLE onceward.origin (
+    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    place text NOT NULL,
+    timeline text,
+    synchronous boolean NOT NULL,
+    seen_at timestamptz NOT NULL
+);
+
 -- Lets start-up tell a wrong key from a forged record. A fingerprint cannot seal.
 CREATE TABLE onceward.keys (
     version integer PRIMARY KEY,
@@ -26,6 +35,9 @@ CREATE TABLE onceward.log (
     payload bytea NOT NULL,
     PRIMARY KEY (destination, log_id)
 );
+-- Lets the console read a stretch of time. It has one entry for each 32 pages of the log.
+CREATE INDEX log_time ON onceward.log USING brin (issued_at timestamptz_minmax_multi_ops)
+WITH (pages_per_range = 32, autosummarize = on);
 
 -- One lease covers all that a worker claims. Once `ended`, it can never be renewed.
 CREATE TABLE onceward.leases (
@@ -55,24 +67,61 @@ CREATE TABLE onceward.streams (
     label text,
     code text NOT NULL,
     state text NOT NULL,
-    topic text,  -- approval, quarantine or residue, if it is held for one of these
+    topic text,  -- approval, quarantine, pause or residue, if it waits because of one
     fault text
 );
 CREATE INDEX streams_owned ON onceward.streams (owner) WHERE owner IS NOT NULL;
 CREATE INDEX streams_due ON onceward.streams (app, due_at) WHERE due_at IS NOT NULL AND place IS NULL;
 CREATE INDEX streams_held ON onceward.streams (held_at) WHERE held_at IS NOT NULL;
--- A call in flight has an owner, so one that simply succeeds never enters these two.
+-- A call in flight has an owner, so one that simply succeeds never enters these three.
+-- The time is an expression, so that no plan can walk `streams_held` in search of a rare tool.
+CREATE INDEX streams_inbox
+ON onceward.streams (app, code, coalesce(topic, ''), (held_at AT TIME ZONE 'UTC'))
+WHERE held_at IS NOT NULL AND owner IS NULL;
 CREATE INDEX streams_app_notice ON onceward.streams (app, coalesce(app_notice_at, held_at))
 WHERE held_at IS NOT NULL AND owner IS NULL;
 CREATE INDEX streams_ledger_notice ON onceward.streams (coalesce(ledger_notice_at, held_at))
 WHERE held_at IS NOT NULL AND owner IS NULL;
 
--- Appends a batch of writes, and returns those that it left out, each with the reason:
+-- What a worker has vetted before it sends: which run of which server holds which copy of the
+-- ledger, whether commits wait for a standby, and the number of the brakes' records.
+CREATE FUNCTION onceward.footing() RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN concat(
+        extract(epoch FROM pg_postmaster_start_time()), ' ',
+        pg_relation_filepath('onceward.ledger'), ' ', (SELECT xmin FROM onceward.ledger),
+        CASE WHEN current_setting('synchronous_standby_names') = '' THEN '|alone|'
+             ELSE '|synchronous|' END,
+        (SELECT max(log_id) FROM onceward.log WHERE destination = 'brakes')
+    );
+END
+$$;
+
+-- A hosted service may keep the cluster's id and the timeline from a plain role.
+CREATE FUNCTION onceward.whereabouts(OUT place text, OUT timeline text)
+LANGUAGE plpgsql AS $$
+BEGIN
+    SELECT concat(d.oid, ' ', l.xmin) INTO place
+    FROM pg_database d, onceward.ledger l WHERE datname = current_database();
+    BEGIN
+        place := concat(place, ' ', (pg_control_system()).system_identifier);
+        timeline := left(pg_walfile_name(pg_current_wal_insert_lsn()), 8);
+    EXCEPTION
+        WHEN insufficient_privilege OR feature_not_supported OR object_not_in_prerequisite_state
+        THEN NULL;
+    END;
+END
+$$;
+
+-- Appends a batch of writes. Returns its "footing", and the writes left out, each with the reason:
 --   conflict  one of its streams does not end where the writer believed
 --   fenced    the writer's lease is over
+--   moved     the footing is not the one that the writer has vetted
 --   done      this very write is in the log already, so the reply to its commit was lost
 --
--- parts:     [write, stream, last log_id, last seal, first new seal, fencing epoch or null]
+-- parts:     [write, stream, last log_id, last seal, first new seal, fencing epoch or null,
+--             footing or null]
 -- envelopes: [write, the ten fields in their order, payload]
 -- rows:      [write, stream, head, time, app, label, code, state, owner, due_at, held_at, blocked,
 --             place, topic]
@@ -86,15 +135,18 @@ SET lock_timeout = '250ms'
 AS $$
 DECLARE
     left_out jsonb;
+    footing constant text := onceward.footing();
 BEGIN
     IF patient THEN
         PERFORM set_config('lock_timeout', '0', true);
     END IF;
+    -- Prune takes it alone, so that no record goes between the check below and the insert.
+    PERFORM pg_advisory_xact_lock_shared('onceward.log'::regclass::oid::bigint);
     IF current_setting('fsync') = 'off' THEN
         RAISE object_not_in_prerequisite_state
         USING MESSAGE = 'PostgreSQL runs with fsync=off. Set fsync=on in its configuration';
     END IF;
-    IF current_setting('synchronous_commit') = 'off' THEN
+    IF current_setting('synchronous_commit') IN ('off', 'local') THEN
         PERFORM set_config('synchronous_commit', 'on', true);
     END IF;
 
@@ -111,6 +163,7 @@ BEGIN
                 WHEN coalesce(last.payload_digest, '') <> p->>3
                   OR (SELECT head FROM onceward.streams WHERE stream = p->>1) > (p->2)::bigint
                     THEN 'conflict'
+                WHEN p->>6 <> footing THEN 'moved'
                 WHEN p->>5 IS NOT NULL AND (
                     SELECT NOT ended AND expires_at > clock_timestamp()
                     FROM onceward.leases WHERE epoch = (p->>5)::bigint
@@ -171,7 +224,15 @@ BEGIN
             SELECT w->>1 FROM jsonb_array_elements(batch->'wakes') w WHERE NOT left_out ? (w->>0)
         ));
     END IF;
-    RETURN left_out;
+
+    -- The first commit may never have reached a standby, and only one that writes waits for that.
+    IF left_out @? '$.* ? (@ == "done")' THEN
+        UPDATE onceward.streams SET head = head WHERE stream = (
+            SELECT p->>1 FROM jsonb_array_elements(batch->'parts') p
+            WHERE left_out->>(p->>0) = 'done' LIMIT 1
+        );
+    END IF;
+    RETURN left_out || jsonb_build_object('footing', footing);
 END
 $$;
 

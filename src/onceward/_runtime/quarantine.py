@@ -1,0 +1,194 @@
+"""Notices that the ledger may have lost records, and stops what could then happen twice."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from .._core import quarantine
+from .._core.brakes import Brakes
+from .._core.effect import Effect
+from .._core.envelope import VAULT_AWAY, VAULT_REFUSES
+from .._core.errors import Conflict, Error, Unavailable
+from .._core.identity import is_workflow
+from .._core.key import Key
+from .._core.records import Finding, Record
+from .decisions import require_name
+from .store import Draft, Store, Stream, Untrusted
+from .tasks import Tasks
+
+log = logging.getLogger("onceward")
+
+PAGE = 200
+PAUSE = 0.25
+WITNESS_WAIT = 15.0  # for a worker that outlived a promotion to reach the new primary
+REFRESH = 60.0  # of the time up to which a backup of the ledger is known to be whole
+
+_Change = Callable[[Key, Effect], Record | None]
+
+
+class Watch:
+    """No fenced write holds unless its worker has vetted the footing that the database has."""
+
+    def __init__(self, store: Store, tasks: Tasks) -> None:
+        self._store = store
+        self._ledger = store.ledger
+        self._lease = store.lease
+        self._tasks = tasks
+        self._turn = asyncio.Lock()
+        self._vetted_at = 0.0
+        store.vet, self._lease.on_renewal = self.vet, self._on_renewal
+
+    def _on_renewal(self) -> None:
+        """A process that only reports has vetted nothing, and changes nothing by itself."""
+        store, lease = self._store, self._lease
+        old = lease.elapsed() - self._vetted_at > REFRESH
+        if store.footing and (old or store.footing != lease.footing) and not self._turn.locked():
+            self._tasks.spawn(self.begin())
+
+    async def begin(self) -> None:
+        with contextlib.suppress(Error):  # whoever wants to send is told
+            await self.vet(self._store.footing)
+
+    async def brakes(self) -> Brakes:
+        """As they are now, with any loss on record."""
+        await self.vet(self._store.footing)
+        return self._store.brakes.state
+
+    async def vet(self, stale: str) -> None:
+        """Finds the footing that follows `stale`. Raises if the brakes cannot be trusted."""
+        store = self._store
+        async with self._turn:
+            if store.footing != stale or not self._lease.footing:
+                return
+            self._vetted_at = self._lease.elapsed()
+            while True:
+                finding = await self._examine()
+                if finding.loss:
+                    await store.abandon_faulty()
+                    self._lease.forfeit(self._lease.epoch)  # its number may be given out again
+                await store.refresh([store.brakes])
+                head = store.brakes.head
+                if finding.loss:
+                    await self._record(finding, finding.loss, None)
+                await self._ledger.adopt(finding)
+                await self._mark()
+                if store.brakes.head == head:
+                    break
+            latest = store.brakes.state.latest
+            if latest and latest.began != store.quarantine_seen:
+                await store.abandon_faulty()  # which also reads what others have marked
+                store.quarantine_seen = latest.began
+            store.footing = self._lease.footing = finding.footing
+
+    async def _examine(self) -> Finding:
+        began = self._lease.elapsed()
+        while True:
+            if (finding := await self._ledger.examine()) is None:
+                self._lease.hurry()
+            elif not finding.doubtful or self._lease.elapsed() - began > WITNESS_WAIT:
+                return finding
+            await asyncio.sleep(PAUSE)
+
+    async def _record(self, finding: Finding, cause: str, by: str | None) -> None:
+        brakes = self._store.brakes
+
+        def decide(draft: Draft) -> bool:
+            latest = draft.state(brakes).latest
+            if by is None and latest and latest.server == finding.server:
+                return False
+            body = {"since": finding.since, "until": draft.now.latest + self._lease.seconds}
+            body |= {"cause": cause, "by": by, "server": finding.server}
+            draft.add(brakes, Record("quarantined", "", body))
+            return True
+
+        if await self._store.change([brakes], decide, fenced=False):
+            log.error(
+                "The ledger is in quarantine: %s. An effect goes out only once a lookup or a "
+                "person has cleared it. See `onceward quarantine status`.",
+                cause,
+            )
+
+    async def _mark(self) -> None:
+        """Suspects every effect that was under way. Any number of workers can do so at once."""
+        stream = self._store.brakes
+        while (marking := (state := stream.state).quarantine) and not marking.marked:
+            await self._each_unfinished(functools.partial(quarantine.of_known, state))
+
+            def decide(draft: Draft, began: float = marking.began) -> None:
+                now = draft.state(stream).quarantine
+                if now and now.began == began and not now.marked:
+                    draft.add(stream, Record("marked", "", {}))
+
+            await self._store.change([stream], decide, fenced=False)
+
+    async def _each_unfinished(self, change: _Change) -> int:
+        """Offers `change` every effect that is unfinished, or part of an unfinished workflow."""
+        after, changed = "", 0
+        while names := await self._ledger.unfinished(after, PAGE):
+            after = names[-1]
+            streams = await self._trusted([self._store.named(name) for name in names])
+            keys: dict[Stream[Key], set[str]] = {}
+            for stream in streams:
+                for id in stream.state.effect_ids if is_workflow(stream.name) else ():
+                    keys.setdefault(self._store.key(id), set()).add(id)
+                if not is_workflow(stream.name):
+                    keys.setdefault(stream, set())
+            changes = (self._change(k, keys[k], change) for k in await self._trusted(list(keys)))
+            changed += sum(await asyncio.gather(*changes))
+        return changed
+
+    async def _trusted(self, streams: list[Stream[Any]]) -> list[Stream[Any]]:
+        """One with a bad seal is held anyway, and is suspected when it is about to be sent."""
+        await self._store.read(streams)
+        for stream in streams:
+            if stream.fault and stream.fault.startswith((VAULT_AWAY, VAULT_REFUSES)):
+                raise Unavailable(f"Nothing is sent until the ledger is checked: {stream.fault}.")
+        return [stream for stream in streams if not stream.fault]
+
+    async def _change(self, stream: Stream[Key], ids: Collection[str], change: _Change) -> int:
+        def decide(draft: Draft) -> int:
+            key = draft.state(stream)
+            effects = {e.id: e for e in (*key, *filter(None, map(key.find, ids)))}
+            records = [r for effect in effects.values() if (r := change(key, effect))]
+            for record in records:
+                draft.add(stream, record)
+            return len(records)
+
+        try:
+            return await self._store.change([stream], decide, fenced=False)
+        except Untrusted:
+            return 0
+
+    async def impose(self, by: str, cause: str, since: float | None) -> None:
+        """A person's word that records may be lost, from `since` at the latest."""
+        require_name(by)
+        finding = await self._examine()
+        await self.brakes()
+        earliest = finding.since if since is None else min(since, finding.since)
+        await self._record(finding._replace(since=earliest), cause, by)
+        await self.brakes()
+
+    async def release(self, by: str, tools: Sequence[str], nothing_lost: bool) -> int:
+        """Ends it for these tools, or for all. Returns how many held effects that has cleared."""
+        require_name(by)
+        await self.brakes()
+        stream = self._store.brakes
+
+        def decide(draft: Draft) -> None:
+            brakes = draft.state(stream)
+            if brakes.quarantine and brakes.quarantine.marked:
+                draft.add(stream, Record("released", "", {"by": by, "tools": list(tools)}))
+            elif brakes.quarantine:
+                raise Conflict("Another quarantine has just begun. Nothing was released.")
+            elif not (nothing_lost and brakes.latest):
+                raise Conflict("The ledger is not in quarantine.")
+
+        def waive(key: Key, effect: Effect) -> Record | None:
+            named = not tools or (key.undone_by(effect) or effect).contract.tool in tools
+            return quarantine.waived(effect, by) if named else None
+
+        await self._store.change([stream], decide, fenced=False)
+        return await self._each_unfinished(waive) if nothing_lost else 0
