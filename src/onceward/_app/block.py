@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from .._core.errors import Error, Held, Invalid, Unavailable
 from .._runtime.opening import Opening
 from .._runtime.ports import Caller, Ending
+from .._signals import spans
 from . import checks
 from .calling import Ask, Script, play, play_async
 from .scope import InWorkflow, require_outside, scope, strand
@@ -25,6 +26,7 @@ class Block:
         self._checks = vetoes
         self._entered: tuple[InWorkflow, Token[Any]] | None = None
         self._suspend = False
+        self._span: spans.Span | None = None
 
     def suspend(self) -> None:
         """Has the end of the block leave the workflow open, for a later turn to enter by id."""
@@ -38,9 +40,15 @@ class Block:
         run = yield Ask(host, lambda w: w.workflows.enter(caller, self._opening), caller)
         inside = InWorkflow(self._app, host, run, strand())
         self._entered, self._suspend = (inside, scope.set(inside)), False
+        self._span = spans.of_workflow(self._app.name, None, self.id)
         return self
 
     def _exit(self, error: BaseException | None, is_async: bool) -> Script[None]:
+        script, span, self._span = self._leave(error, is_async), self._span, None
+        outcome = "suspended" if self._suspend else "returned"
+        return span.around(script, outcome, error) if span else script
+
+    def _leave(self, error: BaseException | None, is_async: bool) -> Script[None]:
         if self._entered is None:
             raise Invalid(f"The block of {self.id} was left without having been entered.")
         (inside, token), self._entered = self._entered, None

@@ -9,7 +9,7 @@ import time
 from collections import ChainMap
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _settings
 from .._bus.bus import Bus
@@ -20,12 +20,19 @@ from .._ledger.postgres import Execute, Postgres
 from .._runtime.ports import Caller, Code
 from .._runtime.store import Store
 from .._runtime.worker import Worker
+from .._signals import notices
+from .._signals.crier import Crier
+from .._signals.health import Health
+from .._signals.journal import Journal
 from . import connect
 from .inbox import Inbox
 from .lender import Lender
 from .mailbox import Mailbox
 from .places import Places
 from .scope import serving
+
+if TYPE_CHECKING:
+    from .._signals.metrics import Meter
 
 log = logging.getLogger("onceward")
 
@@ -71,6 +78,7 @@ class Host:
         self._stopping = False
         self._inboxes = {} if inboxes is None else inboxes
         self.consumers: dict[str, Consumer] = {}
+        self.health = Health(None if code is None else app, self._inboxes)
         self._lenders: list[Lender] = []
         self._early: list[tuple[Work[Any], Caller]] = []
         self._waiting: dict[Caller, tuple[Deliver, float]] = {}
@@ -106,6 +114,10 @@ class Host:
         """The same for a caller that will not wait."""
         self.mailbox.post(self._begin, work, Caller())
 
+    def listen(self, meter: "Meter") -> None:
+        """Has its writes counted. The loop runs only once there is a bus."""
+        self.mailbox.post(lambda: self.bus.store.listeners.append(meter.listener(self.bus.lease)))
+
     def within(self, execute: Execute) -> Store:
         """What a transaction has written may be rolled back, so no other store may remember it."""
         return Store(self.ledger.within(execute), self.bus.lease, self.bus.tasks)
@@ -115,6 +127,7 @@ class Host:
         return self._stopping or (self._stop.is_set() and not self.consumers)
 
     def stop(self) -> "Future[None]":
+        self.health.draining = True
         self.mailbox.post(self._stop.set)
         return self.ended
 
@@ -163,11 +176,13 @@ class Host:
                     known = code._replace(tools=ChainMap(tools, {poster.contract.tool: poster}))
                 worker = self._assemble(app, self.url, lease, known)
                 poster.bus = self.bus = Bus(self.ledger, worker.store, worker.tasks)
+                worker.store.listeners.append(Journal().note)
                 runner.run(self._main(worker, sweep=code is not None))
         except BaseException as error:
             if isinstance(error, Unavailable):
                 error = Caller().turn_away(str(error))
             self.failure = error
+        self.health.ended = True
         self.places.close()
         for caller in list(self._waiting):
             self._dismiss(caller)
@@ -182,11 +197,12 @@ class Host:
             await self.ledger.open()
             await worker.start(sweep)
             self._worker = worker
+            self.health.start(self.url, self.ledger, worker)
             for work, caller in self._early:
                 self._begin(work, caller)
             self._early.clear()
-            worker.tasks.spawn(self._watch())
-            self._open_inboxes()
+            worker.tasks.spawn(self._watch(worker))
+            self._open_inboxes(worker)
             await self._stop.wait()
             # Handlers first, since they need the runtime to end their transactions.
             await asyncio.gather(*(consumer.drain() for consumer in self.consumers.values()))
@@ -200,12 +216,14 @@ class Host:
             for lender in self._lenders:
                 lender.close()
 
-    def _open_inboxes(self) -> None:
+    def _open_inboxes(self, worker: Worker) -> None:
         for destination in self._inboxes.keys() - self.consumers.keys():
             inbox = self._inboxes[destination]
             self._lenders.append(Lender(self.url, inbox.is_async, inbox.timeout))
             recipient = inbox.recipient(self._lenders[-1])
             self.consumers[destination] = Consumer(self.bus, destination, recipient)
+            if notices.is_destination(destination):
+                worker.tasks.spawn(Crier(worker, self.bus, worker.app, self._inboxes).keep())
 
     async def _cancel_all(self) -> None:
         await asyncio.sleep(0.01)  # callers whose outcome has just been recorded still get it
@@ -215,14 +233,15 @@ class Host:
                 task.cancel()
             await asyncio.wait(others, timeout=WATCH_PAUSE)
 
-    async def _watch(self) -> None:
+    async def _watch(self, worker: Worker) -> None:
         """Tells callers when the database has been away for longer than they would wait."""
         away_since = None
         while True:
             await asyncio.sleep(WATCH_PAUSE)
+            self.health.beat()
             self.places.tidy()
             if not self._stop.is_set():
-                self._open_inboxes()
+                self._open_inboxes(worker)
             failure = self.ledger.failure
             if failure is None:
                 away_since = None

@@ -68,9 +68,8 @@ class Inbox:
         self.function = function
         self.is_async = is_async(function)
         self.timeout = timeout
-        self.takes_tx = _takes(function, 2)
-        is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
-        if is_generator or not (self.takes_tx or _takes(function, 1)):
+        self.takes_tx = is_function_of(function, 2)
+        if not (self.takes_tx or is_function_of(function, 1)):
             raise Invalid("A handler must be a function of (message, tx), or of (message).")
         for name, value in {"concurrency": concurrency, "tries": tries}.items():
             if type(value) is not int or not 0 < value <= 1000:
@@ -199,9 +198,9 @@ def _is_blameless(error: BaseException | None) -> bool:
     return ending or getattr(error, "sqlstate", None) == DEADLOCK
 
 
-def _takes(function: Callable[..., Any], count: int) -> bool:
+def is_function_of(function: Callable[..., Any], count: int) -> bool:
     try:
         inspect.signature(function).bind(*range(count))
     except TypeError:
         return False
-    return True
+    return not (inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function))

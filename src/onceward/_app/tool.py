@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack
 
+from .._core import secrets
 from .._core.contract import Contract, seconds
 from .._core.errors import Error, Invalid, NotSent, Refused
 from .._core.evidence import Reply
 from .._core.records import Json
 from .._runtime import asking, ordering, staging
 from .._runtime.ports import Answer, Call, Cancel, Order
+from .._signals import spans
 from . import replies
 from .calling import Ask, Script, like
 from .places import Job, Origin
@@ -26,7 +28,7 @@ from .scope import (
     workflow_of,
 )
 from .signature import Fit, Signature, is_async
-from .step import recorded
+from .step import hide, recorded
 from .terms import Terms, contract_of
 from .tool_types import Duration, UndoOptions
 from .values import Codec
@@ -216,6 +218,7 @@ class Declared:
         if inside is None or isinstance(step, InStep):
             return (yield from read(step.slot if isinstance(step, InStep) else ""))
         tool, request = f"tool:{self.contract.tool}", call.request
+        yield from hide(inside, secrets.of(request))
         return (
             yield from recorded(inside, tool, request.args, request.defaulted, self.result, read)
         )
@@ -253,7 +256,11 @@ class Declared:
     def start(self, order: Order, done: Callable[[Reply, Any], None]) -> Cancel:
         fit, live, host = self._fit(order), order.live, serving.host
 
+        span: spans.Span | None = None
+
         def work() -> Any:
+            nonlocal span
+            span = spans.of_call(self._app.name, self.contract.tool, self.role, order)
             scope.set(Attempt(order.sent_id, order.attempt, order.key, order.hook == "send"))
             stored, result = self._given(order)
             if order.replaced and order.hook == "send":
@@ -279,7 +286,11 @@ class Declared:
                 reply, value = replies.of_error(error), error
             if not job.started:
                 reply = Reply("not_sent", reply.note)
-            host.mailbox.post(done, reply, value)
+            try:
+                if span:
+                    span.end(reply.seen, error)
+            finally:
+                host.mailbox.post(done, reply, value)
 
         job = Job(work, ended)
         host.places.start(job, fit.is_async, live.origin if live else None)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
+from .._core import secrets
 from .._core.contract import Contract
 from .._core.errors import Invalid, Unavailable
 from .._core.profiles import Policy
@@ -13,6 +14,7 @@ from .._runtime.opening import Opening
 from .._runtime.ports import Answer, Caller, Cancel, Ending
 from .._runtime.run import Run
 from .._runtime.worker import Worker
+from .._signals import spans
 from . import checks, nesting
 from .calling import Ask, Do, Script, like, play, play_async
 from .checks import Check
@@ -95,18 +97,31 @@ class Declared:
         yield from checks.run(self._app, inside, vetoes, self._fit.is_async)
         return value
 
-    def _opening(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Opening, Live]:
+    def _opening(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Opening, Any]:
         name = self._signature.name
         values, stored, defaulted, key = self._signature.bind(args, kwargs)
         id = f"{name}:{uuid.uuid4().hex if key is None else key}"
         policy = Policy(self.policy.require)
-        opening = Opening(id, name, stored, defaulted, keyed=key is not None, policy=policy)
-        return opening, Live(values, Origin.here())
+        opening = Opening(
+            id,
+            name,
+            stored,
+            defaulted,
+            keyed=key is not None,
+            policy=policy,
+            secret=self._signature.secret,
+        )
+        return opening, values
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], retry: bool) -> Script[Any]:
-        opening, live = self._opening(args, kwargs)
+        opening, values = self._opening(args, kwargs)
         if retry:
             opening = opening._replace(retry=True)
+        span = spans.of_workflow(self._app.name, self.name, opening.id)
+        script = self._run(opening, Live(values, Origin.here()))
+        return span.around(script, "returned") if span else script
+
+    def _run(self, opening: Opening, live: Live) -> Script[Any]:
         if inside := workflow_of(self._app, self.name):
 
             def body(within: InWorkflow) -> Script[Answer]:
@@ -149,8 +164,13 @@ class Declared:
     ) -> Cancel:
         host = serving.host
         run.root.policies = (self.policy,)
+        run.learn(secrets.in_args(args, self._signature.secret))
+        span: spans.Span | None = None
 
         def work() -> Any:
+            nonlocal span
+            if live is None:  # else its caller's span covers it
+                span = spans.of_workflow(self._app.name, self.name, run.id)
             scope.set(inside := InWorkflow(self._app, host, run, strand()))
             values = self._signature.values(args, live.values if live else None)
             arguments, keywords = self._fit.arguments(values)
@@ -169,7 +189,11 @@ class Declared:
                 ending = Ending("raised", error=error)
             else:
                 ending = Ending("interrupted", error=error)
-            host.mailbox.post(done, ending)
+            try:
+                if span:
+                    span.end(ending.how, error)
+            finally:
+                host.mailbox.post(done, ending)
 
         job = Job(work, ended, repeatable=True)
         host.places.start(job, self._fit.is_async, live.origin if live else None)

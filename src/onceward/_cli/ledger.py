@@ -1,13 +1,12 @@
 """How a command reaches the ledger."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from .. import _settings
 from .._core.errors import Error
-from . import terminal
+from . import logs, terminal
 
 if TYPE_CHECKING:
     from .._app.host import Host
@@ -39,8 +38,7 @@ def operator(url: str | None) -> Iterator["Host"]:
     """A worker that holds no tool code, and so can send nothing."""
     from .._app.host import Host
 
-    # What the runtime would log, the command reports itself.
-    logging.getLogger("onceward").addHandler(logging.NullHandler())
+    logs.nowhere("onceward")
     host = Host("operator", chosen(url), embedded=True, lease=LEASE, code=None)
     try:
         with plain_errors():

@@ -8,10 +8,9 @@ from typing import Annotated
 import typer
 
 from .._core.errors import Invalid, Misconfigured
-from . import ledger, terminal
+from . import ledger, logs, terminal
 from .options import DatabaseUrl
 from .serve import _require_network
-from .worker import _Formatter
 
 commands = typer.Typer()
 
@@ -110,7 +109,7 @@ def mcp(
         from .._mcp.stdio import Pipes
 
         serve = Pipes().serve
-    _log_to_stderr()
+    logs.to_stderr(edit=_briefly)
     with ledger.plain_errors():
         asyncio.run(running.run(entries, rules, ledger.chosen(database_url), serve, shared=http))
 
@@ -123,14 +122,8 @@ def _announce(url: str) -> None:
     terminal.note(f"Listening on {url}")
 
 
-def _log_to_stderr() -> None:
-    def briefly(record: logging.LogRecord) -> bool:
-        """The SDK logs a traceback for whatever a peer gets wrong."""
-        if record.name.startswith("mcp.client") and record.exc_info:
-            record.exc_info = None
-        return True
-
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(levelname)s %(name)s: %(message)s"))
-    handler.addFilter(briefly)
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+def _briefly(record: logging.LogRecord) -> bool:
+    """The SDK logs a traceback for whatever a peer gets wrong."""
+    if record.name.startswith("mcp.client") and record.exc_info:
+        record.exc_info = None
+    return True

@@ -1,6 +1,6 @@
 """`relay`: forwards messages to another site until it is told to stop."""
 
-import logging
+import contextlib
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,12 +9,12 @@ import typer
 
 from .._core.errors import Invalid
 from .._core.message import checked_destination
-from . import ledger, terminal
+from . import ledger, logs, monitor, terminal
 from .options import DatabaseUrl
-from .worker import _Formatter
 
 if TYPE_CHECKING:
     from .._relay.running import Outlet
+    from .._runtime.worker import Worker
 
 commands = typer.Typer()
 
@@ -24,8 +24,12 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 @commands.command()
 def relay(
     destinations: Annotated[
-        list[str], typer.Argument(metavar="DESTINATION...", help="Whose messages to forward.")
-    ],
+        list[str] | None,
+        typer.Argument(metavar="[DESTINATION...]", help="Whose messages to forward."),
+    ] = None,
+    holds: Annotated[
+        bool, typer.Option("--holds", help="Post a webhook for each new hold in the ledger.")
+    ] = False,
     to: Annotated[
         str | None, typer.Option(metavar="URL", help="The other site's `onceward serve`.")
     ] = None,
@@ -56,13 +60,18 @@ def relay(
     plaintext: Annotated[
         bool, typer.Option("--plaintext", help="Allow http:// to a host that is not loopback.")
     ] = False,
+    address: monitor.Address = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     """Forward messages to another site, or as webhooks, until SIGINT or SIGTERM."""
     from .._relay import forwarding, tls
     from ..client import Client
 
-    names = [checked_destination(name) for name in destinations]
+    names = [checked_destination(name) for name in destinations or ()]
+    if not (names or holds):
+        raise Invalid("Name a destination to forward, or give --holds.")
+    if holds and not webhook:
+        raise Invalid("--holds needs --webhook with --secret-env.")
     if to and credential and not (webhook or secret_env):
         context = tls.context(to, tls_ca, tls_cert, tls_key)
         client = Client(to, credential, tls=context, plaintext=plaintext, patience=0)
@@ -74,18 +83,24 @@ def relay(
         outlet = webhooks.outlet(webhook, secret_env, context, plaintext, tries, timeout)
     else:
         raise Invalid("Give either --to with --credential, or --webhook with --secret-env.")
-    _run(database_url, names, outlet)
+    _run(database_url, names, holds, outlet, address)
 
 
-def _run(url: str | None, destinations: list[str], outlet: "Outlet") -> None:
+def _run(
+    url: str | None, destinations: list[str], holds: bool, outlet: "Outlet", address: str | None
+) -> None:
     from .._app.host import Host
     from .._relay import running
+    from .._signals import notices
+    from .._signals.crier import Crier
 
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    # At INFO, httpx would log every request with its URL.
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    logging.getLogger("onceward.relay").setLevel(logging.INFO)
+    async def start(worker: "Worker") -> None:
+        ours = [notices.destination(None)] if holds else []
+        await running.start(host, [*destinations, *ours], outlet)
+        if holds:
+            worker.tasks.spawn(Crier(worker, host.bus).keep())
+
+    logs.to_stderr()
     host = Host("relay", ledger.chosen(url), True, ledger.LEASE, None)
 
     def stop(*_: object) -> None:
@@ -94,12 +109,14 @@ def _run(url: str | None, destinations: list[str], outlet: "Outlet") -> None:
             signal.signal(number, signal.SIG_DFL)
 
     try:
-        with ledger.plain_errors():
-            host.wait(lambda _: running.start(host, destinations, outlet))
-        for number in _SIGNALS:
-            signal.signal(number, stop)
-        terminal.say(f"Relaying {', '.join(destinations)}.")
-        host.ended.result()
+        with monitor.of_host(host, "relay", address) if address else contextlib.nullcontext():
+            with ledger.plain_errors():
+                host.wait(start)
+            for number in _SIGNALS:
+                signal.signal(number, stop)
+            names = [*destinations, "notices of holds"] if holds else destinations
+            terminal.say(f"Relaying {', '.join(names)}.")
+            host.ended.result()
     finally:
         host.stop().result()
     if host.failure:

@@ -1,6 +1,5 @@
 """What the commands that ask an MCP server share."""
 
-import logging
 import re
 from importlib.util import find_spec
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from .._core.errors import Misconfigured
+from . import logs
 
 COMMAND = "onceward.audit.command"
 HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([ -~]*?) *", re.ASCII)
@@ -17,7 +17,7 @@ def prepare(command: str) -> None:
     if not all(map(find_spec, ("jmespath", "mcp"))):
         raise Misconfigured(f"`onceward {command}` needs an extra: pip install 'onceward[mcp]'.")
     # The SDK would print what a server sent, with tracebacks.
-    logging.basicConfig(handlers=[logging.NullHandler()])
+    logs.nowhere()
 
 
 class WithCommand(TyperCommand):

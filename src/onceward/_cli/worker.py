@@ -1,6 +1,7 @@
 """`worker`: runs an app until it is told to stop."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
@@ -9,7 +10,7 @@ from typing import Annotated
 import typer
 
 from .._app.app import App
-from . import target, terminal
+from . import logs, monitor, target
 
 commands = typer.Typer()
 log = logging.getLogger("onceward")
@@ -26,16 +27,19 @@ def worker(
         str | None,
         typer.Option(metavar="URL", help="Takes the place of $ONCEWARD_DATABASE_URL for the app."),
     ] = None,
+    address: monitor.Address = None,
 ) -> None:
     """Run an app's workflows until SIGINT or SIGTERM."""
     if database_url:
         os.environ["ONCEWARD_DATABASE_URL"] = database_url
     loaded = target.load(app)
     # After the import, so that it does nothing if the app has set up logging itself.
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
-    asyncio.run(_serve(loaded))
+    logs.to_stderr(others=logging.INFO)
+    with contextlib.ExitStack() as stack:
+        if address is not None:
+            loaded.export_metrics()
+            stack.enter_context(monitor.at(address, lambda: loaded._health))
+        asyncio.run(_serve(loaded))
 
 
 async def _serve(app: App) -> None:
@@ -56,10 +60,4 @@ async def _serve(app: App) -> None:
     log.info("Stopped.")
 
 
-class _Formatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return terminal.inert(super().formatMessage(record))
-
-    def format(self, record: logging.LogRecord) -> str:
-        """A traceback keeps its lines."""
-        return "\n".join(map(terminal.inert, super().format(record).split("\n")))
+_Formatter = logs._Formatter

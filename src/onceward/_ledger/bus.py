@@ -1,6 +1,7 @@
 """The bus's statements, which say where to look. What is found there is verified before use."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from .._core.message import BUS
@@ -17,6 +18,11 @@ class Arrival(NamedTuple):
     destination: str
     reason: str
     since: float = 0.0
+
+
+def indexed_apps(app: str | None, inboxes: Collection[str]) -> list[str] | None:
+    """What the index calls an app and its inboxes. None stands for the whole ledger."""
+    return None if app is None else [app, *(BUS + name for name in list(inboxes))]
 
 
 class Index:
@@ -61,6 +67,21 @@ class Index:
     async def held(self, destinations: Collection[str] | None) -> list[tuple[str, float]]:
         inboxes = None if destinations is None else [BUS + name for name in destinations]
         return await self._line.once(SQL["held_on_bus"], {"inboxes": inboxes})
+
+    async def unnoticed(
+        self, apps: list[str] | None, seconds: float, most: int
+    ) -> tuple[dict[str, str], datetime | None]:
+        """Streams that may have a new hold, each with its app, and the mark that they now bear."""
+        statement = SQL["unnoticed_in_apps" if apps else "unnoticed_in_ledger"]
+        rows = await self._line.once(statement, {"apps": apps, "seconds": seconds, "most": most})
+        return {stream: app for stream, app, _ in rows}, rows[0][2] if rows else None
+
+    async def noticed(
+        self, apps: list[str] | None, again: Mapping[str, float], mark: datetime | None
+    ) -> None:
+        """Says when to look at each again, unless it has changed since it got that mark."""
+        values = {"streams": list(again), "again": list(again.values()), "mark": mark}
+        await self._line.once(SQL["noticed_in_apps" if apps else "noticed_in_ledger"], values)
 
     async def producers(self) -> list[str]:
         return [stream for (stream,) in await self._line.once(SQL["producers"])]

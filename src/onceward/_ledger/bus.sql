@@ -7,6 +7,7 @@ SELECT * FROM onceward.claim(
 -- name: put_off
 UPDATE onceward.streams
 SET owner = NULL, lost = 0, held_at = least(held_at, clock_timestamp()),
+    app_notice_at = NULL, ledger_notice_at = NULL,
     due_at = clock_timestamp() + %(seconds)s::float8 * interval '1 second'
 WHERE stream = ANY (%(streams)s) AND owner = %(epoch)s
 

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, WeakSet
 
-from .._app import app as apps
+from .._app import lifetime
 from .._app.app import App
 from .._core.errors import Invalid
 
@@ -34,7 +34,7 @@ _born_in_trials: WeakKeyDictionary[App, WeakSet[threading.Thread]] = WeakKeyDict
 @contextlib.contextmanager
 def guarding(app: App) -> Iterator[None]:
     guard, before = Guard(), set(threading.enumerate())
-    apps.stand_in = _route
+    lifetime.stand_in = _route
     if guards.setdefault(app, guard) is not guard:
         raise Invalid(f"Another rig is running trials of the app {app.name}. Run one at a time.")
     try:

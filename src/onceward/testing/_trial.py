@@ -3,7 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
-from .._app.app import _NO_RESULT
+from .._app.rulings import _NO_RESULT
 from .._core.errors import Aborted, Error, Invalid
 from .._core.holds import Hold
 from .._runtime.desk import Status

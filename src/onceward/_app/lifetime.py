@@ -1,0 +1,159 @@
+"""The part of an app that starts its worker on first use, and stops it."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Self
+
+from .._runtime.ports import Code
+from .._runtime.worker import Worker
+from . import sigterm, tool, workflow
+from .inbox import Inbox
+from .scope import InHandler, scope
+
+if TYPE_CHECKING:
+    from .._signals.health import Health
+    from .._signals.metrics import Meter
+    from .host import Host
+
+# Set by `onceward.testing`, to keep the code of a trial away from every app's own ledger.
+stand_in: "Callable[[Any], Host | None] | None" = None
+
+
+class Lifetime:
+    def __init__(self, name: str, url: str | None, embedded: bool, lease: float) -> None:
+        self.name = name
+        self._url = url
+        self._embedded = embedded
+        self._lease = lease
+        self._tools: dict[str, tool.Declared] = {}
+        self._workflows: dict[str, workflow.Declared] = {}
+        self._inboxes: dict[str, Inbox] = {}
+        self._lock = threading.Lock()
+        self._running: Host | None = None
+        self._health: Health | None = None  # of the latest worker, also while that drains
+        self._entries = 0
+        self._meters: list[Meter] = []
+
+    def why_not_ready(self) -> str | None:
+        """None while its worker can take work. It answers at once, and starts nothing."""
+        return self._health.why_not_ready() if self._health else "The worker is not running."
+
+    def export_metrics(self, registry: Any = None) -> None:
+        """Adds its metrics to a Prometheus registry, by default that of the process."""
+        from .._signals.metrics import meter_of
+
+        with self._lock:
+            if (meter := meter_of(registry)) not in self._meters:
+                self._meters.append(meter)
+                meter.watch(self.name, lambda: self._health)
+                if self._running:
+                    self._running.listen(meter)
+
+    def _host(self) -> "Host":
+        """The running worker, started if need be."""
+        if isinstance(inside := scope.get(), InHandler) and inside.handling.inbox.app is self:
+            return inside.handling.host  # also while that waits for its handlers, to stop
+        if stand_in and (host := stand_in(self)):
+            return host
+        host = self._running
+        if host is None or host.failure:
+            # Imported late, so that declaring tools does not load the database driver.
+            from .host import Host
+
+            with self._lock:
+                host = self._running
+                if host is None or host.failure:
+                    code = Code(self._tools, self._workflows)
+                    host = Host(
+                        self.name,
+                        self._url,
+                        self._embedded,
+                        self._lease,
+                        code,
+                        inboxes=self._inboxes,
+                    )
+                    self._running, self._health = host, host.health
+                    _started.add(self)
+                    sigterm.drain_first(host)
+                    for meter in self._meters:
+                        host.listen(meter)
+        return host
+
+    def _enter(self) -> "Host":
+        host = stand_in(self) if stand_in else None  # first, so that a refusal counts no entry
+        with self._lock:
+            self._entries += 1
+        return host or self._host()
+
+    def _leave(self) -> "Future[None] | None":
+        with self._lock:
+            self._entries -= 1
+            if self._entries > 0 or self._running is None:
+                return None
+            host, self._running = self._running, None
+            _started.discard(self)
+        return host.stop()
+
+    async def __aenter__(self) -> Self:
+        host = self._enter()
+        try:
+            host.places.home = host.places.home or host.places.mailbox()
+            await host.ask(_nothing)
+        except BaseException:
+            self._leave()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if stopped := self._leave():
+            await asyncio.wrap_future(stopped)
+            sigterm.release()
+        if ending := sigterm.ending():
+            await asyncio.wrap_future(ending)
+
+    def __enter__(self) -> Self:
+        host = self._enter()
+        host.places.plain = True
+        try:
+            host.wait(_nothing)
+        except BaseException:
+            self._leave()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if stopped := self._leave():
+            stopped.result()
+            sigterm.release()
+        if ending := sigterm.ending():
+            ending.result()
+
+
+async def _nothing(worker: Worker) -> None:
+    """Returns once the worker has started."""
+
+
+_started: set[Lifetime] = set()
+_inherited: list["Host | None"] = []
+
+
+@atexit.register
+def _stop_all() -> None:
+    for stopped in [app._running.stop() for app in list(_started) if app._running]:
+        stopped.result()
+
+
+def _forget_all() -> None:
+    """A forked child has none of its parent's threads, and must leave its connections alone."""
+    for app in _started:
+        _inherited.append(app._running)
+        app._running, app._lock, app._entries = None, threading.Lock(), 0
+        app._health = None
+    _started.clear()
+
+
+os.register_at_fork(after_in_child=_forget_all)

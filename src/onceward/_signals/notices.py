@@ -1,0 +1,61 @@
+"""A notice is a keyed message about a hold, so the bus keeps it, retries it and sends it once."""
+
+from dataclasses import asdict, fields
+from datetime import datetime
+from typing import Any
+
+from .._core.holds import Hold
+from .._core.identity import canonical, digest
+from .._core.key import Key
+from .._core.message import Letter, Message
+from .._core.records import Json
+from .._core.workflow import Workflow
+
+PRODUCER = "onceward"
+_START = "holds:"  # no name that a user or a remote producer can send to has a colon
+
+
+def destination(app: str | None) -> str:
+    """That of an app's callback. With None, that of the whole ledger's webhook."""
+    return _START + (app or "")
+
+
+def is_destination(name: str) -> bool:
+    return name.startswith(_START)
+
+
+def letter(to: str, key: str, app: str | None, hold: Hold) -> Letter:
+    since = hold.since.isoformat()
+    data = {"app": app, **asdict(hold), "workflow_ids": list(hold.workflow_ids), "since": since}
+    return Letter(PRODUCER, to, key, {"type": "hold.created", "timestamp": since, "data": data})
+
+
+def hold_in(payload: Json) -> Hold:
+    data = {field.name: payload["data"][field.name] for field in fields(Hold)}
+    data["workflow_ids"] = tuple(data["workflow_ids"])
+    data["since"] = datetime.fromisoformat(data["since"])
+    return Hold(**data)
+
+
+def key(stream: str, state: object, hold: Hold) -> str:
+    """The same for as long as a hold stands, whatever is tried meanwhile; another if it returns."""
+    return digest(stream, hold.effect_id, hold.kind, canonical(_episode(state, hold)))
+
+
+def _episode(state: object, hold: Hold) -> list[Any]:
+    """What changes only when a hold is cleared. It comes from sealed records, so all agree."""
+    if hold.kind == "bad_seal":
+        return []
+    if isinstance(state, Key) and (effect := state.find(hold.effect_id)):
+        if hold.kind == "residue":
+            return [state.residue.get(effect.id)]
+        if hold.kind == "approval" and effect.approval:
+            return [effect.approval.by, str(effect.approval.until)]
+        if hold.kind in ("disputed", "unverified"):
+            return [effect.dispute, effect.confirmed_at]
+        return [effect.troubled]
+    if isinstance(state, Workflow):
+        return [state.number, len(state.asks), len(state.steps), len(state.replaced)]
+    if isinstance(state, Message):
+        return [state.retried_at]
+    return [hold.since.isoformat()] if hold.kind == "unverified_message" else []
