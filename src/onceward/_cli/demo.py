@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .. import _settings
-from . import ledger, terminal
+from .._core.errors import Invalid
+from . import ledger, logs, serve, terminal
 from .options import AsJson
 from .terminal import count, prose, say
 
 if TYPE_CHECKING:
+    from .._demo.provider import Entry
     from .._demo.run import Decision, Report
 
 commands = typer.Typer()
@@ -38,9 +40,16 @@ def demo(
             metavar="URL", help="The ledger. By default the embedded database, whatever is set."
         ),
     ] = None,
+    console: Annotated[
+        bool, typer.Option("--console", help="Serve the console with work in it, until Ctrl-C.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Book orders at a faulty provider, with and without Onceward."""
+    if console:
+        if database_url or seed != 1:
+            raise Invalid("--console has its own ledger and work, so no --database-url or --seed.")
+        return _serve_console(as_json)
     from .._demo import faults, run
 
     settings = _settle_environment(database_url)
@@ -61,6 +70,34 @@ def demo(
         _print(report, resolving)
     if not report.onceward.clean:
         raise typer.Exit(1)
+
+
+def _serve_console(as_json: bool) -> None:
+    serve.require_extra("demo --console")
+    from .._demo import console
+
+    def ready(url: str, password: str, records: list["Entry"]) -> None:
+        mailed = sorted(entry.order for entry in records if entry.action == "email")
+        shipped = sorted(entry.order for entry in records if entry.action == "ship")
+        if as_json:
+            access = {"url": url, "name": console.OPERATOR, "password": password}
+            say(terminal.to_json(access | {"mailed": mailed, "shipped": shipped}))
+            return
+        say()
+        say(("  Console   ", "dim"), (url, "bold"))
+        say(("  Name      ", "dim"), console.OPERATOR)
+        say(("  Password  ", "dim"), password)
+        say()
+        prose(
+            f"The provider's records show mails for the orders {', '.join(mailed)}, and parcels "
+            f"for {', '.join(shipped)}. Clear a hold, and a worker finishes its workflow."
+        )
+        say("Ctrl-C stops the demo and removes its ledger.")
+
+    logs.nowhere("onceward")
+    terminal.note("Starting a ledger, a faulty provider and a worker.")
+    with ledger.plain_errors():
+        console.run(ready)
 
 
 def _settle_environment(url: str | None) -> dict[str, str]:

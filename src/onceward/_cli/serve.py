@@ -1,17 +1,14 @@
 """`serve`: the console, and the HTTP API for agents that have no access to the database."""
 
-import logging
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .. import _settings
 from .._core.errors import Invalid, Misconfigured
-from . import ledger, terminal
+from . import ledger, logs, monitor, terminal
 from .options import DatabaseUrl
-from .worker import _Formatter
 
 commands = typer.Typer()
 
@@ -39,11 +36,11 @@ def serve(
         Path | None,
         typer.Option(metavar="FILE", help="Take in the webhooks of the sources in this TOML file."),
     ] = None,
+    address: monitor.Address = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     """Serve the bus and the console over HTTP until SIGINT or SIGTERM."""
-    if not all(map(find_spec, ("fastapi", "jinja2", "standardwebhooks", "uvicorn"))):
-        raise Misconfigured("`onceward serve` needs an extra: pip install 'onceward[server]'.")
+    require_extra("serve")
     from .._app.host import Host
     from .._console import pages
     from .._server import api, running
@@ -58,9 +55,7 @@ def serve(
     if behind_proxy is not None:
         _require_network(behind_proxy)
     sources = load(webhooks) if webhooks else {}
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logs.to_stderr()
 
     protected = bool(tls or behind_proxy)
     with running.bound(host, port, protected) as listener:
@@ -69,18 +64,25 @@ def serve(
             with ledger.plain_errors():
                 site = Site(runtime, rate)
             routes = api.build(site)
-            pages.mount(
-                routes, site, _settings.operator_path(), listener.getsockname()[1], protected
-            )
+            monitor.mount(routes, runtime, listener, proxied=bool(behind_proxy))
+            pages.mount(routes, site, listener, protected)
             if sources:
                 mount(routes, site, sources)
-            running.run(site, routes, listener, tls, behind_proxy, _announce)
+            with monitor.of_host(runtime, "server", address):
+                running.run(site, routes, listener, tls, behind_proxy, _announce)
         finally:
             runtime.stop().result()
 
 
+def require_extra(command: str) -> None:
+    needed = ("fastapi", "jinja2", "prometheus_client", "standardwebhooks", "uvicorn")
+    if not all(map(find_spec, needed)):
+        raise Misconfigured(f"`onceward {command}` needs an extra: pip install 'onceward[server]'.")
+
+
 def _announce(url: str) -> None:
     terminal.say(f"Listening on {url}")
+    terminal.note(f"The console is at {url}/console/")
 
 
 def _require_network(text: str) -> None:

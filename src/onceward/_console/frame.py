@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import re
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import parse_qsl
@@ -15,6 +16,9 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import HTMLResponse, RedirectResponse
 
 from .._app.host import Work
+from .._ledger.connection import Line
+from .._ledger.overview import Overview
+from .._runtime.worker import Worker
 from .._server.site import BODY_TIMEOUT, Site
 from . import render
 from .operators import Operator
@@ -26,6 +30,7 @@ Form = ImmutableMultiDict[str, str]
 LARGEST_FORM = 4 << 20
 MOST_FIELDS = 2000
 MOST_FLASHES = 20
+SURVEY_TIMEOUT = 20.0
 
 _OWN_PAGE = re.compile(rf"{render.ROOT}/[\w/-]*(\?[!-~]*)?", re.ASCII)
 
@@ -36,6 +41,7 @@ class Console:
     sessions: Sessions
     protected: bool  # by TLS, its own or a proxy's
     cookie: str
+    surveys: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
 
 
 class SignedOut(Exception):
@@ -67,6 +73,19 @@ class Visit:
     async def ask(self, work: Work[T]) -> T:
         """Runs `work(worker)` on the runtime's loop."""
         return await self.console.site.ask(work)
+
+    async def survey(self, work: Callable[[Overview, float], Awaitable[T]]) -> T:
+        """Runs `work(overview, now)` on a connection of its own, so that no decision waits."""
+
+        async def run(worker: Worker) -> T:
+            line = Line(self.console.site.host.url, SURVEY_TIMEOUT)
+            async with self.console.surveys:
+                try:
+                    return await work(Overview(line), worker.lease.now().latest)
+                finally:
+                    await line.close()
+
+        return await self.ask(run)
 
     def flash(self, text: str, tone: Literal["good", "warn", "bad", "info"] = "good") -> None:
         """Shown once, on the next whole page."""

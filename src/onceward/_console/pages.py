@@ -1,6 +1,7 @@
 """Puts the console together, as an application of its own beside the bus."""
 
 import logging
+import socket
 from http import HTTPStatus
 from pathlib import Path
 
@@ -9,23 +10,25 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
 
+from .. import _settings
 from .._core.errors import Conflict, Error, Invalid
 from .._server.problems import Away
 from .._server.site import Site
-from . import frame, inbox, render, signin
+from . import frame, inbox, listing, overview, render, signin, workflow
 from .guard import Guard
 from .sessions import Sessions
 
 log = logging.getLogger("onceward")
 
-PAGES = (inbox,)
+PAGES = (inbox, listing, workflow, overview)
 
 
-def mount(api: FastAPI, site: Site, operators: Path, port: int, protected: bool) -> None:
+def mount(api: FastAPI, site: Site, listener: socket.socket, protected: bool) -> None:
     console = FastAPI(openapi_url=None, redirect_slashes=False)
     # A browser shares a host's cookies among its ports.
-    cookie = f"{'__Secure-' if protected else ''}onceward-{port}"
-    console.state.console = frame.Console(site, Sessions(operators), protected, cookie)
+    cookie = f"{'__Secure-' if protected else ''}onceward-{listener.getsockname()[1]}"
+    sessions = Sessions(_settings.operator_path())
+    console.state.console = frame.Console(site, sessions, protected, cookie)
     console.add_exception_handler(frame.SignedOut, _to_sign_in)
     for kind in (Error, HTTPException, RequestValidationError, Exception):
         console.add_exception_handler(kind, _problem)

@@ -44,8 +44,12 @@ def utc(moment: datetime | float) -> datetime:
     return datetime.fromtimestamp(moment, UTC)
 
 
+def _stamp(moment: datetime | float) -> str:
+    return f"{utc(moment):%Y-%m-%d %H:%M:%S}Z"
+
+
 def _when(moment: datetime | float) -> Markup:
-    return _time(utc(moment), f"{utc(moment):%Y-%m-%d %H:%M:%S}Z")
+    return _time(utc(moment), _stamp(moment))
 
 
 def _age(moment: datetime | float) -> Markup:
@@ -91,7 +95,8 @@ templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 templates.globals.update(url=url)
-templates.filters.update(when=_when, age=_age, span=span, json=_json, badge=_badge, count=_count)
+templates.filters.update(stamp=_stamp, when=_when, age=_age, span=span)
+templates.filters.update(json=_json, badge=_badge, count=_count)
 
 
 def html(template: str, status: int = 200, /, **values: Any) -> HTMLResponse:

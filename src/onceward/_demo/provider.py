@@ -4,7 +4,8 @@ POST /reserve/ORDER   ignores the request's id, but files the reservation under 
 GET  /reserve/ID      finds that reservation
 POST /release/ORDER   cancels one reservation, and is safe to repeat
 POST /charge/ORDER    deduplicates on the request's id
-POST /email/ORDER     a black box
+POST /email/ORDER     a black box, as is /refund
+POST /ship/ORDER      files a parcel as /reserve does, and GET /ship/ID finds it
 """
 
 import contextlib
@@ -53,10 +54,10 @@ class Provider:
             self._land(float("inf"))
             return list(self._entries)
 
-    def find(self, request_id: str) -> Reply:
+    def find(self, request_id: str, action: str = "reserve") -> Reply:
         with self._lock:
             self._land(time.monotonic())
-            entry = self._filed("reserve", request_id)
+            entry = self._filed(action, request_id)
         return (200, {"number": entry.number}) if entry else (404, {})
 
     def post(self, action: str, order: str, request_id: str | None, number: int) -> Reply:
@@ -120,7 +121,8 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        self._answer(self.server.provider.find(self.path.rpartition("/")[2]))
+        _, action, request_id = self.path.split("/")
+        self._answer(self.server.provider.find(request_id, action))
 
     def do_POST(self) -> None:
         _, action, order = self.path.split("/")

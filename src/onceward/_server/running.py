@@ -7,6 +7,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import NamedTuple
 
 import uvicorn
@@ -119,7 +120,13 @@ def run(
     ready: Callable[[str], None],
 ) -> None:
     """Serves until SIGINT or SIGTERM, and then answers the requests that are under way."""
-    server = uvicorn.Server(configured(api, tls, proxy, GRACE))
+
+    class Server(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            site.host.health.draining = True
+            super().handle_exit(sig, frame)
+
+    server = Server(configured(api, tls, proxy, GRACE))
     # uvicorn raises the signal again when it has stopped, which must not end the process.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
