@@ -1,6 +1,6 @@
 """Where messages stand, and a person's word on them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from .._core import holds
@@ -12,6 +12,7 @@ from .._core.message import Message, is_arrival_id, is_message_id, message_id
 from .._ledger.bus import Arrival
 from .._runtime.decisions import require_name
 from .._runtime.desk import PAGE, Status
+from .._runtime.seen import Seen, decide_on
 from .._runtime.store import Draft, Stream
 from .bus import Bus
 
@@ -30,12 +31,21 @@ class Desk:
             found += [_hold(s, obstacles.get(s), since) for s, since in page.items()]
         for arrival in await bus.index.arrivals():
             if destinations is None or arrival.destination in destinations:
-                found.append(_of_arrival(arrival))
+                found.append(of_arrival(arrival))
         return [hold for hold in found if hold]
+
+    async def holds_of(self, names: Sequence[str]) -> dict[Stream[Any], list[Hold]]:
+        """Reads these streams, and gives the holds of each."""
+        streams = [self._bus.store.named(name) for name in names]
+        obstacles, now = await self._bus.obstacles(streams), self._bus.lease.now().earliest
+        found = {
+            s: _hold(s, obstacles.get(s), getattr(s.state, "changed", 0) or now) for s in streams
+        }
+        return {stream: [hold] if hold else [] for stream, hold in found.items()}
 
     async def status(self, id: str) -> Status:
         if is_arrival_id(id):
-            return Status(id, "held", holds=(_of_arrival(await self._arrival(id)),))
+            return Status(id, "held", holds=(of_arrival(await self._arrival(id)),))
         stream = self._bus.message(id)
         obstacle = (await self._bus.obstacles([stream])).get(stream)
         if not (stream.head.log_id or stream.fault):
@@ -46,20 +56,21 @@ class Desk:
             return Status(id, "held", cause=message.note or None, holds=(hold,))
         return Status(id, message.state, message.receipt, message.note or None)
 
-    async def resolve(self, id: str, happened: bool, by: str) -> None:
+    async def resolve(self, id: str, happened: bool, by: str, seen: Seen | None = None) -> None:
         """Its work has been done by other means; or it is to be tried again."""
         if not isinstance(happened, bool):
             raise Invalid(f"happened must be True or False, not {shorten(repr(happened))}.")
         if is_arrival_id(id):
-            hold = _of_arrival(await self._arrival(id))
+            hold = of_arrival(await self._arrival(id))
             raise Invalid(f"No word can stand in for a seal. {hold.action}")
-        await self._record(id, "done" if happened else "retried", by)
+        await self._record(id, "done" if happened else "retried", by, seen)
 
-    async def discard(self, id: str, by: str) -> None:
+    async def discard(self, id: str, by: str, seen: Seen | None = None) -> None:
         if is_message_id(id):
-            return await self._record(id, "discarded", by)
+            return await self._record(id, "discarded", by, seen)
         require_name(by)
-        await self._bus.index.drop_arrivals([(await self._arrival(id)).id])
+        if not await self._bus.index.drop_arrivals([id]):
+            raise _no_such(id)
 
     async def drop_arrivals(self, producer: str | None) -> int:
         """Deletes all that cannot be verified, or what claims to be from that producer."""
@@ -67,7 +78,7 @@ class Desk:
         ids = [arrival.id for arrival in arrivals if producer in (None, arrival.producer)]
         return await self._bus.index.drop_arrivals(ids)
 
-    async def _record(self, id: str, kind: str, by: str) -> None:
+    async def _record(self, id: str, kind: str, by: str, seen: Seen | None) -> None:
         require_name(by)
         stream = self._bus.message(id)
 
@@ -76,7 +87,7 @@ class Desk:
                 raise _no_such(id)
             draft.add(stream, rules.decided(draft.state(stream), kind, by))
 
-        await self._bus.store.change([stream], decide, fenced=False)
+        await decide_on(seen, self._bus.store, [stream], decide)
         self._bus.announce(stream.state.letter.destination)
 
     async def _arrival(self, id: str) -> Arrival:
@@ -106,7 +117,7 @@ def _hold(stream: Stream[Any], obstacle: tuple[str, str] | None, since: float) -
     return Hold(id, kind, message.letter.destination, reason, action, (), holds.moment(since))
 
 
-def _of_arrival(arrival: Arrival) -> Hold:
+def of_arrival(arrival: Arrival) -> Hold:
     claims = f" that claims to be from {arrival.producer!r}" if arrival.producer else ""
     reason = f"A message{claims} is held, and no handler has seen it: {arrival.reason}."
     action = (

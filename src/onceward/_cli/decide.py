@@ -25,6 +25,8 @@ _WORDS = {
     "abort": "is given up",
     "happened": "happened",
     "not_happened": "did not happen",
+    "look_again": "is to be looked up again",
+    "accept_residue": "is accepted as residue",
     "approve": "is approved",
     "deny": "is denied",
 }
@@ -46,18 +48,34 @@ def resolve(
     abort: Annotated[
         bool, typer.Option("--abort", help="Give up a workflow, a call outside any, or a message.")
     ] = False,
+    look_again: Annotated[
+        bool, typer.Option("--look-again", help="Have a worker ask the provider now.")
+    ] = False,
+    accept_residue: Annotated[
+        bool, typer.Option("--accept-residue", help="It could not be undone, and may stay.")
+    ] = False,
+    note: Annotated[str, typer.Option(metavar="TEXT", help="Why residue may stay.")] = "",
     by: By = None,
     app: WhichApp = None,
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Record a person's decision on a hold."""
-    if happened + not_happened + abort != 1:
-        raise typer.BadParameter("give exactly one of --happened, --not-happened and --abort.")
+    flags = {"happened": happened, "not_happened": not_happened, "abort": abort}
+    flags |= {"look_again": look_again, "accept_residue": accept_residue}
+    if sum(flags.values()) != 1:
+        raise typer.BadParameter(
+            "give exactly one of --happened, --not-happened, --abort, --look-again and "
+            "--accept-residue."
+        )
+    if note and not accept_residue:
+        raise typer.BadParameter("--note goes only with --accept-residue.")
     if result is not None and not happened:
         raise typer.BadParameter("--result goes only with --happened.")
-    decision = "abort" if abort else "happened" if happened else "not_happened"
+    decision = next(name for name, given in flags.items() if given)
     if is_on_bus(id):
+        if look_again or accept_residue:
+            raise typer.BadParameter("a message takes --happened, --not-happened or --abort.")
         if result is not None:
             raise typer.BadParameter("a message has no --result.")
         return messages.resolve(id, decision, decider(by), database_url, as_json)
@@ -69,6 +87,10 @@ def resolve(
     async def decide(decisions: Decisions, audit: Audit) -> None:
         if abort:
             await decisions.abort(await audit.app_of(id, app), id, name)
+        elif look_again:
+            await decisions.look_again(app, id, name)
+        elif accept_residue:
+            await decisions.accept(app, id, name, note)
         else:
             await decisions.resolve(app, id, happened, given, name)
 
@@ -188,4 +210,5 @@ def _report(
         terminal.say(line)
     for hold in after.status.holds:
         terminal.prose(f"{hold.reason} {hold.action}", "Still held: ")
-    terminal.prose(f"Whatever follows from it is done by the next worker of {after.app}.")
+    if decision != "accept_residue":
+        terminal.prose(f"Whatever follows from it is done by the next worker of {after.app}.")

@@ -16,6 +16,8 @@ commands = typer.Typer()
 
 MOST_LISTED = 1_000_000
 
+Limit = Annotated[int, typer.Option(metavar="N", min=1, max=MOST_LISTED, help="At most this many.")]
+
 
 class State(StrEnum):
     open = "open"
@@ -33,9 +35,7 @@ def list_(
         State | None, typer.Option("--state", metavar="STATE", help=f"One of {', '.join(State)}.")
     ] = None,
     app: OnlyApp = None,
-    limit: Annotated[
-        int, typer.Option(metavar="N", min=1, max=MOST_LISTED, help="At most this many.")
-    ] = 50,
+    limit: Limit = 50,
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
@@ -75,20 +75,26 @@ def show(
 
 
 @commands.command()
-def holds(app: OnlyApp = None, database_url: DatabaseUrl = None, as_json: AsJson = False) -> None:
-    """List what waits for proof or for a person, oldest first."""
-    from .._bus.desk import Desk
+def holds(
+    app: OnlyApp = None,
+    limit: Limit = 100,
+    database_url: DatabaseUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """List what waits for proof or for a person, and residue, oldest first."""
+    from .._console.inbox_items import Reader
 
     with ledger.operator(database_url) as host:
-        held = host.wait(lambda worker: worker.desk.holds(app))
-        held += [] if app else host.wait(lambda _: Desk(host.bus).holds(None))
-    found = [asdict(hold) for hold in sorted(held, key=lambda hold: hold.since)]
+        held = host.wait(lambda worker: Reader(worker, host.bus).oldest(app, limit + 1))
+    found = [asdict(hold) for hold in sorted(held[:limit], key=lambda hold: hold.since)]
     if as_json:
         terminal.emit(found)
-        return
-    for hold in found:
-        pages.hold(hold)
-        if hold["kind"] == "approval":
-            pages.note("in full", f"`onceward show {hold['effect_id']}`")
-        terminal.say()
-    terminal.say(f"{terminal.count(len(found), 'hold')}." if found else "Nothing is held.")
+    else:
+        for hold in found:
+            pages.hold(hold)
+            if hold["kind"] == "approval":
+                pages.note("in full", f"`onceward show {hold['effect_id']}`")
+            terminal.say()
+        terminal.say(f"{terminal.count(len(found), 'hold')}." if found else "Nothing is held.")
+    if len(held) > limit:
+        terminal.note(f"These are the oldest {limit:,}. For more, raise --limit.")

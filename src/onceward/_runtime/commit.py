@@ -40,6 +40,8 @@ async def commit(run: Run) -> None:
             if not (staged and _past_return(effects)):
                 return await undo.abort(run, cause)
             snag = Snag("refused", cause["effect_id"], slot, cause["message"].removesuffix("."))
+            if snag.effect_id not in workflow.effect_ids:
+                await _leave_trace(run, snag.effect_id)
             raise Snagged(workflow, snag, run.effect(snag.effect_id))
 
     def decide(draft: Draft) -> None:
@@ -47,6 +49,12 @@ async def commit(run: Run) -> None:
         ending.end(run, draft, Record("committed", "", {}))
 
     await run.store.change(await ending.streams(run), decide)
+
+
+async def _leave_trace(run: Run, effect_id: str) -> None:
+    """A decision on somebody else's effect finds the workflow that is held on it by this."""
+    key, record = run.key(effect_id), Record("noted", effect_id, {"by": run.id})
+    await run.store.change([key], lambda draft: draft.add(key, record))
 
 
 def _past_return(effects: list[Effect]) -> bool:

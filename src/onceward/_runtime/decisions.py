@@ -5,12 +5,13 @@ from collections.abc import Callable
 from .._core import approval, evidence, holds, sharing
 from .._core.effect import BARE, Effect
 from .._core.errors import Conflict, Invalid
-from .._core.identity import is_workflow, shorten
+from .._core.identity import shorten
 from .._core.key import Key
 from .._core.records import Json, Now, Record
 from .._core.workflow import Workflow
 from .desk import Desk
 from .dispatch import Dispatcher
+from .seen import Seen, decide_on
 from .store import Draft, Store, Stream
 from .undo import abort_from_outside
 
@@ -18,7 +19,7 @@ LONGEST_NOTE = 2000
 
 
 class Decisions:
-    """Where `app` is None, an effect of any app is meant."""
+    """Where `app` is None, an effect of any app is meant. `seen` is what the person was shown."""
 
     def __init__(self, store: Store, dispatcher: Dispatcher, desk: Desk) -> None:
         self._store = store
@@ -32,94 +33,137 @@ class Decisions:
         by: str,
         changes: dict[str, Json],
         expires_in: float | None,
+        seen: Seen | None = None,
     ) -> None:
         await self._record(
-            app, text, by, lambda e, now: approval.approved(e, by, changes, expires_in, now)
+            app, text, by, lambda e, now: approval.approved(e, by, changes, expires_in, now), seen
         )
 
-    async def deny(self, app: str | None, text: str, by: str, reason: str) -> None:
+    async def deny(
+        self, app: str | None, text: str, by: str, reason: str, seen: Seen | None = None
+    ) -> None:
         _require_text("The reason", reason)
-        await self._record(app, text, by, lambda e, now: approval.denied(e, by, reason, now))
+        await self._record(app, text, by, lambda e, now: approval.denied(e, by, reason, now), seen)
 
     async def react(self, app: str | None, text: str, by: str, note: str) -> None:
         """Records that the outsider `by` has acted on an effect."""
         _require_text("The note", note)
-        await self._record(app, text, by, lambda effect, _: sharing.reacted(effect, by, note))
+        await self._record(app, text, by, lambda effect, _: sharing.reacted(effect, by, note), None)
+
+    async def look_again(
+        self, app: str | None, text: str, by: str, seen: Seen | None = None
+    ) -> None:
+        await self._record(app, text, by, lambda e, now: evidence.prompted(e, by, now), seen)
+
+    async def accept(
+        self, app: str | None, text: str, by: str, note: str, seen: Seen | None = None
+    ) -> None:
+        """Records that residue may stay."""
+        _require_text("The note", note)
+        await self._record(app, text, by, lambda e, _: evidence.accepted(e, by, note), seen)
 
     async def _record(
-        self, app: str | None, text: str, by: str, word: Callable[[Effect, Now], Record]
+        self,
+        app: str | None,
+        text: str,
+        by: str,
+        word: Callable[[Effect, Now], Record],
+        seen: Seen | None,
     ) -> None:
-        require_name(by)
-        key, id = await self._desk.effect(app, text)
+        key, id = await self._effect(app, text, by)
 
         def decide(draft: Draft) -> None:
             draft.add(key, word(draft.state(key)[id], draft.now))
 
-        await self._store.change([key], decide, fenced=False)
+        await decide_on(seen, self._store, [key], decide)
+
+    async def _effect(
+        self, app: str | None, text: str, by: str, what: str = "effect"
+    ) -> tuple[Stream[Key], str]:
+        require_name(by)
+        key, id = await self._desk.effect(app, text, what)
+        await self._dispatcher.record_losses(key)
+        return key, id
 
     async def resolve(
-        self, app: str | None, text: str, happened: bool, result: list[Json], by: str
+        self,
+        app: str | None,
+        text: str,
+        happened: bool,
+        result: list[Json],
+        by: str,
+        seen: Seen | None = None,
     ) -> None:
         """Records a person's decision. `result` holds the effect's result if they gave one."""
-        require_name(by)
         if not isinstance(happened, bool):
             raise Invalid(f"happened must be True or False, not {shorten(repr(happened))}.")
         if result and not happened:
             raise Invalid("An effect that did not happen has no result.")
-        key, id = await self._desk.effect(app, text)
-        await self._dispatcher.record_losses(key)
-        snagged = await self._snagged(key.state.app, id) if key.state[id].resolved else []
+        key, id = await self._effect(app, text, by)
+        snagged = await self._desk.snagged(key, id) if key.state[id].resolved else []
 
         def decide(draft: Draft) -> None:
-            effect = draft.state(key)[id]
-            cleared = [w for w in snagged if _clear(draft, w, effect, happened, result, by)]
-            if not cleared or (effect.unstorable and result) or effect.state == "uncertain":
-                draft.add(key, evidence.decided(effect, happened, result, by, draft.now))
-                if not draft.state(key).undone_by(effect):
-                    draft.add(key, sharing.undo_if_abandoned(draft.state(key)[id]))
+            draft_resolution(draft, key, id, snagged, happened, result, by)
 
-        await self._store.change([key, *snagged], decide, fenced=False)
+        await decide_on(seen, self._store, [key, *snagged], decide)
 
-    async def _snagged(self, app: str, effect_id: str) -> list[Stream[Workflow]]:
-        rows = await self._store.ledger.held(app)
-        streams = [self._store.workflow(name) for name, _, _ in rows if is_workflow(name)]
-        await self._store.read(streams)
-        return [s for s in streams if s.state.snag and s.state.snag.effect_id == effect_id]
-
-    async def abort(self, app: str | None, id: str, by: str) -> None:
+    async def abort(self, app: str | None, id: str, by: str, seen: Seen | None = None) -> None:
         """Gives a workflow up. For a call outside any, it stops the effect from being sent."""
         require_name(by)
         stream = None if app is None else await self._desk.workflow(app, id)
         if stream is None:
-            return await self._give_up_call(
-                *await self._desk.effect(app, id, "workflow or effect"), by
-            )
+            key, id = await self._effect(app, id, by, "workflow or effect")
+            return await decide_on(seen, self._store, [key], lambda d: give_up(d, key, id, by))
+        for key in seen.streams if seen else ():
+            if isinstance(key.state, Key):
+                await self._dispatcher.record_losses(key)
 
         def cause(workflow: Workflow) -> Json:
-            if workflow.phase not in ("open", "committing"):
-                raise Conflict(f"The workflow {id} is already {workflow.phase}.", workflow_id=id)
-            if workflow.parent:
-                message = f"The workflow {id} is a part of {workflow.parent}. Abort that one."
-                raise Conflict(message, workflow_id=id)
+            require_abortable(workflow)
             return {"type": "Error", "message": f"{by} aborted it", "effect_id": None}
 
-        await abort_from_outside(self._store, stream, by, cause)
+        await abort_from_outside(self._store, stream, by, cause, seen)
 
-    async def _give_up_call(self, key: Stream[Key], id: str, by: str) -> None:
-        def decide(draft: Draft) -> None:
-            effect = draft.state(key)[id]
-            wanting = (member for member, wants in effect.members.items() if wants is not False)
-            callers = [member for member in wanting if member.startswith(BARE)]
-            if effect.resolved or not callers:
-                raise Conflict(
-                    f"No call outside a workflow waits for {sharing.describe(effect)}, which is "
-                    f"{effect.state}. To abort a workflow, give the workflow's id.",
-                    effect_id=id,
-                )
-            for caller in callers:
-                draft.add(key, Record("withdrawn", id, {"by": caller, "decided_by": by}))
 
-        await self._store.change([key], decide, fenced=False)
+def draft_resolution(
+    draft: Draft,
+    key: Stream[Key],
+    id: str,
+    snagged: list[Stream[Workflow]],
+    happened: bool,
+    result: list[Json],
+    by: str,
+) -> None:
+    effect = draft.state(key)[id]
+    cleared = [w for w in snagged if _clear(draft, w, effect, happened, result, by)]
+    if not cleared or (effect.unstorable and result) or effect.state == "uncertain":
+        draft.add(key, evidence.decided(effect, happened, result, by, draft.now))
+        if not draft.state(key).undone_by(effect):
+            draft.add(key, sharing.undo_if_abandoned(draft.state(key)[id]))
+
+
+def require_abortable(workflow: Workflow) -> None:
+    id = workflow.id
+    if workflow.phase not in ("open", "committing"):
+        raise Conflict(f"The workflow {id} is already {workflow.phase}.", workflow_id=id)
+    if workflow.parent:
+        message = f"The workflow {id} is a part of {workflow.parent}. Abort that one."
+        raise Conflict(message, workflow_id=id)
+
+
+def give_up(draft: Draft, key: Stream[Key], id: str, by: str) -> None:
+    """Withdraws the calls outside any workflow that wait for the effect."""
+    effect = draft.state(key)[id]
+    wanting = (member for member, wants in effect.members.items() if wants is not False)
+    callers = [member for member in wanting if member.startswith(BARE)]
+    if effect.resolved or not callers:
+        raise Conflict(
+            f"No call outside a workflow waits for {sharing.describe(effect)}, which is "
+            f"{effect.state}. To abort a workflow, give the workflow's id.",
+            effect_id=id,
+        )
+    for caller in callers:
+        draft.add(key, Record("withdrawn", id, {"by": caller, "decided_by": by}))
 
 
 def _clear(

@@ -1,15 +1,17 @@
 """Where things stand: the status of a workflow, and all that is held."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._core import holds, sharing, steps
+from .._core import holds, secrets, sharing, steps
 from .._core.effect import BARE
 from .._core.errors import Exposure, Held, Invalid, Residue
 from .._core.holds import Hold
 from .._core.identity import effect_id_in, is_resource, is_workflow, shorten, workflow_stream
 from .._core.key import Key
+from .._core.records import Head
 from .._core.resource import Resource
 from .._core.workflow import Workflow
 from .dispatch import Dispatcher
@@ -25,7 +27,7 @@ class Status:
     id: str
     state: str
     """One of open, held, committing, committed, aborting, aborted and residue."""
-    result: Any = None
+    result: Any = field(default=None, repr=False)
     """What it returned, as JSON values, once it has committed."""
     cause: str | None = None
     """Why it gave up."""
@@ -43,17 +45,22 @@ class Desk:
         self._store = store
         self._dispatcher = dispatcher
 
-    async def _holds_in(self, stream: Stream[Key], only: str | None = None) -> list[Hold]:
+    async def as_it_stands(self, stream: Stream[Key] | None) -> Draft:
         """Counts an attempt whose worker is gone as unknown, whether or not that is recorded."""
+        expired = await self._dispatcher.expired(stream.state) if stream else {}
+        draft = Draft(self._store.lease.now(), self._store.lease.epoch)
+        if stream and expired:
+            self._dispatcher.draft_losses(draft, stream, expired)
+        return draft
+
+    async def _holds_in(self, stream: Stream[Key], only: str | None = None) -> list[Hold]:
         lease = self._store.lease
         if stream.fault:
             effect = stream.state.latest
             members = tuple(m for m in effect.members if not m.startswith(BARE)) if effect else ()
             id = effect.id if effect else ""
             return [holds.of_fault(stream.fault, id, members, lease.now().earliest)]
-        expired = await self._dispatcher.expired(stream.state)
-        draft = Draft(lease.now(), lease.epoch)
-        self._dispatcher.draft_losses(draft, stream, expired)
+        draft = await self.as_it_stands(stream)
         key = draft.state(stream)
         found = (
             holds.of_effect(key, effect, draft.now)
@@ -92,17 +99,42 @@ class Desk:
         ]
 
     async def holds(self, app: str | None) -> list[Hold]:
-        """Oldest first."""
+        """All of them, oldest first, with no residue."""
         rows = await self._store.ledger.held(app)
         found: dict[tuple[str, ...], Hold] = {}
         for start in range(0, len(rows), PAGE):
             page = {self._store.named(name): since for name, _, since in rows[start : start + PAGE]}
             await self._store.read(list(page))
             for stream, since in page.items():
-                find = self._own_holds if is_workflow(stream.name) else self._holds_in
-                for hold in await (self._strays if is_resource(stream.name) else find)(stream):
-                    _merge(found, hold, since)
+                for hold in await self._find(stream):
+                    merge(found, hold, since)
         return sorted(found.values(), key=lambda hold: hold.since)
+
+    async def holds_of(self, names: Sequence[str]) -> dict[Stream[Any], list[Hold]]:
+        """Reads these streams, and gives the holds and the residue of each."""
+        streams = [self._store.named(name) for name in names]
+        await self._store.read(streams)
+        return {stream: await self.as_last_read(stream) for stream in streams}
+
+    async def as_last_read(self, stream: Stream[Any]) -> list[Hold]:
+        return await self._find(stream) + _residue(stream)
+
+    async def _find(self, stream: Stream[Any]) -> list[Hold]:
+        find = self._own_holds if is_workflow(stream.name) else self._holds_in
+        return await (self._strays if is_resource(stream.name) else find)(stream)
+
+    async def snagged(self, key: Stream[Key], effect_id: str) -> list[Stream[Workflow]]:
+        """The effect's records name each workflow that can be held on it, even one that left."""
+        (tail,) = (await self._store.ledger.read({key.name: Head()})).values()
+        named = {
+            body.get("by", BARE)
+            for (kind, id, body), *_ in tail.facts
+            if id == effect_id and kind in ("intent", "joined", "noted")
+        }
+        names = (workflow_stream(key.state.app, by) for by in named if not by.startswith(BARE))
+        streams = [self._store.workflow(name) for name in sorted(names)]
+        await self._store.read(streams)
+        return [s for s in streams if s.state.snag and s.state.snag.effect_id == effect_id]
 
     async def held(self, stream: Stream[Workflow]) -> Held | None:
         """What a caller is told of a workflow that another run left suspended."""
@@ -146,9 +178,9 @@ class Desk:
             effect, asked = key.state.find(id), id in workflow.effect_ids
             if key.fault or not (asked and effect and sharing.is_others(workflow.id, effect)):
                 for hold in await self._holds_in(key, id):
-                    _merge(found, hold, None)
+                    merge(found, hold, None)
         for hold in await self._own_holds(stream):
-            _merge(found, hold, None)
+            merge(found, hold, None)
 
         state, residue = workflow.phase, [Residue(**item) for item in workflow.residue]
         effects = [effect for id in workflow.effect_ids if (effect := keys[id].state.find(id))]
@@ -173,7 +205,22 @@ class Desk:
         )
 
 
-def _merge(found: dict[tuple[str, ...], Hold], hold: Hold, since: float | None) -> None:
+def _residue(stream: Stream[Any]) -> list[Hold]:
+    """What stands though nobody wants it, until a person accepts that."""
+    key, found = stream.state, []
+    for id, since in key.residue.items() if isinstance(key, Key) and not stream.fault else ():
+        effect = secrets.shown(key[id])
+        if left := sharing.residue(effect):
+            why = left.reason.removesuffix(".")
+            reason = f"{sharing.describe(effect)} is no longer wanted, and was not undone: {why}."
+            action = f"Put it right or leave it, then run `onceward resolve {id} --accept-residue`."
+            workflows = () if effect.sender.startswith(BARE) else (effect.sender,)
+            at = holds.moment(since)
+            found.append(Hold(id, "residue", left.tool, reason, action, workflows, at))
+    return found
+
+
+def merge(found: dict[tuple[str, ...], Hold], hold: Hold, since: float | None) -> None:
     """One bad seal is one hold, however many workflows it stops."""
     if hold.kind != "bad_seal":
         found[hold.effect_id, hold.kind, *hold.workflow_ids] = hold

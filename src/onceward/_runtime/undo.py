@@ -10,13 +10,15 @@ from .._core.records import Json, Record
 from .._core.workflow import Workflow
 from . import ending
 from .run import Run
+from .seen import Seen, decide_on
 from .store import Draft, Store, Stream
 
 
 def beyond_dispute(effect: Effect) -> bool:
     """Its only attempt was answered, so no reply or lookup is left to contradict that."""
     answered = len(effect.attempts) == 1 and effect.attempts[0].seen == effect.outcome
-    return answered and effect.outcome in ("confirmed", "refused") and not effect.dispute
+    reopened = effect.dispute or effect.suspicion
+    return answered and effect.outcome in ("confirmed", "refused") and not reopened
 
 
 async def resolved(run: Run, ids: list[str], or_parked: bool = False) -> list[Effect]:
@@ -46,7 +48,11 @@ async def abort(run: Run, cause: Json | None) -> None:
 
 
 async def abort_from_outside(
-    store: Store, stream: Stream[Workflow], by: str, cause: Callable[[Workflow], Json]
+    store: Store,
+    stream: Stream[Workflow],
+    by: str,
+    cause: Callable[[Workflow], Json],
+    seen: Seen | None = None,
 ) -> None:
     """Takes the claim from whoever has it. `cause` can raise or return None to leave it be."""
     keys = {effect_id: store.key(effect_id) for effect_id in stream.state.effect_ids}
@@ -57,7 +63,7 @@ async def abort_from_outside(
             draft.add(stream, Record("aborting", "", {"cause": why, "by": by}))
             _withdraw(draft, stream, keys)
 
-    await store.change([stream, *set(keys.values())], decide, fenced=False)
+    await decide_on(seen, store, [stream, *set(keys.values())], decide)
 
 
 async def _doubtful(run: Run, ids: Iterable[str]) -> dict[str, Stream[Key]]:
