@@ -176,7 +176,7 @@ class Host:
                     known = code._replace(tools=ChainMap(tools, {poster.contract.tool: poster}))
                 worker = self._assemble(app, self.url, lease, known)
                 poster.bus = self.bus = Bus(self.ledger, worker.store, worker.tasks)
-                worker.store.listeners.append(Journal().note)
+                worker.store.listeners.append(Journal(worker.store, worker.tasks).note)
                 runner.run(self._main(worker, sweep=code is not None))
         except BaseException as error:
             if isinstance(error, Unavailable):

@@ -58,6 +58,3 @@ async def _serve(app: App) -> None:
         await stop.wait()
         log.info("Stopping once calls in flight have ended. A second signal stops at once.")
     log.info("Stopped.")
-
-
-_Formatter = logs._Formatter

@@ -17,7 +17,8 @@ from .._core.key import Key
 from .._core.message import BUS
 from .._core.records import Now
 from .._ledger.bus import indexed_apps
-from .._runtime.store import Stream
+from .._runtime.desk import Desk
+from .._runtime.store import Store, Stream
 from .._runtime.worker import Worker
 from . import notices
 
@@ -61,12 +62,9 @@ class Crier:
             return False
         # A notice that cannot be delivered is a hold too, but a notice of that would be no luckier.
         names = [name for name, app in taken.items() if not _is_of_notices(app)]
-        streams = [bus.store.named(name) for name in names if not taken[name].startswith(BUS)]
-        await bus.store.read(streams)
-        await asyncio.gather(*map(self._record_losses, streams))
-        began = bus.lease.now()
-        found = await self._worker.desk.holds_of([stream.name for stream in streams])
-        found |= await desk.Desk(bus).holds_of([n for n in names if taken[n].startswith(BUS)])
+        of_apps = [name for name in names if not taken[name].startswith(BUS)]
+        await self._record_losses(of_apps)
+        began, found = bus.lease.now(), await self._holds(of_apps, set(names) - set(of_apps))
 
         again, sends = dict.fromkeys(taken, math.inf), []
         for stream, holds in found.items():
@@ -81,10 +79,19 @@ class Crier:
         await bus.index.noticed(apps, again, mark)
         return len(taken) >= BATCH
 
-    async def _record_losses(self, stream: Stream[Any]) -> None:
-        """So that the hold has a beginning on record, even if no worker of its app is left."""
-        if isinstance(stream.state, Key) and not stream.fault:
-            await self._worker.dispatcher.record_losses(stream)
+    async def _record_losses(self, names: list[str]) -> None:
+        """So that a hold has a beginning on record, even if no worker of its app is left."""
+        store, dispatcher = self._worker.store, self._worker.dispatcher
+        await store.read(streams := [store.named(name) for name in names])
+        keys = [stream for stream in streams if isinstance(stream.state, Key) and not stream.fault]
+        await asyncio.gather(*map(dispatcher.record_losses, keys))
+
+    async def _holds(self, of_apps: list[str], of_bus: set[str]) -> dict[Stream[Any], list[Hold]]:
+        """Read anew, since a writer remembers times more finely than it has sealed them."""
+        ledger, tasks = self._bus.ledger, self._bus.tasks
+        store = Store(ledger, self._bus.lease, tasks)
+        found = await Desk(store, self._worker.dispatcher).holds_of(of_apps)
+        return found | await desk.Desk(Bus(ledger, store, tasks)).holds_of(list(of_bus))
 
     def _next_look(self, stream: Stream[Any], now: Now) -> float:
         """When time alone may give it a hold that it did not have at `now`."""

@@ -1,5 +1,6 @@
 """A line in the log for each unknown outcome, hold, decision and residue that is written here."""
 
+import asyncio
 import logging
 from collections import OrderedDict
 from typing import Any
@@ -11,7 +12,8 @@ from .._core.key import Key
 from .._core.message import Message
 from .._core.records import Now, Record, Write
 from .._core.workflow import Workflow
-from .._runtime.store import Draft
+from .._runtime.store import Draft, Store
+from .._runtime.tasks import Tasks
 from . import notices
 
 log = logging.getLogger("onceward")
@@ -31,12 +33,17 @@ _DECISIONS = {
     "retried": "had it tried again",
     "discarded": "dropped it",
     "decided": "said that it",
+    "resumed": "resumed a tool",
+    "quarantined": "began a quarantine",
+    "released": "released a quarantine",
 }
 _KINDS = frozenset((*_DECISIONS, "withdrawn", "observed"))
 
 
 class Journal:
-    def __init__(self) -> None:
+    def __init__(self, store: Store, tasks: Tasks) -> None:
+        self._store, self._tasks = store, tasks
+        self._awaited: set[str] = set()  # streams in trouble, that will be holds in time
         self._told: OrderedDict[object, None] = OrderedDict()
 
     def note(self, write: Write, draft: Draft) -> None:
@@ -46,8 +53,22 @@ class Journal:
                 if record[0] in _KINDS and (record[0] != "observed" or _is_unknown(record)):
                     self._of_record(record, state)
             held_at = part.row.held_at
-            if held_at is not None and held_at <= write.at:
+            if held_at is None:
+                continue
+            if held_at <= write.at:
                 self._of_holds(part.stream, state, draft.now)
+            elif (
+                isinstance(state, Key) and _is_troubled(state) and part.stream not in self._awaited
+            ):
+                self._awaited.add(part.stream)
+                self._tasks.spawn(self._await_hold(part.stream, held_at - write.at))
+
+    async def _await_hold(self, name: str, seconds: float) -> None:
+        """A hold can begin with no write."""
+        await asyncio.sleep(seconds)
+        self._awaited.discard(name)
+        await self._store.refresh([stream := self._store.named(name)])
+        self._of_holds(name, stream.state, self._store.lease.now())
 
     def _of_record(self, record: Record, state: Any) -> None:
         kind, effect_id, body = record
@@ -88,6 +109,11 @@ def _is_unknown(record: Record) -> bool:
     return record.body["seen"] in ("unknown", "uncertain", "partial")
 
 
+def _is_troubled(key: Key) -> bool:
+    effect = key.latest and (key.latest.undo or key.latest)
+    return bool(effect and (effect.troubled or effect.deferred or effect.suspicion))
+
+
 def _holds(state: Any, now: Now) -> list[Hold]:
     if isinstance(state, Key):
         return [
@@ -106,7 +132,7 @@ def _holds(state: Any, now: Now) -> list[Hold]:
 
 def _line(level: int, event: str, state: Any, effect_id: str, text: str, *values: object) -> None:
     """The name of what it is about takes the place of `...` among the values."""
-    app, tool, workflow_id, name = None, None, None, effect_id
+    app, tool, workflow_id, name = None, None, None, "the ledger"
     if isinstance(state, Key):
         effect = state[effect_id]
         app, tool = state.app, effect.contract.tool

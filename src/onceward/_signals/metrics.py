@@ -34,6 +34,8 @@ _GAUGES = {
     "oldest_hold_seconds": ("The age of the oldest hold.", _PILE),
     "due": ("Work that is due, and that no worker has taken.", ("app",)),
     "oldest_due_seconds": ("For how long the first of it has been due.", ("app",)),
+    "paused": ("1 for each tool that is paused.", ("app", "tool")),
+    "quarantine": ("1 while the ledger is in quarantine.", ()),
 }
 
 Gauges = dict[str, dict[tuple[str, ...], float]]
@@ -110,13 +112,13 @@ class Meter(Collector):
             health = find()
             ready = health is not None and not health.why_not_ready()
             gauges["ready"][app,] = ready
-            if health and ready and (figures := cache.get(health)):
-                for name, values in _gauges(figures).items():
+            if ready and health and health.worker and (figures := cache.get(health, health.worker)):
+                for name, values in _gauges(figures, health.apps).items():
                     gauges[name] |= values
         return _families(gauges)
 
 
-def _gauges(figures: Figures) -> Gauges:
+def _gauges(figures: Figures, apps: list[str] | None) -> Gauges:
     """The largest piles keep their names."""
     found: Gauges = {name: {} for name in _GAUGES}
 
@@ -132,6 +134,9 @@ def _gauges(figures: Figures) -> Gauges:
         add("holds", "oldest_hold_seconds", (app, tool, topic), count, seconds)
     for app, count, seconds in figures.due:
         add("due", "oldest_due_seconds", (app,), count, seconds)
+    paused = [tool for tool in figures.brakes.paused if apps is None or tool[0] in apps]
+    found["paused"] = dict.fromkeys(paused[:MOST_NAMES], 1)
+    found["quarantine"] = {(): figures.brakes.quarantine is not None}
     return found
 
 

@@ -39,7 +39,8 @@ def hold_in(payload: Json) -> Hold:
 
 def key(stream: str, state: object, hold: Hold) -> str:
     """The same for as long as a hold stands, whatever is tried meanwhile; another if it returns."""
-    return digest(stream, hold.effect_id, hold.kind, canonical(_episode(state, hold)))
+    episode = [round(v, 3) if isinstance(v, float) else v for v in _episode(state, hold)]
+    return digest(stream, hold.effect_id, hold.kind, canonical(episode))
 
 
 def _episode(state: object, hold: Hold) -> list[Any]:
@@ -53,6 +54,8 @@ def _episode(state: object, hold: Hold) -> list[Any]:
             return [effect.approval.by, str(effect.approval.until)]
         if hold.kind in ("disputed", "unverified"):
             return [effect.dispute, effect.confirmed_at]
+        if hold.kind == "quarantined" and effect.suspicion:
+            return [effect.suspicion.began]
         return [effect.troubled]
     if isinstance(state, Workflow):
         return [state.number, len(state.asks), len(state.steps), len(state.replaced)]

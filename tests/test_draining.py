@@ -1,0 +1,81 @@
+"""SIGTERM leaves no outcome unknown."""
+
+import asyncio
+import signal
+
+import pytest
+from support import courier
+from support.running import COURIER, WORKER, running
+from support.waiting import until
+
+import onceward as ow
+
+
+def count(ledger, where):
+    return ledger.sql(f"SELECT count(*) FROM onceward.{where}")[0][0]
+
+
+def unknowns(ledger):
+    """Attempts that were seen as unknown, or never seen to end."""
+    seen = count(ledger, """log WHERE convert_from(payload, 'UTF8') LIKE '%"seen":"unknown"%'""")
+    return seen + count(ledger, "streams WHERE stream LIKE 'effect:%' AND owner IS NOT NULL")
+
+
+async def test_workers_under_load_hand_over_without_an_unknown_outcome(ledger, tmp_path):
+    parcels = ["slow", *map(str, range(300))]
+    async with ow.App("courier") as starter:
+
+        @starter.workflow(key="parcel")
+        async def ship(parcel: str) -> None:
+            await asyncio.Event().wait()
+
+        await asyncio.gather(*map(ship.start, parcels))
+
+    with running(ledger, tmp_path, *WORKER, "--monitor", 0) as first:
+        await until(lambda: "collect slow" in courier.read(tmp_path, "provider"))
+        first.terminate()
+        await first.says("Stopping")
+        assert await first.get("/readyz") == (503, "The worker is draining.\n")
+        assert await first.get("/healthz") == (200, "ok\n")
+        (tmp_path / "answer").touch()
+        assert await first.ends() == 0
+    assert "deliver slow" not in courier.read(tmp_path, "provider")
+    assert unknowns(ledger) == 0
+
+    # Its lease was a minute long, which is more than this waits.
+    with running(ledger, tmp_path, *WORKER):
+        await until(lambda: count(ledger, "streams WHERE state = 'committed'") == len(parcels))
+    calls = [f"{tool} {parcel}" for tool in ("collect", "deliver") for parcel in parcels]
+    assert sorted(courier.read(tmp_path, "provider")) == sorted(calls)
+    assert unknowns(ledger) == 0
+
+
+@pytest.mark.parametrize("kind", ["async", "plain"])
+async def test_a_script_records_its_call_before_sigterm_ends_it(ledger, tmp_path, kind):
+    with running(ledger, tmp_path, COURIER, kind) as script:
+        await until(lambda: courier.read(tmp_path, "provider"))
+        script.terminate()
+        await until(lambda: courier.read(tmp_path, "draining"))
+        (tmp_path / "answer").touch()
+        assert await script.ends() == -signal.SIGTERM
+    assert script.output == ""
+    assert unknowns(ledger) == count(ledger, "leases WHERE NOT ended") == 0
+
+
+async def test_a_handler_of_the_programs_own_is_left_alone(ledger):
+    def own(*_):
+        """Stands for a server's."""
+
+    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        async with ow.App("shop"):
+            ours = signal.getsignal(signal.SIGTERM)
+            signal.signal(signal.SIGTERM, own)
+            ours(signal.SIGTERM, None)  # as by a handler that chains to the one before
+        assert signal.getsignal(signal.SIGTERM) is own
+
+        async with ow.App("shop") as app:
+            assert signal.getsignal(signal.SIGTERM) is own
+            assert app.why_not_ready() is None
+    finally:
+        signal.signal(signal.SIGTERM, before)
