@@ -3,6 +3,8 @@ PYTHON ?= python3
 # The tests mostly wait, so there can be more workers than cores.
 WORKERS ?= 4
 ARGS ?=
+# The bin folders of other versions of PostgreSQL, for test-servers.
+POSTGRES ?=
 
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints requirements-dev.txt
@@ -14,7 +16,7 @@ INTEGRATIONS := $(wildcard $(OUTWARD:%=tests/test_%*.py))
 # The tests start hundreds of processes, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-integrations test-slow simulate bench lint format pin
+.PHONY: help demo test test-integrations test-servers test-slow simulate bench lint format pin
 .NOTPARALLEL:
 
 help:
@@ -29,6 +31,10 @@ test: .venv/.dev ## run the tests of the runtime (ARGS="-k name" picks some)
 
 test-integrations: .venv/.dev .venv/.node ## run the tests of MCP, frameworks, engines and connectors
 	$(PYTEST) --numprocesses $(WORKERS) -m "not slow" $(INTEGRATIONS) $(ARGS)
+
+test-servers: .venv/.dev ## run the core scenarios through PgBouncer, and on each of POSTGRES="BIN ..."
+	for server in --pooled $(POSTGRES:%=--postgres=%); do \
+		$(PYTEST) --numprocesses 2 $$server @tests/core-scenarios.txt $(ARGS) || exit; done
 
 test-slow: .venv/.dev .venv/.node ## run the few tests that take long
 	$(PYTEST) --numprocesses 2 -m slow $(ARGS)
