@@ -33,7 +33,7 @@ def approved(
 
 def denied(effect: Effect, by: str, reason: str, now: Now) -> Record:
     _require_undecided(effect, now)
-    return Record("denied", effect.id, {"by": by, "reason": reason})
+    return Record("denied", effect.id, {"by": by, "reason": secrets.of(effect).text(reason)})
 
 
 def _require_undecided(effect: Effect, now: Now) -> None:

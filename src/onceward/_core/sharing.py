@@ -31,6 +31,8 @@ def join(
         a_new_call = request.key is None and member.startswith(BARE) and effect.resolved
         if not a_new_call:
             require_same(effect, request)
+            if marks := [m for m in request.contract.secret if m not in effect.contract.secret]:
+                body["secret"] = marks
             return Record("joined", effect.id, body)
     body |= {
         "app": app,
@@ -139,7 +141,7 @@ def is_others(member: str, effect: Effect) -> bool:
 
 def undo_if_abandoned(effect: Effect) -> Record | None:
     """Only what is confirmed is undone, and only once all who asked for it have left."""
-    spared = effect.members or effect.undo or effect.erred
+    spared = effect.members or effect.undo or effect.erred or effect.pruned
     if effect.state == "confirmed" and not spared and effect.contract.undo:
         return Record("undoing", effect.id, {})
     return None
@@ -179,7 +181,9 @@ def residue(effect: Effect) -> Residue | None:
         why = f"its tool answered with an error, and may have acted before that: {erred.note}"
         return Residue(effect.id, effect.contract.tool, why)
     if effect.undo is None:
-        return Residue(effect.id, effect.contract.tool, "it has no undo")
+        pruned = effect.pruned and effect.contract.undo
+        why = "it was pruned, so it cannot be undone" if pruned else "it has no undo"
+        return Residue(effect.id, effect.contract.tool, why)
     if effect.undo.resolved:
         how = "ended in an error" if effect.undo.erred else "was refused"
         reason = f"its undo {how}: {effect.undo.refusal}"
@@ -197,7 +201,7 @@ def exposure(effect: Effect) -> Exposure | None:
         return None
     began = next((a.started for a in effect.attempts if a.may_have_acted), effect.created)
     seconds = round(max((effect.lapsed or effect.undo.confirmed_at) - began, 0.0), 3)
-    return Exposure(effect.id, effect.contract.tool, seconds, secrets.shown(effect).reactions)
+    return Exposure(effect.id, effect.contract.tool, seconds, effect.reactions)
 
 
 def reacted(effect: Effect, by: str, note: str) -> Record:
@@ -207,7 +211,7 @@ def reacted(effect: Effect, by: str, note: str) -> Record:
             "somebody did see it, resolve it as having happened first.",
             effect_id=effect.id,
         )
-    return Record("reacted", effect.id, {"by": by, "note": note})
+    return Record("reacted", effect.id, {"by": by, "note": secrets.of(effect).text(note)})
 
 
 def describe(effect: Effect) -> str:

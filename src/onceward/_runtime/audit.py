@@ -12,6 +12,7 @@ from .._core.envelope import VAULT_AWAY
 from .._core.errors import Invalid, Unavailable
 from .._core.identity import effect_id_in, resource_stream, shorten, workflow_stream
 from .._core.key import Key
+from .._core.pruned import FORGOTTEN, PRUNED, archived
 from .._core.records import Head, Impossible, Now, Write
 from .._core.resource import CALL, Resource, workflow_of
 from .._core.workflow import Workflow
@@ -23,7 +24,7 @@ from .worker import Worker
 PAGE = 100
 STEP = 500  # records of one stream at a time: a lane grows for as long as it is used
 
-_NO_HISTORY = ("message:", "lane:", "producer:", "series:")  # these tell of no effect
+_NO_HISTORY = ("message:", "lane:", "producer:", "series:", FORGOTTEN)  # these tell of no effect
 
 
 class Catalogue(Protocol):
@@ -90,6 +91,7 @@ class Chapter(NamedTuple):
     streams: int
     events: list[history.Event]
     faults: list[tuple[str, str]]  # each with its stream, which is left out whole
+    pruned: int  # streams whose earlier events are only in an archive
 
 
 class Audit:
@@ -218,14 +220,14 @@ class Audit:
             return None
         streams = await self._read_in_steps(names)
         faults = await self._faults(streams)
-        _require_vault([*(stream.fault for stream in streams), *(fault for _, fault in faults)])
+        require_vault([*(stream.fault for stream in streams), *(fault for _, fault in faults)])
         indexed = await self._catalogue.indexed(names)
         sound = [s for s in streams if reindex and s.head.log_id and not s.fault]
         await self._reindex(sound)
         return Page(
             names[-1],
             len(streams),
-            sum(stream.head.log_id for stream in streams),
+            sum(stream.head.log_id - archived(stream.state) for stream in streams),
             faults + _strays(names, streams),
             [name for name in names if name not in indexed],
             len(sound),
@@ -268,9 +270,9 @@ class Audit:
             return None
         last, names = names[-1], [name for name in names if not name.startswith(_NO_HISTORY)]
         tails = await self._store.ledger.read(dict.fromkeys(names, Head()))
-        _require_vault(tail.fault for tail in tails.values())
+        require_vault(tail.fault for tail in tails.values())
         events: list[history.Event] = []
-        streams, faults = 0, []
+        streams, pruned, faults = 0, 0, []
         for name in names:
             facts, _, fault = tails[name]
             if app and facts and facts[0].record.body.get("app", app) != app:
@@ -282,9 +284,10 @@ class Audit:
             try:
                 events += list(history.events(name, facts, until))
                 streams += 1
+                pruned += bool(facts) and facts[0].record.kind == PRUNED
             except Impossible as error:
                 faults.append((name, f"{name} holds {error}"))
-        return Chapter(last, streams, events, faults)
+        return Chapter(last, streams, events, faults, pruned)
 
     async def _reindex(self, streams: list[Stream[Any]]) -> None:
         await asyncio.gather(*map(self._store.reindex, streams))
@@ -325,7 +328,7 @@ def _masked(account: Account) -> Account:
     )
 
 
-def _require_vault(faults: Iterable[str | None]) -> None:
+def require_vault(faults: Iterable[str | None]) -> None:
     """Going on without it would only list every stream there is."""
     for fault in faults:
         if fault and fault.startswith(VAULT_AWAY):
