@@ -2,13 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from .._bus import desk as messages
 from .._bus.bus import Bus
 from .._core.effect import BARE, Effect
-from .._core.holds import Hold, moment
-from .._core.identity import effect_id_in, effect_stream, is_workflow, shorten, workflow_stream
+from .._core.holds import Hold
+from .._core.identity import (
+    LONGEST_ID,
+    effect_id_in,
+    effect_stream,
+    is_workflow,
+    shorten,
+    workflow_stream,
+)
 from .._core.key import Key
 from .._core.message import Message, is_arrival_id, is_message_id, message_stream
 from .._core.records import Now
@@ -76,12 +84,7 @@ class Reader:
             room = size - len(items)
             places = await self.piles.oldest(piles, after, room + 1)
             since = {place.stream: place.since for place in places[:room]}
-            for item in await self.items(list(since)):
-                held_since = min(since[item.stream], moment(item.now.earliest))
-                timed = item.hold.kind == "bad_seal"  # only the index knows since when
-                items.append(
-                    replace(item, hold=replace(item.hold, since=held_since)) if timed else item
-                )
+            items += (_dated(item, since[item.stream]) for item in await self.items(list(since)))
             if len(places) <= room:
                 return Page(items)
             after = places[room - 1]
@@ -108,11 +111,9 @@ class Reader:
             return await self.items([stream.name for stream in (key, *snagged)])
         if is_message_id(id) or is_arrival_id(id):
             return await self.items([message_stream(id) if is_message_id(id) else id])
-        streams = [
-            self._store.workflow(n) for n in await self.piles.workflows_called(shorten(id, 999))
-        ]
+        names = await self.piles.workflows_called(shorten(id, LONGEST_ID))
+        streams = [self._store.workflow(name) for name in names]
         await self._store.read(streams)
-        names = [stream.name for stream in streams]
         for workflow in (stream.state for stream in streams):
             ids = filter(None, [workflow.waits_for, *reversed(workflow.effect_ids)])
             names += map(effect_stream, ids)
@@ -175,3 +176,12 @@ class Reader:
         }
         app = stream.state.app
         return Item(hold, stream.name, draft.now, seen, app, state, own and own.state, workflows)
+
+
+def _dated(item: Item, indexed: datetime) -> Item:
+    """Only the index knows since when a seal has been bad."""
+    if item.hold.kind != "bad_seal":
+        return item
+    return replace(
+        item, hold=replace(item.hold, since=min(indexed.astimezone(UTC), item.hold.since))
+    )
