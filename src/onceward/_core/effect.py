@@ -363,6 +363,8 @@ class Effect:
     def _on_joined(self, body: dict[str, Json], fact: Fact) -> None:
         by, self.accepted_by = body["by"], None
         self._limit(body)
+        if "secret" in body:
+            self.contract = self.contract.hiding(body["secret"])
         self.members[by] = (self.members.get(by) or None) if body.get("parked") else True
         if "approval" in body and not (self.approval or self.outcome):
             self.approval = Approval(body["approval"], tuple(body["fixed"]))

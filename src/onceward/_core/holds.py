@@ -16,6 +16,8 @@ from .sharing import correction, describe
 from .steps import awaits_approval, can_survey, in_the_way, settling
 from .workflow import Snag, Workflow
 
+ABANDONED = "the database has lost records that this process had seen"
+
 
 @dataclass(frozen=True, slots=True)
 class Hold:
@@ -223,6 +225,8 @@ def of_fault(fault: str, effect_id: str, workflow_ids: tuple[str, ...], since: f
     if fault.startswith((VAULT_AWAY, VAULT_REFUSES)):
         reason = f"Nothing is done here until it is verified, and {fault}."
         action = "It goes on by itself once the vault verifies it. Nothing needs restoring."
+    elif fault == ABANDONED:
+        action = "The same call, made again, starts from what the ledger has now."
     return Hold(effect_id, "bad_seal", "", reason, action, workflow_ids, moment(since))
 
 

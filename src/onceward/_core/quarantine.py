@@ -101,10 +101,8 @@ def surveyed(key: Key, before: Effect, answers: dict[str, Reply], span: Now) -> 
     None if the question has been overtaken since it was asked about `before`.
     """
     effect = key[before.id]
-    same = (
-        effect.suspicion and before.suspicion and effect.suspicion.began == before.suspicion.began
-    )
-    if not (same and effect.quarantined and effect.outcome == before.outcome):
+    began = {e.suspicion.began for e in (before, effect) if e.suspicion}
+    if len(began) > 1 or not effect.quarantined or effect.outcome != before.outcome:
         return None
     id, reply = list(answers.items())[-1]
     reply = reply._replace(note=secrets.of(effect).text(reply.note))
@@ -116,9 +114,8 @@ def _verdict(key: Key, effect: Effect, id: str, reply: Reply, span: Now) -> dict
     subject = "its undo" if effect.outcome else "it"
     if reply.seen == "absent":
         return _absence(effect, subject, span)
-    if reply.seen not in ("confirmed", "partial") and not (
-        reply.seen == "refused" and reply.stored
-    ):
+    stored = reply.seen == "refused" and reply.stored
+    if not stored and reply.seen not in ("confirmed", "partial"):
         return {"seen": "unknown", "note": f"the lookup of {subject}: {reply.note or reply.seen}"}
     if id != asked_id(effect):
         return _found(f"the lookup found a record of {subject} under the later id {id}")

@@ -35,6 +35,13 @@ class _Renewal(NamedTuple):
     expires: float
 
 
+class _Departure(NamedTuple):
+    """What this process knows of a server that it has left."""
+
+    synchronous: bool
+    lease_kept: bool | None  # whether the next one has its renewals; None if it had no lease
+
+
 def moved(noted: Origin | None, now: Origin) -> str | None:
     """Why the ledger may have lost records, as far as one who has not been there can tell."""
     if noted is None:
@@ -63,7 +70,7 @@ class Lineage:
         self._epoch = 0
         self._renewals: deque[_Renewal] = deque()  # the first is sure to have been kept
         self._written: dict[str, tuple[float, str, Head]] = {}  # the last, by server
-        self._left: list[tuple[bool, bool]] = []  # for each server: synchronous, and nothing lost
+        self._left: list[_Departure] = []  # that no examination has weighed yet
 
     def wrote(self, footing: str, stream: str, head: Head) -> None:
         self._written[_server(footing)] = (time.monotonic(), stream, head)
@@ -74,8 +81,8 @@ class Lineage:
         server, now, renewals = _server(footing), time.monotonic(), self._renewals
         if self._server not in ("", server):
             ours = asked == self._epoch and bool(renewals)
-            kept = not ours or (before is not None and before >= renewals[0].expires)
-            self._left.append((self._synchronous and ours, kept))
+            kept = (before is not None and before >= renewals[0].expires) if ours else None
+            self._left.append(_Departure(self._synchronous, kept))
         if epoch != self._epoch or server != self._server:
             renewals.clear()
             if asked and epoch and before:
@@ -99,19 +106,25 @@ class Lineage:
         (noted, now), since, footing = origins(row), row[6], row[7]
         if (server := _server(footing)) != self._server:
             return None
-        self._examined, left = now, len(self._left)
-        seen = self._left[:left]
-        loss = moved(noted, now)
-        own = moved(self._known and self._known._replace(synchronous=True), now)
-        if not (all(kept for _, kept in seen) and await self._writes_are_there(server)):
-            loss = RESTORED if RESTORED in (loss, own) else ROLLED_BACK
-        elif own == PROMOTED and seen and loss != RESTORED:
-            vouches = all(synchronous for synchronous, _ in seen) and noted is not None
-            same = noted and self._known and noted.timeline in (self._known.timeline, now.timeline)
-            loss = (None if same else loss) if vouches else ASYNCHRONOUS
-        else:
-            loss = loss or own
-        return Finding(footing, server, loss, since, doubtful=loss == PROMOTED, witnessed=left)
+        self._examined, left = now, list(self._left)
+        kept = all(departure.lease_kept is not False for departure in left)
+        loss = self._loss(noted, now, left, kept and await self._writes_are_there(server))
+        return Finding(footing, server, loss, since, doubtful=loss == PROMOTED, witnessed=len(left))
+
+    def _loss(
+        self, noted: Origin | None, now: Origin, left: list[_Departure], kept: bool
+    ) -> str | None:
+        by_ledger, by_memory = moved(noted, now), moved(self._known, now)
+        if RESTORED in (by_ledger, by_memory):
+            return RESTORED
+        if not kept:
+            return ROLLED_BACK
+        if not (by_memory and left and noted and self._known):
+            return by_ledger or by_memory
+        if not all(departure.synchronous for departure in left):
+            return ASYNCHRONOUS
+        was_there = noted.timeline == self._known.timeline and all(d.lease_kept for d in left)
+        return None if was_there else by_ledger
 
     async def _writes_are_there(self, server: str) -> bool:
         for other, (_, stream, head) in list(self._written.items()):
@@ -124,7 +137,9 @@ class Lineage:
     async def adopt(self, finding: Finding) -> None:
         """Takes the database as it was examined, once any loss is on record."""
         if self._examined:
-            values = self._examined._asdict() | {"server": finding.server}
+            # A process that has only just come knows nothing of the time before it came.
+            stayed = self._known is not None and not finding.witnessed
+            values = self._examined._asdict() | {"server": finding.server, "stayed": stayed}
             await self._line.patiently(SQL["adopt_origin"], values)
         self._known = self._examined
         del self._left[: finding.witnessed]

@@ -63,7 +63,7 @@ WHERE onceward.footing() ^@ (%(server)s || '|')
   AND set_config('synchronous_commit', 'off', true) = 'off'
 ON CONFLICT (only_row) DO UPDATE
 SET place = excluded.place, timeline = excluded.timeline, synchronous = excluded.synchronous,
-    seen_at = excluded.seen_at
+    seen_at = CASE WHEN %(stayed)s THEN excluded.seen_at ELSE origin.seen_at END
 
 -- name: has_record
 SELECT 1 FROM onceward.log

@@ -10,13 +10,14 @@ from .._core import evidence, quarantine, sharing, steps
 from .._core.effect import Effect
 from .._core.errors import Held, Unavailable
 from .._core.evidence import Reply
+from .._core.holds import ABANDONED
 from .._core.identity import sent_id
 from .._core.key import Key
 from .._core.records import Now, Record, Write
 from .invoke import Invocation, Timeouts
 from .pauses import Pauses
 from .ports import Answer, Code, Order, ToolCode
-from .store import ABANDONED, Draft, Store, Stream
+from .store import Draft, Store, Stream
 from .tasks import Tasks
 
 log = logging.getLogger("onceward")
@@ -174,6 +175,13 @@ class Dispatcher:
             for attempt in effect.attempts:
                 if attempt.ended is None and attempt.epoch in expired:
                     draft.add(stream, evidence.lost(effect, attempt, expired[attempt.epoch]))
+
+    def draft_marks(self, draft: Draft, stream: Stream[Key]) -> None:
+        """What this process's code marks as secret is hidden in earlier effects too."""
+        for effect in list(draft.state(stream)):
+            code, old = self._code_for(stream.state, effect), effect.contract
+            if code and (new := old.hiding(code.contract.secret)) is not old:
+                draft.add(stream, Record("amended", effect.id, {"contract": new.stored}))
 
     async def _send(self, stream: Stream[Key], effect_id: str) -> float | None:
         """Returns when to try again, if its tool is paused."""

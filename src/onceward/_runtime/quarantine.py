@@ -53,8 +53,9 @@ class Watch:
             await self.vet(self._store.footing)
 
     async def brakes(self) -> Brakes:
-        """As they are now, with any loss on record."""
-        await self.vet(self._store.footing)
+        """As of the lease's latest renewal, with any loss on record."""
+        if self._store.footing != self._lease.footing:
+            await self.vet(self._store.footing)
         return self._store.brakes.state
 
     async def vet(self, stale: str) -> None:
@@ -99,8 +100,8 @@ class Watch:
             latest = draft.state(brakes).latest
             if by is None and latest and latest.server == finding.server:
                 return False
-            body = {"since": finding.since, "until": draft.now.latest + self._lease.seconds}
-            body |= {"cause": cause, "by": by, "server": finding.server}
+            times = {"since": finding.since, "until": draft.now.latest + self._lease.seconds}
+            body = {**times, "cause": cause, "by": by, "server": finding.server}
             draft.add(brakes, Record("quarantined", "", body))
             return True
 
@@ -169,7 +170,7 @@ class Watch:
         await self.brakes()
         earliest = finding.since if since is None else min(since, finding.since)
         await self._record(finding._replace(since=earliest), cause, by)
-        await self.brakes()
+        await self.vet(self._store.footing)
 
     async def release(self, by: str, tools: Sequence[str], nothing_lost: bool) -> int:
         """Ends it for these tools, or for all. Returns how many held effects that has cleared."""

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from .._core import holds, steps
 from .._core.brakes import BRAKES, Brakes
 from .._core.errors import Error, Held, Unavailable
+from .._core.holds import ABANDONED
 from .._core.identity import effect_stream, is_workflow
 from .._core.key import Key
 from .._core.message import Forgotten, Lane, Message, Plain
@@ -30,7 +31,6 @@ T = TypeVar("T")
 
 POLL = 0.05
 SLOWEST_POLL = 0.5
-ABANDONED = "the database has lost records that this process had seen"
 
 _name = attrgetter("name")
 _START = Head()

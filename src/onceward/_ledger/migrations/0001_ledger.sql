@@ -160,10 +160,10 @@ BEGIN
                         WHERE destination = p->>1 AND log_id = (p->2)::bigint + 1
                           AND payload_digest = p->>4
                     ) THEN 'done' ELSE 'conflict' END
+                WHEN p->>6 <> footing THEN 'moved'
                 WHEN coalesce(last.payload_digest, '') <> p->>3
                   OR (SELECT head FROM onceward.streams WHERE stream = p->>1) > (p->2)::bigint
                     THEN 'conflict'
-                WHEN p->>6 <> footing THEN 'moved'
                 WHEN p->>5 IS NOT NULL AND (
                     SELECT NOT ended AND expires_at > clock_timestamp()
                     FROM onceward.leases WHERE epoch = (p->>5)::bigint
@@ -255,12 +255,20 @@ BEGIN
         app_notice_at = CASE WHEN held_at IS NOT NULL THEN moment END,
         ledger_notice_at = CASE WHEN held_at IS NOT NULL THEN moment END,
         code = CASE WHEN stream LIKE 'effect:%' THEN 'loss' ELSE code END
-    WHERE stream IN (
-        SELECT stream FROM onceward.streams
-        WHERE owner IS NOT NULL AND (for_app IS NULL OR app = for_app OR app LIKE 'bus:%')
-          AND NOT EXISTS (SELECT FROM onceward.leases WHERE epoch = owner AND NOT ended)
-        FOR UPDATE SKIP LOCKED
-    );
+    WHERE stream = ANY (ARRAY(
+        -- Only the gaps between living leases: nearly all dead rows that await vacuum are theirs.
+        SELECT stream FROM (
+            SELECT lag(epoch, 1, 0::bigint) OVER (ORDER BY epoch) AS above, epoch AS below
+            FROM (SELECT epoch FROM onceward.leases WHERE NOT ended
+                  UNION ALL SELECT 9223372036854775807) living
+        ) gaps, LATERAL (
+            SELECT stream FROM onceward.streams
+            WHERE owner > above AND owner < below
+              AND (for_app IS NULL OR app = for_app OR app LIKE 'bus:%')
+              AND NOT EXISTS (SELECT FROM onceward.leases WHERE epoch = owner AND NOT ended)
+            FOR UPDATE SKIP LOCKED
+        ) orphans
+    ));
     GET DIAGNOSTICS freed = ROW_COUNT;
     RETURN freed;
 END

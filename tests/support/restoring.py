@@ -1,0 +1,81 @@
+"""A shop whose ledger is backed up, restored and replicated, and providers that forget nothing."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import onceward as ow
+from support.shop import Provider
+
+QUICK = {"timeout": 0.5, "settles_in": 0.1}
+
+
+class Shop:
+    """Charges and refunds can be looked up by id. Mail is a black box."""
+
+    def __init__(self):
+        self.charges, self.refunds, self.mails = Provider(), Provider(), Provider()
+        self.failing = set()  # orders whose workflow raises after its charge
+        self.stalled = set()  # orders whose workflow does not get past its charge
+
+    def app(self, url=None, *, find_refunds=True, **charging):
+        app = ow.App("shop", database_url=url, lease=1)
+
+        @app.tool(key="order", **QUICK | charging)
+        async def charge(order: str) -> dict:
+            return self.charges.send(order)
+
+        @charge.undo(**QUICK)
+        async def refund(result: dict, order: str) -> dict:
+            return self.refunds.send(order)
+
+        charge.lookup(lambda: self.charges.find())
+        if find_refunds:
+            refund.lookup(lambda result: self.refunds.find())
+
+        @app.tool(key="order")
+        async def mail(order: str) -> dict:
+            return self.mails.send(order)
+
+        @app.workflow(key="order")
+        async def book(order: str, mails: bool = False) -> dict:
+            receipt = await charge(order)
+            while order in self.stalled:
+                await asyncio.sleep(0.02)
+            if order in self.failing:
+                raise ValueError("sold out")
+            if mails:
+                await mail.on_commit(order)
+            return receipt
+
+        self.charge, self.mail, self.book = charge, mail, book
+        return app
+
+
+def dump(ledger):
+    return subprocess.check_output([ledger.cluster.bindir / "pg_dump", "-Fc", ledger.owner_url])
+
+
+def restore(ledger, backup):
+    """As docs/restore.md has it."""
+    program = ledger.cluster.bindir / "pg_restore"
+    options = ["--clean", "--if-exists", "--single-transaction", f"--dbname={ledger.owner_url}"]
+    subprocess.run([program, *options], input=backup, check=True)
+
+
+async def command(*arguments, exits=0):
+    line = [Path(sys.executable).with_name("onceward"), *arguments]
+    done = await asyncio.to_thread(subprocess.run, line, capture_output=True, text=True)
+    assert done.returncode == exits, done.stdout + done.stderr
+    return json.loads(done.stdout) if "--json" in arguments else done.stdout + done.stderr
+
+
+async def brakes(app):
+    return await app._host().ask(lambda worker: worker.watch.brakes())
+
+
+async def cause(app):
+    quarantine = (await brakes(app)).quarantine
+    return quarantine and quarantine.cause
