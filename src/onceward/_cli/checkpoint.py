@@ -94,5 +94,6 @@ def pages(host: "Host", reindex: bool) -> Iterator[Page]:
 
 
 def losses(host: "Host", checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:
-    for heads in checkpoint.pages(COMPARED):
-        yield from host.wait(lambda worker: Audit(worker, host.ledger).losses(heads))  # noqa: B023
+    from .._prune.losses import since
+
+    return since(host, checkpoint.pages(COMPARED))

@@ -7,12 +7,14 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .._core.envelope import VAULT_REFUSES
+from .._core.errors import Invalid
 from .._core.holds import moment
 from .._runtime.audit import Page
 from . import checkpoint, ledger, terminal
@@ -68,13 +70,43 @@ def verify(
         Path | None,
         typer.Option("--checkpoint", metavar="FILE", help="Also find what is lost since this."),
     ] = None,
+    archive: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Check this archive of a prune instead of the ledger."),
+    ] = None,
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Check every seal and chain, and that log and index agree."""
+    if archive and (reindex or against):
+        raise Invalid("--archive checks only that file, so it takes no --reindex or --checkpoint.")
+    if archive:
+        return _verify_archive(database_url, archive, as_json)
     totals = (_as_json if as_json else _as_text)(database_url, reindex, against)
     if not totals.ok:
         raise typer.Exit(1)
+
+
+def _verify_archive(url: str | None, path: Path, as_json: bool) -> None:
+    from .._prune import archive, reading
+
+    with ledger.operator(url) as host, terminal.progress() as progress:
+        reader = archive.Reader(path, reading.ledger_id(host), partial(reading.verified, host))
+        for _ in reader.chains():
+            if not reader.streams % 1000:
+                progress(f"Verified {count(reader.streams, 'stream')}")
+    streams, records, taken = (
+        reader.streams,
+        reader.sum.records,
+        moment(reader.seal.issued_at / 1e6),
+    )
+    if as_json:
+        terminal.emit({"ok": True, "streams": streams, "records": records, "taken_at": taken})
+    else:
+        say(
+            f"Verified {count(records, 'record')} in {count(streams, 'stream')}: the archive of "
+            f"{terminal.when(taken)} is whole."
+        )
 
 
 def _walk(

@@ -31,6 +31,12 @@ def mark(seal: str) -> str:
     return seal[-_MARK:]
 
 
+def heading(head: Head, marks: str, ledger_id: str, archive: str, changed: float) -> Json:
+    """What every remainder says. `marks` has one for each record up to `head`."""
+    chain = {"after": head.seal, "marks": marks[:-_MARK], "ledger": mark(ledger_id)}
+    return {**chain, "archive": archive, "changed": changed}
+
+
 def marks_in(body: dict[str, Json]) -> str:
     """One for each record before a remainder, in order."""
     return str(body["marks"] + mark(body["after"]))

@@ -44,8 +44,7 @@ def _trimmed(attempt: Attempt) -> list[Json]:
 def effects(fact: Fact) -> dict[str, Effect]:
     """Every generation, by id. The record's own effect id is that of the latest."""
     _, latest, body = fact.record
-    ids = (f"{latest[:32]}-{number}" for number in range(1, len(body["effects"]) + 1))
-    found = zip(ids, body["effects"], strict=True)
+    found = ((latest[:32] + ending, one) for ending, one in body["effects"].items())
     return {id: _read(id, body["key"], one, Pruned.of(fact)) for id, one in found}
 
 

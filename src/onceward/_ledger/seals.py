@@ -11,7 +11,7 @@ from pydantic_core import from_json, to_json
 from .. import _keys
 from .._core.envelope import SCHEMA_VERSION, Envelope, Fields, Keyring, fingerprint
 from .._core.errors import Misconfigured
-from .._core.pruned import PRUNED, marks_in, passed
+from .._core.pruned import PRUNED, mark, marks_in, passed
 from .._core.records import Fact, Head, Record, Tail, Write
 from .connection import Line
 from .sql import SQL
@@ -77,14 +77,16 @@ class FileSeals(Envelopes):
         self.keyring, self.digest = keyring, keyring.seal
 
     async def verify(self, stretches: Sequence[Stretch]) -> list[Tail]:
-        return [follow(stretch, self._fault) for stretch in stretches]
+        return [follow(stretch, self._fault, self._ledger_id) for stretch in stretches]
 
     def _fault(self, envelope: Envelope, previous: str) -> str | None:
         fault = self.keyring.fault(envelope, previous or self._ledger_id)
         return fault and blame(envelope, fault)
 
 
-def follow(stretch: Stretch, fault_in: Callable[[Envelope, str], str | None]) -> Tail:
+def follow(
+    stretch: Stretch, fault_in: Callable[[Envelope, str], str | None], ledger_id: str
+) -> Tail:
     """Goes along a chain for as long as it holds. `fault_in` is given the seal before, if any."""
     stream, head, envelopes, length = stretch
     facts: list[Fact] = []
@@ -103,6 +105,9 @@ def follow(stretch: Stretch, fault_in: Callable[[Envelope, str], str | None]) ->
             return Tail(facts, head, fault)
         record = Record(envelope.route_status, envelope.effect_id, from_json(envelope.payload))
         if record.kind == PRUNED:
+            # The first record, which tied the chain to its ledger, may have gone.
+            if record.body["ledger"] != mark(ledger_id):
+                return Tail(facts, head, blame(envelope, "it is another ledger's"))
             if head.log_id and not passed(marks_in(record.body), head):
                 return Tail(facts, head, f"record {head.log_id} of {stream} is no longer the same")
             facts = []  # it stands for all before it

@@ -83,7 +83,7 @@ class VaultSeals:
             fault = self._fault_by_file(envelope, behind_vault.get(envelope, previous))
             return fault and blame(envelope, fault)
 
-        return [follow(stretch, fault_in) for stretch in stretches]
+        return [follow(stretch, fault_in, self._ledger_id) for stretch in stretches]
 
     def _fault_by_file(self, envelope: Envelope, previous: str) -> str | None:
         if self.keyring is None or is_vaults(envelope.payload_digest):

@@ -1,1 +1,1 @@
-"""Moving finished work out of the ledger, into an archive."""
+"""Moves finished work from the ledger to an archive, and leaves what refuses a duplicate."""
