@@ -11,7 +11,7 @@ from support.pooler import pgbouncer
 from support.shop import Provider, held, tool
 from support.vault import moving, site, vault  # noqa: F401
 from support.waiting import until
-from test_cli import run
+from test_cli import run, spoil
 
 import onceward as ow
 from onceward import _keys, _settings
@@ -90,7 +90,8 @@ async def test_it_goes_on_past_a_missing_schema_and_says_what_it_could_not_see(
     report = await doctor(cluster.url(database=empty_database))
 
     assert "has no Onceward schema" in report.one("schema", "fault")
-    assert [report.levels(check) for check in ("roles", "keys", "code")] == [["unseen"]] * 3
+    for check in ("roles", "keys", "code", "brakes"):
+        assert report.levels(check) == ["unseen"]
     assert report.levels("durability") == ["ok"]
 
 
@@ -112,7 +113,9 @@ async def test_a_key_that_is_open_to_others_missing_or_wrong_is_a_fault(ledger):
     ledger.key_file.unlink()
     assert str(ledger.key_file) in (await doctor(ledger.url)).one("keys", "fault")
     _keys.create(ledger.key_file)
-    assert "the wrong key" in (await doctor(ledger.url)).one("keys", "fault")
+    report = await doctor(ledger.url)
+    assert "the wrong key" in report.one("keys", "fault")
+    assert report.levels("brakes") == ["unseen"]
 
 
 async def test_a_key_in_a_vault_is_tried(site, ledger, monkeypatch):
@@ -179,6 +182,41 @@ async def test_work_that_no_worker_has_the_code_for_is_a_fault(ledger):
         await become([work + "no worker has its code." for work in (mail, booking)])
         tool(new, "mail", Provider())
         await become([booking + "no worker has its code."])
+
+
+async def test_a_quarantine_is_a_fault_until_it_is_released_and_so_is_its_forgery(ledger):
+    await run("quarantine", "begin", "--reason", "a drill")
+    assert "in quarantine: a drill." in (await doctor(ledger.url)).one("brakes", "fault")
+
+    await run("quarantine", "release")
+    assert (await doctor(ledger.url)).levels("brakes") == ["ok"]
+
+    spoil(ledger, "brakes", 1)
+    assert "record 1 of brakes" in (await doctor(ledger.url)).one("brakes", "fault")
+
+
+async def test_a_copy_is_found_before_any_worker_has_seen_it(ledger):
+    await charge_once()
+    copy = f"{ledger.database}_copy"
+    ledger.sql(f"CREATE DATABASE {copy} TEMPLATE {ledger.database}")
+
+    report = await doctor(ledger.cluster.url("onceward_runtime", copy))
+
+    assert "restored or copied" in report.one("brakes", "fault")
+
+
+async def test_a_paused_tool_is_named(app, ledger):
+    mail = tool(app, "mail", Provider("lose_reply", "lose_reply"), pause_after=2)
+    for order in ("7", "8"):
+        await held(mail(order))
+
+    async def paused():
+        return (await doctor(ledger.url)).levels("brakes") == ["fault"]
+
+    await until(paused)
+    assert "`onceward resume mail --app shop`" in (await doctor(ledger.url)).one("brakes", "fault")
+    await run("resume", "mail", "--app", "shop")
+    assert not await paused()
 
 
 @pytest.mark.parametrize(

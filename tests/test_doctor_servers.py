@@ -93,9 +93,9 @@ async def test_replication_is_followed_from_asynchronous_to_a_missing_standby(le
         assert "pg_read_all_stats" in await replication("unseen")
         assert (await doctor(ledger.owner_url)).levels("replication") == ["ok"]
 
-        for commit, level in (("local", "fault"), ("remote_write", "warning")):
+        for commit, check in (("local", "durability"), ("remote_write", "replication")):
             url = f"{ledger.url}&options=-csynchronous_commit%3D{commit}"
-            assert f"synchronous_commit is {commit}" in await replication(level, url)
+            assert f"synchronous_commit is {commit}" in (await doctor(url)).one(check, "warning")
 
         for names, have in (("west", "0 of the 1"), ("ANY 2 (*)", "1 of the 2")):
             await configure(ledger, synchronous_standby_names=names)

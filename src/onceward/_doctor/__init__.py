@@ -3,7 +3,7 @@
 import psycopg
 
 from .._core.errors import Error
-from . import access, contents, durability, vacuum
+from . import access, brakes, contents, durability, vacuum
 from .visit import Finding, Visit, refusal
 
 CHECKS = {
@@ -17,6 +17,7 @@ CHECKS = {
     "schema": contents.version,
     "keys": contents.keys,
     "code": contents.code,
+    "brakes": brakes.brakes,
 }
 
 _CONNECT = "Check the URL, and that it names a primary that is up and admits this role."
@@ -24,6 +25,8 @@ _UNREADABLE = (
     psycopg.errors.InsufficientPrivilege,
     psycopg.errors.UndefinedTable,
     psycopg.errors.UndefinedColumn,
+    psycopg.errors.UndefinedFunction,
+    psycopg.errors.InvalidSchemaName,
 )
 
 

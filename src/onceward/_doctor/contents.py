@@ -1,12 +1,16 @@
 """Whether the ledger, the key and the workers' code belong together."""
 
+import contextlib
+from collections.abc import AsyncIterator
+
 from .. import _keys, _settings
-from .._core.envelope import fingerprint
+from .._core.envelope import Keyring, fingerprint
 from .._core.producer import REMOTE
 from .._keys.transit import Transit
 from .._ledger import schema
-from .._ledger.seals import require_same
+from .._ledger.seals import FileSeals, require_same
 from .._ledger.vault_key import VaultKey, require_no_vault
+from .._ledger.vault_seals import VaultSeals
 from .visit import Finding, Findings, Visit
 
 
@@ -16,25 +20,35 @@ async def version(visit: Visit) -> Findings:
 
 
 async def keys(visit: Visit) -> Findings:
-    """As at a worker's start, except that no new version becomes known to the ledger."""
-    path, vault = _settings.key_path(), _settings.vault()
-    if vault:
-        transit = Transit(vault)
-        try:
-            key = VaultKey(transit, visit)
-            await key.open(enrol=False)
-            await key.require_ours()
-        finally:
-            transit.close()
-        yield Finding("ok", f"The ledger accepts {vault}, and this token can seal and verify.")
-    else:
+    async with verifier(visit) as seals:
+        if isinstance(seals, VaultSeals):
+            yield Finding("ok", f"The ledger accepts {_settings.vault()}. It can seal and verify.")
+        if seals.keyring:
+            path, newest = _settings.key_path(), max(_keys.load(_settings.key_path()))
+            yield Finding("ok", f"The ledger accepts {path}, whose newest version is {newest}.")
+
+
+@contextlib.asynccontextmanager
+async def verifier(visit: Visit) -> AsyncIterator[FileSeals | VaultSeals]:
+    """Checks the keys as a worker's start does, but makes no new version known to the ledger."""
+    ((ledger_id,),) = await visit.ask("identity")
+    if not (vault := _settings.vault()):
         await require_no_vault(visit)
-    known = dict(await visit.ask("keys"))
-    if known or not vault:
-        ours = {number: fingerprint(secret) for number, secret in _keys.load(path).items()}
-        require_same(known, ours, path)
-        fits = "is this ledger's" if known else "is sound, and the ledger has no key yet"
-        yield Finding("ok", f"The key file {path} {fits}. Its newest version is {max(ours)}.")
+        yield FileSeals(ledger_id, "", await _keyring(visit))
+        return
+    with contextlib.closing(Transit(vault)) as transit:
+        key = VaultKey(transit, visit)
+        await key.open(enrol=False)
+        await key.require_ours()
+        keyring = await _keyring(visit) if await visit.ask("keys") else None
+        yield VaultSeals(ledger_id, "", key, keyring)
+
+
+async def _keyring(visit: Visit) -> Keyring:
+    known, path = dict(await visit.ask("keys")), _settings.key_path()
+    secrets = _keys.load(path)
+    require_same(known, {number: fingerprint(secret) for number, secret in secrets.items()}, path)
+    return Keyring(secrets)
 
 
 async def code(visit: Visit) -> Findings:

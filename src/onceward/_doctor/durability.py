@@ -26,8 +26,8 @@ async def settings(visit: Visit) -> Findings:
         text = "full_page_writes is off, so a power cut can leave pages half written."
         fix = "Set full_page_writes=on, unless the file system never tears a page."
         found.append(Finding("warning", text, fix))
-    if values["synchronous_commit"] == "off":
-        text = "synchronous_commit is off. The ledger's writes override that, but yours do not."
+    if (commit := values["synchronous_commit"]) in ("off", "local"):
+        text = f"synchronous_commit is {commit}. Only the ledger's own writes override that."
         found.append(Finding("warning", text, _COMMIT_ON))
     well = f"PostgreSQL {values['server_version'].split()[0]} flushes each commit to disk."
     for finding in found or [Finding("ok", well)]:
@@ -73,9 +73,6 @@ async def _synchronous(values: dict[str, str], standbys: list[tuple[str, str, st
             "Start the standby, with one of those names as its application_name. To go on "
             "without its protection, empty synchronous_standby_names.",
         )
-    elif commit == "local":
-        text = "synchronous_commit is local, so commits do not wait for the synchronous standby."
-        yield Finding("fault", text, _COMMIT_ON)
     elif commit == "remote_write":
         text = "synchronous_commit is remote_write, so the standby confirms before it has flushed."
         yield Finding("warning", text, _COMMIT_ON)

@@ -42,7 +42,8 @@ class Visit(Line):
     async def connection(self) -> psycopg.AsyncConnection[Any]:
         if self._connection is None:
             # Under a name of its own, so that it does not take itself for a worker.
-            ours = options(self.url) | {"application_name": "onceward doctor"}
+            ours = options(self.url)
+            ours["application_name"] = "onceward doctor"
             self._connection = await psycopg.AsyncConnection.connect(**ours)
         return self._connection
 

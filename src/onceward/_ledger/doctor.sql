@@ -108,7 +108,7 @@ WITH workers AS (
     FROM onceward.streams
     WHERE (held_at <= now() OR due_at <= now() OR owner IS NOT NULL AND owner NOT IN (
         SELECT epoch FROM onceward.leases WHERE NOT ended AND expires_at > now()
-    )) AND NOT app ^@ 'bus:' AND NOT app ^@ %(remote)s AND stream <> 'gate'
+    )) AND NOT app ^@ 'bus:' AND NOT app ^@ %(remote)s
       AND topic IS DISTINCT FROM 'residue'
     GROUP BY 1, 2
 )
