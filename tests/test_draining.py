@@ -2,13 +2,17 @@
 
 import asyncio
 import signal
+import uuid
 
 import pytest
-from support import courier
+from support import courier, hooks
+from support.receiver import receiving  # noqa: F401
 from support.running import COURIER, WORKER, running
+from support.site import add_producer, operating, serving
 from support.waiting import until
 
 import onceward as ow
+from onceward.client import Client
 
 
 def count(ledger, where):
@@ -48,6 +52,74 @@ async def test_workers_under_load_hand_over_without_an_unknown_outcome(ledger, t
     calls = [f"{tool} {parcel}" for tool in ("collect", "deliver") for parcel in parcels]
     assert sorted(courier.read(tmp_path, "provider")) == sorted(calls)
     assert unknowns(ledger) == 0
+
+
+async def test_a_worker_takes_no_work_while_a_handler_ends(ledger):
+    app, handling, release, calls = ow.App("shop"), asyncio.Event(), asyncio.Event(), []
+
+    @app.tool(key="order")
+    async def mail(order: str) -> None:
+        calls.append(order)
+
+    @app.inbox("billing")
+    async def bill(message):
+        handling.set()
+        await release.wait()
+
+    async with app:
+        id = await app.send("billing", {})
+        await handling.wait()
+        app._host().stop()
+        late = asyncio.create_task(mail("7"))
+        await until(lambda: calls or count(ledger, "log WHERE route_status = 'observed'"))
+        release.set()
+        with pytest.raises(ow.Held):
+            await late
+    assert calls == []
+
+    async with app:
+        assert (await app.status(id)).state == "done"
+        await until(lambda: calls == ["7"])
+
+
+async def test_a_relay_under_load_repeats_nothing(app, ledger, receiver, tmp_path):
+    ids = await asyncio.gather(*(app.send("partner", n) for n in range(100)))
+    relay = ("-m", "onceward", "relay", "partner", "--webhook", receiver.url, "--monitor", 0)
+    relay += ("--secret-env", "HOOK_STANDARD")
+    receiver.stalled = True
+    with running(ledger, tmp_path, *relay, **hooks.SECRETS) as first:
+        await until(lambda: receiver.ids and "Relaying" in first.output)
+        first.terminate()
+        await until(lambda: first.answers("/readyz", 503, "draining"))
+        receiver.stalled = False
+        assert await first.ends() == 0
+    assert count(ledger, "streams WHERE state = 'done'") == len(receiver.ids) < len(ids)
+    assert count(ledger, "streams WHERE owner IS NOT NULL") == 0
+
+    with running(ledger, tmp_path, *relay, **hooks.SECRETS):
+        await until(lambda: count(ledger, "streams WHERE state = 'done'") == len(ids))
+    assert sorted(receiver.ids) == sorted(ids)
+
+
+async def test_a_server_under_load_answers_all_that_it_has_recorded(ledger, tmp_path):
+    with operating(ledger) as host:
+        credential = add_producer(host, tmp_path / "east.json", "east", ["billing"])
+    receipts = []
+
+    async def keep_sending(client):
+        with pytest.raises(ow.Unavailable):
+            while True:
+                receipts.append(await client.send("billing", None, key=uuid.uuid4().hex))
+
+    with serving(ledger) as server:
+        async with Client(server.url, credential, patience=0) as client:
+            senders = asyncio.gather(*(keep_sending(client) for _ in range(8)))
+            await until(lambda: len(receipts) > 50)
+            server.terminate()
+            await senders
+        assert await asyncio.to_thread(server.wait, 30) == 0
+    assert count(ledger, "streams WHERE app = 'bus:billing'") == len(receipts)
+    assert count(ledger, "leases WHERE NOT ended") == 0
 
 
 @pytest.mark.parametrize("kind", ["async", "plain"])

@@ -5,6 +5,7 @@ import itertools
 import logging
 import socket
 
+import psycopg
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -144,22 +145,23 @@ async def test_the_log_has_a_line_for_all_that_needs_a_person(app, caplog):
 async def test_a_worker_is_not_ready_while_its_database_is_away(private_ledger, tmp_path):
     ledger = private_ledger
     with running(ledger, tmp_path, *WORKER, "--monitor", "127.0.0.1:0", LEASE="1") as worker:
-
-        async def answers(*page):
-            async def is_so():
-                return await worker.get("/readyz") == page
-
-            await until(is_so)
-
-        await answers(200, "ok\n")
+        await until(lambda: worker.answers("/readyz", 200, "ok\n"))
         assert samples((await worker.get("/metrics"))[1])["ready", "courier"] == 1
         ledger.cluster.kill()
-        await answers(503, "The ledger's database is away.\n")
+        await until(lambda: worker.answers("/readyz", 503, "The ledger's database is away.\n"))
         assert await worker.get("/healthz") == (200, "ok\n")
         assert samples((await worker.get("/metrics"))[1])["ready", "courier"] == 0
         await asyncio.to_thread(ledger.cluster.start)
-        await answers(200, "ok\n")
+        await until(lambda: worker.answers("/readyz", 200, "ok\n"))
         assert (await worker.get("/"))[0] == 404
+
+
+async def test_a_worker_is_not_ready_without_its_lease(ledger):
+    async with ow.App("shop", lease=0.3) as app:
+        with psycopg.connect(ledger.owner_url) as blocker:
+            blocker.execute("SELECT FROM onceward.leases FOR UPDATE")
+            await until(lambda: app.why_not_ready() == "The worker does not hold its lease.")
+        await until(lambda: app.why_not_ready() is None)
 
 
 async def test_an_idle_worker_is_not_ready_while_its_vault_is_sealed(site, vault):  # noqa: F811

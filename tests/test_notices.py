@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
 from standardwebhooks import Webhook
@@ -61,7 +63,9 @@ async def test_a_hold_is_told_once_among_workers_and_again_when_it_comes_back(ap
         await all_looked_at(ledger)
 
         assert sorted(hold.effect_id for hold in heard) == sorted(ids)
-        assert set(heard) == set(await app.holds())
+        told = {replace(hold, since=None) for hold in heard}
+        assert told == {replace(hold, since=None) for hold in await app.holds()}
+        assert all(abs(datetime.now(UTC) - hold.since).total_seconds() < 120 for hold in heard)
 
         await app.resolve(ids[0], happened=False, by="ada")
         await until(lambda: len(heard) > 20)

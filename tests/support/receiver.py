@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import pytest
 
+from .waiting import until
+
 TOKEN = "a-token-in-the-url"
 
 
@@ -24,6 +26,7 @@ class Receiver:
     def __init__(self):
         self.replies = deque()
         self.requests = []
+        self.stalled = False
 
     async def serve(self, reader, writer):
         with contextlib.closing(writer), contextlib.suppress(OSError):
@@ -31,6 +34,7 @@ class Receiver:
             headers = {n.lower(): v for n, v in (line.split(": ", 1) for line in lines)}
             body = await reader.readexactly(int(headers["content-length"]))
             self.requests.append(Request(first.split()[1], headers, body, time.monotonic()))
+            await until(lambda: not self.stalled)
             reply = self.replies.popleft() if self.replies else "204 OK"
             if reply == "endless":
                 writer.write(b"HTTP/1.1 200 OK\r\n\r\n")

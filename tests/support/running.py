@@ -33,6 +33,10 @@ class Process(subprocess.Popen):
             reply = await http.get(url + path)
         return reply.status_code, reply.text
 
+    async def answers(self, path, status, text=""):
+        found = await self.get(path)
+        return found[0] == status and text in found[1]
+
 
 @contextlib.contextmanager
 def running(ledger, folder, *line, **env):

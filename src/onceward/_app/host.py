@@ -16,9 +16,10 @@ from .._bus.bus import Bus
 from .._bus.consumer import Consumer
 from .._bus.staged import Poster
 from .._core.errors import Unavailable
+from .._core.records import Write
 from .._ledger.postgres import Execute, Postgres
 from .._runtime.ports import Caller, Code
-from .._runtime.store import Store
+from .._runtime.store import Draft, Store
 from .._runtime.worker import Worker
 from .._signals import notices
 from .._signals.crier import Crier
@@ -116,7 +117,7 @@ class Host:
 
     def listen(self, meter: "Meter") -> None:
         """Has its writes counted. The loop runs only once there is a bus."""
-        self.mailbox.post(lambda: self.bus.store.listeners.append(meter.listener(self.bus.lease)))
+        self.mailbox.post(lambda: _listen(self.bus.store, meter.listener(self.bus.lease)))
 
     def within(self, execute: Execute) -> Store:
         """What a transaction has written may be rolled back, so no other store may remember it."""
@@ -176,7 +177,7 @@ class Host:
                     known = code._replace(tools=ChainMap(tools, {poster.contract.tool: poster}))
                 worker = self._assemble(app, self.url, lease, known)
                 poster.bus = self.bus = Bus(self.ledger, worker.store, worker.tasks)
-                worker.store.listeners.append(Journal(worker.store, worker.tasks).note)
+                _listen(worker.store, Journal(worker.store, worker.tasks).note)
                 runner.run(self._main(worker, sweep=code is not None))
         except BaseException as error:
             if isinstance(error, Unavailable):
@@ -204,6 +205,8 @@ class Host:
             worker.tasks.spawn(self._watch(worker))
             self._open_inboxes(worker)
             await self._stop.wait()
+            if self.consumers:
+                worker.dispatcher.stopping = True  # so that no work is taken while they end
             # Handlers first, since they need the runtime to end their transactions.
             await asyncio.gather(*(consumer.drain() for consumer in self.consumers.values()))
             self._stopping = True
@@ -252,6 +255,18 @@ class Host:
             for caller, (_, since) in list(self._waiting.items()):
                 if _elapsed() - max(since, away_since) > caller.patience:
                     self._answer(caller, None, caller.turn_away(str(failure)))
+
+
+def _listen(store: Store, listener: Callable[[Write, Draft], None]) -> None:
+    """A write is durable by then, so its writer must not be told that it has failed."""
+
+    def tell(write: Write, draft: Draft) -> None:
+        try:
+            listener(write, draft)
+        except Exception:
+            log.exception("A write could not be logged or counted.")
+
+    store.listeners.append(tell)
 
 
 def _deliver(future: Any, value: Any, error: BaseException | None) -> None:

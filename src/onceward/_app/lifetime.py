@@ -129,8 +129,7 @@ class Lifetime:
         if stopped := self._leave():
             stopped.result()
             sigterm.release()
-        if ending := sigterm.ending():
-            ending.result()
+        sigterm.await_end()
 
 
 async def _nothing(worker: Worker) -> None:

@@ -1,22 +1,23 @@
 """Where SIGTERM would end the process at once, it first lets the workers drain."""
 
+import atexit
 import os
 import signal
 import threading
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING
-from weakref import WeakSet
 
 if TYPE_CHECKING:
     from .host import Host
 
-_hosts: "WeakSet[Host]" = WeakSet()
+_hosts: set["Host"] = set()
 _ending: Future[None] | None = None
 
 
 def drain_first(host: "Host") -> None:
     """A handler that the program or its server has set is left alone."""
     _hosts.add(host)
+    host.ended.add_done_callback(lambda _: _hosts.discard(host))
     if _ending:
         host.stop()
     elif _in_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
@@ -25,13 +26,20 @@ def drain_first(host: "Host") -> None:
 
 def release() -> None:
     """Gives the signal back once no worker is left."""
-    if _in_main_thread() and _is_ours() and all(host.ended.done() for host in list(_hosts)):
+    if _in_main_thread() and _is_ours() and all(host.ended.done() for host in _hosts.copy()):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def ending() -> Future[None] | None:
     """After SIGTERM, something to wait for until the process ends. It is never done."""
     return _ending
+
+
+@atexit.register
+def await_end() -> None:
+    """Keeps a program that was told to end from going on, or from ending in another way."""
+    if _ending:
+        _ending.result()
 
 
 def _handle(*_: object) -> None:
@@ -42,11 +50,11 @@ def _handle(*_: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _ending = Future()
     _ending.set_running_or_notify_cancel()
-    threading.Thread(target=_drain_and_end, name="onceward-sigterm").start()
+    threading.Thread(target=_drain_and_end, name="onceward-sigterm", daemon=True).start()
 
 
 def _drain_and_end() -> None:
-    wait([host.stop() for host in list(_hosts)])
+    wait([host.stop() for host in _hosts.copy()])
     os.kill(os.getpid(), signal.SIGTERM)
     os._exit(128 + signal.SIGTERM)  # a container's first process is spared that signal
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
@@ -17,6 +17,9 @@ from .._core.producer import Producer
 from .._core.records import Json
 from . import openapi, problems
 from .site import Site
+
+# FastAPI's own would hand requests and exceptions, with any secret in them, to OpenTelemetry.
+NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
 
 
 class _Operation(NamedTuple):
@@ -34,6 +37,7 @@ def build(site: Site) -> FastAPI:
         docs_url=None,  # both pages load scripts from outside
         redoc_url=None,
         redirect_slashes=False,
+        telemetry=NO_TELEMETRY,
     )
     for kind in (Error, HTTPException, Exception):
         api.add_exception_handler(kind, problems.respond)
