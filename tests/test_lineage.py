@@ -147,7 +147,7 @@ async def test_a_wait_for_the_standby_that_is_cancelled_sends_nothing(pair):
             ((pid,),) = await until(lambda: sql(pair.primary, f"SELECT pid {waiting}"))
             sql(pair.primary, f"SELECT pg_cancel_backend({pid})")
             cancelled.add(pid)
-        await until(lambda: set(*zip(*sql(pair.primary, f"SELECT pid {waiting}"))) - cancelled)
+        await until(lambda: {p for (p,) in sql(pair.primary, f"SELECT pid {waiting}")} - cancelled)
         assert shop.mails.acts == ["first"]
 
         await pair.set(pair.standby, "primary_conninfo", pair.primary.url())

@@ -1,6 +1,7 @@
 """An older dump is restored, and the same work is asked for again."""
 
 import asyncio
+import json
 
 import pytest
 from support.restoring import QUICK, Shop, brakes, cause, command, dump, restore
@@ -9,6 +10,7 @@ from support.waiting import reaches, until
 from test_bus_effects import Agent
 
 import onceward as ow
+from onceward._checker import check
 from onceward._ledger import lineage
 
 
@@ -57,6 +59,14 @@ async def test_the_documented_procedure_repeats_nothing_and_work_resumes(ledger)
     assert shop.mails.acts == ["early", "mailed", "later"]
     await command("verify")
 
+    history = [json.loads(line) for line in (await command("export")).splitlines()[:-1]]
+    undone = [event["effect"] for event in history if event["event"] == "compensate"]
+    assert [f"{id}u" for id in undone] == shop.refunds.requests
+    verdicts = check(history).verdicts
+    assert "found" not in verdicts.values()
+    confirmed = {event["effect"] for event in history if event.get("outcome") == "confirmed"}
+    assert confirmed == {*shop.charges.requests, *shop.refunds.requests, *shop.mails.requests}
+
 
 async def test_workers_notice_a_restore_that_nobody_declared(ledger, backup):
     shop = Shop()
@@ -84,7 +94,7 @@ async def test_a_restore_under_a_running_worker_is_noticed_before_it_sends(ledge
 async def test_a_workflow_does_not_commit_on_a_charge_whose_refund_was_lost(ledger, find_refunds):
     shop = Shop()
     shop.stalled, shop.failing = {"kept", "refunded"}, {"refunded"}
-    async with shop.app() as app:
+    async with shop.app(find_refunds=find_refunds) as app:
         for order in shop.stalled:
             await shop.book.start(order)
         confirmed = "SELECT 1 FROM onceward.log WHERE route_status = 'observed'"

@@ -81,9 +81,9 @@ def _of_key(facts: Iterable[tuple[Fact, float]]) -> Iterator[Event]:
             if (effect := kept.pop(id, None) if kind == "joined" else None) and effect.pruned:
                 # Those who had it before are gone from the history, and still keep it standing.
                 name = workflow_name(key.app, f"pruned {id}")
-                earlier = {"at": effect.pruned.changed, "workflow": name}
-                yield {"event": "required", **earlier, "effect": id}
-                yield {"event": "commit", **earlier}
+                keeper = {"at": effect.pruned.changed, "workflow": name}
+                yield {"event": "required", **keeper, "effect": id}
+                yield {"event": "commit", **keeper}
             continue
         # A call ends with its outcome, whatever a workflow that shares the effect does later.
         if not was_resolved or (kind == "joined" and body["by"].startswith(BARE)):
@@ -111,6 +111,8 @@ def _of_key(facts: Iterable[tuple[Fact, float]]) -> Iterator[Event]:
         elif kind == "decided":
             outcome = "confirmed" if body["happened"] else "failed"
             yield {"event": "observe", **about, "outcome": outcome, "source": "person"}
+        elif kind == "surveyed":
+            yield from _found(key[id], body["seen"], at)
         elif kind == "reacted":
             yield {"event": "react", **about, "by": body["by"]}
     for id, had_its_turn in bare.items():
@@ -119,6 +121,16 @@ def _of_key(facts: Iterable[tuple[Fact, float]]) -> Iterator[Event]:
             call = {"at": changed[id], "workflow": workflow_name(key.app, id)}
             left = {"residue": [id]} if state == "residue" else {}
             yield {"event": "commit" if state == "committed" else "abort", **call, **left}
+
+
+def _found(effect: Effect, seen: str, at: float) -> Iterator[Event]:
+    """What a survey has learnt of attempts whose records are lost."""
+    looked = {"event": "observe", "at": at, "source": "lookup"}
+    if seen == "undone" and effect.undo:
+        yield {"event": "compensate", "at": at, "effect": effect.id, "by": effect.undo.id}
+        yield {**looked, "effect": effect.undo.id, "outcome": "confirmed"}
+    elif seen == "confirmed" or (seen == "refused" and effect.outcome):
+        yield {**looked, "effect": effect.id, "outcome": _OUTCOMES[seen]}
 
 
 def _call(key: Key, id: str, at: float) -> Iterator[Event]:

@@ -157,7 +157,7 @@ class Postgres:
             found = list(group)
             head, seal = heads[stream], found[0][2]
             if seal == head.seal or (seal is None and found[0][10] == PRUNED):
-                stretches.append(_stretch(stream, head, found, self._most))
+                stretches.append(as_stretch(stream, head, found, self._most))
             else:
                 fault = f"record {head.log_id} of {stream} is missing, or no longer the same"
                 tails[stream] = Tail([], head, fault)
@@ -266,7 +266,7 @@ class Postgres:
 
     async def _after(self, stream: str, head: Head, most: int | None) -> Stretch:
         values = {"heads": to_json({stream: head.log_id}).decode(), "most": most}
-        return _stretch(stream, head, await self._reads.once(SQL["read"], values), most)
+        return as_stretch(stream, head, await self._reads.once(SQL["read"], values), most)
 
     async def places(self, heads: Mapping[str, Head]) -> dict[str, tuple[int, str | None]]:
         """Each stream's last place, and its seal at the place of the head. Neither is verified."""
@@ -288,7 +288,7 @@ class Postgres:
         return (await self._seals.verify([Stretch(envelope.destination, Head(), [envelope])]))[0]
 
 
-def _stretch(stream: str, head: Head, rows: Sequence[Any], most: int | None) -> Stretch:
+def as_stretch(stream: str, head: Head, rows: Sequence[Any], most: int | None) -> Stretch:
     """One stream's rows of the `read` statement. If it stopped short, no length is expected."""
     envelopes = [Envelope(*row[3:]) for row in rows if row[3] is not None]
     return Stretch(stream, head, envelopes, 0 if len(envelopes) == most else rows[0][1] or 0)

@@ -193,7 +193,7 @@ class Run:
     def learn(self, found: Secrets) -> None:
         """A value that is secret in one place of a workflow is secret in all of it."""
         if found:
-            self.secrets |= found
+            self.secrets = found | self.secrets
             self._marks = self.secrets.carriers(self.stream.state.args)
 
     def hide(self, found: Secrets) -> None:
