@@ -67,6 +67,9 @@ class Effects:
         def enter(draft: Draft, join: Callable[[], Record]) -> str:
             if call.turned_away:
                 raise Unavailable("The caller was told that nothing was sent.")
+            for earlier in draft.state(stream).effects.values() if call.drafted else ():
+                if member in earlier.members:
+                    return earlier.id  # its reply was lost, and a prune took what would show that
             record = join()
             effect = draft.state(stream).find(record.effect_id)
             if effect and effect.resolved:
