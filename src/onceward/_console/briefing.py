@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from .._core import secrets, steps
+from .._core import quarantine, secrets, steps
 from .._core.effect import Attempt, Effect
 from .._core.identity import digest, sent_id, shorten
 from .._core.records import Json
@@ -44,7 +44,7 @@ _TITLES = {
 # What to do at the provider before deciding.
 _ADVICE = {
     "unknown": "Search the provider's records for this request.",
-    "quarantined": "Search the provider's records for this request, under any id, and for its undo.",
+    "quarantined": "Search the provider's records for this request, under any id.",
     "partial": "Find the part that happened. Complete it or remove it, and then say which.",
     "disputed": "It may be there twice, or not at all. Put that right, and then say which holds.",
     "unsettled": "Make sure that no request with this id is still queued or on its way.",
@@ -54,6 +54,11 @@ _ADVICE = {
     "result_lost": "Find it, and note what the tool would have returned.",
     "expired": "Look whether the reservation can still be confirmed, or make another.",
 }
+_IF_UNDONE = "If it happened and was undone, choose “Abort” first, and then “It did not”."
+_WHILE_PAUSED = (
+    "It goes out by itself once the provider answers again, or the tool is resumed in the banner "
+    "above. It needs no decision."
+)
 _SEEN = {
     None: "under way",
     "unknown": "outcome unknown",
@@ -121,7 +126,7 @@ def of(item: Item) -> Briefing:
         hold.effect_id,
         item.app,
         hold.workflow_ids,
-        hold.since,
+        item.listed or hold.since,
         [hold.reason],
         choices(item),
         hidden.text(hold.action),
@@ -168,21 +173,22 @@ def _add_effect(told: Briefing, item: Item, effect: Effect) -> None:
     if look := effect.look:
         seen = "no answer" if look.seen == "unknown" else _SEEN.get(look.seen, look.seen)
         events.append(Event(look.at, f"Last {look.hook}: {seen}", look.note))
-    told.events = sorted(events) or [Event(effect.created, "Asked for, and not sent from here")]
+    told.events = sorted(events) or [Event(effect.created, "Asked for")]
     if effect.prompted > max(answer.at if answer else 0 for answer in (look, effect.suspicion)):
         told.known.append("Another look has been asked for, and no worker has answered yet.")
     if effect.doubts and effect.doubts[-1].seen is None:
         told.known.append("An attempt is under way. Its outcome can be decided once it has ended.")
+    if told.kind == "paused":
+        told.known.append(_WHILE_PAUSED)
     if advice := _ADVICE.get(told.kind):
         told.search = _search(advice, effect, item.now.earliest)
 
 
 def _of_approval(item: Item, effect: Effect) -> list[str]:
-    known = ["Nothing is sent until somebody approves."]
-    if (approval := effect.approval) and approval.by:
-        known.append(f"The approval by {approval.by} ran out before it was sent.")
-    elif approval:
-        known.append(f"Why: {approval.reason.removesuffix('.')}.")
+    why = effect.approval.reason.removesuffix(".") if effect.approval else ""
+    if effect.approval and effect.approval.by:
+        why = f"the one by {effect.approval.by} ran out before it was sent"
+    known = [f"Nothing is sent without an approval: {why}."]
     for earlier in map(secrets.shown, list(item.key.effects.values())[-2:-1] if item.key else ()):
         if earlier.state == "confirmed":
             known.append("A request like it has already happened.")
@@ -204,7 +210,12 @@ def _search(advice: str, effect: Effect, now: float) -> Search:
     if effect.suspicion and effect.quarantined:
         start = min([effect.suspicion.since, *(attempt.started for attempt in sent)])
         late = "The ledger has lost what was sent in this time. It may have landed later."
-        return search._replace(start=start, end=effect.suspicion.until, late=late)
+        if effect.outcome:
+            advice = "It is known to have happened. Search the provider's records for its undo."
+        elif effect.contract.undo:
+            advice += f" {_IF_UNDONE}"
+        ids = list(dict.fromkeys([*search.ids, quarantine.asked_id(effect)]))
+        return Search(advice, ids, effect.key, start, effect.suspicion.until, late)
     if not sent:
         return search
     end = max(attempt.ended or attempt.until for attempt in sent)

@@ -65,7 +65,7 @@ class Choice(NamedTuple):
 
 def choices(item: Item) -> list[Choice]:
     kind = item.hold.kind
-    if kind in ("bad_seal", "paused"):
+    if kind == "bad_seal":
         return []
     if kind == "unverified_message":
         outcome = "It is deleted for good. It never entered the ledger, so no record is sealed."
@@ -137,7 +137,7 @@ def _resolution(item: Item, key: Key, effect: Effect, happened: bool) -> Choice:
         label = "It is gone" if happened else "It still stands"
         outcome = "It counts as undone." if happened else "It becomes residue. Nothing is sent."
     else:
-        label = "I did it by hand" if item.hold.kind == "unsent" else LABELS[action]
+        label = "I did it by hand" if item.hold.kind in ("unsent", "paused") else LABELS[action]
         outcome = (_if_so if happened else _if_not)(item, after)
     return Choice(action, label, outcome, result="required" if lost else takes)
 
@@ -194,11 +194,13 @@ def _undoing(workflow: Workflow, effect: Effect | None) -> str:
     pending = effect.id if effect and not effect.resolved else None
     others = {a.effect_id: a.undoable for a in workflow.asks.values() if a.effect_id != pending}
     undone = sum(others.values())
-    words = [f"{_effects(undone)} undone."] * bool(undone)
+    words = [f"{_effects(undone, 'is', 'are')} undone."] * bool(undone)
     if stay := len(others) - undone:
-        words.append(f"{_effects(stay)} without an undo: what has gone out stays, as residue.")
+        words.append(
+            f"{_effects(stay, 'has', 'have')} no undo: what has gone out stays, as residue."
+        )
     return " ".join(words) or "It has nothing else to undo."
 
 
-def _effects(number: int) -> str:
-    return "1 effect is" if number == 1 else f"{number:,} effects are"
+def _effects(number: int, singular: str, plural: str) -> str:
+    return f"1 effect {singular}" if number == 1 else f"{number:,} effects {plural}"

@@ -16,6 +16,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import HTMLResponse, RedirectResponse
 
 from .._app.host import Work
+from .._core.brakes import Brakes
+from .._core.errors import Held
 from .._ledger.connection import Line
 from .._ledger.overview import Overview
 from .._runtime.worker import Worker
@@ -56,6 +58,8 @@ class Visit:
     console: Console
     session: Session
     form: Form = field(default_factory=Form)
+    brakes: Brakes = field(default_factory=Brakes)
+    brakes_fault: str | None = None
 
     @property
     def operator(self) -> Operator:
@@ -155,6 +159,10 @@ async def admitted(visit: Annotated[Visit, Depends(signed_in)]) -> Visit:
     """Whatever is not a GET takes the operator role."""
     if visit.request.method != "GET" and not visit.operator.may_act:
         raise HTTPException(403, "A viewer cannot decide anything. That takes the operator role.")
+    try:
+        visit.brakes = await visit.ask(lambda worker: worker.watch.brakes())
+    except Held as error:  # a bad seal there must not keep people from the other pages
+        visit.brakes_fault = error.reason
     return visit
 
 

@@ -46,6 +46,7 @@ class Item:
     own: Workflow | None = None  # the workflow whose own hold it is
     workflows: Mapping[str, Workflow] = field(default_factory=dict)  # that asked for the effect
     message: Message | None = None
+    listed: datetime | None = None  # when it entered the inbox, which is what orders a page
 
     @property
     def effect(self) -> Effect | None:
@@ -180,8 +181,7 @@ class Reader:
 
 def _dated(item: Item, indexed: datetime) -> Item:
     """Only the index knows since when a seal has been bad."""
-    if item.hold.kind != "bad_seal":
-        return item
-    return replace(
-        item, hold=replace(item.hold, since=min(indexed.astimezone(UTC), item.hold.since))
-    )
+    hold, indexed = item.hold, indexed.astimezone(UTC)
+    if hold.kind == "bad_seal":
+        hold = replace(hold, since=min(indexed, hold.since))
+    return replace(item, hold=hold, listed=indexed)

@@ -12,19 +12,20 @@ from starlette.staticfiles import StaticFiles
 
 from .. import _settings
 from .._core.errors import Conflict, Error, Invalid
+from .._server.api import NO_TELEMETRY
 from .._server.problems import Away
 from .._server.site import Site
-from . import frame, inbox, listing, overview, render, signin, workflow
+from . import brakes, frame, inbox, listing, overview, render, signin, workflow
 from .guard import Guard
 from .sessions import Sessions
 
 log = logging.getLogger("onceward")
 
-PAGES = (inbox, listing, workflow, overview)
+PAGES = (inbox, listing, workflow, overview, brakes)
 
 
 def mount(api: FastAPI, site: Site, listener: socket.socket, protected: bool) -> None:
-    console = FastAPI(openapi_url=None, redirect_slashes=False)
+    console = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=NO_TELEMETRY)
     # A browser shares a host's cookies among its ports.
     cookie = f"{'__Secure-' if protected else ''}onceward-{listener.getsockname()[1]}"
     sessions = Sessions(_settings.operator_path())

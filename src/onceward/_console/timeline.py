@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .._core.effect import Effect
 from .._core.identity import sent_id
 from .._core.records import Fact
-from .render import span
+from .render import span, utc
 
 FIRST, LAST = 10, 20  # events that a long lane keeps
 FINE = 0.01  # seconds: a gap well above this is drawn by its logarithm
@@ -39,6 +39,17 @@ _OF_WORKFLOWS = {
     "aborting": "Began to abort",
     "aborted": "Aborted",
     "residue": "Ended with residue",
+}
+_STEPS = {
+    "lapsed": "The reservation ran out",
+    "deferred": "Put off, since its tool is paused",
+    "suspected": "Quarantined, since the ledger may have lost records",
+}
+_SURVEYS = {
+    "clear": "cleared it from quarantine",
+    "confirmed": "found that it had happened",
+    "refused": "found that it had been refused",
+    "undone": "found that it had been undone",
 }
 _OF_PEOPLE = {
     "approved": "Approved by {}",
@@ -110,8 +121,12 @@ def _event(fact: Fact) -> Event | None:
         text = f"{source[0].upper()}{source[1:]}: {body['seen'].replace('_', ' ')}"
         proof = f" ({_PROOFS.get(body['proof'], body['proof'])})" if "proof" in body else ""
         return Event(at, "observation", _TONES.get(body["seen"], ""), text + proof)
-    if kind == "lapsed":
-        return Event(at, "step", "", "The reservation ran out")
+    if kind == "surveyed":
+        who, shape = (body["by"], "person") if "by" in body else ("A lookup", "observation")
+        said = _SURVEYS.get(body["seen"], "could not clear it")
+        return Event(at, shape, _TONES.get(body["seen"], "info"), f"{who} {said}")
+    if kind in _STEPS:
+        return Event(at, "step", "", _STEPS[kind])
     if kind in ("intent", "joined") and "approval" in body:
         return Event(at, "step", "", "Asked for approval")
     if kind == "intent" and "until" not in body:
@@ -144,6 +159,11 @@ class Scale:
         for time, x in self.x.items():
             if x == 100 or self.x[self.ticks[-1]] + TICKS_APART <= x <= 100 - TICKS_APART:
                 self.ticks += [time] if self.x[self.ticks[-1]] < 100 else []
+
+    def clock(self, time: float) -> str:
+        """With the date only once the first day is over."""
+        text = utc(time).isoformat(" ", "milliseconds").removesuffix("+00:00")
+        return text.removeprefix(f"{utc(self.start).date()} ")
 
     def offset(self, time: float) -> str:
         return "+" + duration(time - self.start)

@@ -1,4 +1,4 @@
-"""Reads the log by time, with a limit on the records read. It checks no seal, and decides nothing."""
+"""Reads a bounded stretch of the log by time. It checks no seal, so nothing is decided on it."""
 
 import math
 from collections.abc import Sequence

@@ -14,7 +14,7 @@ WITH stretch AS MATERIALIZED (
 ), ended AS MATERIALIZED (
     SELECT (SELECT ARRAY[app, code] FROM onceward.streams WHERE stream = destination) AS tool,
            floor(extract(epoch FROM issued_at - %(start)s) / %(step)s)::integer AS slot,
-           position('"seen":"unknown"' IN opening) > 0 AS unknown
+           substring(opening FROM position('"seen":' IN opening) + 7 FOR 9) = '"unknown"' AS unknown
     FROM (SELECT * FROM stretch LIMIT %(most)s) some_of_it WHERE route_status = 'observed'
 )
 SELECT tool[1], tool[2], slot, count(*), count(*) FILTER (WHERE unknown)

@@ -90,7 +90,10 @@ function merge(page) {
     }
     next = item;
   }
-  for (const id of ["tabs", "pager"]) refresh(document.getElementById(id), page.getElementById(id));
+  // A banner that comes or goes would move the rows.
+  for (const id of busy ? ["tabs", "pager"] : ["brakes", "tabs", "pager"]) {
+    refresh(document.getElementById(id), page.getElementById(id));
+  }
 }
 
 async function poll() {

@@ -1,0 +1,68 @@
+"""Reads the console's inbox as a person would, and decides through its forms."""
+
+import html
+import re
+from typing import NamedTuple
+
+from .waiting import until
+
+
+def words(markup):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
+class Card(NamedTuple):
+    token: str
+    text: str
+    choices: dict  # what each will cause, by its name
+    fields: dict  # the form's name for each argument that can be edited
+
+    @property
+    def kind(self):
+        return self.token.split(".")[0]
+
+    @property
+    def id(self):
+        return self.token.split(".")[1]
+
+
+def cards(reply):
+    return [
+        Card(
+            re.search(r'data-version="(.+?)"', part)[1],
+            words(part.partition(">")[2]),
+            {
+                name: words(said)
+                for name, said in re.findall(r'<p id="(\S+)-\w{32}">(.*?)</p>', part)
+            },
+            dict(re.findall(r'<span><code>(\w+)</code>.*?name="(argument-\d+)"', part, re.S)),
+        )
+        for part in reply.text.split('<li class="item"')[1:]
+    ]
+
+
+async def listed(client, **query):
+    return cards((await client.get("/", params=query)).raise_for_status())
+
+
+async def card(client, id, kind=None, saying=""):
+    """Waits for the item with this id."""
+
+    async def find():
+        found = await listed(client, id=id)
+        return next((c for c in found if kind in (None, c.kind) and saying in c.text), None)
+
+    return await until(find)
+
+
+async def decide(client, card, choice, status=200, **typed):
+    reply = await client.submit("/inbox/decide", item=card.token, choice=choice, **typed)
+    assert reply.status_code == status, words(reply.text)
+    return reply
+
+
+def deciders(ledger, kind):
+    """The names on the sealed records of this kind."""
+    by = "convert_from(payload, 'UTF8')::json->>'by'"
+    rows = ledger.sql(f"SELECT {by} FROM onceward.log WHERE route_status = %s", [kind])
+    return [name for (name,) in rows]
