@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from pydantic import SecretStr
 from support.agents import FRAMEWORKS, call, driver, killed
 from support.agents.fixtures import app, ledger, shared_ledger  # noqa: F401
 from support.waiting import reaches, until
@@ -436,3 +437,23 @@ async def test_a_contract_that_does_not_fit_is_named_and_nothing_is_sent(app, fr
     with pytest.raises(Exception, match="uses 'order', which is not an argument"):
         await agent.say("Go")
     assert bank.paid == []
+
+
+async def test_a_secret_argument_reaches_its_tool_and_is_in_no_hold(app, framework):
+    got, token = [], "qzx-qzx-qzx"
+
+    async def sign_in(user: str, password: SecretStr, code: str) -> str:
+        plain = password if isinstance(password, str) else password.get_secret_value()
+        got.append((plain, code))
+        raise TimeoutError(f"no reply to {plain} and {code}")
+
+    script = [[call("sign_in", user="ann", password=token, code=token.upper())]]
+    contracts = {"sign_in": {"secret": ["password", "code"], "approval": True}}
+    agent = driver(framework)(app, [sign_in], script, contracts)
+    paused = await agent.say("Sign in")
+    hold = await held(app)
+    assert hold.args == {"user": "ann", "password": "[secret]", "code": "[secret]"}
+    await app.approve(hold.effect_id, by="al")
+    await agent.resume(paused)
+    assert got == [(token, token.upper())]
+    assert "no reply to [secret] and [secret]" in (await held(app)).reason

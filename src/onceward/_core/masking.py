@@ -33,6 +33,9 @@ class Secrets:
         return bool(self.values)
 
     def __or__(self, other: "Secrets") -> "Secrets":
+        """One that covers the other is kept, with the spellings that it has worked out."""
+        if self.values <= other.values:
+            return other
         return self if other.values <= self.values else Secrets(self.values | other.values)
 
     @cached_property
@@ -160,9 +163,21 @@ def _spellings(value: str) -> set[str]:
         if len(raw_bytes) >= SHORTEST:
             texts.add(repr(raw_bytes)[2:-1])
             texts.add(raw_bytes.decode())
-    for _ in range(2):  # an error may quote a body that quotes it
-        texts |= {quoted[1:-1] for text in texts for quoted in _quoted(text)}
-    return texts | {quote(raw), quote(raw, ""), quote_plus(raw), html.escape(value)}
+    # A URL, a page or an error may quote a body that quotes it.
+    texts |= _in_quotes(texts)
+    escaped = {
+        spelt for text in (texts if len(value) <= _LONG else [value]) for spelt in _escaped(text)
+    }
+    return texts | _in_quotes(texts) | escaped
+
+
+def _escaped(text: str) -> tuple[str, ...]:
+    raw = text.encode(errors="backslashreplace")
+    return quote(raw), quote(raw, ""), quote_plus(raw), html.escape(text)
+
+
+def _in_quotes(texts: set[str]) -> set[str]:
+    return {quoted[1:-1] for text in texts for quoted in _quoted(text)}
 
 
 def _quoted(text: str) -> tuple[str, ...]:
