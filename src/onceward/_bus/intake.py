@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from .._core import wire
 from .._core.envelope import Envelope
 from .._core.errors import Error, Invalid
-from .._core.identity import canonical, checked_name, digest
+from .._core.identity import checked_name, digest, same
 from .._core.message import (
     LONGEST_RELAYED_KEY,
     Fenced,
@@ -94,7 +94,7 @@ class Intake:
             stream = self._bus.message(_letter(envelope).id(self._bus.ledger.id))
             await self._bus.store.refresh([stream])
             payloads = stream.state.letter.payload, wire.value_of(envelope.payload)
-            if stream.state.state == "new" or len({*map(canonical, payloads)}) > 1:
+            if stream.state.state == "new" or not same(*payloads):
                 raise
 
     async def _is_recorded(self, envelope: Envelope, letter: Letter) -> bool:
@@ -103,7 +103,7 @@ class Intake:
         with _verifying(envelope):
             await self._bus.store.read([stream])
         origin = None if stream.fault else stream.state.letter.origin
-        return origin is not None and origin.original == wire.dump(envelope).decode()
+        return origin is not None and same(origin.original, wire.dump(envelope).decode())
 
     async def _last_link(self, envelope: Envelope, letter: Letter) -> Link:
         with _verifying(envelope):

@@ -11,6 +11,7 @@ from .._core.effect import BARE, Effect
 from .._core.holds import moment
 from .._core.identity import canonical, sent_id
 from .._core.parts import DROPPED, Parts
+from .._core.pruned import Pruned
 from .._core.records import Now
 from .._core.steps import awaits_approval
 from .._core.workflow import Workflow
@@ -36,6 +37,7 @@ def account(found: Account) -> Document:
         "cause": status.cause,
         "require": list(workflow.policy.require),
         "part_of": workflow.parent,
+        "pruned": pruned(workflow.pruned),
         "residue": [asdict(item) for item in status.residue],
         "exposed": [asdict(item) for item in status.exposed],
         "depends_on": work.dependencies(),
@@ -95,6 +97,10 @@ class _Work:
         ]
 
 
+def pruned(found: Pruned | None) -> Document | None:
+    return {"at": moment(found.at), "archive": found.archive} if found else None
+
+
 def _part(parts: Parts, name: str, number: str) -> Document:
     part = parts.all[name]
     kind, state = "nested workflow", part.state
@@ -128,6 +134,7 @@ def _effect(effect: Effect, parts: list[str], now: Now) -> Document:
         "expires": moment(release.expires(effect)) if reserved else None,
         "verified": effect.verified,
         "reactions": list(effect.reactions),
+        "pruned": pruned(effect.pruned),
         "contract": _contract(effect.contract, _OF_TOOLS if is_undo else _OF_UNDOS),
         "attempts": [
             {

@@ -179,7 +179,7 @@ def _print_verdicts(report: Report, lines: Lines) -> None:
 @commands.command()
 def export(app: OnlyApp = None, database_url: DatabaseUrl = None) -> None:
     """Write the ledger's side of a history to stdout, for `onceward check`."""
-    events = streams = faults = 0
+    events = streams = faults = pruned = 0
     with ledger.operator(database_url) as host, terminal.progress() as progress:
         now = host.wait(lambda worker: Audit(worker, host.ledger).now())
 
@@ -194,10 +194,13 @@ def export(app: OnlyApp = None, database_url: DatabaseUrl = None) -> None:
             events += len(chapter.events)
             streams += chapter.streams
             faults += len(chapter.faults)
+            pruned += chapter.pruned
             progress(f"Exported {count(events, 'event')}")
             chapter = after(chapter.last)
     sys.stdout.flush()
     terminal.note(f"Exported {count(events, 'event')} from {count(streams, 'stream')}.")
+    if pruned:
+        terminal.note(f"The history lacks what was pruned from {count(pruned, 'stream')}.")
     if faults:
         terminal.note(f"The history lacks {count(faults, 'stream')}. Run `onceward verify`.")
         raise typer.Exit(1)

@@ -9,7 +9,7 @@ import typer
 from .._core.holds import moment
 from .._core.identity import canonical, shorten
 from .._core.message import is_message_id
-from . import ledger, pages, terminal
+from . import documents, ledger, pages, terminal
 from .documents import Document
 from .options import AsJson, DatabaseUrl
 
@@ -52,6 +52,7 @@ def show(id: str, url: str | None, as_json: bool) -> bool:
         if "payload" in document:
             pages.note("sent", terminal.when(document["sent_at"]))
             pages.note("payload", shorten(canonical(document["payload"]), 2000))
+            pages.pruned(document["pruned"])
         for hold in document["holds"]:
             terminal.prose(f"{hold['reason']} {hold['action']}", "Held: ")
     return all(hold["kind"] != "bad_seal" for hold in document["holds"])
@@ -87,7 +88,7 @@ def _after(id: str, url: str | None, word: "Callable[[Desk], Awaitable[None]] | 
             found = {"producer": producer, "destination": destination, "key": key}
             found |= {"payload": payload, "ordered": ordered, "sent_at": moment(message.created)}
             found |= {"last_failure": status.cause, "receipt": message.receipt}
-            found |= {"decided_by": message.decided_by}
+            found |= {"decided_by": message.decided_by, "pruned": documents.pruned(message.pruned)}
         holds = [asdict(hold) for hold in status.holds]
         return {**document, "state": status.state, **found, "holds": holds}
 

@@ -30,6 +30,7 @@ def account(found: Document) -> None:
         _field("cause", found["cause"])
         _field("requires", ", ".join(found["require"]))
         _field("part of", found["part_of"])
+        pruned(found["pruned"])
     for item in found["residue"]:
         _field("residue", f"{item['tool']} {item['effect_id']}: {item['reason']}")
     for item in found["exposed"]:
@@ -145,8 +146,14 @@ def _effect(effect: Document, workflows: bool, undoes: Document | None = None) -
     _field("refusal", effect["refusal"])
     unstorable = effect["unstorable"] and f"could not be stored: {effect['unstorable']}"
     _field("result", unstorable or _value(effect["result"]))
+    pruned(None if undoes else effect["pruned"])
     if effect["undo"]:
         _effect(effect["undo"], workflows=False, undoes=effect)
+
+
+def pruned(found: Document | None) -> None:
+    if found:
+        _field("pruned", f"{terminal.when(found['at'])}, to the archive {found['archive']}")
 
 
 def _contract(contract: Document) -> None:

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from .errors import Conflict, Invalid
-from .identity import canonical, checked_name, digest, shorten
+from .identity import canonical, checked_name, digest, same, shorten
 from .pruned import Pruned
 from .records import Fact, Impossible, Json, Now, Record, Row
 
@@ -143,7 +143,9 @@ class Message(Plain):
         self.place, self.after = body.get("place"), body.get("behind")
         self.receipt, self.decided_by = body.get("receipt"), body.get("by")
         origin = Origin(*body["origin"]) if "origin" in body else None
-        self.letter = Letter(*body["address"], body["payload"], self.place is not None, origin)
+        producer, destination, key = body["address"]
+        ordered = self.place is not None
+        self.letter = Letter(producer, destination, key, body["payload"], ordered, origin)
 
 
 class Forgotten(Plain):
@@ -189,8 +191,8 @@ def post(
 
 
 def require_same(message: Message, letter: Letter) -> None:
-    first, now = canonical(message.letter.payload), canonical(letter.payload)
-    if first != now:
+    if not same(message.letter.payload, letter.payload):
+        first, now = canonical(message.letter.payload), canonical(letter.payload)
         raise Conflict(
             f"{describe(message)} was first sent with another payload: it was {shorten(first)} "
             f"and is now {shorten(now)}. That message is {message.state}. Nothing was sent now; "
