@@ -134,10 +134,12 @@ async def test_a_failover_and_a_switchover_duplicate_nothing_and_lose_nothing(pa
     lost = next(request for request in provider.done if request.action == "mail")
     assert [(hold["effect_id"], hold["kind"]) for hold in holds] == [(lost.effect_id, "unknown")]
     assert (await report("verify"))["ok"]
+    assert not sql(pair, "SELECT FROM onceward.log WHERE route_status = 'quarantined'")
     assert examined.ok, examined.findings
     assert sql(pair, "SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)") == [("00000003",)]
     print(
-        f"{len(states)} workflows: {dict(Counter(states.values()))}. Without service for "
+        f"{len(states)} workflows: {dict(Counter(states.values()))}, with {len(provider.done)} "
+        "effects. Without service for "
         f"{failover:.1f} s at the failover (promoted after {promoted - killed:.1f} s), and for "
         f"{switchover:.1f} s at the switchover."
     )
