@@ -6,7 +6,7 @@ import sys
 
 from rich.console import Console
 
-from bench import checker, engines, gateway, messages, resources, takeover, workflows
+from bench import checker, engines, gateway, inbox, messages, resources, takeover, workflows
 from bench.harness import Benchmark, durable_cluster, machine
 
 BENCHMARKS: dict[str, Benchmark] = {
@@ -17,6 +17,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "checker": checker,
     "engines": engines,
     "gateway": gateway,
+    "inbox": inbox,
 }
 
 

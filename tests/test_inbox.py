@@ -4,8 +4,8 @@ import asyncio
 import re
 
 import pytest
+from support import console as consoles
 from support import street as streets
-from support.console import console  # noqa: F401
 from support.inbox import card, cards, decide, deciders, listed, words
 from support.shop import Provider, held, tool
 from support.street import aborted
@@ -15,7 +15,7 @@ from test_cli import refusal, report, run
 import onceward as ow
 from onceward._console.inbox import PAGE_SIZE
 
-street = streets.street
+console, street = consoles.console, streets.street
 
 
 def looks(ledger):

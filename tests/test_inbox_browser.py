@@ -3,13 +3,13 @@
 import asyncio
 
 from playwright.async_api import expect
+from support import console as consoles
 from support import street as streets
-from support.console import console  # noqa: F401
 from support.inbox import deciders
 from support.shop import held
 from support.waiting import reaches
 
-street = streets.street
+console, street = consoles.console, streets.street
 expect.set_options(timeout=30_000)
 
 HOSTILE = "</textarea></pre><img src=x onerror=alert(1)><script>alert(2)</script>\"'{it}\n&amp;"
