@@ -337,7 +337,8 @@ class Effect:
         if not body["happened"] and (self.partial or self.outcome == "confirmed"):
             self.barred = True  # the provider may remember this id, and replay its answer
         self.dispute, self.decided_by, self.partial = None, body["by"], False
-        self.suspicion = self.suspicion and self.suspicion._replace(seen="clear")
+        seen = "" if "undo_in_doubt" in body else "clear"
+        self.suspicion = self.suspicion and self.suspicion._replace(seen=seen, note="")
         self._close([a.number for a in self.doubts], "found" if body["happened"] else "denied")
         if body["happened"]:
             if "result" in body:

@@ -285,7 +285,20 @@ def decided(effect: Effect, happened: bool, result: list[Json], by: str, now: No
     body = {"happened": happened, "by": by}
     if result:
         body["result"] = result[0]
+    if happened and _leaves_undo_in_doubt(effect):
+        body["undo_in_doubt"] = True
     return Record("decided", effect.id, body)
+
+
+def _leaves_undo_in_doubt(effect: Effect) -> bool:
+    """That it happened does not say that no lost record undid it.
+
+    Unless a lookup can tell, a person who is shown the quarantine answers for both.
+    """
+    undo, suspicion = effect.contract.undo, effect.suspicion
+    if not (undo and suspicion and effect.quarantined):
+        return False
+    return bool(effect.dispute) or (undo.lookup and not (effect.outcome or suspicion.blind))
 
 
 def can_look(effect: Effect) -> bool:

@@ -24,11 +24,15 @@ def covers(quarantine: Quarantine | None, contract: Contract) -> bool:
     return not contract.idempotent or contract.undo is not None
 
 
-def of_new(brakes: Brakes, effect: Effect) -> Record | None:
-    """For a generation that the ledger has not seen before."""
+def of_new(brakes: Brakes, effect: Effect, keyed_workflow: bool = True) -> Record | None:
+    """For a generation that the ledger has not seen before.
+
+    With no key, in a workflow that has none either, it cannot have the id of a lost one.
+    """
     if not (brakes.quarantine and covers(brakes.quarantine, effect.contract)):
         return None
-    return _suspected(brakes.quarantine, effect, _is_nameless(effect.key, effect.sender))
+    blind = _is_nameless(effect.key, effect.sender) or (effect.key is None and not keyed_workflow)
+    return _suspected(brakes.quarantine, effect, blind)
 
 
 def of_known(brakes: Brakes, key: Key, effect: Effect) -> Record | None:
@@ -106,8 +110,10 @@ def surveyed(key: Key, before: Effect, answers: dict[str, Reply], span: Now) -> 
         return None
     id, reply = list(answers.items())[-1]
     reply = reply._replace(note=secrets.of(effect).text(reply.note))
-    body = _verdict(key, effect, id, reply, span) | {"began": span.earliest}
-    return Record("surveyed", effect.id, body)
+    body, earlier = _verdict(key, effect, id, reply, span), effect.suspicion
+    if earlier and earlier.seen == "found" and reply.seen not in ("confirmed", "partial"):
+        body = _found(earlier.note)  # no later answer takes a find back
+    return Record("surveyed", effect.id, body | {"began": span.earliest})
 
 
 def _verdict(key: Key, effect: Effect, id: str, reply: Reply, span: Now) -> dict[str, Json]:
@@ -160,4 +166,6 @@ def waived(effect: Effect, by: str) -> Record | None:
     """A person's word that nothing was lost. It does not outweigh what a lookup has found."""
     if not (effect.quarantined and effect.suspicion) or effect.suspicion.seen == "found":
         return None
+    if effect.outcome and not any(attempt.may_have_acted for attempt in effect.attempts):
+        return None  # its attempt was lost, and so its undo may have been
     return Record("surveyed", effect.id, {"seen": "clear", "by": by})

@@ -81,6 +81,7 @@ class Workflow:
     phase = "new"
     app = id = ""
     name: str | None = None
+    keyed = True  # or else its id is random, and the same call again is another workflow
     args: Json = None
     secret: tuple[str, ...] = ()  # the places in its arguments that are never shown
     begun = changed = 0.0
@@ -273,7 +274,7 @@ class Workflow:
         number, born = self.number + 1, self.born or fact.at
         self.__dict__ = Workflow().__dict__
         self.number, self.born, self.parent = number, born, body.get("parent")
-        self.parent_run = body.get("parent_run", 0)
+        self.parent_run, self.keyed = body.get("parent_run", 0), body.get("keyed", True)
         if "policy" in body:
             self.policy = Policy.read(body["policy"])
         self.app, self.id, self.name = body["app"], body["id"], body["name"]

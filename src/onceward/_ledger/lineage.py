@@ -46,7 +46,8 @@ def moved(noted: Origin | None, now: Origin) -> str | None:
     """Why the ledger may have lost records, as far as one who has not been there can tell."""
     if noted is None:
         return None
-    if noted.place != now.place:
+    # The last part is missing for a role that may not read it, which is no sign of a move.
+    if any(a != b for a, b in zip(noted.place.split(), now.place.split(), strict=False)):
         return RESTORED
     if noted.timeline and now.timeline and noted.timeline != now.timeline:
         return PROMOTED if noted.synchronous else ASYNCHRONOUS

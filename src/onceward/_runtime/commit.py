@@ -17,6 +17,7 @@ async def commit(run: Run) -> None:
         await undo.discard(run, part)
     first = True
     while True:
+        quarantine = run.store.quarantine_seen
         effects = await undo.resolved(run, run.workflow.effect_ids, or_parked=True)
         workflow = run.workflow
         due = _unreleased(run, workflow)
@@ -29,7 +30,9 @@ async def commit(run: Run) -> None:
                     return await undo.abort(run, cause)
                 continue
             if not due:
-                break
+                if await _conclude(run, quarantine):
+                    return
+                continue
             if first and len(due) > 1:
                 slot, cause = await _foreseen_conflict(run, due)
             first = False
@@ -44,11 +47,18 @@ async def commit(run: Run) -> None:
                 await _leave_trace(run, snag.effect_id)
             raise Snagged(workflow, snag, run.effect(snag.effect_id))
 
-    def decide(draft: Draft) -> None:
-        run.own(draft)
-        ending.end(run, draft, Record("committed", "", {}))
 
-    await run.store.change(await ending.streams(run), decide)
+async def _conclude(run: Run, quarantine: float) -> bool:
+    """False if a later quarantine than this has put in doubt what the effects were seen to be."""
+
+    def decide(draft: Draft) -> bool:
+        run.own(draft)
+        if run.store.quarantine_seen != quarantine:
+            return False
+        ending.end(run, draft, Record("committed", "", {}))
+        return True
+
+    return await run.store.change(await ending.streams(run), decide)
 
 
 async def _leave_trace(run: Run, effect_id: str) -> None:

@@ -123,6 +123,7 @@ class Effects:
         workflow_id: str | None,
         send: bool = True,
         rider: Rider | None = None,
+        keyed_workflow: bool = True,
     ) -> tuple[Effect, bool]:
         """The effect that `enter` joined, and whether its first attempt is ours to make."""
         if rider:
@@ -147,7 +148,9 @@ class Effects:
             id = enter(draft, joining)
             is_new = len(draft.state(stream).effects) > known
             if is_new and brakes.quarantine:
-                draft.add(stream, quarantine.of_new(brakes, draft.state(stream)[id]))
+                draft.add(
+                    stream, quarantine.of_new(brakes, draft.state(stream)[id], keyed_workflow)
+                )
             effect = draft.state(stream)[id]
             if rider:
                 rider.add(draft, stream, effect, is_new)

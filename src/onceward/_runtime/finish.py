@@ -76,7 +76,7 @@ async def _ask_to_commit(run: Run, ending: Ending) -> None:
         missing = [slot for slot, effect in effects.items() if effect.outcome != "confirmed"]
         done = excused.issuperset(missing) and not _has_more_to_do(draft.state(run.stream))
         done = done and all(
-            undo.beyond_dispute(e) and not e.contract.confirm for e in effects.values()
+            undo.beyond_dispute(run, e.id) and not e.contract.confirm for e in effects.values()
         )
         kind = "committed" if done else "committing"
         draft.add(run.stream, Record(kind, "", {**body, "excused": sorted(excused & {*missing})}))

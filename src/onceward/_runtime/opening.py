@@ -46,6 +46,8 @@ def begun(app: str, workflow: Workflow, opening: Opening, **more: Json) -> Recor
         body["args"] = opening.args
     if policy := opening.policy.stored:
         body["policy"] = policy
+    if not opening.keyed:
+        body["keyed"] = False
     if opening.secret:
         body["secret"] = list(opening.secret)
     return Record("begun", "", body)
