@@ -55,6 +55,11 @@ async def test_an_operator_clears_a_hold_and_approves_a_corrected_call(
     assert (await reaches(app, "repay:8", "committed")).result == "refund 8 40"
     assert street.acts == ["mail 7", "refund 8 40"]
     assert deciders(ledger, "decided") == deciders(ledger, "approved") == ["ada"]
+    for id in ("book:7", "repay:8"):
+        await page.get_by_role("link", name="Workflows").click()
+        await page.get_by_role("link", name=id).click()
+        await expect(page.locator("main .badge").first).to_have_text("committed")
+        await expect(page.get_by_role("main")).to_contain_text("ada")
 
 
 async def test_two_operators_who_race_make_one_decision(app, street, console, ledger):

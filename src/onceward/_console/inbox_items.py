@@ -109,7 +109,7 @@ class Reader:
             key = self._store.key(effect_id)
             await self._store.read([key])
             snagged = await self._desk.snagged(key, effect_id)
-            return await self.items([stream.name for stream in (key, *snagged)])
+            return await self.items([key.name, *(stream.name for stream in snagged)])
         if is_message_id(id) or is_arrival_id(id):
             return await self.items([message_stream(id) if is_message_id(id) else id])
         names = await self.piles.workflows_called(shorten(id, LONGEST_ID))
@@ -175,8 +175,8 @@ class Reader:
             for id, member in self._members(state).items()
             if effect and id in effect.members and not member.fault
         }
-        app = stream.state.app
-        return Item(hold, stream.name, draft.now, seen, app, state, own and own.state, workflows)
+        app, workflow = stream.state.app, own.state if own else None
+        return Item(hold, stream.name, draft.now, seen, app, state, workflow, workflows)
 
 
 def _dated(item: Item, indexed: datetime) -> Item:
