@@ -298,6 +298,28 @@ async def test_secrets_and_large_values_leave_the_ledger(app, prune, ledger):
     assert shown["password"] == shown["hint"] == "[secret]" and shown["bio"].startswith("pruned:")
 
 
+async def test_a_later_sharer_waits_for_a_result_that_was_pruned(app, prune):
+    sent = []
+
+    @app.tool(key="topic", wait=0)
+    async def write(topic: str) -> str:
+        sent.append(topic)
+        return "words " * 500
+
+    @app.workflow(key="name")
+    async def quote(name: str) -> str:
+        return await write("owls")
+
+    await quote("first")
+    await prune()
+
+    hold = await held(quote("second"))
+    assert hold.kind == "result_lost" and "pruned" in hold.reason
+    await app.resolve(hold.effect_id, happened=True, result="from the archive", by="ada")
+    assert (await reaches(app, "quote:second", "committed")).result == "from the archive"
+    assert sent == ["owls"]
+
+
 async def test_a_message_still_dedupes_and_its_lane_goes_on(app, prune):
     handled, payload = [], {"text": "words " * 50}
     app.inbox("billing")(lambda message: handled.append(message.key))

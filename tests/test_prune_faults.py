@@ -59,7 +59,11 @@ async def test_a_prune_that_is_killed_anywhere_loses_nothing(app, prune):
         ("onceward._prune.owner:Owner.delete_behind", 1),
         ("onceward._prune.owner:Owner.delete_behind", 2),
     ):
-        assert (await process(prune, place, calls)).returncode == -signal.SIGKILL
+        earlier = set(prune.folder.glob("*.jsonl"))
+        killed = await process(prune, place, calls)
+        assert killed.returncode == -signal.SIGKILL
+        for file in set(prune.folder.glob("*.jsonl")) - earlier:
+            assert f"{file}. Keep it" in killed.stderr.decode()
         assert (prune.log() | prune.archived()).items() >= before.items()
         assert (await report("verify"))["ok"]
         assert await shop.book("7") == booked

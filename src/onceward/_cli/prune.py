@@ -73,13 +73,18 @@ def prune(
     with contextlib.ExitStack() as stack:
         host = stack.enter_context(ledger.operator(_owner(stack, database_url)))
         progress = stack.enter_context(terminal.progress())
-        totals = run.prune(host, None if dry_run else folder, age, forget, progress)
+        totals = run.prune(host, None if dry_run else folder, age, forget, progress, _announce)
     if as_json:
         terminal.emit(asdict(totals))
     else:
         _print(totals, forget is not None)
     if "bad_seal" in totals.left:
         raise typer.Exit(1)
+
+
+def _announce(archive: Path) -> None:
+    """Or the archive of a prune that stops early could be taken for a useless half."""
+    terminal.note(f"Wrote and verified {archive}. Keep it, even if this prune stops early.")
 
 
 def _age(option: str, text: str) -> float:

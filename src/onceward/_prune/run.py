@@ -58,12 +58,14 @@ def prune(
     older_than: float,
     forget_after: float | None = None,
     progress: Callable[[str], None] = lambda _: None,
+    archived: Callable[[Path], None] = lambda _: None,
 ) -> Totals:
-    """With no `folder` it only counts."""
+    """With no `folder` it only counts. `archived` is called before anything is deleted."""
     now = host.wait(lambda worker: Audit(worker, host.ledger).now())
     with contextlib.closing(Owner(host.url)) as owner, contextlib.closing(Plan()) as plan:
         try:
-            return _Prune(host, owner, plan, now, older_than, forget_after, progress).run(folder)
+            pruning = _Prune(host, owner, plan, now, older_than, forget_after, progress)
+            return pruning.run(folder, archived)
         except sqlite3.OperationalError as error:
             raise Error(
                 f"Stopped, as a temporary file failed: {error}. Nothing is lost."
@@ -92,7 +94,7 @@ class _Prune:
         self._left: Counter[str] = Counter()
         self._seen = 0
 
-    def run(self, folder: Path | None) -> Totals:
+    def run(self, folder: Path | None, archived: Callable[[Path], None]) -> Totals:
         totals = Totals(dry_run=folder is None)
         self._owner.require_rights()
         self._require_no_quarantine()
@@ -108,6 +110,7 @@ class _Prune:
             self._owner.outwait_appends()
             totals.archive = str(path := folder / f"{self._name}{archive.SUFFIX}")
             self._archive(path, first, chosen)
+            archived(path)
             # Workflows first: it takes their effects' arguments to keep secrets out of them.
             for kind in (WORKFLOW, KEY, MESSAGE):
                 self._replace(kind, totals)
