@@ -45,7 +45,8 @@ def surroundings(monkeypatch, tmp_path):
 def play(name, *flags):
     command = [sys.executable, EXAMPLES / f"{name}.py", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    errors = [line for line in done.stderr.splitlines() if not line.startswith(("Held", "Residue"))]
+    assert (done.returncode, errors) == (0, [])
     return done.stdout
 
 

@@ -22,10 +22,11 @@ class Bug(NamedTuple):
 
 
 _NOT_AWAITED = (
-    "self.ledger.append(write := draft.write(fenced)); "
+    "self.ledger.append(write := draft.write(fenced, footing)); "
     "heads = [Head(p.after.log_id + len(p.records)) for p in write.parts]"
 )
-_UNDO_ANYTHING = (Effect._on_undoing, 'self.state != "confirmed" or self.members or ', "")
+_AWAITED = "heads = await self.ledger.append(write := draft.write(fenced, footing))"
+_UNDO_ANYTHING = (Effect._on_undoing, 'self.state != "confirmed" or spared or ', "")
 
 BUGS = {
     "send again when a lease expires": Bug(
@@ -104,7 +105,7 @@ BUGS = {
     ),
     "send before the intent is durable": Bug(
         "write first",
-        [(Store.change, "heads = await self.ledger.append(draft.write(fenced))", _NOT_AWAITED)],
+        [(Store._change, _AWAITED, _NOT_AWAITED)],
     ),
     "send a voided id again": Bug(
         "needless abort", [(identity.sent_id, "if round else", "if False else")], "void"
