@@ -14,6 +14,8 @@ from test_cli import refusal, report, run
 
 import onceward as ow
 from onceward._console.inbox import PAGE_SIZE
+from onceward._ledger.inbox import Place
+from onceward._ledger.sql import SQL
 
 console, street = consoles.console, streets.street
 
@@ -266,3 +268,26 @@ async def test_the_command_line_looks_again_and_accepts_residue(app, street, led
 
     assert (deciders(ledger, "prompted"), deciders(ledger, "accepted")) == (["ada"], ["bo"])
     assert [hold.kind for hold in await app.holds()] == ["unknown"]
+
+
+@pytest.mark.parametrize("apart", ["1 ms", "0 ms"])  # a quarantine holds many at one moment
+def test_a_page_reads_few_rows_of_a_high_pile_with_or_without_statistics(ledger, apart):
+    ledger.sql(
+        "INSERT INTO onceward.streams (head, opened_at, held_at, blocked, stream, app, code, state) "
+        "SELECT 1, now(), '2020-01-01Z'::timestamptz + n * %s::interval, false, "
+        "'effect:' || md5(n::text), 'shop', 'tool:mail', 'open' FROM generate_series(1, 5000) n",
+        [apart],
+    )
+    (deep,) = ledger.sql(
+        "SELECT held_at, stream FROM onceward.streams ORDER BY 1, 2 OFFSET 4000 LIMIT 1"
+    )
+    pile = {"apps": ["shop"], "codes": ["tool:mail"], "topics": [""], "most": PAGE_SIZE}
+
+    for _ in range(2):
+        for after in (Place(), Place(*deep)):
+            explain = b"EXPLAIN ANALYZE " + SQL["oldest_in_piles"]
+            plan = [line for (line,) in ledger.sql(explain, pile | after._asdict())]
+            (scan,) = (n for n, line in enumerate(plan) if "streams_inbox" in line)
+            assert re.search(rf"rows={PAGE_SIZE}(\.00)? loops=1\)", plan[scan]), plan
+            assert "Removed" not in "".join(plan[scan : scan + 4]), plan
+        ledger.sql("ANALYZE onceward.streams")

@@ -76,7 +76,7 @@ CREATE INDEX streams_held ON onceward.streams (held_at) WHERE held_at IS NOT NUL
 -- A call in flight has an owner, so one that simply succeeds never enters these three.
 -- The time is an expression, so that no plan can walk `streams_held` in search of a rare tool.
 CREATE INDEX streams_inbox
-ON onceward.streams (app, code, coalesce(topic, ''), (held_at AT TIME ZONE 'UTC'))
+ON onceward.streams (app, code, coalesce(topic, ''), (held_at AT TIME ZONE 'UTC'), stream)
 WHERE held_at IS NOT NULL AND owner IS NULL;
 CREATE INDEX streams_app_notice ON onceward.streams (app, coalesce(app_notice_at, held_at))
 WHERE held_at IS NOT NULL AND owner IS NULL;
