@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 from psycopg import sql
 from support.programs import need
+from support.restoring import command
 from support.shop import Provider, held, tool
 from support.waiting import reaches, until
 
@@ -334,6 +335,7 @@ async def test_seals_survive_a_dump_a_restore_and_another_time_zone(ledger):
     subprocess.run(restore, input=dump, check=True)
 
     assert await faults_in(restored) == {}
+    await command("quarantine", "release", "--nothing-lost", "--database-url", restored.url)
 
     stream = shop.stream("workflow", "7")
     tamper(restored, CHANGES["payload"], stream=stream)
