@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 from collections import Counter, defaultdict
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import psycopg
 import pytest
@@ -44,6 +44,12 @@ def sql(pair, statement):
     with psycopg.connect(pair.url("owner"), target_session_attrs="read-write") as connection:
         cursor = connection.execute(statement)
         return cursor.fetchall() if cursor.description else []
+
+
+def has_primary(pair):
+    """Patroni says so a moment before PostgreSQL takes writes."""
+    with suppress(psycopg.OperationalError):
+        return sql(pair, "SELECT 1")
 
 
 class Customers:
@@ -95,7 +101,7 @@ async def test_a_failover_and_a_switchover_duplicate_nothing_and_lose_nothing(pa
         killed = time.monotonic()
         await asyncio.gather(*(gate.open() for gate in in_flight))
 
-        await until(lambda: pair.has("west", "primary"), timeout=90)
+        await until(lambda: asyncio.to_thread(has_primary, pair), timeout=90)
         promoted = time.monotonic()
         # In strict mode nothing commits until there is a standby again.
         assert "is missing" in (await doctor(pair.url("shop"))).one("replication", "fault")

@@ -165,10 +165,8 @@ def _spellings(value: str) -> set[str]:
             texts.add(raw_bytes.decode())
     # A URL, a page or an error may quote a body that quotes it.
     texts |= _in_quotes(texts)
-    escaped = {
-        spelt for text in (texts if len(value) <= _LONG else [value]) for spelt in _escaped(text)
-    }
-    return texts | _in_quotes(texts) | escaped
+    inner = texts if len(value) <= _LONG else {value}
+    return texts | _in_quotes(texts) | {spelt for text in inner for spelt in _escaped(text)}
 
 
 def _escaped(text: str) -> tuple[str, ...]:
