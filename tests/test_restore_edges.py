@@ -164,3 +164,31 @@ async def test_a_role_that_sees_more_or_less_of_the_server_finds_no_restore(priv
         private_ledger.sql(change.format("EXECUTE ON FUNCTION pg_control_system"))
         async with ow.App("shop") as app:
             assert await cause(app) is None
+
+
+async def test_a_release_does_not_uncover_a_workflow_that_began_before_it(ledger):
+    mails = Provider()
+
+    async def turn(app, mail, order):
+        async with app.begin("talk") as block:
+            block.suspend()
+            return order and await mail(order)
+
+    async with ow.App("shop", lease=1) as app:
+        mail = tool(app, "mail", mails)
+        await turn(app, mail, None)
+        backup = dump(ledger)
+        await turn(app, mail, "lost")
+    restore(ledger, backup)
+    await command("quarantine", "release")
+
+    async with ow.App("shop", lease=1) as app:
+        mail = tool(app, "mail", mails)
+        hold = await held(turn(app, mail, "lost"))
+        await mail("new")
+        assert (hold.kind, mails.acts) == ("quarantined", ["lost", "new"])
+
+        await app.resolve(hold.effect_id, happened=True, by="operator")
+        await command("quarantine", "release", "--nothing-lost")
+        await turn(app, mail, "later")
+    assert mails.acts == ["lost", "new", "later"]

@@ -106,7 +106,7 @@ class RemoteEffects:
             brakes = self._store.brakes.state
             if id not in key.effects and quarantine.covers(brakes.quarantine, request.contract):
                 draft.add(stream, sharing.join(key, name, app, request, _member(intent, 0), None))
-                draft.add(stream, quarantine.of_new(brakes, draft.state(stream)[id]))
+                draft.add(stream, quarantine.of_new(brakes.quarantine, draft.state(stream)[id]))
                 return _standing(draft.state(stream), draft.state(stream)[id], now)
             if effect := key.find(id):
                 draft.add(stream, quarantine.of_known(brakes, key, effect))

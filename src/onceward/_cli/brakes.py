@@ -72,7 +72,7 @@ def release(
     if nothing_lost and not as_json:
         terminal.say(f"Cleared {terminal.count(cleared, 'held effect')}.")
     elif not as_json:
-        terminal.say("What it holds by now still waits for a lookup or a decision.")
+        terminal.say("Work that has begun by now still needs a lookup or a decision.")
 
 
 @commands.command()

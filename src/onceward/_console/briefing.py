@@ -6,9 +6,10 @@ from datetime import datetime
 from typing import NamedTuple
 
 from .._core import quarantine, secrets, steps
-from .._core.effect import Attempt, Effect
+from .._core.effect import Effect
 from .._core.identity import digest, sent_id, shorten
 from .._core.records import Json
+from .._core.traces import Attempt
 from . import inbox_forms as forms
 from .briefing_choices import Choice, choices, correctable
 from .inbox_items import Item

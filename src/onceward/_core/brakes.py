@@ -1,5 +1,6 @@
 """What keeps effects from being sent across the whole ledger: a quarantine, and paused tools."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -25,6 +26,11 @@ class Quarantine(NamedTuple):
     released: tuple[str, ...] = ()  # tools
 
 
+class Release(NamedTuple):
+    holds_from: float  # for the workflows that begin after this
+    tools: tuple[str, ...]  # or all
+
+
 class Pause(NamedTuple):
     since: float
     unknowns: int  # in a row, which caused it
@@ -34,25 +40,30 @@ class Pause(NamedTuple):
 class Brakes(Plain):
     quarantine: Quarantine | None = None
     latest: Quarantine | None = None  # whether or not it has been released
+    releases: tuple[Release, ...] = ()  # of that one
     paused: Mapping[tuple[str, str], Pause] = {}  # by app and tool
+
+    def over(self, begun: float) -> Quarantine | None:
+        """A workflow that is older than a release may still come to ask for a lost effect."""
+        releases = [release.tools for release in self.releases if release.holds_from <= begun]
+        if not (self.latest and all(releases)):
+            return None
+        return self.latest._replace(released=sum(releases, ()))
 
     def _on_quarantined(self, body: dict[str, Json], fact: Fact) -> None:
         since = min(body["since"], self.quarantine.since) if self.quarantine else body["since"]
         said = (body["until"], body["cause"], body.get("by"), body["server"])
         self.quarantine = self.latest = Quarantine(fact.at, since, *said)
+        self.releases = ()
 
     def _on_marked(self, body: dict[str, Json], fact: Fact) -> None:
-        self.quarantine = self._in_force()._replace(marked=True)
-
-    def _on_released(self, body: dict[str, Json], fact: Fact) -> None:
-        now = self._in_force()
-        tools = body.get("tools")
-        self.quarantine = now._replace(released=(*now.released, *tools)) if tools else None
-
-    def _in_force(self) -> Quarantine:
         if self.quarantine is None:
             raise Impossible("a change to a quarantine, though there is none")
-        return self.quarantine
+        self.quarantine = self.latest = self.quarantine._replace(marked=True)
+
+    def _on_released(self, body: dict[str, Json], fact: Fact) -> None:
+        self.releases += (Release(0.0 if body["nothing_lost"] else fact.at, tuple(body["tools"])),)
+        self.quarantine = self.over(math.inf)
 
     def _on_paused(self, body: dict[str, Json], fact: Fact) -> None:
         tool = (body["app"], body["tool"])

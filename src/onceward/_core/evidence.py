@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from . import secrets
-from .effect import Attempt, Effect
+from .effect import Effect
 from .errors import Conflict
 from .identity import canonical
 from .message import Message
 from .records import Json, Now, Record
 from .steps import WAIT, awaits_approval, can_survey, forgotten_at, held_at, settles
+from .traces import Attempt
 
 
 class Reply(NamedTuple):

@@ -13,6 +13,7 @@ from .identity import canonical, sent_id
 from .key import Key
 from .records import Json, Now, Record
 from .steps import survey_settles, surveyed_contract
+from .workflow import Workflow
 
 LATER_GENERATIONS = 3
 
@@ -24,15 +25,16 @@ def covers(quarantine: Quarantine | None, contract: Contract) -> bool:
     return not contract.idempotent or contract.undo is not None
 
 
-def of_new(brakes: Brakes, effect: Effect, keyed_workflow: bool = True) -> Record | None:
+def of_new(
+    quarantine: Quarantine | None, effect: Effect, workflow: Workflow | None = None
+) -> Record | None:
     """For a generation that the ledger has not seen before.
 
-    With no key, in a workflow that has none either, it cannot have the id of a lost one.
+    With no key of its own or of a workflow, it cannot have the id of a lost one.
     """
-    if not (brakes.quarantine and covers(brakes.quarantine, effect.contract)):
+    if not (quarantine and covers(quarantine, effect.contract)):
         return None
-    blind = _is_nameless(effect.key, effect.sender) or (effect.key is None and not keyed_workflow)
-    return _suspected(brakes.quarantine, effect, blind)
+    return _suspected(quarantine, effect, effect.key is None and not (workflow and workflow.keyed))
 
 
 def of_known(brakes: Brakes, key: Key, effect: Effect) -> Record | None:

@@ -1,9 +1,10 @@
 """The effects of a key as its remainder holds them. Fields at their defaults are left out."""
 
 from .contract import Contract
-from .effect import Approval, Attempt, Effect, Look, Report
+from .effect import Effect
 from .pruned import Pruned
 from .records import Fact, Json
+from .traces import Approval, Attempt, Look, Report
 
 PLAIN = (
     *("outcome", "result", "unstorable", "refusal", "error", "round", "barred", "decided_by"),

@@ -4,9 +4,10 @@ import math
 from typing import NamedTuple
 
 from .contract import Contract
-from .effect import BARE, Attempt, Effect
+from .effect import BARE, Effect
 from .key import Key
 from .records import Now, Row
+from .traces import Attempt
 
 SHORTEST_PAUSE = 0.1
 LONGEST_PAUSE = 300.0

@@ -13,6 +13,7 @@ from .._core.evidence import Reply
 from .._core.identity import Request, digest, given
 from .._core.key import Key
 from .._core.records import Record
+from .._core.workflow import Workflow
 from .dispatch import Dispatcher, lend, local
 from .invoke import Invocation
 from .ports import Answer, Call, Code, Order, Rider
@@ -120,10 +121,9 @@ class Effects:
         member: str,
         others: Sequence[Stream[Any]],
         enter: Callable[[Draft, Callable[[], Record]], str],
-        workflow_id: str | None,
+        workflow: Workflow | None,
         send: bool = True,
         rider: Rider | None = None,
-        keyed_workflow: bool = True,
     ) -> tuple[Effect, bool]:
         """The effect that `enter` joined, and whether its first attempt is ours to make."""
         if rider:
@@ -138,7 +138,10 @@ class Effects:
                 return obstacle.id
             until = self._dispatcher.until(draft.now, request.contract.timeout) if send else None
             brakes = self._store.brakes.state
-            if brakes.quarantine or (brakes.paused and self._is_paused(request)):
+            doubt = brakes.latest and (
+                brakes.over(workflow.begun) if workflow else brakes.quarantine
+            )
+            if doubt or (brakes.paused and self._is_paused(request)):
                 until = None
 
             def joining() -> Record:
@@ -147,17 +150,15 @@ class Effects:
 
             id = enter(draft, joining)
             is_new = len(draft.state(stream).effects) > known
-            if is_new and brakes.quarantine:
-                draft.add(
-                    stream, quarantine.of_new(brakes, draft.state(stream)[id], keyed_workflow)
-                )
+            if is_new and doubt:
+                draft.add(stream, quarantine.of_new(doubt, draft.state(stream)[id], workflow))
             effect = draft.state(stream)[id]
             if rider:
                 rider.add(draft, stream, effect, is_new)
             return effect, is_new and bool(effect.attempts)
 
         while isinstance(joined := await self._store.change([stream, *others], decide), str):
-            await self.outcome(stream, joined, workflow_id)
+            await self.outcome(stream, joined, workflow.id if workflow else None)
         return joined
 
     def _is_paused(self, request: Request) -> bool:

@@ -180,12 +180,12 @@ class Watch:
 
         def decide(draft: Draft) -> None:
             brakes = draft.state(stream)
-            if brakes.quarantine and brakes.quarantine.marked:
-                draft.add(stream, Record("released", "", {"by": by, "tools": list(tools)}))
-            elif brakes.quarantine:
-                raise Conflict("Another quarantine has just begun. Nothing was released.")
-            elif not (nothing_lost and brakes.latest):
+            if not (latest := brakes.latest) or not (brakes.quarantine or nothing_lost):
                 raise Conflict("The ledger is not in quarantine.")
+            if not latest.marked:
+                raise Conflict("Another quarantine has just begun. Nothing was released.")
+            body = {"by": by, "tools": list(tools), "nothing_lost": nothing_lost}
+            draft.add(stream, Record("released", "", body))
 
         def waive(key: Key, effect: Effect) -> Record | None:
             named = not tools or (key.undone_by(effect) or effect).contract.tool in tools

@@ -331,11 +331,10 @@ class Run:
         if resources and self.stream.state.party not in resources[0].state.holders:
             await self.store.refresh(resources)
         others: list[Stream[Any]] = [self.stream, *resources]
-        keyed = self.stream.state.keyed
         while True:
             try:
                 return await self.effects.join(
-                    stream, name, request, self.id, others, enter, self.id, send, rider, keyed
+                    stream, name, request, self.id, others, enter, self.stream.state, send, rider
                 )
             except _Unread as unread:
                 keeper = keepers[str(unread)] = self.other(str(unread))
