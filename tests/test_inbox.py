@@ -14,7 +14,8 @@ from test_cli import refusal, report, run
 
 import onceward as ow
 from onceward._console.inbox import PAGE_SIZE
-from onceward._ledger.inbox import Place
+from onceward._ledger.connection import Line
+from onceward._ledger.inbox import Piles, Place
 from onceward._ledger.sql import SQL
 
 console, street = consoles.console, streets.street
@@ -273,7 +274,8 @@ async def test_the_command_line_looks_again_and_accepts_residue(app, street, led
 @pytest.mark.parametrize("apart", ["1 ms", "0 ms"])  # a quarantine holds many at one moment
 def test_a_page_reads_few_rows_of_a_high_pile_with_or_without_statistics(ledger, apart):
     ledger.sql(
-        "INSERT INTO onceward.streams (head, opened_at, held_at, blocked, stream, app, code, state) "
+        "INSERT INTO onceward.streams "
+        "(head, opened_at, held_at, blocked, stream, app, code, state) "
         "SELECT 1, now(), '2020-01-01Z'::timestamptz + n * %s::interval, false, "
         "'effect:' || md5(n::text), 'shop', 'tool:mail', 'open' FROM generate_series(1, 5000) n",
         [apart],
@@ -288,6 +290,22 @@ def test_a_page_reads_few_rows_of_a_high_pile_with_or_without_statistics(ledger,
             explain = b"EXPLAIN ANALYZE " + SQL["oldest_in_piles"]
             plan = [line for (line,) in ledger.sql(explain, pile | after._asdict())]
             (scan,) = (n for n, line in enumerate(plan) if "streams_inbox" in line)
-            assert re.search(rf"rows={PAGE_SIZE}(\.00)? loops=1\)", plan[scan]), plan
-            assert "Removed" not in "".join(plan[scan : scan + 4]), plan
+            read = re.findall(r"(?:actual.* rows=|Filter: )(\d+)", "\n".join(plan[scan : scan + 4]))
+            assert PAGE_SIZE <= sum(map(int, read)) <= PAGE_SIZE + 2, plan
         ledger.sql("ANALYZE onceward.streams")
+
+
+async def test_the_longest_names_fit_in_the_index_and_are_each_listed_once(ledger):
+    name = "".join(chr(0x20000 + n * 7919 % 40000) for n in range(511))  # of 4 bytes each
+    streams = [f"workflow:{name[:128]}:{name}{last}" for last in "cab"]
+    ledger.sql(
+        "INSERT INTO onceward.streams "
+        "(head, opened_at, held_at, blocked, stream, app, code, state) "
+        "SELECT 1, now(), '2020-01-01Z', false, unnest(%s::text[]), %s, %s, 'open'",
+        [streams, name[:128], f"workflow:{name[-128:]}"],
+    )
+    piles, found = Piles(line := Line(ledger.owner_url, 30)), [Place()]
+    while page := await piles.oldest(await piles.all(), found[-1], 1):
+        found += page
+    await line.close()
+    assert [place.stream for place in found[1:]] == sorted(streams)

@@ -45,10 +45,12 @@ SELECT stream, held_at FROM (
         SELECT stream, held_at FROM onceward.streams
         WHERE held_at IS NOT NULL AND owner IS NULL
           AND (app, code, coalesce(topic, '')) = (pile.app, pile.code, pile.topic)
-          AND (held_at AT TIME ZONE 'UTC', stream) > (%(since)s AT TIME ZONE 'UTC', %(stream)s)
+          AND (held_at AT TIME ZONE 'UTC', left(stream, 300))
+              >= (%(since)s AT TIME ZONE 'UTC', left(%(stream)s, 300))
+          AND (held_at <> %(since)s OR stream > %(stream)s)
           AND held_at AT TIME ZONE 'UTC' <= CASE
               WHEN pile.code = 'loss' THEN 'infinity' ELSE now() AT TIME ZONE 'UTC' END
-        ORDER BY held_at AT TIME ZONE 'UTC', stream LIMIT %(most)s
+        ORDER BY held_at AT TIME ZONE 'UTC', left(stream, 300) FETCH FIRST %(most)s ROWS WITH TIES
     ) held
     UNION ALL
     SELECT stream, held_at FROM owned
