@@ -2,13 +2,13 @@
 -- Steps from pile to pile along `streams_inbox`, so that its cost does not grow with their height.
 -- That index leaves out what a worker is busy with, which is little, and is found by its owner.
 WITH RECURSIVE pile AS (
-    (SELECT app, code, coalesce(topic, '') AS topic FROM onceward.streams
+    (SELECT app || '' AS app, code, coalesce(topic, '') AS topic FROM onceward.streams
      WHERE held_at IS NOT NULL AND owner IS NULL ORDER BY 1, 2, 3 LIMIT 1)
     UNION ALL
     SELECT next.* FROM pile, LATERAL (
-        SELECT app, code, coalesce(topic, '') FROM onceward.streams
+        SELECT app || '', code, coalesce(topic, '') FROM onceward.streams
         WHERE held_at IS NOT NULL AND owner IS NULL
-          AND (app, code, coalesce(topic, '')) > (pile.app, pile.code, pile.topic)
+          AND (app || '', code, coalesce(topic, '')) > (pile.app, pile.code, pile.topic)
         ORDER BY 1, 2, 3 LIMIT 1
     ) next
 ), owned AS MATERIALIZED (
@@ -18,7 +18,7 @@ SELECT app, code, topic, count(*) FROM (
     SELECT pile.* FROM pile, LATERAL (
         SELECT FROM onceward.streams
         WHERE held_at IS NOT NULL AND owner IS NULL
-          AND (app, code, coalesce(topic, '')) = (pile.app, pile.code, pile.topic)
+          AND (app || '', code, coalesce(topic, '')) = (pile.app, pile.code, pile.topic)
           AND held_at AT TIME ZONE 'UTC' <= CASE
               WHEN pile.code = 'loss' THEN 'infinity' ELSE now() AT TIME ZONE 'UTC' END
         ORDER BY held_at AT TIME ZONE 'UTC' LIMIT %(most)s
@@ -44,7 +44,7 @@ SELECT stream, held_at FROM (
     SELECT held.* FROM pile, LATERAL (
         SELECT stream, held_at FROM onceward.streams
         WHERE held_at IS NOT NULL AND owner IS NULL
-          AND (app, code, coalesce(topic, '')) = (pile.app, pile.code, pile.topic)
+          AND (app || '', code, coalesce(topic, '')) = (pile.app, pile.code, pile.topic)
           AND (held_at AT TIME ZONE 'UTC', left(stream, 300))
               >= (%(since)s AT TIME ZONE 'UTC', left(%(stream)s, 300))
           AND (held_at <> %(since)s OR stream > %(stream)s)

@@ -75,9 +75,12 @@ CREATE INDEX streams_due ON onceward.streams (app, due_at) WHERE due_at IS NOT N
 CREATE INDEX streams_held ON onceward.streams (held_at) WHERE held_at IS NOT NULL;
 -- A call in flight has an owner, so one that simply succeeds never enters these three.
 -- The time is an expression, so that no plan can walk `streams_held` in search of a rare tool.
+-- So is the app, or a plan without statistics would take `streams_app_notice`, and sort it all.
 -- The name breaks ties, and is cut since the whole of it might not fit in an entry.
 CREATE INDEX streams_inbox
-ON onceward.streams (app, code, coalesce(topic, ''), (held_at AT TIME ZONE 'UTC'), left(stream, 300))
+ON onceward.streams (
+    (app || ''), code, coalesce(topic, ''), (held_at AT TIME ZONE 'UTC'), left(stream, 300)
+)
 WHERE held_at IS NOT NULL AND owner IS NULL;
 CREATE INDEX streams_app_notice ON onceward.streams (app, coalesce(app_notice_at, held_at))
 WHERE held_at IS NOT NULL AND owner IS NULL;
