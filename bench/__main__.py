@@ -6,7 +6,17 @@ import sys
 
 from rich.console import Console
 
-from bench import checker, engines, gateway, inbox, messages, resources, takeover, workflows
+from bench import (
+    checker,
+    engines,
+    gateway,
+    inbox,
+    messages,
+    resources,
+    snapshot,
+    takeover,
+    workflows,
+)
 from bench.harness import Benchmark, durable_cluster, machine
 
 BENCHMARKS: dict[str, Benchmark] = {
@@ -18,6 +28,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "engines": engines,
     "gateway": gateway,
     "inbox": inbox,
+    "snapshot": snapshot,
 }
 
 
