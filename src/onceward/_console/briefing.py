@@ -210,7 +210,7 @@ def _search(advice: str, effect: Effect, now: float) -> Search:
     search = Search(advice, [sent_id(effect.id, n) for n in rounds], effect.key)
     if effect.suspicion and effect.quarantined:
         start = min([effect.suspicion.since, *(attempt.started for attempt in sent)])
-        late = "The ledger has lost what was sent in this time. It may have landed later."
+        late = "The ledger may have lost what was sent in this time, and that can land later."
         if effect.outcome:
             advice = "It is known to have happened. Search the provider's records for its undo."
         elif effect.contract.undo:
