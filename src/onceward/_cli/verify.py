@@ -141,8 +141,9 @@ def _print_comparison(compared: Compared) -> None:
     say(f"{has} {count(compared.streams, 'stream')}: {lost}.")
     if compared.lost:
         terminal.prose(
-            "Workers cannot see this, and may repeat what the lost records told of. Stop them, "
-            "and restore those records from a backup that is no older than the checkpoint."
+            "Workers may repeat what the lost records told of. Stop them, and restore those "
+            "records from a backup that is no older than the checkpoint. If there is none, run "
+            "`onceward quarantine begin` before they start again."
         )
 
 

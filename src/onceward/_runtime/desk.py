@@ -51,6 +51,8 @@ class Desk:
         draft = Draft(self._store.lease.now(), self._store.lease.epoch)
         if stream and expired:
             self._dispatcher.draft_losses(draft, stream, expired)
+        if stream:
+            self._dispatcher.draft_marks(draft, stream)
         return draft
 
     async def _holds_in(self, stream: Stream[Key], only: str | None = None) -> list[Hold]:
