@@ -166,3 +166,19 @@ def test_a_script_on_the_embedded_database_starts_itself_forks_and_leaves_no_ser
     assert (first[1], second[0]) == ("True", first[0])
     assert records.read_text() == "7\n8\n"
     assert not Cluster(os.path.join(os.environ["ONCEWARD_HOME"], "postgres")).is_running()
+
+
+def test_plain_calls_reuse_a_thread_which_ends_once_it_is_idle(ledger):
+    app, threads = ow.App("shop"), []
+
+    @app.tool(key="order")
+    def mail(order: int) -> None:
+        threads.append(threading.current_thread())
+
+    with app:
+        for order in range(20):
+            mail(order)
+        threads[-1].join(30)
+        assert not threads[-1].is_alive()
+        mail(20)
+    assert (len(threads), len(set(threads)) < 20) == (21, True)

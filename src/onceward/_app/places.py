@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import threading
 from collections import Counter
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from .mailbox import Mailbox
 from .scope import scope
 from .stragglers import stragglers
+from .threads import Threads
 
 STRANDED_AFTER = 4
 
@@ -71,6 +73,7 @@ class Places:
         self._blocked: Counter[asyncio.AbstractEventLoop] = Counter()
         self._spare: Mailbox | None = None
         self._jobs: set[Job] = set()
+        self._threads = Threads()
 
     def mailbox(self) -> Mailbox:
         """That of the running loop."""
@@ -97,10 +100,8 @@ class Places:
     def start(self, job: Job, is_async: bool, origin: Origin | None) -> None:
         context = origin.context.copy() if origin else Context()
         if not is_async:
-            thread = threading.Thread(target=context.run, args=(_run, job), name="onceward-call")
-            thread.daemon = True
             try:
-                thread.start()
+                self._threads.start(functools.partial(context.run, _run, job))
             except RuntimeError as error:
                 job.end(None, error)
             return

@@ -1,5 +1,7 @@
 """Tools: declaring one with its hooks, calling it, and running its code for the runtime."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -51,12 +53,12 @@ class Declared:
 
     def __init__(
         self,
-        app: "App",
+        app: App,
         function: Callable[..., Any],
         contract: Contract,
         signature: Signature,
         terms: Terms,
-        follows: "Declared | None" = None,
+        follows: Declared | None = None,
         role: str = "tool",
     ) -> None:
         self.contract = contract

@@ -1,5 +1,7 @@
 """Workflow functions: calling, starting and retrying one, and running it for the runtime."""
 
+from __future__ import annotations
+
 import uuid
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -47,7 +49,7 @@ class Workflow(Protocol[P, R_co]):
 
     @overload
     def start(
-        self: "Workflow[P, Coroutine[Any, Any, Any]]", *args: Any, tx: Any = None, **kwargs: Any
+        self: Workflow[P, Coroutine[Any, Any, Any]], *args: Any, tx: Any = None, **kwargs: Any
     ) -> Coroutine[Any, Any, str]: ...
     @overload
     def start(self, *args: Any, tx: Any = None, **kwargs: Any) -> Any: ...
@@ -55,7 +57,7 @@ class Workflow(Protocol[P, R_co]):
 
 class Declared:
     def __init__(
-        self, app: "App", function: Callable[..., Any], signature: Signature, policy: Policy
+        self, app: App, function: Callable[..., Any], signature: Signature, policy: Policy
     ) -> None:
         if signature.omitted:
             raise Invalid(

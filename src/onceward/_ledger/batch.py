@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import psycopg
 from pydantic_core import to_json
@@ -24,48 +24,49 @@ FEWEST_SPLIT = 16
 MOST_BYTES = 8 << 20
 
 _SEAL = 1 + Envelope._fields.index("payload_digest")
-_BATCH = b'{"parts":[%s],"envelopes":[%s],"rows":[%s],"wakes":[%s]}'
 
 
-class Sealed(NamedTuple):
-    """A write as `onceward.append` takes it: its share of each of the batch's JSON arrays."""
+class Sealed:
+    """A write as `onceward.append` takes it: its share of each of the batch's arrays."""
 
-    parts: bytes
-    envelopes: bytes
-    rows: bytes
-    wakes: bytes
-    heads: list[Head]
-    number: int
-    last: tuple[str, Head] | None  # the stream and the place of its last record
+    __slots__ = ("envelopes", "heads", "last", "number", "parts", "rows", "size", "wakes")
 
-
-def seal(sealer: Sealer, write: Write, number: int) -> Sealed:
-    parts, rows, heads = [], [], []
-    envelopes: list[tuple[Any, ...]] = []
-    fence, last = write.epoch if write.fenced else None, None
-    for stream, head, records, row in write.parts:
-        if records:
-            new = sealer(write, stream, head, records, number)
-            parts.append((number, stream, *head, new[0][_SEAL], fence, write.footing))
-            envelopes += new
-            head = Head(head[0] + len(new), new[-1][_SEAL])
-            last = (stream, head)
-        rows.append((number, stream, head[0], write.at, *row))
-        heads.append(head)
-    wakes = to_json([(number, stream) for stream in write.wakes])[1:-1] if write.wakes else b""
-    arrays = to_json(parts)[1:-1], to_json(envelopes)[1:-1], to_json(rows)[1:-1], wakes
-    return Sealed(*arrays, heads, number, last)
+    def __init__(self, sealer: Sealer, write: Write, number: int) -> None:
+        self.number, self.size = str(number), 0
+        self.heads: list[Head] = []
+        self.last: tuple[str, Head] | None = None  # the stream and the place of its last record
+        self.parts: list[tuple[Any, ...]] = []
+        self.envelopes: list[tuple[Any, ...]] = []
+        self.rows: list[tuple[Any, ...]] = []
+        self.wakes = [(number, stream) for stream in write.wakes] if write.wakes else ()
+        fence = write.epoch if write.fenced else None
+        for stream, head, records, row in write.parts:
+            if records:
+                new = sealer(write, stream, head, records, number)
+                self.parts.append((number, stream, *head, new[0][_SEAL], fence, write.footing))
+                self.envelopes += new
+                for envelope in new:
+                    self.size += len(envelope[-1])
+                head = Head(head[0] + len(new), new[-1][_SEAL])
+                self.last = (stream, head)
+            self.rows.append((number, stream, head[0], write.at, *row))
+            self.heads.append(head)
 
 
 def encode(writes: Sequence[Sealed]) -> dict[str, str]:
     """The values for the `append` statement."""
-    columns = list(zip(*writes, strict=True))[:4]
-    arrays = (b",".join(filter(None, column)) for column in columns)
-    return {"batch": (_BATCH % tuple(arrays)).decode()}
+    batch: dict[str, list[Any]] = {"parts": [], "envelopes": [], "rows": [], "wakes": []}
+    parts, envelopes, rows, wakes = batch.values()
+    for write in writes:
+        parts += write.parts
+        envelopes += write.envelopes
+        rows += write.rows
+        wakes += write.wakes
+    return {"batch": to_json(batch).decode()}
 
 
 def verdict(write: Sealed, left_out: dict[str, str]) -> list[Head] | str:
-    reason = left_out.get(str(write.number), "done")
+    reason = left_out.get(write.number, "done")
     return write.heads if reason == "done" else reason
 
 
@@ -104,7 +105,7 @@ class Batcher:
                 size = 0
                 while self._queue and len(batch) < min(most, MOST_WRITES) and size < MOST_BYTES:
                     batch.append(self._queue.popleft())
-                    size += len(batch[-1][0].envelopes)
+                    size += batch[-1][0].size
                 most = MOST_WRITES
                 try:
                     await self._commit(self._line, batch)

@@ -115,6 +115,7 @@ class Line:
     async def _connect(self) -> None:
         self._connection = await psycopg.AsyncConnection.connect(**self._options)
         self._connection.add_notice_handler(self._notice)
+        self._cursor = self._connection.cursor()  # which remembers how to run its last statement
         try:
             check_server(*(await self._execute(SQL["server"], None))[0])
         except BaseException:
@@ -127,7 +128,7 @@ class Line:
             raise Unavailable("The connection to the database is closed.")
         watchdog = asyncio.get_running_loop().call_later(self._timeout, self.sever)
         try:
-            cursor = await connection.execute(statement, values)
+            cursor = await self._cursor.execute(statement, values)
             if self._unreplicated:
                 self._unreplicated = False
                 await connection.close()

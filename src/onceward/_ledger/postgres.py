@@ -129,11 +129,11 @@ class Postgres:
     def append(self, write: Write) -> Awaitable[list[Head] | str]:
         if isinstance(self._seals, VaultSeals):
             return self._append_later(self._seals, write)
-        return self._submit(batch.seal(self._seals.seal, write, next(self._numbers)))
+        return self._submit(batch.Sealed(self._seals.seal, write, next(self._numbers)))
 
     async def _append_later(self, seals: VaultSeals, write: Write) -> list[Head] | str:
         number = next(self._numbers)
-        return await self._submit(batch.seal(await seals.prepare(write, number), write, number))
+        return await self._submit(batch.Sealed(await seals.prepare(write, number), write, number))
 
     def _submit(self, sealed: batch.Sealed) -> Awaitable[list[Head] | str]:
         return self._append_in(self._lent, sealed) if self._lent else self._batcher.submit(sealed)

@@ -1,6 +1,8 @@
 """A workflow's request for an effect: replayed if it is known, else vetted, ordered and sent."""
 
 import asyncio
+import contextlib
+import functools
 
 from .._core import secrets, sharing
 from .._core.effect import Effect
@@ -15,6 +17,7 @@ from .ports import Answer, Call
 from .run import Run, Snagged
 
 REORDERING = 1.0  # the least time that a re-run's other branches get to ask for what is theirs
+_NO_TURN = contextlib.nullcontext("")
 
 
 async def ask(run: Run, call: Call) -> Answer:
@@ -35,7 +38,7 @@ async def ask(run: Run, call: Call) -> Answer:
     try:
         name = digest(frame.at_home(name, slot)) if keyless else name
         item = Staged(name, call.request, frame.part)
-        with ordering.turn(run, frame, item) as turn:
+        with ordering.turn(run, frame, item) if item.request.resource else _NO_TURN as turn:
             answer = await _ask(run, call, frame, slot, item, turn, abandoned)
     except Refused:
         run.unmet.pop(slot, None)
@@ -80,23 +83,23 @@ async def _ask(
     abandoned: list["asyncio.Future[None]"],
 ) -> Answer:
     stream, after, request = run.key(item.name), run.shown, call.request
-    if slot not in run.workflow.asks:
+    if abandoned and slot not in run.workflow.asks:
         for done in abandoned:
             await asyncio.shield(done)
     if ask := run.workflow.asks.get(slot):
         effect, mine = run.effect(ask.effect_id), False
         sharing.require_same(effect, request)
     else:
-        item = item._replace(request=_vetted(run, frame, request))
+        if (allowed := _vetted(run, frame, request)) is not request:
+            item = item._replace(request=allowed)
         if run.unmet or run.unseen or run.untrusted or frame.expected:
             await _clear_the_way(run, frame, call, slot)
         await leftovers.clear(run)
         if turn:
             await ordering.acquire(run, call, turn)
             crossing.require_no_hidden_write(run, item)
-        effect, mine = await run.join(
-            slot, item, lambda d: run.admit(d, call), after=after, rider=call.rider
-        )
+        admit = functools.partial(run.admit, caller=call)
+        effect, mine = await run.join(slot, item, admit, after=after, rider=call.rider)
     first = slot not in run.asked
     run.asked.add(slot)
     call.effect_id, call.patience = effect.id, max(call.patience, effect.contract.wait)

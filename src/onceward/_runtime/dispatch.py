@@ -1,5 +1,7 @@
 """Moves effects on: sends, looks up and voids as the rules allow, and records what is seen."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import logging

@@ -1,5 +1,7 @@
 """Asking for an effect, and waiting for its outcome."""
 
+from __future__ import annotations
+
 import asyncio
 import itertools
 from collections import deque

@@ -1,5 +1,7 @@
 """Takes a workflow from the end of its run to its decision, or suspends it."""
 
+from __future__ import annotations
+
 from .._core import steps
 from .._core.errors import Error, Held, Unavailable
 from .._core.identity import shorten

@@ -21,9 +21,7 @@ READ_TRIES = 5
 @contextlib.contextmanager
 def turn(run: Run, frame: Frame, item: Staged) -> Iterator[str]:
     """Names this try at a write. One that was stale stays so, or a re-run would go another way."""
-    if (resource := item.request.resource) is None:
-        yield ""
-        return
+    resource = item.request.resource or ""
     slot = frame.slots.take(digest("turn", frame.identity(item.name)))
     if message := run.workflow.stale.get(slot):
         run.replayed = run.replayed.spoiled(resource, frame.part)

@@ -1,5 +1,7 @@
 """One run of a workflow function, or one turn of a block, under one claim."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import math
@@ -287,57 +289,29 @@ class Run:
         rider: Rider | None = None,
     ) -> tuple[Effect, bool]:
         """Records the request in the workflow, its effect and its resource, in one write."""
-        name, request, part = item
-        stream = self.key(name)
-        resources = [self.effects.resources.stream(request.resource)] if request.resource else []
-
-        limit = {} if send_by is None else {"send_by": send_by}
-        keepers = {self.id: self.stream}
-
-        def rest_on_keeper(draft: Draft, effect: Effect) -> None:
-            if keeper := sharing.keeper(effect):
-                if keeper not in keepers:
-                    raise _Unread(keeper)
-                theirs, ours = keepers[keeper].state, draft.state(self.stream)
-                for record in sharing.premises(effect, theirs, ours, part):
-                    draft.add(self.stream, record)
-
-        def enter(draft: Draft, join: Callable[[], Record]) -> str:
-            workflow = admit(draft)
-            if ask := workflow.asks.get(slot):
-                effect = draft.state(stream)[ask.effect_id]
-                sharing.require_same(effect, request)
-                if park or effect.members.get(self.id, True) is not None:
-                    return ask.effect_id
-                id = ask.effect_id
-                draft.add(stream, Record("joined", id, {"by": self.id, **limit}))
-                draft.add(self.stream, Record("released", id, {}))
-            else:
-                if resources and workflow.phase == "open":
-                    self.require_no_rival(workflow, request, part)
-                record = sharing.parked(join(), workflow.checked) if park else join()
-                record.body.update(limit)
-                id, body = record.effect_id, _asked(workflow, slot, item, after)
-                if record.kind == "joined" and workflow.phase == "open":
-                    rest_on_keeper(draft, draft.state(stream)[id])
-                draft.add(stream, record)
-                if park and workflow.checked:
-                    sharing.require_as_asked(draft.state(stream)[id], request)
-                draft.add(self.stream, Record("asked", id, body))
-            if resources and not park and workflow.party in draft.state(resources[0]).holders:
-                draft.add(resources[0], Record("wrote", id, {"by": workflow.party}))
-            return id
-
-        if resources and self.stream.state.party not in resources[0].state.holders:
-            await self.store.refresh(resources)
-        others: list[Stream[Any]] = [self.stream, *resources]
+        name, request, _ = item
+        entry = _Entry(self, slot, item, admit, park, after, send_by)
+        others: list[Stream[Any]] = [self.stream]
+        if entry.resource:
+            others.append(entry.resource)
+            if self.stream.state.party not in entry.resource.state.holders:
+                await self.store.refresh([entry.resource])
         while True:
             try:
                 return await self.effects.join(
-                    stream, name, request, self.id, others, enter, self.stream.state, send, rider
+                    entry.stream,
+                    name,
+                    request,
+                    self.id,
+                    others,
+                    entry,
+                    self.stream.state,
+                    send,
+                    rider,
                 )
             except _Unread as unread:
-                keeper = keepers[str(unread)] = self.other(str(unread))
+                keeper = self.other(str(unread))
+                entry.keepers += (keeper,)
                 await self.store.refresh([keeper])
 
     async def recall(self, caller: Caller, identity: str) -> tuple[str, Answer | None]:
@@ -360,6 +334,65 @@ class Run:
         body = {"slot": slot, "value": value} | ({} if refusal is None else {"refusal": refusal})
         if self.token:
             await self.record(caller, Record("step", "", body))
+
+
+class _Entry:
+    """Drafts what a request adds to its workflow, its effect and its resource."""
+
+    keepers: tuple[Stream[Workflow], ...] = ()  # other workflows that were read for it
+
+    def __init__(
+        self,
+        run: Run,
+        slot: str,
+        item: Staged,
+        admit: Callable[[Draft], Workflow],
+        park: bool,
+        after: int | None,
+        send_by: float | None,
+    ) -> None:
+        self.stream = run.key(item.name)
+        name = item.request.resource
+        self.resource = run.effects.resources.stream(name) if name else None
+        self._run, self._slot, self._item, self._admit = run, slot, item, admit
+        self._park, self._after = park, after
+        self._limit = {} if send_by is None else {"send_by": send_by}
+
+    def __call__(self, draft: Draft, join: Callable[[], Record]) -> str:
+        run, stream, resource, park = self._run, self.stream, self.resource, self._park
+        workflow, (_, request, part) = self._admit(draft), self._item
+        if ask := workflow.asks.get(self._slot):
+            effect = draft.state(stream)[ask.effect_id]
+            sharing.require_same(effect, request)
+            if park or effect.members.get(run.id, True) is not None:
+                return ask.effect_id
+            id = ask.effect_id
+            draft.add(stream, Record("joined", id, {"by": run.id, **self._limit}))
+            draft.add(run.stream, Record("released", id, {}))
+        else:
+            if resource and workflow.phase == "open":
+                run.require_no_rival(workflow, request, part)
+            record = sharing.parked(join(), workflow.checked) if park else join()
+            record.body.update(self._limit)
+            id, body = record.effect_id, _asked(workflow, self._slot, self._item, self._after)
+            if record.kind == "joined" and workflow.phase == "open":
+                self._rest_on_keeper(draft, draft.state(stream)[id])
+            draft.add(stream, record)
+            if park and workflow.checked:
+                sharing.require_as_asked(draft.state(stream)[id], request)
+            draft.add(run.stream, Record("asked", id, body))
+        if resource and not park and workflow.party in draft.state(resource).holders:
+            draft.add(resource, Record("wrote", id, {"by": workflow.party}))
+        return id
+
+    def _rest_on_keeper(self, draft: Draft, effect: Effect) -> None:
+        run = self._run
+        if keeper := sharing.keeper(effect):
+            if (theirs := run.other(keeper)) not in (run.stream, *self.keepers):
+                raise _Unread(keeper)
+            ours = draft.state(run.stream)
+            for record in sharing.premises(effect, theirs.state, ours, self._item.part):
+                draft.add(run.stream, record)
 
 
 def _asked(workflow: Workflow, slot: str, item: Staged, after: int | None) -> dict[str, Json]:

@@ -1,5 +1,7 @@
 """Begins workflows, claims them, and sees each claim through to its end."""
 
+from __future__ import annotations
+
 import asyncio
 import functools
 import math

@@ -1,0 +1,44 @@
+"""Threads for plain functions: as many as are needed at once, each kept for a moment afterwards.
+
+An executor of the standard library will not do, since it keeps the process from ending for as long
+as one of its calls hangs.
+"""
+
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+KEPT_FOR = 1.0
+
+_Work = Callable[[], object]
+
+
+class Threads:
+    def __init__(self) -> None:
+        # Whoever takes a queue out of here decides for its thread: to give it work, or to end.
+        self._idle: dict[SimpleQueue[_Work], bool] = {}
+
+    def start(self, work: _Work) -> None:
+        """Raises `RuntimeError` if the system gives no more threads."""
+        try:
+            queue = self._idle.popitem()[0]
+        except KeyError:
+            queue = SimpleQueue()
+            queue.put(work)
+            threading.Thread(
+                target=self._serve, args=(queue,), name="onceward-call", daemon=True
+            ).start()
+        else:
+            queue.put(work)
+
+    def _serve(self, queue: SimpleQueue[_Work]) -> None:
+        while work := self._next(queue):
+            work()
+            del work
+            self._idle[queue] = True
+
+    def _next(self, queue: SimpleQueue[_Work]) -> _Work | None:
+        try:
+            return queue.get(timeout=KEPT_FOR)
+        except Empty:
+            return None if self._idle.pop(queue, False) else queue.get()
