@@ -9,18 +9,30 @@ from rich.console import Console
 from bench import (
     checker,
     engines,
+    footprint,
     gateway,
+    growth,
     inbox,
+    length,
     messages,
     resources,
     snapshot,
+    soak,
     takeover,
+    waiting,
+    workers,
     workflows,
 )
 from bench.harness import Benchmark, durable_cluster, machine
 
 BENCHMARKS: dict[str, Benchmark] = {
     "workflows": workflows,
+    "workers": workers,
+    "growth": growth,
+    "length": length,
+    "waiting": waiting,
+    "footprint": footprint,
+    "soak": soak,
     "messages": messages,
     "takeover": takeover,
     "resources": resources,

@@ -38,7 +38,8 @@ Opener = Callable[[], AbstractAsyncContextManager[Contender]]
 class Load:
     """The same closed loop for every contender: a caller starts a workflow when its last ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self.orders: list[str] = []
         self._calls: list[tuple[str, str]] = []
 
@@ -82,7 +83,7 @@ class Load:
     def _orders(self, caller: int, deadline: float, latencies: list[float]) -> Iterator[str]:
         while (start := time.perf_counter()) < deadline:
             # The list grows between one caller's turns, so the pair never repeats.
-            order = f"{caller}-{len(self.orders)}"
+            order = f"{self._prefix}{caller}-{len(self.orders)}"
             self.orders.append(order)
             yield order
             latencies.append(time.perf_counter() - start)
