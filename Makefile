@@ -16,7 +16,7 @@ INTEGRATIONS := $(wildcard $(OUTWARD:%=tests/test_%*.py))
 # The tests start hundreds of processes, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-integrations test-servers test-slow simulate bench lint format pin
+.PHONY: help demo test test-integrations test-servers test-slow simulate bench lint format diagrams pin
 .NOTPARALLEL:
 
 help:
@@ -54,6 +54,9 @@ lint: .venv/.dev ## check style, types and import layers
 format: .venv/.dev ## mend what ruff can
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+diagrams: .venv/.runtime ## redraw the state diagrams in docs/architecture.md from the code
+	$(BIN)/python docs/diagrams.py
 
 pin: | $(BIN)/uv ## rewrite requirements-dev.txt from pyproject.toml (ARGS=--upgrade for newer)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header \
