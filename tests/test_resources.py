@@ -40,6 +40,19 @@ async def test_a_second_writer_waits_until_the_first_has_ended(app, street, fail
     assert street.acts == ["put a 1", "put b 3", *["restore a 0"] * fails, "put a 2"]
 
 
+async def test_workflows_that_stage_a_tool_with_no_resource_do_not_wait_for_each_other(app, street):
+    mail = street.tool("mail", wait=0.1)
+
+    for order in ("7", "8"):
+        async with app.begin(order) as block:
+            await mail.on_commit(order)
+            block.suspend()
+    async with app.begin("8"):
+        pass
+
+    assert street.acts == ["mail 8"]
+
+
 async def test_waiters_go_in_the_order_of_asking_and_a_group_does_not_overtake(app, street):
     (_, put, add), pause = street.counters(wait=0.1), Pause()
     first = await pause.start(writer(app, add, "slow", pause)(1))

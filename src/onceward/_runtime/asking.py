@@ -1,7 +1,6 @@
 """A workflow's request for an effect: replayed if it is known, else vetted, ordered and sent."""
 
 import asyncio
-import contextlib
 import functools
 
 from .._core import secrets, sharing
@@ -17,7 +16,6 @@ from .ports import Answer, Call
 from .run import Run, Snagged
 
 REORDERING = 1.0  # the least time that a re-run's other branches get to ask for what is theirs
-_NO_TURN = contextlib.nullcontext("")
 
 
 async def ask(run: Run, call: Call) -> Answer:
@@ -38,7 +36,7 @@ async def ask(run: Run, call: Call) -> Answer:
     try:
         name = digest(frame.at_home(name, slot)) if keyless else name
         item = Staged(name, call.request, frame.part)
-        with ordering.turn(run, frame, item) if item.request.resource else _NO_TURN as turn:
+        with ordering.turn(run, frame, item) as turn:
             answer = await _ask(run, call, frame, slot, item, turn, abandoned)
     except Refused:
         run.unmet.pop(slot, None)

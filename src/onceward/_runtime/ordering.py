@@ -17,11 +17,18 @@ from .store import Draft
 
 READ_TRIES = 5
 
+_NO_TURN = contextlib.nullcontext("")
+
+
+def turn(run: Run, frame: Frame, item: Staged) -> contextlib.AbstractContextManager[str]:
+    """Names this try at a write. The name is empty if there is no resource to wait for."""
+    resource = item.request.resource
+    return _NO_TURN if resource is None else _turn(run, frame, item, resource)
+
 
 @contextlib.contextmanager
-def turn(run: Run, frame: Frame, item: Staged) -> Iterator[str]:
-    """Names this try at a write. One that was stale stays so, or a re-run would go another way."""
-    resource = item.request.resource or ""
+def _turn(run: Run, frame: Frame, item: Staged, resource: str) -> Iterator[str]:
+    """A try that was stale stays so, or a re-run would go another way."""
     slot = frame.slots.take(digest("turn", frame.identity(item.name)))
     if message := run.workflow.stale.get(slot):
         run.replayed = run.replayed.spoiled(resource, frame.part)
