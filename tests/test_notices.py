@@ -136,7 +136,7 @@ async def test_approvals_residue_and_messages_are_told_without_secrets(app, ledg
     await app.send("billing", {})
     host, limits = app._host(), {"most": 9, "most_each": 9, "most_bytes": 99}
     stranger = Arrival("arrival-" + "0" * 32, "envelope", "east", "billing", "its seal is bad")
-    await host.ask(lambda _: host.bus.index.quarantine(stranger, b"{}", limits))
+    await host.ask(lambda _: host.bus.index.hold_arrival(stranger, b"{}", limits))
     await until(lambda: len(heard) == 4)
     await app.approve(id, by="bob")
     await until(lambda: len(heard) == 5)

@@ -124,7 +124,9 @@ async def test_an_undo_that_cannot_be_verified_is_held(app, street):
 
     error = await held(giving_up(app, charge)("7"))
     assert "may still stand" in error.reason
-    await app.resolve((await hold_of(app, "unverified")).effect_id, happened=True, by="operator")
+    await app.resolve(
+        (await hold_of(app, "unverified_undo")).effect_id, happened=True, by="operator"
+    )
     await reaches(app, "book:7", "aborted")
     assert street.acts == ["charge 7", "undo-charge 7"]
 
@@ -138,7 +140,7 @@ async def test_an_undone_effect_that_was_seen_is_reported_with_its_reactions(app
     assert (exposure.tool, exposure.reactions) == ("offer", ())
     assert exposure.seconds > 0
 
-    await app.record_reaction(exposure.effect_id, by="supplier", note="bought steel")
+    await app.react(exposure.effect_id, by="supplier", note="bought steel")
     assert (await app.status("book:7")).exposed[0].reactions == ("supplier (bought steel)",)
 
 
@@ -163,4 +165,4 @@ async def test_a_reaction_needs_an_effect_that_happened(app, street):
         await offer("7")
 
     with pytest.raises(ow.Conflict, match="is refused, so no reaction"):
-        await app.record_reaction(refused.value.effect_id, by="supplier")
+        await app.react(refused.value.effect_id, by="supplier")

@@ -9,7 +9,7 @@ from support.shared_site import envelope, outcome
 from support.waiting import reaches, until
 
 import onceward as ow
-from onceward._bus import quarantine
+from onceward._bus import arrivals
 from onceward._core import wire
 
 PAY = {"cents": 900}
@@ -229,7 +229,7 @@ async def test_a_client_follows_a_rotation_in_mid_session(site, east):
 
 
 async def test_junk_is_bounded_and_blocks_no_real_message(site, east):
-    client, most = site.client(east, patience=0), quarantine.LIMITS["most_each"]
+    client, most = site.client(east, patience=0), arrivals.LIMITS["most_each"]
 
     async def flood(count):
         junk = (envelope(east, site.inbox, str(number), PAY) for number in range(count))
@@ -243,7 +243,7 @@ async def test_junk_is_bounded_and_blocks_no_real_message(site, east):
     *answers, _ = await asyncio.gather(*(flood(most // 5 + 2) for _ in range(5)), real())
     await client.send(site.inbox, PAY, key="after")
 
-    assert set().union(*answers) == {(202, None), (503, "quarantine_full")}
+    assert set().union(*answers) == {(202, None), (503, "arrivals_full")}
     assert len(site.held) == most and len(site.recorded) == 11
 
 

@@ -95,7 +95,7 @@ def test_an_undo_that_cannot_be_verified_comes_to_rest_held(app, run, declare):
         raise ValueError("no")
 
     (trial,) = run(regret, lambda trial: None, only="clean")
-    assert [hold.kind for hold in trial.holds] == ["unverified"]
+    assert [hold.kind for hold in trial.holds] == ["unverified_undo"]
 
 
 def test_a_scenario_that_rightly_sends_nothing_needs_only_clean(app, run, charge, ends):

@@ -16,7 +16,7 @@ from test_cli import ONCEWARD, report, run
 
 import onceward as ow
 from onceward import _keys
-from onceward._bus import intake, quarantine
+from onceward._bus import arrivals, intake
 from onceward._bus.producers import Producers
 from onceward._core import wire
 from onceward._core.envelope import Envelope, Keyring
@@ -28,7 +28,7 @@ class Server:
         self._host = host
         self._intake = intake.Intake(host.bus)
         rechecks = {intake.KIND: self._intake.recheck}
-        host.tell(lambda _: quarantine.keep_rechecking(host.bus, rechecks))
+        host.tell(lambda _: arrivals.keep_rechecking(host.bus, rechecks))
 
     async def receive(self, credential, key, payload=None):
         """The message's id, from a receipt that the producer has verified."""

@@ -98,7 +98,7 @@ class Rulings(Lifetime):
         """Refuses an effect that waits for approval."""
         await self._decide(lambda d: d.deny(self.name, effect_id, by, reason))
 
-    async def record_reaction(self, effect_id: str, *, by: str, note: str = "") -> None:
+    async def react(self, effect_id: str, *, by: str, note: str = "") -> None:
         """Records that the outsider `by` has acted on an effect, which no undo takes back."""
         await self._decide(lambda d: d.react(self.name, effect_id, by, note))
 

@@ -19,9 +19,9 @@ from .._core.message import (
 )
 from .._core.producer import REMOTE, Producer
 from .._core.records import Json
-from . import quarantine
+from . import arrivals
+from .arrivals import CannotVerify, Unverified
 from .bus import Bus
-from .quarantine import CannotVerify, Unverified
 from .rates import UNLIMITED, Turn
 
 KIND = "envelope"
@@ -50,7 +50,7 @@ class Intake:
             envelope = await self.admit(body, turn)
         except Unverified as why:
             turn.unverified()
-            raise await quarantine.hold(self._bus, KIND, body, why) from None
+            raise await arrivals.hold(self._bus, KIND, body, why) from None
         id = _letter(envelope).id(self._bus.ledger.id)
         return await self.answer(envelope, {"id": id}, wire.RECEIPT)
 

@@ -59,7 +59,7 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
         kind, reason = "partial", f"Only part of {describe(effect)} happened{_last_look(effect)}."
         action = f"Complete or remove that part at the provider, then {_either(effect.id)}"
     elif original and effect.verifying:
-        kind = "unverified"
+        kind = "unverified_undo"
         reason = f"{describe(original)} was undone, but may still stand{_last_look(effect)}."
         action = f"Look whether the undo has worked at the provider, then {_either(effect.id)}"
     elif effect.doubts:

@@ -10,7 +10,7 @@ from .sql import SQL
 
 
 class Arrival(NamedTuple):
-    """Something in quarantine. Its producer and destination are only what it claims."""
+    """Something from outside that cannot be verified. Its producer and destination are only what it claims."""
 
     id: str
     kind: str
@@ -86,9 +86,9 @@ class Index:
     async def producers(self) -> list[str]:
         return [stream for (stream,) in await self._line.once(SQL["producers"])]
 
-    async def quarantine(self, arrival: Arrival, body: bytes, limits: dict[str, int]) -> bool:
+    async def hold_arrival(self, arrival: Arrival, body: bytes, limits: dict[str, int]) -> bool:
         values = {**arrival._asdict(), "body": body, **limits}
-        return bool((await self._line.once(SQL["quarantine"], values))[0][0])
+        return bool((await self._line.once(SQL["hold_arrival"], values))[0][0])
 
     async def arrivals(self) -> list[Arrival]:
         return [Arrival(*row) for row in await self._line.once(SQL["arrivals"])]

@@ -41,8 +41,8 @@ ORDER BY held_at, stream
 -- name: producers
 SELECT stream FROM onceward.streams WHERE stream > 'producer:' AND stream < 'producer;' ORDER BY 1
 
--- name: quarantine
-SELECT onceward.quarantine(
+-- name: hold_arrival
+SELECT onceward.hold_arrival(
     ROW(clock_timestamp(), clock_timestamp() + interval '1 second', %(id)s, %(kind)s, %(producer)s,
         %(destination)s, %(reason)s, %(body)s),
     %(most)s::integer, %(most_each)s::integer, %(most_bytes)s::bigint

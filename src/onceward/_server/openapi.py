@@ -54,7 +54,7 @@ def of_send() -> dict[str, Any]:
 def of_request(name: str, summary: str, shape: type[BaseModel]) -> dict[str, Any]:
     responses = {
         200: _content("The reply.", _answer(wire.REPLY)),
-        **problems(without=("fenced", "quarantine_full")),
+        **problems(without=("fenced", "arrivals_full")),
     }
     return _route(name, summary, _envelope(name, shape.model_json_schema()), responses)
 

@@ -6,8 +6,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
+from .._bus.arrivals import CannotVerify, Delayed, Full, Unverified
 from .._bus.intake import Forbidden, Replayed, Untimely
-from .._bus.quarantine import CannotVerify, Delayed, Full, Unverified
 from .._bus.rates import RateLimited
 from .._core.errors import Conflict, Error, Held, Invalid
 from .._core.identity import shorten
@@ -40,7 +40,7 @@ PROBLEMS: tuple[tuple[type[Exception], int, str], ...] = (
     (Replayed, 409, "replayed"),
     (Untimely, 409, "untimely"),
     (RateLimited, 429, "rate_limited"),
-    (Full, 503, "quarantine_full"),
+    (Full, 503, "arrivals_full"),
     (Error, 503, "unavailable"),
 )
 OF_ROUTING = {404: "not_found", 405: "method_not_allowed"}
@@ -51,7 +51,7 @@ async def respond(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, HTTPException):
         code = OF_ROUTING.get(error.status_code, "invalid")
         return _problem(error.status_code, code, error.detail, dict(error.headers or {}))
-    if isinstance(error, Held) and error.kind == "unverified":
+    if isinstance(error, Held) and error.kind == "unverified_message":
         held = {"arrival": error.effect_id, "reason": error.reason, "message": str(error)}
         return JSONResponse(held, 202, {"Retry-After": "1"} if isinstance(error, Delayed) else {})
     for kind, status, code in PROBLEMS:

@@ -15,7 +15,7 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from .._bus import quarantine
+from .._bus import arrivals
 from .._core.errors import Invalid, Misconfigured
 from .._runtime.worker import Worker
 from .site import Site
@@ -133,7 +133,7 @@ def run(
 
     async def tidy(worker: Worker) -> None:
         worker.tasks.spawn(site.bus.keep_reaping())
-        worker.tasks.spawn(quarantine.keep_rechecking(site.bus, site.rechecks))
+        worker.tasks.spawn(arrivals.keep_rechecking(site.bus, site.rechecks))
 
     site.host.wait(tidy)
     ready(url_of(listener, tls))

@@ -9,7 +9,7 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 
 from .._app.host import Host, Work
-from .._bus import quarantine
+from .._bus import arrivals
 from .._bus.rates import Rates, Turn
 from .._core.errors import Error, Invalid, Unavailable
 from .._core.wire import MAX_BODY, TooLarge
@@ -38,7 +38,7 @@ class Site:
         self.host = host
         self.worker: Worker = host.wait(lambda worker: asyncio.sleep(0, worker))
         self.bus = host.bus
-        self.rechecks: dict[str, quarantine.Recheck] = {}  # by the kind of arrival
+        self.rechecks: dict[str, arrivals.Recheck] = {}  # by the kind of arrival
         self._rates = Rates(rate)
         self._buffered = 0
         self._shares: Counter[str] = Counter()

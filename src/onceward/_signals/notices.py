@@ -52,7 +52,7 @@ def _episode(state: object, hold: Hold) -> list[Any]:
             return [state.residue.get(effect.id)]
         if hold.kind == "approval" and effect.approval:
             return [effect.approval.by, str(effect.approval.until)]
-        if hold.kind in ("disputed", "unverified"):
+        if hold.kind in ("disputed", "unverified_undo"):
             return [effect.dispute, effect.confirmed_at]
         if hold.kind == "quarantined" and effect.suspicion:
             return [effect.suspicion.began]

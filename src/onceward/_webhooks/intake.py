@@ -5,9 +5,9 @@ import json
 import logging
 from collections.abc import Mapping
 
-from .._bus import quarantine
+from .._bus import arrivals
+from .._bus.arrivals import CannotVerify, Unverified
 from .._bus.bus import Bus
-from .._bus.quarantine import CannotVerify, Unverified
 from .._bus.rates import UNLIMITED, Turn
 from .._core.errors import Conflict, Held, Invalid, Unavailable
 from .._core.message import Letter, Origin
@@ -49,7 +49,7 @@ class Intake:
             else:
                 turn.unverified()
             why = type(error)(str(error), WEBHOOK + name, source.destination)
-            held = await quarantine.hold(self._bus, KIND, _pack(name, delivery), why)
+            held = await arrivals.hold(self._bus, KIND, _pack(name, delivery), why)
             raise type(error)(
                 f"{str(error).removesuffix('.')}, so it is held as {held.effect_id}"
             ) from None

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from .._bus.quarantine import Unverified
+from .._bus.arrivals import Unverified
 from .._core import wire
 from .._core.errors import Invalid, Misconfigured
 from .._core.message import LONGEST_KEY

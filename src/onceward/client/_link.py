@@ -120,7 +120,7 @@ class Link:
             reason, id = told.get("reason", ""), told["arrival"]
             advice = "Keep it, and send it again under the same key."
             held = (Delayed if "retry-after" in response.headers else Held)(
-                f"{message} {advice}", reason=reason, kind="unverified", effect_id=id
+                f"{message} {advice}", reason=reason, kind="unverified_message", effect_id=id
             )
             if isinstance(held, Delayed):
                 held.retry_after = retry_after(response)

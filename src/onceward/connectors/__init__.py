@@ -1,1 +1,3 @@
 """Tools for common providers, with their contracts filled in."""
+
+__all__: list[str] = []

@@ -27,10 +27,10 @@ from . import _engines
 
 __all__ = ["Onceward"]
 
-F = TypeVar("F", bound=Callable[..., Any])
+_F = TypeVar("_F", bound=Callable[..., Any])
 
-LONGEST_PAUSE = 5.0
-FIRST_RERUN = 60.0
+_LONGEST_PAUSE = 5.0
+_FIRST_RERUN = 60.0
 _STOPPED = (errors.DBOSWorkflowCancelledError, errors.DBOSWorkflowConflictIDError)
 
 
@@ -48,26 +48,26 @@ class Onceward:
     def __init__(self, app: App) -> None:
         self._app = app
 
-    def workflow(self, **options: Any) -> Callable[[F], F]:
+    def workflow(self, **options: Any) -> Callable[[_F], _F]:
         """`DBOS.workflow`, for one whose effects commit when it returns, and abort if not."""
 
-        def declare(function: F) -> F:
+        def declare(function: _F) -> _F:
             script = _Code(self._app, function).workflow
-            return cast(F, DBOS.workflow(**options)(like(function, script)))
+            return cast(_F, DBOS.workflow(**options)(like(function, script)))
 
         return declare
 
-    def step(self, **options: Any) -> Callable[[F], F]:
+    def step(self, **options: Any) -> Callable[[_F], _F]:
         """`DBOS.step`, for one that calls tools."""
         if unknown := sorted(options.keys() - StepOptions.__annotations__.keys()):
             raise Invalid(f"A DBOS step has no option {unknown[0]!r}.")
 
-        def declare(function: F) -> F:
+        def declare(function: _F) -> _F:
             code = _Code(self._app, function)
             if options.get("timeout_seconds") is not None and not code.is_async:
                 raise Invalid(f"{function.__name__} must be async to have timeout_seconds.")
             named = options | {"name": options.get("name") or function.__qualname__}
-            declared: F = like(function, functools.partial(code.step, named))
+            declared: _F = like(function, functools.partial(code.step, named))
             return declared
 
         return declare
@@ -166,7 +166,7 @@ class _Code:
             except (Held, Unavailable) as pause:
                 ids = pause.workflow_id, pause.effect_id
             # Some holds end only when the call is made again.
-            rerun, stands = time.monotonic() + FIRST_RERUN * (number + 1), True
+            rerun, stands = time.monotonic() + _FIRST_RERUN * (number + 1), True
             while stands and time.monotonic() < rerun:
                 yield self._pause(began)
                 yield from self._heed_cancellation(execution.id)
@@ -182,7 +182,7 @@ class _Code:
         return Do(lambda: DBOS.run_step(options, lambda: play(script())))
 
     def _pause(self, began: float) -> Do:
-        seconds = min(steps.pause(time.monotonic() - began), LONGEST_PAUSE)
+        seconds = min(steps.pause(time.monotonic() - began), _LONGEST_PAUSE)
         return Do(lambda: asyncio.sleep(seconds) if self.is_async else time.sleep(seconds))
 
     def _status(self, id: str) -> Script[Any]:

@@ -40,7 +40,7 @@ from ._openai_run import (
 
 __all__ = ["Onceward"]
 
-A = TypeVar("A", bound=Agent[Any])
+_A = TypeVar("_A", bound=Agent[Any])
 
 
 class Onceward:
@@ -55,7 +55,7 @@ class Onceward:
         dialect = Dialect(lambda value: value, is_invalid=_is_invalid)
         self._guard = Guard(app, contracts, workflow, dialect)
 
-    def protect(self, agent: A) -> A:
+    def protect(self, agent: _A) -> _A:
         """Changes the agent, and those that it hands off to or has as tools, and returns it."""
         for one in _reached(agent, {}):
             tools: list[Any] = one.tools

@@ -29,9 +29,9 @@ from ._temporal_workflow import END, HELD, WAIT, decode
 
 __all__ = ["OncewardPlugin"]
 
-log = logging.getLogger("onceward")
+_log = logging.getLogger("onceward")
 
-LEAST_PATIENCE = 1.0
+_LEAST_PATIENCE = 1.0
 
 
 class OncewardPlugin(SimplePlugin):
@@ -112,7 +112,7 @@ def _patience(info: activity.Info) -> Callable[[], float]:
         limits.append(info.scheduled_time + info.schedule_to_close_timeout - info.started_time)
     ends = time.monotonic() + min((t.total_seconds() for t in limits if t), default=math.inf)
     beat = info.heartbeat_timeout.total_seconds() if info.heartbeat_timeout else math.inf
-    return lambda: max(LEAST_PATIENCE, min(ends - time.monotonic(), beat) / 2)
+    return lambda: max(_LEAST_PATIENCE, min(ends - time.monotonic(), beat) / 2)
 
 
 def _in_thread(function: Callable[..., Any], *args: Any) -> Any:
@@ -180,5 +180,5 @@ class _Activity(worker.ActivityInboundInterceptor):
             if attempt.has_called:
                 await play_async(_engines.end(self._app, execution, None))
                 if info.workflow_id:
-                    log.warning("%s committed alone: its workflow began without the plugin.", id)
+                    _log.warning("%s committed alone: its workflow began without the plugin.", id)
         return result

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .. import person
 
-END_BY_THEMSELVES = ("resource", "unverified")
+END_BY_THEMSELVES = ("resource", "unverified_undo")
 
 
 class Consent(NamedTuple):

@@ -89,7 +89,7 @@ END
 $$;
 
 -- Keeps an arrival, or gives it a new reason. False if there is no room.
-CREATE FUNCTION onceward.quarantine(
+CREATE FUNCTION onceward.hold_arrival(
     new onceward.arrivals, most integer, most_each integer, most_bytes bigint
 ) RETURNS boolean
 LANGUAGE plpgsql AS $$

@@ -52,11 +52,11 @@ async def hold(bus: Bus, kind: str, body: bytes, why: Unverified) -> Held:
     id = "arrival-" + hashlib.sha256(kind.encode() + b"\0" + body).hexdigest()[:32]
     reason = shorten(str(why).removesuffix("."), 500)
     arrival = Arrival(id, kind, why.producer, why.destination, reason)
-    if not await bus.index.quarantine(arrival, body, LIMITS):
+    if not await bus.index.hold_arrival(arrival, body, LIMITS):
         raise Full(f"It cannot be verified ({why.told}), and no more can be held. Send it later.")
     told = f"It is held, and has not been delivered: {why.told}."
     kind_of_hold = Delayed if isinstance(why, CannotVerify) else Held
-    return kind_of_hold(told, reason=why.told, kind="unverified", effect_id=id)
+    return kind_of_hold(told, reason=why.told, kind="unverified_message", effect_id=id)
 
 
 async def keep_rechecking(bus: Bus, rechecks: Mapping[str, Recheck]) -> None:
