@@ -19,7 +19,7 @@ from onceward._cli import cli
 from onceward._core.envelope import Envelope
 from onceward._core.records import Head
 from onceward._ledger import checkpoint
-from onceward._runtime import audit
+from onceward._runtime import scan
 
 
 async def command(*arguments, exits=0):
@@ -191,7 +191,7 @@ def test_the_file_is_written_and_read_in_bounded_memory(file):
 
 @pytest.mark.parametrize("length", [6, 7])
 async def test_a_long_stream_is_verified_in_steps(ledger, file, monkeypatch, length):
-    monkeypatch.setattr(audit, "STEP", 3)
+    monkeypatch.setattr(scan, "STEP", 3)
     async with ow.App("shop") as app:
         for key in range(length):
             await app.send("billing", None, key=key, ordered=True)

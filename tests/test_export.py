@@ -12,7 +12,7 @@ import onceward as ow
 from onceward._chaos.provider import Fault, Provider, Request, Terms
 from onceward._checker import check
 from onceward._cli import cli
-from onceward._runtime import audit
+from onceward._runtime import scan
 
 
 async def command(*arguments, exits=0, stdin=None):
@@ -73,7 +73,7 @@ async def regret(app, id, *tools, order):
 
 
 async def test_an_export_joins_the_providers_records(app, monkeypatch):
-    monkeypatch.setattr(audit, "PAGE", 3)
+    monkeypatch.setattr(scan, "PAGE", 3)
     shop, regrets = Shop(app), [True, False]
 
     @app.workflow(key="order")
@@ -139,7 +139,7 @@ async def test_only_verified_streams_of_the_app_as_they_were_at_the_start(app, l
         return began - 1e-6
 
     with monkeypatch.context() as patch:
-        patch.setattr(audit.Audit, "now", before_the_second)
+        patch.setattr(scan.Scan, "now", before_the_second)
         early, _ = await export()
     assert early == [event for event in everything if event["at"] < began]
 

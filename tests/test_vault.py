@@ -25,7 +25,7 @@ from onceward._core.envelope import Envelope, Keyring
 from onceward._core.records import Head
 from onceward._keys.transit import Transit
 from onceward._ledger.postgres import Postgres
-from onceward._runtime.audit import Audit
+from onceward._runtime.scan import Scan
 
 PAY = {"cents": 900}
 
@@ -250,9 +250,9 @@ async def test_verify_stops_when_the_vault_goes_away_under_it(site):
     await book("7")
     async with site.host("worker") as host:
         site.vault.seal()
-        for job in (lambda audit: audit.verify("", True), lambda audit: audit.history("")):
+        for job in (lambda scan: scan.verify("", True), lambda scan: scan.history("")):
             with pytest.raises(ow.Unavailable, match=r"sealed.* says nothing against the records"):
-                await host.ask(lambda worker, job=job: job(Audit(worker, host.ledger)))
+                await host.ask(lambda worker, job=job: job(Scan(worker, host.ledger)))
 
 
 async def test_a_key_that_is_replaced_under_a_worker_seals_and_condemns_nothing(site, ledger):

@@ -7,8 +7,8 @@ from typing import Self
 
 from .._app.host import Host
 from .._core.errors import Invalid
-from .._runtime.audit import Audit
 from .._runtime.desk import Status
+from .._runtime.scan import Scan
 from .._runtime.worker import Worker
 from . import terms
 from .database import Database
@@ -49,8 +49,8 @@ class Reader:
         evidence = Evidence(statuses, [], [row for (row,) in self._database.sql(_LOG)])
 
         async def read(worker: Worker) -> None:
-            audit, after = Audit(worker, self.host.ledger), ""
-            while chapter := await audit.history(after):
+            scan, after = Scan(worker, self.host.ledger), ""
+            while chapter := await scan.history(after):
                 evidence.events += chapter.events
                 evidence.bad_seals += [why for s, why in chapter.faults if not s.startswith(spoilt)]
                 after = chapter.last

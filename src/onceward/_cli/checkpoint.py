@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .._core.errors import Error, Invalid
-from .._runtime.audit import Audit, Page
+from .._runtime.scan import Page, Scan
 from . import ledger, terminal
 from .options import AsJson, DatabaseUrl
 from .terminal import count, say
@@ -38,7 +38,7 @@ def checkpoint(
     with contextlib.ExitStack() as stack:
         host = stack.enter_context(ledger.operator(database_url))
         progress = stack.enter_context(terminal.progress())
-        at = host.wait(lambda worker: Audit(worker, host.ledger).now())
+        at = host.wait(lambda worker: Scan(worker, host.ledger).now())
         earlier = _earlier(stack, host, file)
         with writing(file, host.ledger.id) as draft:
             for page in pages(host, reindex=False):
@@ -85,7 +85,7 @@ def verified(host: "Host", file: Path) -> Iterator["Checkpoint"]:
 
 def pages(host: "Host", reindex: bool) -> Iterator[Page]:
     def after(name: str) -> Page | None:
-        return host.wait(lambda worker: Audit(worker, host.ledger).verify(name, reindex))
+        return host.wait(lambda worker: Scan(worker, host.ledger).verify(name, reindex))
 
     page = after("")
     while page:

@@ -10,7 +10,7 @@ from .._core.contract import seconds
 from .._core.errors import Invalid
 from .._core.identity import effect_id_in, shorten
 from .._core.message import is_on_bus
-from .._runtime.audit import Account, Audit
+from .._runtime.accounts import Account, Accounts
 from .._runtime.decisions import Decisions
 from .._runtime.worker import Worker
 from . import documents, ledger, messages, terminal, typed
@@ -84,9 +84,9 @@ def resolve(
     given = [] if result is None else [typed.value("--result", result)]
     name = decider(by)
 
-    async def decide(decisions: Decisions, audit: Audit) -> None:
+    async def decide(decisions: Decisions, accounts: Accounts) -> None:
         if abort:
-            await decisions.abort(await audit.app_of(id, app), id, name)
+            await decisions.abort(await accounts.app_of(id, app), id, name)
         elif look_again:
             await decisions.look_again(app, id, name)
         elif accept_residue:
@@ -175,14 +175,17 @@ def _require_effect(id: str, advice: str) -> None:
 
 
 def _record(
-    url: str | None, id: str, app: str | None, word: Callable[[Decisions, Audit], Awaitable[None]]
+    url: str | None,
+    id: str,
+    app: str | None,
+    word: Callable[[Decisions, Accounts], Awaitable[None]],
 ) -> Account:
     """Returns where things stand afterwards."""
 
     async def record(worker: Worker) -> Account:
-        audit = Audit(worker, host.ledger)
-        await word(worker.decisions, audit)
-        return await audit.account(id, app)
+        accounts = Accounts(worker, host.ledger)
+        await word(worker.decisions, accounts)
+        return await accounts.of(id, app)
 
     with ledger.operator(url) as host:
         return host.wait(record)

@@ -15,7 +15,7 @@ from .._core.pruned import Pruned
 from .._core.records import Now
 from .._core.steps import awaits_approval
 from .._core.workflow import Workflow
-from .._runtime.audit import Account
+from .._runtime.accounts import Account
 
 Document = dict[str, Any]
 

@@ -13,7 +13,7 @@ import typer
 
 from .. import _checker
 from .._checker import ANOMALIES, PROFILES, Event, Finding, Malformed, Report
-from .._runtime.audit import Audit, Chapter
+from .._runtime.scan import Chapter, Scan
 from . import ledger, terminal
 from .options import AsJson, DatabaseUrl, OnlyApp
 from .terminal import count, say
@@ -181,10 +181,10 @@ def export(app: OnlyApp = None, database_url: DatabaseUrl = None) -> None:
     """Write the ledger's side of a history to stdout, for `onceward check`."""
     events = streams = faults = pruned = 0
     with ledger.operator(database_url) as host, terminal.progress() as progress:
-        now = host.wait(lambda worker: Audit(worker, host.ledger).now())
+        now = host.wait(lambda worker: Scan(worker, host.ledger).now())
 
         def after(name: str) -> Chapter | None:
-            return host.wait(lambda worker: Audit(worker, host.ledger).history(name, app, now))
+            return host.wait(lambda worker: Scan(worker, host.ledger).history(name, app, now))
 
         chapter = after("")
         while chapter:

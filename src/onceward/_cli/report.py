@@ -8,7 +8,7 @@ import typer
 
 from .._core.holds import moment
 from .._core.message import is_on_bus
-from .._runtime.audit import Audit
+from .._runtime.accounts import Accounts
 from . import documents, ledger, messages, pages, terminal
 from .options import AsJson, DatabaseUrl, OnlyApp, WhichApp
 
@@ -67,7 +67,7 @@ def show(
     if is_on_bus(id):
         raise typer.Exit(0 if messages.show(id, database_url, as_json) else 1)
     with ledger.operator(database_url) as host:
-        account = host.wait(lambda worker: Audit(worker, host.ledger).account(id, app))
+        account = host.wait(lambda worker: Accounts(worker, host.ledger).of(id, app))
     document = documents.account(account)
     (terminal.emit if as_json else pages.account)(document)
     if account.faults:

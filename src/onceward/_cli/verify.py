@@ -16,7 +16,7 @@ import typer
 from .._core.envelope import VAULT_REFUSES
 from .._core.errors import Invalid
 from .._core.holds import moment
-from .._runtime.audit import Page
+from .._runtime.scan import Page
 from . import checkpoint, ledger, terminal
 from .options import AsJson, DatabaseUrl
 from .terminal import count, say

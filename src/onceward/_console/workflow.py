@@ -17,7 +17,7 @@ from .._core.profiles import UNKNOWN_SAFE, Policy
 from .._core.records import Head
 from .._core.workflow import Staged
 from .._ledger.postgres import Postgres
-from .._runtime.audit import Account, Audit
+from .._runtime.accounts import Account, Accounts
 from .._runtime.worker import Worker
 from . import timeline
 from .frame import Visiting
@@ -46,7 +46,7 @@ async def workflow(
         if len(apps) > 1:
             return "which_app.html", {"id": text, "apps": apps}
         try:
-            account = await Audit(worker, ledger).account(text, apps[0] if apps else None)
+            account = await Accounts(worker, ledger).of(text, apps[0] if apps else None)
         except Invalid as error:
             raise HTTPException(404, str(error)) from None
         return "workflow.html", await _values(ledger, account, page)

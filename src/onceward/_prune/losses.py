@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from .._core.pruned import FORGOTTEN, PRUNED, marks_in, passed, trace
 from .._core.records import Fact, Head
-from .._runtime.audit import PAGE, Audit, require_vault
+from .._runtime.scan import PAGE, Scan, require_vault
 from . import reading
 from .reading import Host
 
@@ -15,7 +15,7 @@ def since(host: Host, pages: Iterable[Mapping[str, Head]]) -> Iterator[tuple[str
     """The streams of a checkpoint whose chain never went through its head, each with its fault."""
     with contextlib.closing(_Traces(host)) as traces:
         for heads in pages:
-            missing = host.wait(lambda worker: Audit(worker, host.ledger).losses(heads))  # noqa: B023
+            missing = host.wait(lambda worker: Scan(worker, host.ledger).losses(heads))  # noqa: B023
             for start in range(0, len(missing), PAGE):
                 faults = dict(missing[start : start + PAGE])
                 for name, first in _firsts(host, faults).items():

@@ -8,7 +8,7 @@ from .._core.pruned import PRUNED
 from .._core.records import Head, Impossible, Tail
 from .._ledger.postgres import Postgres
 from .._ledger.seals import Stretch
-from .._runtime.audit import PAGE, STEP, require_vault
+from .._runtime.scan import PAGE, STEP, require_vault
 from .._runtime.store import Store
 from .._runtime.worker import Worker
 from .rules import Found

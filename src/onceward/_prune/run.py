@@ -23,7 +23,7 @@ from .._core.message import Forgotten
 from .._core.pruned import FORGOTTEN, mark, trace
 from .._core.records import Head, Record
 from .._core.workflow import Workflow
-from .._runtime.audit import Audit
+from .._runtime.scan import Scan
 from .._runtime.store import Draft, Stream
 from .._runtime.worker import Worker
 from . import archive, reading, remainders, rules
@@ -61,7 +61,7 @@ def prune(
     archived: Callable[[Path], None] = lambda _: None,
 ) -> Totals:
     """With no `folder` it only counts. `archived` is called before anything is deleted."""
-    now = host.wait(lambda worker: Audit(worker, host.ledger).now())
+    now = host.wait(lambda worker: Scan(worker, host.ledger).now())
     with contextlib.closing(Owner(host.url)) as owner, contextlib.closing(Plan()) as plan:
         try:
             pruning = _Prune(host, owner, plan, now, older_than, forget_after, progress)
