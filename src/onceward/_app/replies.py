@@ -5,16 +5,16 @@ from typing import Any, Final, Literal, NamedTuple
 
 from .._core.errors import NotSent, Refused
 from .._core.evidence import Reply
-from .._core.findings import Finding as Finding
-from .._core.findings import of_error as of_error
 from .._core.identity import shorten
+from .._core.no_result import NoResult as NoResult
+from .._core.no_result import of_error as of_error
 from .values import Codec
 
-ABSENT: Final[Literal[Finding.ABSENT]] = Finding.ABSENT
+ABSENT: Final[Literal[NoResult.ABSENT]] = NoResult.ABSENT
 """From a lookup: the provider has no such effect. From a void: it has none, and never will."""
-PENDING: Final[Literal[Finding.PENDING]] = Finding.PENDING
+PENDING: Final[Literal[NoResult.PENDING]] = NoResult.PENDING
 """The provider has accepted the request, and has yet to carry it out."""
-PARTIAL: Final[Literal[Finding.PARTIAL]] = Finding.PARTIAL
+PARTIAL: Final[Literal[NoResult.PARTIAL]] = NoResult.PARTIAL
 """Only part of the effect happened, as of a batch. It is held."""
 
 
@@ -29,7 +29,7 @@ def of_value(hook: str, value: Any, codec: Codec, classify: Callable[[Any], Any]
         if isinstance(value, bool):
             return Reply("gone" if value else "stands")
         return Reply("unknown", f"it returned {shorten(repr(value))}; return True or False")
-    if isinstance(value, Finding):
+    if isinstance(value, NoResult):
         if hook == "send" and value is ABSENT:
             return Reply("unknown", f"the tool returned {value!r}, which only a lookup can")
         return Reply(value.value)

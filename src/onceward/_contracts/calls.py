@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from .._core.errors import NotSent
 from .._core.evidence import Reply
-from .._core.findings import of_error
+from .._core.no_result import of_error
 from .._core.records import Json
 from . import expressions, reading
 from .expressions import Scope, Unworkable, holds, view

@@ -70,7 +70,7 @@ class Write(NamedTuple):
     footing: str | None = None  # which the database must still have
 
 
-class Finding(NamedTuple):
+class Examination(NamedTuple):
     """What a look at the database shows."""
 
     footing: str

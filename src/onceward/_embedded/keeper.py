@@ -5,7 +5,7 @@ the server. Three locks in the cluster's folder are the whole protocol:
 
 - `shares.lock` is held, shared, by every user.
 - `keeper.lock` is held by the keeper, so there is at most one.
-- `gate.lock` is held to take a share, to look at the other two, and while the server is stopped.
+- `turn.lock` is held to take a share, to look at the other two, and while the server is stopped.
   So nobody joins a server that is about to go, or mistakes another's look for a share.
 """
 
@@ -23,7 +23,7 @@ from onceward._embedded.cluster import Cluster
 
 SHARES = "shares.lock"
 KEEPER = "keeper.lock"
-GATE = "gate.lock"
+TURN = "turn.lock"
 
 _WATCH = 0.1
 _RETRY = 1.0
@@ -83,7 +83,7 @@ def main(folder: str, lock: int) -> None:
     _report("")
     with suppress(FileNotFoundError):
         while os.fstat(lock).st_nlink:
-            with locks.exclusive(cluster.folder / GATE):
+            with locks.exclusive(cluster.folder / TURN):
                 if not locks.is_held(cluster.folder / SHARES):
                     cluster.stop()
                     locks.release(lock)

@@ -42,7 +42,7 @@ class Share:
 
     def _settled(self) -> bool:
         folder = self._cluster.folder
-        with locks.exclusive(folder / keeper.GATE):
+        with locks.exclusive(folder / keeper.TURN):
             if locks.is_held(folder / keeper.SHARES):
                 return True
             if locks.is_held(folder / keeper.KEEPER):
@@ -63,7 +63,7 @@ def acquire(home: Path) -> Share:
     """Join the embedded database under `home`, and return once it accepts connections."""
     cluster = _cluster(home)
     folders.make_private(cluster.folder)
-    with locks.exclusive(cluster.folder / keeper.GATE):
+    with locks.exclusive(cluster.folder / keeper.TURN):
         descriptor = locks.share(cluster.folder / keeper.SHARES)
     try:
         _await_server(cluster)
@@ -77,7 +77,7 @@ def _await_server(cluster: Cluster) -> None:
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
         folders.link(cluster.folder)  # This process may have a /tmp of its own.
-        with locks.exclusive(cluster.folder / keeper.GATE):
+        with locks.exclusive(cluster.folder / keeper.TURN):
             vacancy = locks.claim(cluster.folder / keeper.KEEPER)
         if vacancy is not None:
             keeper.launch(cluster, vacancy)

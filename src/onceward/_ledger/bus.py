@@ -10,7 +10,7 @@ from .sql import SQL
 
 
 class Arrival(NamedTuple):
-    """Something from outside that cannot be verified. Its producer and destination are only what it claims."""
+    """What came from outside and cannot be verified. It only claims a producer and destination."""
 
     id: str
     kind: str

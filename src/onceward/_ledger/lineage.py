@@ -9,7 +9,7 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
-from .._core.records import Finding, Head
+from .._core.records import Examination, Head
 from .connection import Line
 from .sql import SQL
 
@@ -101,7 +101,7 @@ class Lineage:
         if epoch == self._epoch:
             self._renewals.clear()
 
-    async def examine(self) -> Finding | None:
+    async def examine(self) -> Examination | None:
         """None until the lease, too, has been renewed on the server that answers now."""
         (row,) = await self._line.patiently(SQL["origin"], {})
         (noted, now), since, footing = origins(row), row[6], row[7]
@@ -110,7 +110,9 @@ class Lineage:
         self._examined, left = now, list(self._left)
         kept = all(departure.lease_kept is not False for departure in left)
         loss = self._loss(noted, now, left, kept and await self._writes_are_there(server))
-        return Finding(footing, server, loss, since, doubtful=loss == PROMOTED, witnessed=len(left))
+        return Examination(
+            footing, server, loss, since, doubtful=loss == PROMOTED, witnessed=len(left)
+        )
 
     def _loss(
         self, noted: Origin | None, now: Origin, left: list[_Departure], kept: bool
@@ -135,16 +137,16 @@ class Lineage:
                     return False
         return True
 
-    async def adopt(self, finding: Finding) -> None:
+    async def adopt(self, examination: Examination) -> None:
         """Takes the database as it was examined, once any loss is on record."""
         if self._examined:
             # A process that has only just come knows nothing of the time before it came.
-            stayed = self._known is not None and not finding.witnessed
-            values = self._examined._asdict() | {"server": finding.server, "stayed": stayed}
+            stayed = self._known is not None and not examination.witnessed
+            values = self._examined._asdict() | {"server": examination.server, "stayed": stayed}
             await self._line.patiently(SQL["adopt_origin"], values)
         self._known = self._examined
-        del self._left[: finding.witnessed]
-        kept = (finding.server, self._server)
+        del self._left[: examination.witnessed]
+        kept = (examination.server, self._server)
         self._written = {s: write for s, write in self._written.items() if s in kept}
 
 

@@ -13,7 +13,7 @@ from .._core.envelope import Envelope
 from .._core.errors import Error, Invalid, Misconfigured, Unavailable
 from .._core.producer import producer_stream
 from .._core.pruned import PRUNED
-from .._core.records import Finding, Head, Part, Record, Row, Tail, Write
+from .._core.records import Examination, Head, Part, Record, Row, Tail, Write
 from .._keys.transit import Transit
 from .._settings import Vault
 from . import batch, schema
@@ -189,11 +189,11 @@ class Postgres:
         self._lineage.renewed(row, epoch)
         return (row[0], row[1], row[2]) if row[0] else None
 
-    async def examine(self) -> Finding | None:
+    async def examine(self) -> Examination | None:
         return await self._lineage.examine()
 
-    async def adopt(self, finding: Finding) -> None:
-        await self._lineage.adopt(finding)
+    async def adopt(self, examination: Examination) -> None:
+        await self._lineage.adopt(examination)
 
     async def unfinished(self, after: str, most: int) -> list[str]:
         rows = await self._reads.patiently(SQL["unfinished"], {"after": after, "most": most})

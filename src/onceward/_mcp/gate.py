@@ -11,8 +11,8 @@ from .._app.values import Codec
 from .._contracts.format import KEY
 from .._core import secrets
 from .._core.errors import Error, Held, Invalid, NotSent
-from .._core.findings import of_error
 from .._core.identity import LONGEST_ID, checked_name, key_text, shorten
+from .._core.no_result import of_error
 from .._core.records import Json
 from .._core.series import Arrival, Entry, Identity
 from .._runtime.ports import Call, Caller, Code, ToolCode

@@ -26,7 +26,7 @@ async def commit(run: Run) -> None:
         if not cause:
             _require_no_residue(run, workflow)
             if workflow.depends and not workflow.upheld:
-                if cause := await dependencies.gate(run):
+                if cause := await dependencies.await_all(run):
                     return await undo.abort(run, cause)
                 continue
             if not due:

@@ -1,4 +1,4 @@
-"""Notices when a workflow comes to rest on another's uncommitted work, and gates its commit."""
+"""Notices when a workflow comes to rest on another's uncommitted work, and delays its commit."""
 
 from collections.abc import Collection
 
@@ -59,7 +59,7 @@ async def declare(run: Run, caller: Caller, id: str, wait: float) -> None:
         await run.record(caller, *run.workflow.depending_on([found]))
 
 
-async def gate(run: Run) -> Json:
+async def await_all(run: Run) -> Json:
     """Waits for all that the workflow depends on. Returns the cause if some did not survive."""
     workflow = run.workflow
     kept = {ask.effect_id for ask in workflow.kept().values()}

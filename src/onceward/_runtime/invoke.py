@@ -47,12 +47,12 @@ class Invocation:
         self._timeout = timeout
         self._allowed = allowed
         # Whichever thread is first sets the start: a time, or None for never.
-        self._gate: dict[str, float | None] = {}
+        self._race: dict[str, float | None] = {}
         self._cancelled = False
 
     def may_start(self) -> bool:
         start = self.loop.time() if self._allowed() else None
-        return self._gate.setdefault("start", start) is not None
+        return self._race.setdefault("start", start) is not None
 
     async def first(self, code: ToolCode, order: Order, timeouts: Timeouts) -> tuple[Reply, Any]:
         """The reply, or the timeout if that comes sooner."""
@@ -61,7 +61,7 @@ class Invocation:
         await self.waking
         del running[self]
         if self.last is None:
-            started = self._gate.setdefault("start", None)
+            started = self._race.setdefault("start", None)
             if started is None:
                 self._done(Reply("not_sent", "its event loop was too busy to start it"), None)
             elif not await self._ends_within(started + self._timeout - self.loop.time()):

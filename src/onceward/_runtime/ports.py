@@ -8,7 +8,7 @@ from .._core.effect import Effect
 from .._core.errors import Error, Held, Unavailable
 from .._core.evidence import Reply
 from .._core.identity import Request
-from .._core.records import Finding, Head, Json, Tail, Write
+from .._core.records import Examination, Head, Json, Tail, Write
 
 FIRST_PATIENCE = 3.0
 
@@ -34,10 +34,10 @@ class Ledger(Protocol):
         that cannot lose any leaves it empty, and is never examined.
         """
 
-    async def examine(self) -> Finding | None:
+    async def examine(self) -> Examination | None:
         """None until the lease has been renewed on the server that answers."""
 
-    async def adopt(self, finding: Finding) -> None:
+    async def adopt(self, examination: Examination) -> None:
         """Takes the database as it was found, so that the same loss is not found again."""
 
     async def unfinished(self, after: str, most: int) -> list[str]:

@@ -14,7 +14,7 @@ from .._core.envelope import VAULT_AWAY, VAULT_REFUSES
 from .._core.errors import Conflict, Error, Unavailable
 from .._core.identity import is_workflow
 from .._core.key import Key
-from .._core.records import Finding, Record
+from .._core.records import Examination, Record
 from .decisions import require_name
 from .store import Draft, Store, Stream, Untrusted
 from .tasks import Tasks
@@ -66,15 +66,15 @@ class Watch:
                 return
             self._vetted_at = self._lease.elapsed()
             while True:
-                finding = await self._examine()
-                if finding.loss:
+                examination = await self._examine()
+                if examination.loss:
                     await store.abandon_faulty()
                     self._lease.forfeit(self._lease.epoch)  # its number may be given out again
                 await store.refresh([store.brakes])
                 head = store.brakes.head
-                if finding.loss:
-                    await self._record(finding, finding.loss, None)
-                await self._ledger.adopt(finding)
+                if examination.loss:
+                    await self._record(examination, examination.loss, None)
+                await self._ledger.adopt(examination)
                 await self._mark()
                 if store.brakes.head == head:
                     break
@@ -82,26 +82,26 @@ class Watch:
             if latest and latest.began != store.quarantine_seen:
                 await store.abandon_faulty()  # which also reads what others have marked
                 store.quarantine_seen = latest.began
-            store.footing = self._lease.footing = finding.footing
+            store.footing = self._lease.footing = examination.footing
 
-    async def _examine(self) -> Finding:
+    async def _examine(self) -> Examination:
         began = self._lease.elapsed()
         while True:
-            if (finding := await self._ledger.examine()) is None:
+            if (examination := await self._ledger.examine()) is None:
                 self._lease.hurry()
-            elif not finding.doubtful or self._lease.elapsed() - began > WITNESS_WAIT:
-                return finding
+            elif not examination.doubtful or self._lease.elapsed() - began > WITNESS_WAIT:
+                return examination
             await asyncio.sleep(PAUSE)
 
-    async def _record(self, finding: Finding, cause: str, by: str | None) -> None:
+    async def _record(self, examination: Examination, cause: str, by: str | None) -> None:
         brakes = self._store.brakes
 
         def decide(draft: Draft) -> bool:
             latest = draft.state(brakes).latest
-            if by is None and latest and latest.server == finding.server:
+            if by is None and latest and latest.server == examination.server:
                 return False
-            times = {"since": finding.since, "until": draft.now.latest + self._lease.seconds}
-            body = {**times, "cause": cause, "by": by, "server": finding.server}
+            times = {"since": examination.since, "until": draft.now.latest + self._lease.seconds}
+            body = {**times, "cause": cause, "by": by, "server": examination.server}
             draft.add(brakes, Record("quarantined", "", body))
             return True
 
@@ -166,10 +166,10 @@ class Watch:
     async def impose(self, by: str, cause: str, since: float | None) -> None:
         """A person's word that records may be lost, from `since` at the latest."""
         require_name(by)
-        finding = await self._examine()
+        examination = await self._examine()
         await self.brakes()
-        earliest = finding.since if since is None else min(since, finding.since)
-        await self._record(finding._replace(since=earliest), cause, by)
+        earliest = examination.since if since is None else min(since, examination.since)
+        await self._record(examination._replace(since=earliest), cause, by)
         await self.vet(self._store.footing)
 
     async def release(self, by: str, tools: Sequence[str], nothing_lost: bool) -> int:

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Awaitable, Callable
 
 from .._core.errors import Conflict, Error, Held, Invalid, NotSent, Refused
-from .._core.findings import Finding, of_error
+from .._core.no_result import NoResult, of_error
 from .._core.records import Json
 from ._values import encoded
 
@@ -104,9 +104,9 @@ class Effects:
 def _of_result(result: Json) -> dict[str, Json]:
     if isinstance(result, Refused | NotSent):
         return _of_error(result)
-    if result is Finding.ABSENT:
+    if result is NoResult.ABSENT:
         return {"seen": "unknown", "note": f"{result!r}, which only a lookup can return"}
-    if isinstance(result, Finding):
+    if isinstance(result, NoResult):
         return {"seen": result.value}
     try:
         result = json.loads(encoded({"result": result, "rest": " " * ROOM}))["result"]

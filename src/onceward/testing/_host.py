@@ -39,7 +39,7 @@ class _Loop(asyncio.SelectorEventLoop):
         return super().time() + self._database.skipped
 
 
-class _Gate:
+class _CountingLedger:
     """The ledger port. It counts the operations under way, and lets none of the dead through."""
 
     def __init__(self, host: "TrialHost") -> None:
@@ -131,7 +131,7 @@ class TrialHost(Host):
         self.app = app
         self.dead = False
         self._database = database
-        self._gate = _Gate(self)
+        self._counting = _CountingLedger(self)
         self._frozen: set[object] = set()
         self._thawed: Future[None] = Future()
         self._thawed.set_running_or_notify_cancel()  # so that no waiter can cancel it
@@ -143,7 +143,7 @@ class TrialHost(Host):
 
     def _assemble(self, app: str, url: str, lease: float, code: Code) -> Worker:
         self.ledger = Postgres(url, self._database.key_path, app, lease)
-        return _Worker(app, cast(Ledger, self._gate), code, lease, self.mailbox.loop.time)
+        return _Worker(app, cast(Ledger, self._counting), code, lease, self.mailbox.loop.time)
 
     def conduct(self, work: Work[T]) -> T:
         """For the trial itself, which outlives the worker: it gets an error if that dies."""
@@ -182,10 +182,10 @@ class TrialHost(Host):
         """Whether only time can move anything on. To be asked from within `conduct`."""
         for _ in range(QUIET_TURNS):
             thinking = len(self.places.running) > self.callers
-            if self.dead or thinking or self._gate.under_way or self.places.calling:
+            if self.dead or thinking or self._counting.under_way or self.places.calling:
                 return False
             await asyncio.sleep(0)
-        return not (self.dead or self._gate.under_way or self.places.calling)
+        return not (self.dead or self._counting.under_way or self.places.calling)
 
     @property
     def callers(self) -> int:

@@ -32,7 +32,8 @@ BUGS = {
         "A6", [(dependencies.of_read, "if effect not in undone", "if False")], seed=50
     ),
     "commit on work that was lost": Bug(
-        "A6", [(dependencies.gate, "if lost or not (committed or dependency.effects)", "if False")]
+        "A6",
+        [(dependencies.await_all, "if lost or not (committed or dependency.effects)", "if False")],
     ),
     "leave a losing branch standing": Bug(
         "leftover", [(undo.discard, "if a.part in inner", "if False")]

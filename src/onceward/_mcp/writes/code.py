@@ -15,8 +15,8 @@ from ..._contracts.format import KEY, Sending, Sequel, Undo
 from ..._core.contract import Contract
 from ..._core.errors import NotSent
 from ..._core.evidence import Reply
-from ..._core.findings import of_error
 from ..._core.identity import effect_id_in
+from ..._core.no_result import of_error
 from ..._core.records import Json
 from ..._core.series import Entry
 from ..._runtime.lease import Lease

@@ -16,8 +16,8 @@ from ..._app.tool_types import Duration
 from ..._core import secrets
 from ..._core.contract import LONGEST, seconds
 from ..._core.errors import Error, Held, Invalid, Misconfigured, Refused, Unavailable
-from ..._core.findings import of_error
 from ..._core.identity import digest, given, shorten, workflow_stream
+from ..._core.no_result import of_error
 from ..._core.records import Json
 from ..._runtime.decisions import LONGEST_NOTE
 from ..._runtime.opening import Opening

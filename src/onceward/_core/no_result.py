@@ -8,7 +8,7 @@ from .evidence import Reply
 from .identity import shorten
 
 
-class Finding(enum.Enum):
+class NoResult(enum.Enum):
     """An answer that is not a result."""
 
     ABSENT = "absent"
