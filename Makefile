@@ -16,7 +16,7 @@ INTEGRATIONS := $(wildcard $(OUTWARD:%=tests/test_%*.py))
 # The tests start hundreds of processes, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-integrations test-servers test-slow simulate bench lint format diagrams pin
+.PHONY: help demo test test-integrations test-servers test-slow simulate bench lint format diagrams released pin
 .NOTPARALLEL:
 
 help:
@@ -57,6 +57,9 @@ format: .venv/.dev ## mend what ruff can
 
 diagrams: .venv/.runtime ## redraw the state diagrams in docs/architecture.md from the code
 	$(BIN)/python docs/diagrams.py
+
+released: .venv/.dev ## record additions to the surface, and this version's ledger (tests/released)
+	PYTHONPATH=tests $(BIN)/python -m released $(ARGS)
 
 pin: | $(BIN)/uv ## rewrite requirements-dev.txt from pyproject.toml (ARGS=--upgrade for newer)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header \

@@ -46,7 +46,7 @@ async def main() -> None:
     except ow.Aborted as aborted:
         say(aborted)
         for exposure in aborted.exposed:  # or `onceward react`
-            await app.record_reaction(exposure.effect_id, by="supplier", note="cut the timber")
+            await app.react(exposure.effect_id, by="supplier", note="cut the timber")
         for exposure in (await app.status(aborted.workflow_id)).exposed:
             say(f"On record: {exposure}.")
 

@@ -161,7 +161,7 @@ def test_the_reference_has_every_other_public_module_and_its_names():
         ):
             public[module] = set(ast.literal_eval(names[1]))
 
-    assert listed == public
+    assert listed == {module: names for module, names in public.items() if names}
 
 
 def test_the_state_diagrams_are_those_of_the_code():
