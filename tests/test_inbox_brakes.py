@@ -53,7 +53,7 @@ async def test_following_the_inboxs_advice_after_a_restore_repeats_nothing(ledge
     await command("quarantine", "begin")
     client = await console.client()
 
-    async with shop.app(find_refunds=False, wait=0.2) as app:
+    async with shop.app(find_refunds=False) as app:
         kept, refunded = [
             await card(client, f"book:{o}", "quarantined") for o in ("kept", "refunded")
         ]
