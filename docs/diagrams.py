@@ -47,7 +47,7 @@ ADDRESS = {"producer": "shop", "destination": "billing", "key": "7", "payload": 
 MESSAGE_EVENTS = [
     ("sent", Record("sent", "", ADDRESS)),
     ("failed", Record("failed", "", {"retry_at": 1, "note": ""})),
-    ("failed for the last time", Record("failed", "", {"retry_at": None, "note": ""})),
+    ("last failure", Record("failed", "", {"retry_at": None, "note": ""})),
     ("done", Record("done", "", {})),
     ("done with a receipt", Record("done", "", {"receipt": {}})),
     ("retried", Record("retried", "", {"by": "operator"})),

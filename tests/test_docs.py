@@ -164,6 +164,12 @@ def test_the_reference_has_every_other_public_module_and_its_names():
     assert listed == {module: names for module, names in public.items() if names}
 
 
+def test_the_architecture_names_files_that_exist():
+    source = Path(ow.__file__).parent
+    files = [span for span in spans(DOCS / "architecture.md") if span.endswith(".py")]
+    assert files and [name for name in files if not any(source.rglob(name))] == []
+
+
 def test_the_state_diagrams_are_those_of_the_code():
     page = read(DOCS / "architecture.md")
     redrawn = runpy.run_path(str(DOCS / "diagrams.py"))["redrawn"]
