@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .contract import Contract
+from .growing import plus
 from .identity import Request
 from .parts import UNFINISHED, Parts
 from .premises import Dependency, Reads
@@ -107,6 +108,8 @@ class Workflow:
     parent: str | None = None  # the workflow that runs it as a part, and ends it
     parent_run = 0
     parts = Parts()
+    asks: Mapping[str, Ask] = {}
+    steps: Mapping[str, Json] = {}
     refusals: Mapping[str, str] = {}  # the steps that were reads which their provider refused
     reads = Reads()
     read_in: Mapping[str, tuple[Json, ...]] = {}  # the reads of resources in each step
@@ -122,15 +125,13 @@ class Workflow:
     waived: frozenset[str] = frozenset()  # slots whose expiry or residue a person has accepted
 
     def __init__(self) -> None:
-        self.asks: dict[str, Ask] = {}
-        self.steps: dict[str, Json] = {}
         self.staged: dict[str, Staged] = {}
         self.replaced: tuple[str, ...] = ()  # refused effects whose slot was asked for anew
 
     def copy(self) -> "Workflow":
         twin = object.__new__(Workflow)
         twin.__dict__ = self.__dict__.copy()
-        twin.asks, twin.steps, twin.staged = self.asks.copy(), self.steps.copy(), self.staged.copy()
+        twin.staged = self.staged.copy()
         return twin
 
     @property
@@ -182,15 +183,16 @@ class Workflow:
             raise Impossible(f"a record of the kind {kind!r} in a workflow that is {self.phase}")
         match kind:
             case "asked":
-                self.asks[body["slot"]] = Ask(
+                ask = Ask(
                     effect_id,
                     body["keyless"],
                     body.get("undoable", False),
                     body.get("part", ""),
                     body.get("after"),
                 )
+                self.asks = plus(self.asks, body["slot"], ask)
             case "step":
-                self.steps[body["slot"]] = body["value"]
+                self.steps = plus(self.steps, body["slot"], body["value"])
                 if "refusal" in body:
                     self.refusals = {**self.refusals, body["slot"]: body["refusal"]}
             case "unstaged":
@@ -306,7 +308,8 @@ class Workflow:
             self.waived |= {body["slot"]}
         elif body["then"] == "discard":
             self._apply_to_parts("discarding", {"part": body["slot"], "cause": UNFINISHED})
-        elif body["then"] == "ask_again" and (ask := self.asks.pop(body["slot"], None)):
+        elif body["then"] == "ask_again" and (ask := self.asks.get(body["slot"])):
+            self.asks = {slot: other for slot, other in self.asks.items() if slot != body["slot"]}
             self.replaced += (ask.effect_id,)
         self.snag, self.resume_at = None, fact.at
 
