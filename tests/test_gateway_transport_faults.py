@@ -166,7 +166,8 @@ async def test_odd_replies_on_stdio_leave_no_call_waiting(journal):
 @pytest.mark.parametrize("ending", ["SIGHUP", "SIGKILL", "SIGINT SIGTERM"])
 async def test_a_stubborn_server_does_not_outlive_the_gateway(ledger, tmp_path, ending):
     pids = tmp_path / "pids"
-    script = f'trap "" TERM; sleep 90 & echo $$ $! > {pids}.new; mv {pids}.new {pids}; wait'
+    announce = f"echo $$ $! > {pids}.new; mv {pids}.new {pids}"
+    script = f'trap "" TERM; read request; sleep 90 & {announce}; wait'  # once it has been started
     command = [gateways.ONCEWARD, "mcp", "--", "sh", "-c", script]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as gateway:
         await until(pids.exists)
