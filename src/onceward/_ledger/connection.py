@@ -79,6 +79,7 @@ class Line:
         self._lock = asyncio.Lock()
         self._unreplicated = False
         self._connection: psycopg.AsyncConnection[Any] | None = None
+        self._cursor: psycopg.AsyncCursor[Any] | None = None
 
     async def once(self, statement: bytes, values: Mapping[str, Any] | None = None) -> list[Any]:
         """Raises `Unavailable` if the connection fails, when the statement may have committed."""
@@ -115,7 +116,6 @@ class Line:
     async def _connect(self) -> None:
         self._connection = await psycopg.AsyncConnection.connect(**self._options)
         self._connection.add_notice_handler(self._notice)
-        self._cursor = self._connection.cursor()  # which remembers how to run its last statement
         try:
             check_server(*(await self._execute(SQL["server"], None))[0])
         except BaseException:
@@ -126,6 +126,8 @@ class Line:
         connection = self._connection
         if connection is None:
             raise Unavailable("The connection to the database is closed.")
+        if self._cursor is None or self._cursor.connection is not connection:
+            self._cursor = connection.cursor()  # which remembers how to run its last statement
         watchdog = asyncio.get_running_loop().call_later(self._timeout, self.sever)
         try:
             cursor = await self._cursor.execute(statement, values)
