@@ -9,7 +9,7 @@ import psycopg
 import pytest
 from conftest import ROLE, Ledger
 from released import FOLDER
-from released.shop import Shop, World
+from released.shop import LONG, Shop, World
 from support.console import visiting
 from support.pruning import command, report
 from support.site import serving
@@ -35,6 +35,7 @@ UNFINISHED = {
     "trip:nested": ("committed", ["note home", "mail nested"]),
     "trip:in flight": ("committed", ["mail in flight"]),
     "oversell:running abort": ("aborted", ["refund of charge running abort"]),
+    "compare:offer": ("committed", []),
     "reward:approval": ("committed", ["pay out approval to account 7"]),
     "chat": ("committed", ["note chat", "mail chat"]),
     "edit:second": ("committed", ["publish second"]),
@@ -133,8 +134,10 @@ async def test_its_work_is_continued_and_each_effect_happens_once(released):
         with pytest.raises(ow.Held, match="mail for 'chat'"):  # it began before the release
             async with app.begin("chat"):
                 assert await shop.charge("chat", 900) == {"did": "charge chat"}
+                assert await shop.publish("home", "first") == {"did": "publish first"}
                 await shop.note("chat")
         await until(lambda: ended(*UNFINISHED), 60)
+        assert await shop.compare("offer") == {"did": "charge offer b"}
         assert await shop.mail("lost") == {"did": "mail lost"}
         assert await shop.top_up("unknown") == {"did": "top up unknown"}
 
@@ -161,7 +164,7 @@ async def test_its_finished_work_is_remembered(released):
         assert {id: (await app.status(id)).state for id in FINISHED} == FINISHED
         assert await shop.trip(done[2]) == {"did": f"charge {done[2]}"}
         assert await shop.book("pruned booking") == {"did": "charge pruned booking"}
-        for order in ("alone", "pruned"):
+        for order in ("alone", LONG):
             assert await shop.mail(order) == {"did": f"mail {order}"}
         for order in ("pruned", done[2]):
             with pytest.raises(ow.Conflict):

@@ -113,7 +113,8 @@ async def test_a_forgery_does_not_take_the_place_of_the_real_message(site, east,
     await reaches(shop, (await site.client(east).send(site.inbox, PAY, key="7")).id, "done")
 
     assert [message.payload for message in shop.seen] == [PAY]
-    assert [hold.effect_id for hold in await shop.holds()] == [forged.value.effect_id]
+    (hold,) = await shop.holds()
+    assert (hold.effect_id, hold.kind) == (forged.value.effect_id, forged.value.kind)
 
 
 async def test_what_cannot_be_verified_is_held_with_its_reason(site, east, shop):

@@ -27,7 +27,7 @@ import onceward as ow
 from onceward._embedded import Cluster
 from onceward.client import Client
 
-from .shop import DAY, Shop, World
+from .shop import DAY, LONG, Shop, World
 
 TABLE = "CREATE TABLE public.invoices (number serial, key text, cents integer)"
 # Comments name the programs' builds. The other lines are not SQL, or not to PostgreSQL 15.
@@ -85,7 +85,7 @@ async def _send(shop, key, *states, destination="billing", **options):
 
 
 async def _pruned_work(shop, draft):
-    await shop.mail("pruned")
+    await shop.mail(LONG)
     await shop.charge("pruned", 900)
     with pytest.raises(ow.Aborted):
         await shop.oversell("pruned abort")
@@ -137,10 +137,11 @@ async def _open_work(shop, world):
         await shop.mail.on_commit("left")
         block.suspend()
 
-    world.stalled |= {"book:running", "trip:nested", "oversell:running abort"}
+    world.stalled |= {"book:running", "trip:nested", "oversell:running abort", "compare:offer"}
     world.faults["ship in flight"] = "hang"
     await shop.book.start("running")
     await shop.trip.start("nested")
+    await shop.compare.start("offer")
     await shop.trip.start("in flight", ships=True)
     await shop.oversell.start("running abort")
     await until(lambda: world.stalled <= world.reached and "ship in flight" in world.acts)

@@ -4,10 +4,12 @@ It uses only the public API. What it declares stays as it is, like the code of a
 """
 
 import asyncio
+import functools
 
 import onceward as ow
 
 DAY = 86400
+LONG = "pruned, with an argument so long that only its digest is left"
 FINDABLE = {"timeout": 2, "settles_in": 0.1}
 
 
@@ -154,5 +156,12 @@ class Shop:
         async def edit(text: str) -> dict:
             return await self.publish("home", text)
 
+        @app.workflow(key="order")
+        async def compare(order: str) -> dict:
+            offers = [functools.partial(self.charge, f"{order} {offer}", 900) for offer in "ab"]
+            best = await app.speculate(*offers, choose=lambda receipts: receipts[-1])
+            await world.middle(f"compare:{order}")
+            return best
+
         self.book, self.trip, self.oversell = book, trip, oversell
-        self.reward, self.edit = reward, edit
+        self.reward, self.edit, self.compare = reward, edit, compare

@@ -16,13 +16,14 @@ import onceward
 from onceward._cli import cli
 from onceward._console import pages as console
 from onceward._console import render, signin
+from onceward._contracts.format import ContractFile
 from onceward._core.profiles import PROFILES
 from onceward._mcp import http as gateway
 from onceward._mcp.writes import own
 from onceward._server import api, webhooks
 from onceward._signals import metrics
 from onceward._signals import pages as monitor
-from onceward.kit._asgi import WELL_KNOWN
+from onceward.kit import Barrier, Service
 
 from . import FOLDER, python_api
 from .snapshot import REQUIRED
@@ -39,6 +40,7 @@ def describe():
         **of_migrations(SOURCE),
         **dict(_other_routes()),
         **dict(_gateway_tools()),
+        **dict(_contract_format()),
         **{name: [] for name in (*settings(SOURCE), *_names())},
     }
 
@@ -111,7 +113,8 @@ def _fields(name, schema):
             yield from _fields(f"{name} ({constant})", kind)
     for field, inner in schema.get("properties", {}).items():
         traits = [REQUIRED] if field in schema.get("required", ()) else []
-        traits += [f"default {inner['default']!r}"] if "default" in inner else []
+        if not isinstance(default := inner.get("default"), dict | None):  # an object may grow
+            traits.append(f"default {default!r}")
         yield f"{name} {field}", [*traits, *(f"choice {c}" for c in inner.get("enum", ()))]
         yield from _fields(f"{name} {field}", inner.get("contentSchema", inner))
 
@@ -124,7 +127,9 @@ def _other_routes():
                 yield f"route GET {render.ROOT}{route.path}", []
     for path in monitor.PATHS:
         yield f"route GET {path}", []
-    yield f"route of a kit service GET {WELL_KNOWN}", []
+    service = Service(Barrier("shop", "dbname=none"), caller=lambda request: None)
+    for route in service._front.routes.values():
+        yield f"route of a kit service {min(route.methods)} {route.path}", []
     yield f"route of the gateway {gateway.PATH}", []
 
 
@@ -132,6 +137,13 @@ def _gateway_tools():
     for name, tool in own.definitions(workflows=True).items():
         yield f"gateway tool {name}", []
         yield from _fields(f"gateway tool {name}", tool["inputSchema"])
+
+
+def _contract_format():
+    schema = ContractFile.model_json_schema()
+    for kind, fields in {"file": schema, **schema["$defs"]}.items():
+        yield f"contract {kind}", []
+        yield from _fields(f"contract {kind}", fields)
 
 
 def settings(source):
