@@ -46,6 +46,17 @@ async def test_an_approval_covers_one_effect_with_those_arguments(app, street):
     assert street.acts == ["pay A 100"]
 
 
+async def test_a_late_approval_is_not_reported_as_another_hold(app, street, ledger, caplog):
+    id = (await held(street.tool("pay", approval=True, wait=2)("A", 100))).effect_id
+    overdue = "SELECT 1 FROM onceward.streams WHERE held_at < now() - interval '2 seconds'"
+    await until(lambda: ledger.sql(overdue))
+
+    await app.approve(id, by="operator")
+    await reaches(app, id, "committed")
+
+    assert "Held (approval)" in caplog.text and "Held (unsent)" not in caplog.text
+
+
 async def test_with_no_key_a_changed_amount_needs_its_own_approval(app, street):
     pay = street.tool("pay", key=None, approval=True)
     first = await held(pay("A", 100))

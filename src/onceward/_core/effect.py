@@ -290,7 +290,8 @@ class Effect:
     def _on_approved(self, body: dict[str, Json], fact: Fact) -> None:
         if self.approval is None or self.outcome or self.doubts:
             raise Impossible(f"an approval of {self.id}, which is {self.state}")
-        self.approval = self.approval._replace(by=body["by"], until=body.get("until", math.inf))
+        until = body.get("until", math.inf)
+        self.approval = self.approval._replace(by=body["by"], at=fact.at, until=until)
         if "args" in body:
             self.approval = self.approval._replace(corrected_by=body["by"])
             if self.approval.replaced is None:

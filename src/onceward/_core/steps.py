@@ -216,8 +216,10 @@ def held_at(effect: Effect, step: Step) -> float:
         return effect.confirmed_at + effect.contract.timeout + effect.contract.wait
     if effect.troubled:
         return effect.troubled + effect.contract.wait
-    start = effect.attempts[-1].until if effect.attempts else effect.created
-    return start + effect.contract.wait
+    if effect.attempts:
+        return effect.attempts[-1].until + effect.contract.wait
+    # The time that a person took to approve it is no delay in sending it.
+    return max(effect.created, effect.approval.at if effect.approval else 0) + effect.contract.wait
 
 
 def plan(key: Key, now: Now) -> list[tuple[Effect, Step]]:

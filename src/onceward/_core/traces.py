@@ -75,6 +75,7 @@ class Approval(NamedTuple):
     askers: tuple[str, ...] = ()  # who had asked for those
     corrected_by: str | None = None
     checked_in: str | None = None  # a workflow whose checks have passed these very arguments
+    at: float = 0.0  # when it was given
 
 
 class Suspicion(NamedTuple):
