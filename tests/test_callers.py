@@ -112,6 +112,16 @@ async def test_a_tool_runs_on_its_callers_loop_with_its_context(app):
         ow.current()
 
 
+async def test_the_runtime_keeps_nothing_of_its_callers_context(app):
+    request = contextvars.ContextVar("request", default=None)
+    request.set("what a long timer would keep in memory")
+
+    async def look(worker):
+        return request.get()
+
+    assert [await app._host().ask(look) for _ in range(5)] == [None] * 5
+
+
 async def test_stopping_waits_for_a_call_in_flight_and_records_it(ledger):
     bank, started = Provider(), asyncio.Event()
     app = ow.App("shop")

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
+from contextvars import Context
 from typing import Any
 
 log = logging.getLogger("onceward")
@@ -21,7 +22,8 @@ class Mailbox:
         if not self._woken:
             self._woken = True
             try:
-                self.loop.call_soon_threadsafe(self._deliver)
+                # In the poster's context, any task or timer would keep its workflow in memory.
+                self.loop.call_soon_threadsafe(self._deliver, context=Context())
             except RuntimeError:
                 self._letters.clear()
         return not self.loop.is_closed()
