@@ -70,7 +70,8 @@ def own_settings(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory, pytestconfig):
-    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+    # Or else autovacuum would visit each of hundreds of used databases once a minute.
+    with Cluster(tmp_path_factory.mktemp("cluster"), {"autovacuum_naptime": "1d"}) as cluster:
         front = pgbouncer if pytestconfig.getoption("--pooled") else nullcontext
         with front(cluster) as reached:
             yield reached

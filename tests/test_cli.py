@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from support import forked
 from support.shop import Provider, held, tool
 from support.waiting import reaches, until
 
@@ -25,9 +26,12 @@ HOSTILE = "[bold red]x[/] :smile: \x1b[2J\x1b]0;title\x07 \x9b31m \u202e\r\nforg
 
 async def run(*arguments, exits=0, **options):
     """Runs on a thread, as the tools of the test's own app need its loop meanwhile."""
-    done = await asyncio.to_thread(
-        subprocess.run, [ONCEWARD, *arguments], capture_output=True, text=True, **options
-    )
+    if options.keys() <= {"input"}:
+        done = await asyncio.to_thread(forked.run, arguments, **options)
+    else:
+        done = await asyncio.to_thread(
+            subprocess.run, [ONCEWARD, *arguments], capture_output=True, text=True, **options
+        )
     assert done.returncode == exits, done
     assert "Traceback" not in done.stderr
     return done

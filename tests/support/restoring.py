@@ -3,10 +3,9 @@
 import asyncio
 import json
 import subprocess
-import sys
-from pathlib import Path
 
 import onceward as ow
+from support import forked
 from support.shop import Provider
 
 QUICK = {"timeout": 0.5, "settles_in": 0.1}
@@ -66,8 +65,7 @@ def restore(ledger, backup):
 
 
 async def command(*arguments, exits=0):
-    line = [Path(sys.executable).with_name("onceward"), *arguments]
-    done = await asyncio.to_thread(subprocess.run, line, capture_output=True, text=True)
+    done = await asyncio.to_thread(forked.run, arguments)
     assert done.returncode == exits, done.stdout + done.stderr
     return json.loads(done.stdout) if "--json" in arguments else done.stdout + done.stderr
 
