@@ -37,7 +37,7 @@ test-servers: .venv/.dev ## run the core scenarios through PgBouncer, and on eac
 		$(PYTEST) --numprocesses 2 $$server @tests/core-scenarios.txt $(ARGS) || exit; done
 
 test-slow: .venv/.dev .venv/.node ## run the few tests that take long
-	$(PYTEST) --numprocesses 2 -m slow $(ARGS)
+	$(PYTEST) --numprocesses 3 -m slow $(ARGS)
 
 simulate: .venv/.dev ## run a million schedules under virtual time (ARGS="--replay SEED" tells one)
 	PYTHONPATH=tests $(BIN)/python -m simulator $(ARGS)
