@@ -6,25 +6,7 @@ SELECT onceward.append(%(batch)s::jsonb, patient => true)
 FROM onceward.ledger WHERE id = %(ledger)s::uuid
 
 -- name: read
--- One row for a stream with nothing new, so that its indexed length, and the seal at the place
--- last seen, are checked all the same.
-SELECT asked.key, (SELECT head FROM onceward.streams WHERE stream = asked.key),
-       CASE WHEN asked.value::bigint = 0 THEN '' ELSE (
-           SELECT payload_digest FROM onceward.log
-           WHERE destination = asked.key AND log_id = asked.value::bigint
-       ) END,
-       event_id::text, effect_id, log_id, producer_id, schema_version, session_epoch,
-       destination, route_status,
-       CASE WHEN issued_at BETWEEN 'epoch' AND '9999-01-01Z'
-            THEN extract(epoch FROM issued_at) * 1000000 ELSE 0 END::bigint,
-       payload_digest, payload
-FROM jsonb_each(%(heads)s::jsonb) asked
-LEFT JOIN LATERAL (
-    SELECT * FROM onceward.log
-    WHERE destination = asked.key AND log_id > asked.value::bigint
-    ORDER BY log_id LIMIT %(most)s
-) log ON true
-ORDER BY asked.key, log_id
+SELECT * FROM onceward.read(%(heads)s::jsonb, %(most)s::bigint)
 
 -- name: last_but_one
 SELECT log_id, payload_digest FROM onceward.log WHERE destination = %(stream)s

@@ -240,6 +240,42 @@ BEGIN
 END
 $$;
 
+-- What follows the given places in some streams. One with nothing new has a row too, so that its
+-- indexed length, and the seal at the place last seen, are checked all the same.
+CREATE FUNCTION onceward.read(heads jsonb, most bigint) RETURNS TABLE (
+    stream text, head bigint, seal text,
+    event_id text, effect_id text, log_id bigint, producer_id text, schema_version integer,
+    session_epoch bigint, destination text, route_status text, issued_at bigint,
+    payload_digest text, payload bytea
+)
+LANGUAGE plpgsql STABLE
+-- Until the log has statistics, the planner expects so many rows that it would compile each read.
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan
+AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
+    SELECT asked.key, (SELECT head FROM onceward.streams WHERE stream = asked.key),
+           CASE WHEN asked.value::bigint = 0 THEN '' ELSE (
+               SELECT payload_digest FROM onceward.log
+               WHERE destination = asked.key AND log_id = asked.value::bigint
+           ) END,
+           event_id::text, effect_id, log_id, producer_id, schema_version, session_epoch,
+           destination, route_status,
+           CASE WHEN issued_at BETWEEN 'epoch' AND '9999-01-01Z'
+                THEN extract(epoch FROM issued_at) * 1000000 ELSE 0 END::bigint,
+           payload_digest, payload
+    FROM jsonb_each(heads) asked
+    LEFT JOIN LATERAL (
+        SELECT * FROM onceward.log
+        WHERE destination = asked.key AND log_id > asked.value::bigint
+        ORDER BY log_id LIMIT most
+    ) log ON true
+    ORDER BY asked.key, log_id;
+END
+$$;
+
 -- Ends expired leases, and frees the messages that they held and the work of one app, or of all.
 CREATE FUNCTION onceward.reap(for_app text, moment timestamptz) RETURNS bigint
 LANGUAGE plpgsql
