@@ -262,7 +262,7 @@ BEGIN
                WHERE destination = asked.key AND log_id = asked.value::bigint
            ) END,
            event_id::text, effect_id, log_id, producer_id, schema_version, session_epoch,
-           destination, route_status,
+           destination::text, route_status,
            CASE WHEN issued_at BETWEEN 'epoch' AND '9999-01-01Z'
                 THEN extract(epoch FROM issued_at) * 1000000 ELSE 0 END::bigint,
            payload_digest, payload
