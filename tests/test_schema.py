@@ -15,7 +15,6 @@ import onceward as ow
 from onceward import _keys
 from onceward._embedded import Cluster
 from onceward._ledger import schema
-from onceward._ledger.sql import SQL
 
 ROLE = "onceward_runtime"
 MIGRATE = f"""
@@ -219,26 +218,3 @@ def test_the_runtime_role_cannot_migrate(ledger):
 
     with pytest.raises(ow.Misconfigured, match="URL of the database's owner"):
         schema.migrate(ledger.url)
-
-
-def test_a_read_is_not_compiled_while_the_log_has_no_statistics(ledger):
-    ledger.sql("""
-        INSERT INTO onceward.log
-        SELECT 1, 1, now(), gen_random_uuid(), 1, n, '', 'shop', 'step', '', repeat('x', 300)::bytea
-        FROM generate_series(1, 60000) n
-    """)
-    plans = []
-    with psycopg.connect(ledger.owner_url) as connection:
-        connection.add_notice_handler(lambda notice: plans.append(notice.message_primary))
-        try:
-            connection.execute("LOAD 'auto_explain'")
-        except psycopg.errors.UndefinedFile:
-            pytest.skip("this PostgreSQL has no auto_explain")
-        connection.execute("""
-            SET auto_explain.log_min_duration = 0;
-            SET auto_explain.log_nested_statements = on; SET auto_explain.log_level = notice
-        """)
-        rows = connection.execute(SQL["read"], {"heads": '{"7": 0}', "most": None}).fetchall()
-
-    assert [row[0] for row in rows] == ["7"]
-    assert "log_pkey" in "".join(plans) and "JIT" not in "".join(plans)

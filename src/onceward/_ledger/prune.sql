@@ -8,16 +8,18 @@ SELECT stream, (SELECT min(log_id) FROM onceward.log WHERE destination = stream)
 FROM unnest(%(streams)s::text[]) stream
 
 -- name: prune_copy
--- The records of some streams up to their heads, in order, from a place on.
+-- The records of some streams up to their heads, in order, from a place on. If that place were
+-- compared as a row, the scan of each earlier stream would pass all the streams in between.
 SELECT event_id::text, effect_id, log_id, producer_id, schema_version, session_epoch,
        destination, route_status, (extract(epoch FROM issued_at) * 1000000)::bigint,
        payload_digest, payload
 FROM jsonb_each(%(heads)s::jsonb) head, LATERAL (
     SELECT * FROM onceward.log
     WHERE destination = head.key AND log_id <= (head.value->0)::bigint
-      AND (destination, log_id) > (%(stream)s, %(log_id)s)
+      AND log_id > CASE WHEN head.key = %(stream)s THEN %(log_id)s ELSE 0 END
     ORDER BY log_id LIMIT %(most)s
 ) log
+WHERE head.key COLLATE "C" >= %(stream)s
 ORDER BY destination, log_id LIMIT %(most)s
 
 -- name: prune_behind

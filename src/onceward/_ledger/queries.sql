@@ -137,8 +137,15 @@ WHERE (SELECT true FROM onceward.streams WHERE stream = 'workflow:' || apps.app 
 ORDER BY app
 
 -- name: stream_names
-(SELECT DISTINCT destination FROM onceward.log WHERE destination > %(after)s
- ORDER BY 1 LIMIT %(most)s)
+-- Hops along the log's key. Without statistics, as after a restore, DISTINCT would read it all.
+WITH RECURSIVE logged(name) AS (
+    (SELECT destination FROM onceward.log WHERE destination > %(after)s ORDER BY 1 LIMIT 1)
+    UNION ALL
+    SELECT next.* FROM logged, LATERAL (
+        SELECT destination FROM onceward.log WHERE destination > name ORDER BY 1 LIMIT 1
+    ) next
+)
+(SELECT name FROM logged LIMIT %(most)s)
 UNION
 (SELECT stream FROM onceward.streams WHERE stream > %(after)s ORDER BY 1 LIMIT %(most)s)
 ORDER BY 1 LIMIT %(most)s
