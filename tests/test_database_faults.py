@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import threading
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from support.shop import Provider, held, tool
 from support.waiting import reaches, until
 
 import onceward as ow
+from onceward._app.host import Host
 
 provider, link, spawn = faults.provider, faults.link, faults.spawn
 
@@ -191,6 +193,25 @@ async def test_an_app_that_starts_during_an_outage_says_so_and_works_afterwards(
     private_ledger.cluster.start()
     async with app:
         assert await mail("7") == {"receipt": 1}
+
+
+def test_a_caller_who_finds_the_runtime_just_closed_is_told_why(tmp_path):
+    closed, asked = threading.Event(), threading.Event()
+
+    class Lingering(asyncio.SelectorEventLoop):
+        def close(self):
+            super().close()
+            closed.set()
+            asked.wait(30)
+
+    host = Host("shop", f"host={tmp_path}", False, 10, None, loop=Lingering())
+    try:
+        assert closed.wait(30)
+        with pytest.raises(ow.Unavailable, match="database is unreachable"):
+            host.wait(lambda _: asyncio.sleep(0))
+    finally:
+        asked.set()
+    host.ended.result(30)
 
 
 async def test_a_caller_is_told_when_the_server_has_no_connection_left_for_writes(ledger, provider):

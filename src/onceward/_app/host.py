@@ -1,7 +1,6 @@
 """Runs a worker on a thread of its own, so that no user code can stall its lease or its writes."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import threading
@@ -167,10 +166,10 @@ class Host:
         self, app: str, url: str | None, embedded: bool, lease: float, code: Code | None
     ) -> None:
         serving.host = self
+        runner = asyncio.Runner(loop_factory=lambda: self.mailbox.loop)
         try:
-            with contextlib.ExitStack() as stack:
-                runner = stack.enter_context(asyncio.Runner(loop_factory=lambda: self.mailbox.loop))
-                self.url = stack.enter_context(connect.database(url, embedded))
+            runner.get_loop()
+            with connect.database(url, embedded) as self.url:
                 poster, known = Poster(app), Code({}, {})
                 if code is not None:
                     tools: Any = code.tools  # which can still be added to
@@ -183,11 +182,14 @@ class Host:
             if isinstance(error, Unavailable):
                 error = Caller().turn_away(str(error))
             self.failure = error
-        self.health.ended = True
-        self.places.close()
-        for caller in list(self._waiting):
-            self._dismiss(caller)
-        self.ended.set_result(None)
+        try:
+            runner.close()  # only now, since whoever finds the loop closed is given `failure`
+        finally:
+            self.health.ended = True
+            self.places.close()
+            for caller in list(self._waiting):
+                self._dismiss(caller)
+            self.ended.set_result(None)
 
     def _assemble(self, app: str, url: str, lease: float, code: Code) -> Worker:
         self.ledger = Postgres(url, _settings.key_path(), app, lease, _settings.vault())
