@@ -185,6 +185,11 @@ class Gate:
         effect = await self._host.ask(lambda _: self._desk.effect(id))
         if effect.state != "confirmed":
             raise Invalid(f"The effect {id} is {effect.state}. Only a success can be repeated.")
+        if effect.pruned:
+            raise Invalid(
+                f"The effect {id} was pruned, and its arguments with it. Nothing was sent. To do "
+                "it once more, call the tool itself."
+            )
         server = effect.contract.tool.rpartition("/")[0]
         tools = {}
         if catalog := self._catalogs.get(server):

@@ -95,6 +95,8 @@ def of_effect(tool: Tool, write: Write, effect: Effect) -> Json:
 
 
 def _once_more(effect: Effect) -> str:
+    if effect.pruned:
+        return "It was pruned, so onceward_repeat cannot repeat it."
     return f'To do it once more on purpose, call onceward_repeat with effect_id "{effect.id}".'
 
 
