@@ -10,6 +10,7 @@ from support.street import aborted, hold_of
 from support.waiting import reaches, until
 
 import onceward as ow
+from onceward._core import steps
 
 street = streets.street
 
@@ -55,6 +56,28 @@ async def test_a_late_approval_is_not_reported_as_another_hold(app, street, ledg
     await reaches(app, id, "committed")
 
     assert "Held (approval)" in caplog.text and "Held (unsent)" not in caplog.text
+
+
+@pytest.mark.parametrize("decision", ["approval", "not happened"])
+async def test_a_worker_has_a_moment_to_act_on_a_decision(ledger, monkeypatch, decision):
+    monkeypatch.setattr(steps, "PICKUP", 600)
+    app = ow.App("shop")
+
+    @app.tool(wait=0, approval=decision == "approval")
+    async def mail(to: str) -> None:
+        raise TimeoutError
+
+    async with app:
+        id = (await held(mail("ann"))).effect_id
+    async with ow.App("shop") as desk:
+        if decision == "approval":
+            await desk.approve(id, by="operator")
+        else:
+            await desk.resolve(id, happened=False, by="operator")
+
+        assert await desk.holds() == []
+        monkeypatch.setattr(steps, "PICKUP", 0)
+        assert [hold.kind for hold in await desk.holds()] == ["unsent"]
 
 
 async def test_with_no_key_a_changed_amount_needs_its_own_approval(app, street):

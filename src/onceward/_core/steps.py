@@ -12,6 +12,7 @@ from .traces import Attempt
 SHORTEST_PAUSE = 0.1
 LONGEST_PAUSE = 300.0
 REPEATS_BEFORE_VOID = 3
+PICKUP = 2.0  # for a worker to notice what a person has decided
 
 
 class Step(NamedTuple):
@@ -214,12 +215,24 @@ def held_at(effect: Effect, step: Step) -> float:
         return max(effect.suspicion.began, effect.created) + effect.contract.wait
     if effect.verifying:
         return effect.confirmed_at + effect.contract.timeout + effect.contract.wait
+    if step.action == "send" and (decided := _let_go_at(effect)):
+        return decided + max(effect.contract.wait, PICKUP)
     if effect.troubled:
         return effect.troubled + effect.contract.wait
     if effect.attempts:
         return effect.attempts[-1].until + effect.contract.wait
     # The time that a person took to approve it is no delay in sending it.
     return max(effect.created, effect.approval.at if effect.approval else 0) + effect.contract.wait
+
+
+def _let_go_at(effect: Effect) -> float:
+    """When a person cleared it to be sent, if no attempt has followed. Otherwise 0."""
+    approved = effect.approval.at if effect.approval else 0.0
+    if not effect.attempts:
+        return approved
+    last = effect.attempts[-1]
+    denied = (effect.troubled or 0.0) if last.proof == "denied" else 0.0
+    return max(denied, approved if approved > last.started else 0.0)
 
 
 def plan(key: Key, now: Now) -> list[tuple[Effect, Step]]:
