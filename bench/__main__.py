@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import sys
 
 from rich.console import Console
@@ -56,20 +57,18 @@ def main() -> int:
     if unknown := set(options.names) - BENCHMARKS.keys():
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
 
+    logging.getLogger("onceward").setLevel(logging.ERROR)  # the faults are meant
+    console, reports = Console(highlight=False, quiet=options.json), {}
     with durable_cluster() as cluster:
         facts = machine(cluster)
-        reports = {
-            name: BENCHMARKS[name].run(cluster, options) for name in options.names or BENCHMARKS
-        }
+        console.print(", ".join(f"{name} {value}" for name, value in facts.items()))
+        for name in options.names or BENCHMARKS:
+            reports[name] = BENCHMARKS[name].run(cluster, options)
+            console.print(reports[name].display)
 
     if options.json:
         figures = {name: {**r.figures, "misses": r.misses} for name, r in reports.items()}
         print(json.dumps({"machine": facts, **figures}, indent=2))
-    else:
-        console = Console(highlight=False)
-        console.print(", ".join(f"{name} {value}" for name, value in facts.items()))
-        for report in reports.values():
-            console.print(report.display)
     misses = [miss for report in reports.values() for miss in report.misses]
     for miss in misses:
         print(f"Target missed: {miss}", file=sys.stderr)
