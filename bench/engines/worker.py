@@ -6,6 +6,7 @@ database's URL.
 
 import asyncio
 import importlib
+import logging
 import os
 import sys
 
@@ -13,6 +14,7 @@ from bench.engines.scenario import Shop
 
 
 async def main(engine: str, way: str, port: str, url: str) -> None:
+    logging.getLogger("onceward").setLevel(logging.ERROR)  # the faults are meant
     orders = asyncio.StreamReader()
     protocol = asyncio.StreamReaderProtocol(orders)
     await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
