@@ -34,3 +34,4 @@ async def test_a_pruned_write_is_replayed_and_never_sent_without_its_arguments(p
     assert plain.meta["onceward/replay"] and keyed.meta["onceward/replay"]
     assert "cannot repeat" in plain.content[-1].text
     assert again.is_error and "was pruned" in again.content[0].text
+    assert "may have happened" in again.content[0].text

@@ -187,8 +187,8 @@ class Gate:
             raise Invalid(f"The effect {id} is {effect.state}. Only a success can be repeated.")
         if effect.pruned:
             raise Invalid(
-                f"The effect {id} was pruned, and its arguments with it. Nothing was sent. To do "
-                "it once more, call the tool itself."
+                f"The effect {id} was pruned, and its arguments with it, so this call sent "
+                "nothing. If you have asked for this repeat before, that one may have happened."
             )
         server = effect.contract.tool.rpartition("/")[0]
         tools = {}
