@@ -168,7 +168,7 @@ class Host:
         serving.host = self
         runner = asyncio.Runner(loop_factory=lambda: self.mailbox.loop)
         try:
-            runner.get_loop()
+            runner.get_loop()  # or a runner that never ran would leave the loop open
             with connect.database(url, embedded) as self.url:
                 poster, known = Poster(app), Code({}, {})
                 if code is not None:
