@@ -29,7 +29,11 @@ class Attempt:
     number: int
     """Counts from 1."""
     key: str | None
+    tenant: str | None = None
+    """Whose effect it is."""
     _sends: bool = field(default=True, repr=False, compare=False)  # False in a hook that only asks
+    # Gives the key of the next call with no key that is made inside it.
+    _next_key: Callable[[str], str] | None = field(default=None, repr=False, compare=False)
 
 
 class InWorkflow(NamedTuple):

@@ -25,6 +25,7 @@ class Bound(NamedTuple):
     stored: dict[str, Json]
     defaulted: Collection[str]
     key: str | None
+    former_keys: Sequence[str] = ()  # other texts under which the key may have been stored
 
 
 class Signature:

@@ -28,7 +28,7 @@ def declare(app: object, function: Callable[..., Any], signature: Signature) -> 
             finally:
                 scope.reset(token)
 
-        _, stored, defaulted, _ = signature.bind(args, kwargs)
+        _, stored, defaulted, *_ = signature.bind(args, kwargs)
         yield from hide(inside, secrets.in_args(stored, signature.secret))
         step, codec = f"step:{name}", signature.result
         return (yield from recorded(inside, step, stored, defaulted, codec, compute, is_read=False))

@@ -263,7 +263,7 @@ class Declared:
         def work() -> Any:
             nonlocal span
             span = spans.of_call(self._app.name, self.contract.tool, self.role, order)
-            scope.set(Attempt(order.sent_id, order.attempt, order.key, order.hook == "send"))
+            scope.set(Attempt(order.sent_id, order.attempt, order.key, None, order.hook == "send"))
             stored, result = self._given(order)
             if order.replaced and order.hook == "send":
                 self._require_fit(stored, order.replaced, job)

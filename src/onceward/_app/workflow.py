@@ -101,7 +101,7 @@ class Declared:
 
     def _opening(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Opening, Any]:
         name = self._signature.name
-        values, stored, defaulted, key = self._signature.bind(args, kwargs)
+        values, stored, defaulted, key, _ = self._signature.bind(args, kwargs)
         id = f"{name}:{uuid.uuid4().hex if key is None else key}"
         policy = Policy(self.policy.require)
         opening = Opening(

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from .contract import Contract
@@ -28,6 +28,8 @@ class Request(NamedTuple):
     resource: str | None = None
     approval: str | None = None  # why a person must approve it first
     fixed: Collection[str] = ()  # the arguments that make its key or its resource
+    tenant: str | None = None
+    former_keys: Sequence[str] = ()  # other texts under which its key may have been stored
 
 
 def canonical(value: Json) -> str:
@@ -67,6 +69,11 @@ def given(args: dict[str, Json], defaulted: Collection[str]) -> str:
     return canonical({name: value for name, value in args.items() if name not in defaulted})
 
 
+def formerly_given(args: dict[str, Json], defaulted: Collection[str]) -> Iterator[str]:
+    """Other texts that `given` may have had for this very call, under earlier code."""
+    yield canonical(args)
+
+
 def stand_in(value: Json) -> str:
     """What a prune leaves of a value: enough to know it again."""
     return "pruned:" + digest(canonical(value))[:24]
@@ -77,11 +84,21 @@ def same(first: Json, now: Json) -> bool:
     return canonical(first) == canonical(now) or first == stand_in(now)
 
 
-def difference(first: dict[str, Json], now: dict[str, Json], defaulted: Collection[str]) -> str:
-    """How two sets of arguments differ, in words; empty if they are the same."""
+def difference(
+    first: dict[str, Json],
+    now: dict[str, Json],
+    defaulted: Collection[str],
+    first_defaulted: Collection[str] = (),
+) -> str:
+    """How two sets of arguments differ, in words; empty if they are the same.
+
+    What both calls left to its default is the same, whatever a deploy has made of that default.
+    """
     changes = []
     for name in sorted(first.keys() | now.keys()):
-        if name not in first and name in defaulted:
+        if (name in first_defaulted or name not in first) and (
+            name in defaulted or name not in now
+        ):
             continue
         old, new = (canonical(a[name]) if name in a else "absent" for a in (first, now))
         if old != new and not (name in first and name in now and same(first[name], now[name])):

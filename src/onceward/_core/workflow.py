@@ -30,6 +30,7 @@ TRANSITIONS: dict[str, dict[str, str]] = {
     },
     "committing": {
         **dict.fromkeys((*_ALWAYS, *_UNTIL_ABORT, "upheld", "released"), "committing"),
+        "pledged": "committing",
         "committed": "committed",
         "aborting": "aborting",
     },
@@ -118,6 +119,7 @@ class Workflow:
     depends: tuple[Dependency, ...] = ()
     checked = False  # a check has seen staged effects whose approval is yet to come
     upheld = False  # all that it depends on has survived
+    pledged: tuple[str, ...] = ()  # the workflows that have gone ahead, relying on its commit
     behind: tuple[tuple[str, int], ...] = ()  # the runs of others whose end this one waits for
     waiting: Json = None  # why it is suspended behind others, as the kind, reason and action
     waiters: tuple[str, ...] = ()  # the streams of workflows that are suspended until it ends
@@ -269,6 +271,8 @@ class Workflow:
                 self.behind = tuple(dict.fromkeys((*self.behind, (body["on"], body["number"]))))
             case "checked":
                 self.checked = True
+            case "pledged":
+                self.pledged += (body["to"],)
             case "upheld":
                 self.upheld, self.behind = True, ()
 

@@ -99,7 +99,7 @@ def _is_staged(run: Run, workflow: Workflow, slot: str, item: Staged) -> bool:
 
 
 def staged_record(slot: str, staged: Staged) -> Record:
-    contract, key, args, defaulted, resource, approval, fixed = staged.request
+    contract, key, args, defaulted, resource, approval, fixed, *_ = staged.request
     body: dict[str, Json] = {"slot": slot, "name": staged.name, "contract": contract.stored}
     body |= {"key": key, "args": args, "defaulted": sorted(defaulted)}
     more = {"resource": resource, "approval": approval, "part": staged.part}
