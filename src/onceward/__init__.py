@@ -6,6 +6,7 @@ from ._app.checks import Staged
 from ._app.inbox import Message
 from ._app.replies import ABSENT, PARTIAL, PENDING
 from ._app.scope import Attempt, current
+from ._app.tenants import SHARED, tenant
 from ._app.tool_types import Tool
 from ._app.workflow import Workflow
 from ._core.errors import (
@@ -28,6 +29,7 @@ __all__ = [
     "ABSENT",
     "PARTIAL",
     "PENDING",
+    "SHARED",
     "Aborted",
     "App",
     "Attempt",
@@ -49,4 +51,5 @@ __all__ = [
     "Unsafe",
     "Workflow",
     "current",
+    "tenant",
 ]

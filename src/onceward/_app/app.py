@@ -20,9 +20,11 @@ from .policy import PolicyOptions, policy_of
 from .rulings import Rulings
 from .scope import require_inside
 from .signature import KeySpec, Signature, is_async
+from .tenants import Tenancy, TenantSpec, ambient
 from .terms import Terms, contract_of
 from .tool_types import Duration, Tool, ToolOptions
 from .values import DEFAULT_MAX_BYTES, Codec
+from .version import Version
 from .workflow import Workflow
 
 P = ParamSpec("P")
@@ -61,6 +63,7 @@ class App(Rulings):
         if not (isinstance(max_bytes, int) and 0 < max_bytes <= LARGEST_MAX_BYTES):
             raise Invalid(f"max_bytes must be a whole number from 1 to {LARGEST_MAX_BYTES:,}.")
         self._max_bytes = max_bytes
+        self._version = Version()
         self._payloads = Codec("The payload", Any, max_bytes, replayed=False)
 
     @overload
@@ -93,6 +96,7 @@ class App(Rulings):
         key: KeySpec = None,
         name: str | None = None,
         secret: Names = (),
+        tenant: TenantSpec = None,
         **policy: Unpack[PolicyOptions],
     ) -> Callable[[Callable[P, R]], Workflow[P, R]]: ...
     def workflow(
@@ -103,14 +107,18 @@ class App(Rulings):
         key: KeySpec = None,
         name: str | None = None,
         secret: Names = (),
+        tenant: TenantSpec = None,
         **policy: Unpack[PolicyOptions],
     ) -> Any:
         """Declares a function whose effects commit or abort together. It may be run again."""
         if function is None:
-            return functools.partial(self.workflow, key=key, name=name, secret=secret, **policy)
+            return functools.partial(
+                self.workflow, key=key, name=name, secret=secret, tenant=tenant, **policy
+            )
         name = checked_name("a workflow", name or getattr(function, "__name__", ""))
         signature = Signature(name, function, key, (), self._max_bytes, secret)
-        declared = workflow.Declared(self, function, signature, policy_of(self, name, policy))
+        rules, tenancy = policy_of(self, name, policy), Tenancy(signature, tenant, False)
+        declared = workflow.Declared(self, function, signature, rules, tenancy)
         _register(self._workflows, "workflow", name, declared)
         return declared.public()
 
@@ -134,6 +142,7 @@ class App(Rulings):
             return functools.partial(self.step, name=name, omit=omit, secret=secret)
         name = checked_name("a step", name or getattr(function, "__name__", ""))
         signature = Signature(name, function, None, omit, self._max_bytes, secret)
+        self._version.add(function)
         return step.declare(self, function, signature)
 
     def begin(
@@ -151,7 +160,8 @@ class App(Rulings):
         if any(getattr(check, "__name__", "<lambda>") == "<lambda>" for check in checks):
             raise Invalid("Later turns must give the same checks by name, so define each with def.")
         rules = policy_of(self, workflow_id, policy)._replace(checks=tuple(c.name for c in vetoes))
-        return Block(self, Opening(workflow_id, None, deadline=after, policy=rules), vetoes)
+        opening = Opening(workflow_id, None, deadline=after, policy=rules, tenant=ambient.get())
+        return Block(self, opening, vetoes)
 
     def inbox(
         self, destination: str, *, concurrency: int = 8, tries: int = 10, timeout: Duration = 30

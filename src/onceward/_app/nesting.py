@@ -7,15 +7,16 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from .._core.errors import Aborted, Invalid
-from .._core.identity import digest, given
+from .._core.identity import digest
 from .._core.profiles import Policy
 from .._runtime import parts
 from .._runtime.finish import pause_in
 from .._runtime.frame import Frame
 from .._runtime.opening import Opening
 from .._runtime.ports import Answer, Caller
+from . import slots
 from .calling import Ask, Script, play_async
-from .scope import InWorkflow, branch_out, scope
+from .scope import InWorkflow, scope
 from .signature import is_async
 
 T = TypeVar("T")
@@ -61,15 +62,15 @@ def nest(
     body: Callable[[InWorkflow], Script[Answer]],
 ) -> Script[Answer]:
     host, run, name = inside.host, inside.run, f"workflow:{opening.name}"
-    identity = digest(inside.branch, name, given(opening.args, opening.defaulted))
+    identity, formers = slots.identities(inside, name, opening.args, opening.defaulted)
     if opening.keyed:
-        identity = digest(identity, opening.id)
+        identity, formers = digest(identity, opening.id), (digest(f, opening.id) for f in formers)
     else:
         opening = opening._replace(id=str(opening.name))
-    branch_out(inside, name, opening.args)
+    slots.branch_out(inside, name, opening.args, opening.defaulted)
     caller, closer = inside.caller(), inside.caller()
     entry = yield from _enter(
-        inside, caller, lambda: parts.nest(run, caller, identity, opening, policy)
+        inside, caller, lambda: parts.nest(run, caller, identity, formers, opening, policy)
     )
     if isinstance(entry, Answer):
         return entry
@@ -96,9 +97,12 @@ async def speculate(
         raise Invalid("speculate() takes functions with no arguments, such as lambda: plan('A').")
     host, run, count = inside.host, inside.run, len(branches)
     identity = digest(inside.branch, "speculate", str(count))
-    branch_out(inside, "speculate", {})
+    formers = (
+        digest(b, "speculate", str(count)) for b in slots.branch_names(inside, inside.branch)
+    )
+    slots.branch_out(inside, "speculate", {}, ())
     caller, closer = inside.caller(), inside.caller()
-    entering = _enter(inside, caller, lambda: parts.branch(run, caller, identity, count))
+    entering = _enter(inside, caller, lambda: parts.branch(run, caller, identity, formers, count))
     entry = await play_async(entering)
     with _entered(inside, caller, entry):
         tasks = {

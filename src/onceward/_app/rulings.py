@@ -53,7 +53,7 @@ class Rulings(Lifetime):
             if declared and id.endswith("u"):
                 declared = declared.undo_code
             codec = declared.result if declared else Codec("The result", Any, self._max_bytes)
-            given.append(codec.store(result))
+            given.append(codec.store(codec.check(codec.store(result), strict=True)))
 
         await self._decide(lambda d: d.resolve(self.name, effect_id, happened, given, by))
 
@@ -70,6 +70,10 @@ class Rulings(Lifetime):
         if is_on_bus(workflow_id):
             return await self._at_bus(lambda desk: desk.discard(workflow_id, by))
         await self._decide(lambda d: d.abort(self.name, workflow_id, by))
+
+    async def go_on(self, workflow_id: str, *, by: str) -> None:
+        """Lets a workflow, or an effect, go on that a bug, a deploy or a crash has held."""
+        await self._decide(lambda d: d.go_on(self.name, workflow_id, by))
 
     async def approve(
         self,

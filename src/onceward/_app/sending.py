@@ -5,11 +5,13 @@ from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
 from .._core import message as rules
-from .._core.errors import Error, Invalid, Unavailable
+from .._core.errors import Conflict, Error, Invalid, Unavailable
+from .._core.identity import normal_text, same
 from .._core.message import Letter
 from .._runtime import staging
 from .._runtime.ports import Call, Caller
 from .._runtime.worker import Worker
+from . import tenants, within
 from .calling import Ask, Script
 from .scope import InWorkflow, handling_of, workflow_of
 from .step import recorded
@@ -36,13 +38,17 @@ def send(
     app: "App", destination: str, payload: Any, key: Any, ordered: bool, tx: Any, is_async: bool
 ) -> Script[str]:
     what = "send()" if is_async else "send_sync()"
+    destination = rules.checked_destination(destination)
+    own_key = within.next_key(f"message:{destination}") if key is None else rules.checked_key(key)
     letter = Letter(
         app.name,
-        rules.checked_destination(destination),
-        uuid.uuid4().hex if key is None else rules.checked_key(key),
+        destination,
+        own_key or uuid.uuid4().hex,
         app._payloads.store(payload),
         bool(ordered),
     )
+    if key is not None:
+        letter = yield from _under_its_key(app, letter)
 
     def in_transaction(_: Worker, execute: "Execute") -> Awaitable[str]:
         return host.bus.send(letter, None, host.within(execute))
@@ -60,6 +66,30 @@ def send(
         return id
     require_connection(tx, is_async, what)
     return (yield from through(host, tx, in_transaction))
+
+
+def _under_its_key(app: "App", letter: Letter) -> Script[Letter]:
+    """With its key in the normal form and behind its tenant, unless it was sent as it is."""
+    tenant, key = tenants.ambient.get(), normal_text(letter.key)
+    key = rules.checked_key(f"{tenants.escaped(tenant)}:{key}") if tenant else key
+    if key == letter.key:
+        return letter
+    host = app._host()
+
+    async def choose(worker: Worker) -> Letter:
+        stream = host.bus.message(letter.id(host.ledger.id))
+        await worker.store.refresh([stream])
+        if stream.head.log_id and not tenant:
+            return letter
+        if stream.head.log_id and same(stream.state.letter.payload, letter.payload):
+            raise Conflict(
+                f"The message {stream.state.id} has this key and payload and no tenant, so it may "
+                f"be this very one. Nothing was sent. If it is not {tenant}'s, use another key."
+            )
+        return letter._replace(key=key)
+
+    chosen: Letter = yield Ask(host, choose)
+    return chosen
 
 
 def _stage(inside: InWorkflow, letter: Letter, keyed: bool) -> Script[str]:

@@ -10,6 +10,7 @@ from .._core.identity import effect_id_in, sent_id
 from .._core.key import Key
 from .._core.message import Message
 from .._core.producer import WEBHOOK
+from .._runtime import disputes
 from .._runtime.store import Draft, Store
 from .._runtime.worker import Worker
 from . import replies
@@ -93,3 +94,5 @@ async def _record(store: Store, id: str, round: int, reply: Reply, message: Mess
 
     # The mark that the message is done, in the same transaction, is what is fenced.
     await store.change([stream], decide, fenced=False)
+    if stream.state[id].dispute:
+        await disputes.announce(store, stream.state, id)

@@ -1,16 +1,23 @@
-"""Steps: values that a workflow records, so that a re-run sees the same ones."""
+"""Steps: values and exceptions that a workflow records, so that a re-run sees the same ones."""
 
+import asyncio
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NoReturn
 
-from .._core import secrets
-from .._core.errors import Refused
-from .._core.identity import digest, given
+from .._core import failures, secrets
+from .._core.errors import Held, Invalid, Refused, Unavailable
 from .._core.records import Json
+from .._runtime import divergence
+from .._runtime.ports import Caller
+from .._runtime.run import StepError
+from . import exceptions, omitted, slots
 from .calling import Ask, Do, Script, like
-from .scope import InStep, InWorkflow, branch_out, scope, workflow_of
+from .scope import InStep, InWorkflow, scope, workflow_of
 from .signature import Signature
 from .values import Codec
+
+PAUSES = (0.2, 0.4, 0.8, 1.6)  # between the tries at a step that meets a passing failure
+LONGEST_PAUSE = 30.0  # that a provider's Retry-After is followed for
 
 
 def declare(app: object, function: Callable[..., Any], signature: Signature) -> Any:
@@ -24,16 +31,39 @@ def declare(app: object, function: Callable[..., Any], signature: Signature) -> 
         def compute(slot: str) -> Script[Any]:
             token = scope.set(InStep(name, inside, slot))
             try:
-                return (yield call)
+                return (yield from _patiently(inside, call))
+            except Exception:
+                inside.run.omitted |= omitted.secrets_in(values, signature.omitted)
+                raise
             finally:
                 scope.reset(token)
 
-        _, stored, defaulted, *_ = signature.bind(args, kwargs)
+        values, stored, defaulted, *_ = signature.bind(args, kwargs)
         yield from hide(inside, secrets.in_args(stored, signature.secret))
         step, codec = f"step:{name}", signature.result
         return (yield from recorded(inside, step, stored, defaulted, codec, compute, is_read=False))
 
     return like(function, script)
+
+
+def _patiently(inside: InWorkflow, call: Do) -> Script[Any]:
+    for least in PAUSES:
+        try:
+            return (yield call)
+        except (Held, Unavailable, failures.ReadFailed):
+            raise  # a read has had its own tries
+        except Exception as error:
+            pause = max(least, failures.retry_after(error))
+            if failures.nature_in_step(error) != "passing" or pause > LONGEST_PAUSE:
+                raise
+        yield from _sleep(inside, pause)
+    return (yield call)
+
+
+def _sleep(inside: InWorkflow, seconds: float) -> Script[None]:
+    caller = Caller()
+    caller.patience = float("inf")
+    yield Ask(inside.host, lambda _: asyncio.sleep(seconds), caller)
 
 
 def hide(inside: InWorkflow, found: secrets.Secrets) -> Script[None]:
@@ -43,7 +73,7 @@ def hide(inside: InWorkflow, found: secrets.Secrets) -> Script[None]:
         inside.run.hide(found)
 
     if found:
-        yield Ask(inside.host, tell)
+        yield Ask(inside.host, tell, inside.caller())
 
 
 def recorded(
@@ -55,29 +85,68 @@ def recorded(
     compute: Callable[[str], Script[Any]],
     is_read: bool = True,
 ) -> Script[Any]:
-    """The value that an earlier run recorded for this call; else it is computed and recorded.
+    """What an earlier run recorded for this call; else it is computed and recorded.
 
     For a read, a refusal is an answer too.
     """
     host, run, caller = inside.host, inside.run, inside.caller()
-    identity = digest(inside.branch, name, given(args, defaulted))
-    branch_out(inside, name, args)
-    slot, answer = yield Ask(host, lambda _: run.recall(caller, identity), caller)
+    identity, formers = slots.identities(inside, name, args, defaulted)
+    slots.branch_out(inside, name, args, defaulted)
+    slot, answer, failure = yield Ask(host, lambda _: run.recall(caller, identity, formers), caller)
     if answer is not None:
-        return codec.restore(answer.result)
-    writer, refusal = inside.caller(), None
+        return (yield from _replayed(inside, name, slot, codec, answer.result, failure))
+    value, stored, raised, writer = None, None, None, inside.caller()
+    more: dict[str, Json] = {}
     try:
         try:
             value = yield from compute(slot)
-        except Refused as refused:
-            if not is_read:
+        except (Held, Unavailable):
+            raise
+        except Exception as error:
+            if is_read and isinstance(error, Refused):
+                more["refusal"] = error.reason
+            elif run.keeps_failures:
+                more["failure"] = _failure(inside, slot, error)
+            else:
                 raise
-            value, refusal = None, refused
-        stored, why = (None, refusal.reason) if refusal else (codec.store(value), None)
-        yield Ask(host, lambda _: run.remember(writer, slot, stored, why), writer)
+            raised = error
+        else:
+            stored, why = codec.try_store(value)
+            if why:
+                more["failure"] = {"unstorable": run.masked(why)}
+        yield Ask(host, lambda _: run.remember(writer, slot, stored, **more), writer)
     except BaseException:
         host.mailbox.post(caller.leave)
         raise
-    if refusal:
-        raise refusal
+    if raised:
+        raise raised
     return value
+
+
+def _failure(inside: InWorkflow, slot: str, error: Exception) -> Json:
+    run, nature = inside.run, failures.nature_in_step(error)
+    run.step_errors.append(StepError(error, slot, nature))
+    return {"raised": exceptions.stored(error, run.secrets | run.omitted), "nature": nature}
+
+
+def _replayed(
+    inside: InWorkflow, name: str, slot: str, codec: Codec, value: Json, failure: Json
+) -> Script[Any]:
+    run, caller = inside.run, inside.caller()
+    try:
+        if not failure:
+            return codec.restore(value)
+        if "unstorable" in failure:
+            raise Invalid(f"its value could not be stored: {failure['unstorable']}")
+        error = exceptions.revived(failure["raised"])
+    except Invalid as lost:
+        why = str(lost)
+    else:
+        run.step_errors.append(StepError(error, slot, failure["nature"]))
+        raise error
+
+    async def hold(_: object) -> NoReturn:
+        with run.needing(run.receive(caller), slot):
+            raise divergence.of_step(run, slot, name.replace(":", " ", 1), why)
+
+    yield Ask(inside.host, hold, caller)

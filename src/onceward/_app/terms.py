@@ -7,8 +7,9 @@ from typing import Any
 from .._core import secrets
 from .._core.contract import Contract, seconds
 from .._core.errors import Invalid
-from .._core.identity import LONGEST_ID, Request, canonical, checked_name, shorten
+from .._core.identity import LONGEST_ID, Request, canonical, checked_name, normal_text, shorten
 from .signature import Bound, Fit, Signature, is_async
+from .tenants import Tenancy
 
 
 def contract_of(function: Callable[..., Any], options: Any, allowed: Any) -> Contract:
@@ -45,7 +46,7 @@ def contract_of(function: Callable[..., Any], options: Any, allowed: Any) -> Con
 
 
 class Terms:
-    """Works out a call's resource, and whether it needs approval."""
+    """Works out a call's tenant and resource, and whether it needs approval."""
 
     def __init__(self, signature: Signature, options: Any) -> None:
         self._name = signature.name
@@ -56,7 +57,9 @@ class Terms:
         named = self._resource.takes if self._resource else [f for _, f in self._template if f]
         signature.require_open(f"the resource of {self._name}", self._resource or named)
         self._secret = signature.secret
-        self._fixed = (*signature.keyed_by, *named)
+        is_effect = not options.get("read_only")
+        self._tenancy = Tenancy(signature, options.get("tenant"), is_effect)
+        self._fixed = (*signature.keyed_by, *named, *self._tenancy.takes)
 
     def _rule(self, option: str, options: Any, signature: Signature) -> Fit | None:
         if not callable(function := options.get(option)):
@@ -86,8 +89,11 @@ class Terms:
             approval = "its tool always needs one"
         elif self._approval and self._approval.call(bound.values) is not False:
             approval = "its tool's rule asks for one"  # also where the rule forgot to answer
-        stored, defaulted = bound.stored, bound.defaulted
-        return Request(contract, bound.key, stored, defaulted, resource, approval, self._fixed)
+        if (tenant := self._tenancy.of(bound.values)) and self._secret:
+            found = secrets.in_args(bound.stored, self._secret)
+            found.require_outside(f"the tenant of {self._name}", tenant)
+        terms = resource, approval, self._fixed, tenant, bound.former_keys
+        return Request(contract, bound.key, bound.stored, bound.defaulted, *terms)
 
     def _resource_of(self, bound: Bound) -> str:
         if self._resource:
@@ -103,4 +109,4 @@ class Terms:
                 f"The resource of {self._name} must be text of 1 to {LONGEST_ID} characters with "
                 f"no NUL, not {shorten(repr(name), 60)}."
             )
-        return name
+        return normal_text(name)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack
 
 from .._core import secrets
 from .._core.contract import Contract, seconds
-from .._core.errors import Error, Invalid, NotSent, Refused
+from .._core.errors import Invalid, NotSent
 from .._core.evidence import Reply
+from .._core.identity import shorten
 from .._core.records import Json
 from .._runtime import asking, ordering, staging
-from .._runtime.ports import Answer, Call, Cancel, Order
+from .._runtime.ports import Call, Cancel, Order
 from .._signals import spans
-from . import replies
+from . import omitted, replies, results, slots, tenants, within
 from .calling import Ask, Script, like
 from .places import Job, Origin
 from .scope import (
@@ -23,7 +25,6 @@ from .scope import (
     InHandler,
     InStep,
     InWorkflow,
-    branch_out,
     detour,
     scope,
     serving,
@@ -46,6 +47,14 @@ class Live(NamedTuple):
 
     values: dict[str, Any]
     origin: Origin
+
+
+class _Misfit(Invalid):
+    """What a person gave does not fit the tool's types, so nothing is sent with it."""
+
+    def __init__(self, what: str, why: str) -> None:
+        super().__init__(why)
+        self.what = what
 
 
 class Declared:
@@ -71,6 +80,7 @@ class Declared:
         self._function = function
         self._hooks = {"send": Fit(contract.tool, function, signature, 1 if follows else 0)}
         self._classify: Callable[[Any], Any] | None = None
+        app._version.add(function)
 
     @functools.cached_property
     def result(self) -> Codec:
@@ -192,12 +202,19 @@ class Declared:
             return (yield from way.call(self, args, kwargs))
         inside = workflow_of(self._app, self.contract.tool)
         call = self._request(args, kwargs, inside)
+        name, request = self.contract.tool, call.request
+        host = inside.host if inside else self._app._host()
         if inside:
-            call.branch = branch_out(inside, self.contract.tool, call.request.args)
-            answer = yield Ask(inside.host, lambda _: asking.ask(inside.run, call), call)
+            call.branch = slots.branch_out(inside, name, request.args, request.defaulted)
+            answer = yield Ask(host, lambda _: asking.ask(inside.run, call), call)
         else:
-            answer = yield Ask(self._app._host(), lambda w: w.effects.call(call), call)
-        return value_of(answer, self.result, self.contract.tool, call.effect_id)
+            if request.key is None:
+                call.request = request._replace(key=within.next_key(f"tool:{name}"))
+            answer = yield Ask(host, lambda w: w.effects.call(call), call)
+        if answer.value:
+            return answer.value[0]
+        id = call.effect_id or ""
+        return (yield from results.of_effect(answer, self.result, name, id, host, inside))
 
     def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Script[Any]:
         step = scope.get()
@@ -263,10 +280,13 @@ class Declared:
         def work() -> Any:
             nonlocal span
             span = spans.of_call(self._app.name, self.contract.tool, self.role, order)
-            scope.set(Attempt(order.sent_id, order.attempt, order.key, None, order.hook == "send"))
-            stored, result = self._given(order)
+            own = order.tenant, order.hook == "send", within.keys_for(order)
+            scope.set(Attempt(order.sent_id, order.attempt, order.key, *own))
+            if order.tenant:
+                tenants.ambient.set(order.tenant)
+            stored, result = self._given(order, fit)
             if order.replaced and order.hook == "send":
-                self._require_fit(stored, order.replaced, job)
+                self._require_fit(stored, order.replaced)
             values = self.signature.values(stored, live.values if live else None)
             args, kwargs = fit.arguments(values, *result)
             if not order.may_start():
@@ -288,6 +308,13 @@ class Declared:
                 reply, value = replies.of_error(error), error
             if not job.started:
                 reply = Reply("not_sent", reply.note)
+            if isinstance(error, _Misfit):
+                given = order.undoes.result if order.undoes else None
+                reply = Reply("not_sent", shorten(str(error), 500), given, misfit=error.what)
+            if live and self.signature.omitted and (reply.note or reply.unstorable):
+                reply = _without(
+                    omitted.secrets_in(live.values, self.signature.omitted), reply, error
+                )
             try:
                 if span:
                     span.end(reply.seen, error)
@@ -298,17 +325,16 @@ class Declared:
         host.places.start(job, fit.is_async, live.origin if live else None)
         return job.cancel
 
-    def _require_fit(self, args: dict[str, Json], replaced: dict[str, Json], job: Job) -> None:
+    def _require_fit(self, args: dict[str, Json], replaced: dict[str, Json]) -> None:
         """A correction may come from a process that lacks the tool's annotations."""
         try:
             for name, value in args.items():
                 if value != replaced.get(name):
                     self.signature.corrected(name, value)
         except Invalid as error:
-            job.started = True
-            raise Refused(f"its correction does not fit. {error}") from None
+            raise _Misfit("correction", str(error)) from None
 
-    def _given(self, order: Order) -> tuple[dict[str, Json], tuple[Any, ...]]:
+    def _given(self, order: Order, fit: Fit) -> tuple[dict[str, Json], tuple[Any, ...]]:
         """The stored arguments, and the result that an undo or a confirm takes before them."""
         if self._follows is None:
             return order.args, ()
@@ -317,16 +343,22 @@ class Declared:
             return order.args["args"], (codec.restore(order.args["reservation"]),)
         if answer.unstorable:
             return order.args, answer.value
-        return order.args, (codec.revive(answer.result, answer.value),)
+        if not answer.vouched:
+            return order.args, (codec.revive(answer.result, answer.value),)
+        if not results.uses_result(fit.function):
+            return order.args, (None,)
+        if answer.vouched == "missing" and not codec.only_none:
+            raise _Misfit("result", results.NOT_GIVEN)
+        try:
+            return order.args, (results.restored(answer, codec),)
+        except Invalid as error:
+            raise _Misfit("result", str(error)) from None
 
 
-def value_of(answer: Answer, codec: Codec, name: str, effect_id: str | None = None) -> Any:
-    if answer.value:
-        return answer.value[0]
-    if answer.unstorable:
-        raise Error(
-            f"{name} happened, but its result could not be stored: {answer.unstorable}. "
-            "Do not repeat it.",
-            effect_id=effect_id,
-        )
-    return codec.restore(answer.result)
+def _without(hidden: secrets.Secrets, reply: Reply, error: BaseException | None) -> Reply:
+    whole = "".join(traceback.format_exception(error)) if error and hidden else ""
+    return reply._replace(
+        note=hidden.text(reply.note),
+        unstorable=reply.unstorable and hidden.text(reply.unstorable),
+        masked=hidden.text(whole) != whole,
+    )

@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from .signature import KeySpec
+from .tenants import TenantSpec
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -25,6 +26,7 @@ class UndoOptions(TypedDict, total=False):
 
 class ToolOptions(UndoOptions, total=False):
     key: KeySpec
+    tenant: TenantSpec
     omit: str | Sequence[str]
     secret: str | Sequence[str]
     read_only: bool

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 from .._core import secrets
 from .._core.contract import Contract
-from .._core.errors import Invalid, Unavailable
+from .._core.errors import Held, Invalid, Unavailable
+from .._core.identity import digest, given
 from .._core.profiles import Policy
 from .._core.records import Json
 from .._runtime.opening import Opening
@@ -17,13 +19,15 @@ from .._runtime.ports import Answer, Caller, Cancel, Ending
 from .._runtime.run import Run
 from .._runtime.worker import Worker
 from .._signals import spans
-from . import checks, nesting
+from . import checks, nesting, tenants, within
 from .calling import Ask, Do, Script, like, play, play_async
 from .checks import Check
 from .places import Job, Origin
+from .results import value_of
 from .scope import InWorkflow, handling_of, require_outside, scope, serving, strand, workflow_of
 from .signature import Fit, Signature
-from .tool import Live, value_of
+from .tenants import Tenancy
+from .tool import Live
 from .transaction import require_connection, through
 
 if TYPE_CHECKING:
@@ -32,6 +36,8 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
 R_co = TypeVar("R_co", covariant=True)
+
+MOST_MISSED = 10_000
 
 
 class Workflow(Protocol[P, R_co]):
@@ -57,7 +63,12 @@ class Workflow(Protocol[P, R_co]):
 
 class Declared:
     def __init__(
-        self, app: App, function: Callable[..., Any], signature: Signature, policy: Policy
+        self,
+        app: App,
+        function: Callable[..., Any],
+        signature: Signature,
+        policy: Policy,
+        tenancy: Tenancy,
     ) -> None:
         if signature.omitted:
             raise Invalid(
@@ -72,6 +83,9 @@ class Declared:
         self._app = app
         self._signature = signature
         self._fit = Fit(signature.name, function, signature)
+        self._tenancy = tenancy
+        self._missed: dict[str, str] = {}  # runs with no key whose callers never got the outcome
+        app._version.add(function)
 
     def public(self) -> Any:
         function = like(self._fit.function, lambda *a, **k: self._call(a, k, retry=False))
@@ -101,8 +115,12 @@ class Declared:
 
     def _opening(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Opening, Any]:
         name = self._signature.name
-        values, stored, defaulted, key, _ = self._signature.bind(args, kwargs)
-        id = f"{name}:{uuid.uuid4().hex if key is None else key}"
+        values, stored, defaulted, key, former_keys = self._signature.bind(args, kwargs)
+        tenant = self._tenancy.of(values)
+        start = f"{name}@{tenants.escaped(tenant)}:" if tenant else f"{name}:"
+        ownerless = [f"{name}:{one}" for one in (key, *former_keys) if tenant and key]
+        key = key or within.next_key(f"workflow:{name}")
+        id = start + (key or uuid.uuid4().hex)
         policy = Policy(self.policy.require)
         opening = Opening(
             id,
@@ -112,8 +130,22 @@ class Declared:
             keyed=key is not None,
             policy=policy,
             secret=self._signature.secret,
+            tenant=tenant,
+            former_ids=[start + former for former in former_keys],
+            ownerless_ids=ownerless,
         )
         return opening, values
+
+    def _located(self, opening: Opening, inside: InWorkflow | None) -> Script[Opening]:
+        if not (opening.former_ids or opening.ownerless_ids):
+            return opening
+
+        async def locate(worker: Worker) -> Opening:
+            return await worker.workflows.locate(opening, inside.run.workflow if inside else None)
+
+        host, caller = (inside.host, inside.caller()) if inside else (self._app._host(), None)
+        located: Opening = yield Ask(host, locate, caller)
+        return located
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], retry: bool) -> Script[Any]:
         opening, values = self._opening(args, kwargs)
@@ -124,18 +156,39 @@ class Declared:
         return span.around(script, "returned") if span else script
 
     def _run(self, opening: Opening, live: Live) -> Script[Any]:
-        if inside := workflow_of(self._app, self.name):
+        inside = workflow_of(self._app, self.name)
+        opening = yield from self._located(opening, inside)
+        if inside:
 
-            def body(within: InWorkflow) -> Script[Answer]:
-                return self._answer((yield from self._body(within, live.values)))
+            def body(part: InWorkflow) -> Script[Answer]:
+                with tenants.tenant(opening.tenant) if opening.tenant else nullcontext():
+                    return self._answer((yield from self._body(part, live.values)))
 
             answer = yield from nesting.nest(inside, opening, self.policy, body)
         else:
-            caller = Caller()
-            answer = yield Ask(
+            answer = yield from self._run_alone(opening, live)
+        return value_of(answer, self._signature.result, opening.id)
+
+    def _run_alone(self, opening: Opening, live: Live) -> Script[Answer]:
+        """With no key, it takes over a like run whose caller was held or gave up."""
+        caller = Caller()
+        if self._missed and not opening.keyed:
+            alike = _likeness(opening)
+            ids = (id for id, other in self._missed.copy().items() if other == alike)
+            id = next((id for id in ids if self._missed.pop(id, None)), opening.id)
+            opening = opening._replace(id=id)
+        try:
+            answer: Answer = yield Ask(
                 self._app._host(), lambda w: w.workflows.call(caller, opening, live), caller
             )
-        return value_of(answer, self._signature.result, opening.id)
+        except BaseException as error:
+            told = isinstance(error, Exception) and not isinstance(error, Held | Unavailable)
+            if not (opening.keyed or told or (caller.turned_away and not caller.workflow_id)):
+                self._missed[opening.id] = _likeness(opening)
+                if len(self._missed) > MOST_MISSED:
+                    self._missed.pop(next(iter(self._missed)), None)
+            raise
+        return answer
 
     def _start(self, *args: Any, tx: Any = None, **kwargs: Any) -> Script[str]:
         is_async, caller = self._fit.is_async, Caller()
@@ -144,6 +197,7 @@ class Declared:
         if not handling:
             require_outside(self.name)
         host = self._app._host()
+        opening = yield from self._located(opening, None)
 
         async def start(worker: Worker) -> None:
             await worker.workflows.start(caller, opening)
@@ -168,12 +222,14 @@ class Declared:
         run.root.policies = (self.policy,)
         run.learn(secrets.in_args(args, self._signature.secret))
         span: spans.Span | None = None
+        tenant = run.workflow.tenant
 
         def work() -> Any:
             nonlocal span
             if live is None:  # else its caller's span covers it
                 span = spans.of_workflow(self._app.name, self.name, run.id)
             scope.set(inside := InWorkflow(self._app, host, run, strand()))
+            tenants.ambient.set(tenant)
             values = self._signature.values(args, live.values if live else None)
             arguments, keywords = self._fit.arguments(values)
             job.started = True
@@ -186,7 +242,10 @@ class Declared:
                 # It may have been refused a call that its run never heard of.
                 ending = Ending("interrupted", error=Unavailable("The app has stopped."))
             elif error is None:
-                ending = Ending("returned", self._answer(value))
+                try:
+                    ending = Ending("returned", self._answer(value))
+                except Held as held:  # it returned a result that a person has yet to give
+                    ending = Ending("raised", error=held)
             elif job.started and isinstance(error, Exception):
                 ending = Ending("raised", error=error)
             else:
@@ -205,3 +264,7 @@ class Declared:
         """Its effects are done, so a result that cannot be kept is no reason to undo them."""
         stored, unstorable = self._signature.result.try_store(value)
         return Answer(stored, unstorable, (value,))
+
+
+def _likeness(opening: Opening) -> str:
+    return digest(opening.tenant or "", given(opening.args, opening.defaulted))

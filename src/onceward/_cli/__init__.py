@@ -17,6 +17,7 @@ from . import (
     demo,
     doctor,
     explain,
+    go_on,
     history,
     mcp,
     messages,
@@ -42,7 +43,7 @@ cli = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for group in (
-    *(demo, setup, worker, report, decide, verify, checkpoint, explain, history, chaos),
+    *(demo, setup, worker, report, decide, go_on, verify, checkpoint, explain, history, chaos),
     *(doctor, brakes, prune),
     *(serve, operators, producers, relay, reap, messages),
     *(mcp, audit, census, probe),

@@ -78,6 +78,8 @@ def hold(item: Document) -> None:
     _field("since", terminal.when(item["since"]))
     note("why", item["reason"])
     note("next", item["action"])
+    for line in item["traceback"].splitlines():
+        say(f"    {line}")
 
 
 def note(name: str, text: str) -> None:

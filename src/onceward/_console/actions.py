@@ -106,6 +106,8 @@ class Actions:
             await decisions.deny(app, id, by, note, seen)
         elif action == "look_again":
             await decisions.look_again(app, id, by, seen)
+        elif action == "continue":
+            await decisions.go_on(app, item.own.id if item.own else id, by, seen)
         elif action == "accept":
             await decisions.accept(app, id, by, note, seen)
         else:

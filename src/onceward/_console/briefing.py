@@ -36,6 +36,9 @@ _TITLES = {
     "dependency": "{it} waits for another workflow",
     "paused": "{it} waits while its tool is paused",
     "stalled": "{it} cannot be run to its end",
+    "bug": "{it} has met a bug",
+    "diverged": "{it} went another way when it was run again",
+    "crashed": "{it} takes its workers down",
     "bad_seal": "The records of {it} cannot be trusted",
     "failing": "{it} keeps failing",
     "behind": "{it} waits for an earlier one",
@@ -144,6 +147,8 @@ def of(item: Item) -> Briefing:
         told.events = [Event(item.message.created, "Sent")]
     elif item.own and item.own.args:
         told.values = list(secrets.args_of(item.own).items())
+    if hold.traceback:
+        told.values.append(("traceback", hold.traceback))
     told.known = [hidden.text(sentence) for sentence in told.known]
     return told
 

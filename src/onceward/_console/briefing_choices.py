@@ -27,6 +27,7 @@ LABELS = {
     "correct": "Approve as corrected",
     "deny": "Deny",
     "accept": "Accept residue",
+    "continue": "Continue",
     "abort": "Abort",
 }
 
@@ -77,7 +78,20 @@ def choices(item: Item) -> list[Choice]:
             if (kind, action) != ("behind", "not_happened")
         ]
     key, effect = item.key, item.effect
-    return [*(_of_effect(item, key, effect) if key and effect else ()), *_aborts(item)]
+    return [
+        *(_of_effect(item, key, effect) if key and effect else ()),
+        *_ways_on(item),
+        *_aborts(item),
+    ]
+
+
+def _ways_on(item: Item) -> Iterator[Choice]:
+    if item.own and item.own.mishap and item.own.mishap.then:
+        yield _plain("continue", f"It is run again, and {item.own.mishap.then}.")
+    elif item.own and item.own.name and (item.own.mishap or item.own.stall):
+        yield _plain("continue", "It is run again now.")
+    elif item.hold.kind == "crashed":
+        yield _plain("continue", f"{item.hold.tool} is tried once more, where that is safe.")
 
 
 def _of_effect(item: Item, key: Key, effect: Effect) -> Iterator[Choice]:

@@ -1,9 +1,10 @@
 """What is known of an effect, and what each record changes about that."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from .contract import Contract
+from .mishap import CRASHES
 from .pruned import Pruned
 from .records import Fact, Impossible, Json
 from .traces import Approval, Attempt, Look, Report, Suspicion
@@ -18,6 +19,7 @@ class Effect:
     outcome: str | None = None  # confirmed, refused or uncertain
     result: Json = None
     unstorable: str | None = None  # why the result could not be kept
+    vouched = ""  # a person confirmed it, and its result is "given" by them or "missing"
     refusal: str = ""
     error: Json = None  # the provider's last refusal or error in full, if its tool keeps that
     dispute: str | None = None  # the evidence that contradicts an earlier conclusion
@@ -42,6 +44,12 @@ class Effect:
     prompted: float = 0.0  # when a person last asked for another look
     accepted_by: str | None = None  # who has accepted it as residue
     send_by: Mapping[str, float] = {}  # members that want it only if it can be sent by then
+    tenant: str | None = None
+    defaulted: Collection[str] | None = None  # what its call left to a default, if on record
+    missed: Collection[str] = ()  # its calls with no key whose callers never got the outcome
+    code = ""  # the version of the code that made the last attempt, unless that was the first
+    losses: tuple[str, ...] = ()  # the same for each attempt in a row whose worker died
+    reprieved = False  # it may have one more attempt all the same
 
     def __init__(
         self, id: str, contract: Contract, key: str | None, args: Json, member: str, at: float
@@ -83,6 +91,11 @@ class Effect:
             if attempt.erred:
                 return attempt
         return None
+
+    @property
+    def crashed(self) -> bool:
+        """Whether another attempt would likely take another worker down."""
+        return len(self.losses) >= CRASHES and bool(self.losses[-1]) and not self.reprieved
 
     @property
     def state(self) -> str:
@@ -172,6 +185,8 @@ class Effect:
     def _confirm(self, body: dict[str, Json], fact: Fact) -> None:
         if self.outcome != "confirmed" or (self.result is None and "result" in body):
             self.result, self.unstorable = body.get("result"), body.get("unstorable")
+            if self.vouched:
+                self.vouched = ""
         self.outcome, self.partial, self.confirmed_at = "confirmed", False, fact.at
 
     def _conclude(self) -> None:
@@ -186,6 +201,10 @@ class Effect:
     def _begin(self, body: dict[str, Json], fact: Fact) -> None:
         if "resource" in body:
             self.resource = body["resource"]
+        if "tenant" in body:
+            self.tenant = body["tenant"]
+        if "defaulted" in body:
+            self.defaulted = body["defaulted"]
         if "until" in body:
             self._limit(body)
             self._on_attempt(body, fact)
@@ -203,6 +222,8 @@ class Effect:
             raise Impossible(f"an attempt at {self.id}, which is {self.state}")
         if self.deferred:
             self.deferred = False
+        if self.attempts:
+            self.code, self.reprieved = body.get("code", ""), False
         if self.barred:
             self.round, self.barred = self.round + 1, False
         number = len(self.attempts) + 1
@@ -214,7 +235,25 @@ class Effect:
         seen = (body["seen"], fact.at, body.get("ended"), body.get("note", ""))
         new = Attempt(*old[:5], *seen, body.get("retry_after", 0.0), old.proof)
         self.attempts = (*earlier, new, *later)
+        if "lost" in body:
+            self._lose(old)
+        elif self.losses and not later:
+            self.losses = ()
+        if "misfit" in body and self.approval:
+            self._take_correction_back(self.approval, new.note)
         self._weigh(body, fact)
+
+    def _lose(self, attempt: Attempt) -> None:
+        """The callers that were in its worker are gone with it."""
+        self.losses = (*self.losses, self.code) if attempt.seen is None else ()
+        if self.key is None:
+            there = (m for m in self.members if m.startswith(f"{BARE}{attempt.epoch}."))
+            self.missed = list(dict.fromkeys((*self.missed, *there)))
+
+    def _take_correction_back(self, approval: Approval, why: str) -> None:
+        reason = f"the correction by {approval.corrected_by} was not sent. {why.removesuffix('.')}"
+        self.args = approval.replaced
+        self.approval = Approval(reason, approval.fixed, checked_in=approval.checked_in)
 
     def _on_looked(self, body: dict[str, Json], fact: Fact) -> None:
         note = body.get("note", "")
@@ -251,16 +290,18 @@ class Effect:
     def _on_decided(self, body: dict[str, Json], fact: Fact) -> None:
         if not body["happened"] and (self.partial or self.outcome == "confirmed"):
             self.barred = True  # the provider may remember this id, and replay its answer
-        self.dispute, self.decided_by, self.partial = None, body["by"], False
+        self.dispute, self.decided_by, self.partial, self.losses = None, body["by"], False, ()
         seen = "" if "undo_in_doubt" in body else "clear"
         self.suspicion = self.suspicion and self.suspicion._replace(seen=seen, note="")
         self._close([a.number for a in self.doubts], "found" if body["happened"] else "denied")
         if body["happened"]:
             if "result" in body:
-                self.result, self.unstorable = body["result"], None
+                self.result, self.unstorable, self.vouched = body["result"], None, "given"
+            elif self.outcome != "confirmed":
+                self.vouched = "missing"
             self.outcome, self.confirmed_at = "confirmed", fact.at
             return
-        self.troubled = fact.at
+        self.troubled, self.vouched = fact.at, ""
         if erred := self.erred:
             self._close([erred.number], "denied")
             self.outcome, self.refusal = "refused", erred.note
@@ -273,12 +314,27 @@ class Effect:
             self.outcome, self.refusal = "refused", f"{body['by']} said that it did not happen"
         self._conclude()
 
+    def _on_misfit(self, body: dict[str, Json], fact: Fact) -> None:
+        """A worker with the tool's code cannot use what a person said of the result."""
+        self.result, self.unstorable = None, body["why"]
+
+    def _on_continued(self, body: dict[str, Json], fact: Fact) -> None:
+        self.reprieved, self.troubled = True, fact.at
+
+    def _on_missed(self, body: dict[str, Json], fact: Fact) -> None:
+        self.missed = list(dict.fromkeys((*self.missed, body["by"])))
+
+    def _on_heard(self, body: dict[str, Json], fact: Fact) -> None:
+        self.missed = [member for member in self.missed if member != body["by"]]
+
     def _on_amended(self, body: dict[str, Json], fact: Fact) -> None:
         self.contract = Contract.read(body["contract"])
 
     def _on_joined(self, body: dict[str, Json], fact: Fact) -> None:
         by, self.accepted_by = body["by"], None
         self._limit(body)
+        if "retries" in body:
+            self.missed = [member for member in self.missed if member != body["retries"]]
         if "secret" in body:
             self.contract = self.contract.hiding(body["secret"])
         self.members[by] = (self.members.get(by) or None) if body.get("parked") else True
@@ -367,4 +423,5 @@ class Effect:
 
     def _open_undo(self, contract: Contract, fact: Fact) -> "Effect":
         self.undo = Effect(self.id + "u", contract, self.key, self.args, "undo", fact.at)
+        self.undo.tenant = self.tenant
         return self.undo

@@ -23,6 +23,8 @@ class Reply(NamedTuple):
     stored: bool = False
     retry_after: float = 0.0
     error: Json = None  # a refusal or an uncertain error in full, to be shown again
+    misfit: str = ""  # what a person gave that kept it from being sent: correction or result
+    masked: bool = False  # what was raised quotes an omitted value, which the note leaves out
 
 
 def observed(effect: Effect, number: int, reply: Reply, ended: float | None) -> Record:
@@ -35,6 +37,8 @@ def observed(effect: Effect, number: int, reply: Reply, ended: float | None) -> 
     body = {"attempt": number, "ended": ended, **_seen(effect, reply)}
     if reply.retry_after:
         body["retry_after"] = reply.retry_after
+    if reply.misfit == "correction" and _is_only_corrected(effect, number):
+        body["misfit"] = True
     if reply.seen == "refused" and reply.stored and _speaks_for_all(effect, attempt):
         body |= {"closes": [a.number for a in effect.doubts], "proof": "stored"}
     elif reply.seen in ("unknown", "pending") and ended is not None and _was_found(effect, attempt):
@@ -47,7 +51,30 @@ def observed(effect: Effect, number: int, reply: Reply, ended: float | None) -> 
 def lost(effect: Effect, attempt: Attempt, lease_expired: float) -> Record:
     """An attempt whose worker is gone. Its call may have run on until its timeout."""
     reply = Reply("unknown", attempt.note or "its worker was lost")
-    return observed(effect, attempt.number, reply, max(attempt.until, lease_expired))
+    record = observed(effect, attempt.number, reply, max(attempt.until, lease_expired))
+    return record._replace(body=record.body | {"lost": True})
+
+
+def _is_only_corrected(effect: Effect, number: int) -> bool:
+    """Whether a correction can still be taken back, since nothing was sent with it."""
+    corrected = effect.approval is not None and effect.approval.replaced is not None
+    untouched = not any(a.may_have_acted for a in effect.attempts if a.number != number)
+    return corrected and untouched and number == len(effect.attempts) and not effect.outcome
+
+
+def misfit(effect: Effect, result: Json, why: str) -> Record | None:
+    """That a person's `result` is of no use. None if they, or a reply, have given another since."""
+    if not effect.vouched or effect.unstorable or canonical(effect.result) != canonical(result):
+        return None
+    return Record("misfit", effect.id, {"why": secrets.of(effect).text(why)})
+
+
+def continued(effect: Effect, by: str) -> Record:
+    """A person's word that an effect may be tried again, although it took workers down."""
+    if not effect.crashed or effect.resolved:
+        message = f"The effect {effect.id} is not held for a crash. Nothing was recorded."
+        raise Conflict(message, effect_id=effect.id)
+    return Record("continued", effect.id, {"by": by})
 
 
 def _speaks_for_all(effect: Effect, attempt: Attempt) -> bool:
@@ -250,8 +277,10 @@ def verified(undo: Effect, reply: Reply, span: Now) -> Record | None:
     return Record("verified", undo.id, body)
 
 
-def decided(effect: Effect, happened: bool, result: list[Json], by: str, now: Now) -> Record:
-    """A person's word. `result` holds the effect's result if they gave one."""
+def decided(
+    effect: Effect, happened: bool, result: list[Json], by: str, now: Now, asked: bool = False
+) -> Record:
+    """A person's word. `result` holds the effect's result if they gave one, or were `asked` to."""
     state = effect.state
     name = f"{effect.contract.tool} (effect {effect.id})"
     if any(attempt.seen is None for attempt in effect.doubts):
@@ -273,7 +302,8 @@ def decided(effect: Effect, happened: bool, result: list[Json], by: str, now: No
         return Record("verified", effect.id, {"seen": seen, "gone": happened, "by": by})
     if state == "confirmed":
         # A person can still supply a lost result, or vouch that stray attempts have settled.
-        open_question = (effect.unstorable and result) or effect.doubts
+        lacking = asked or effect.unstorable or effect.vouched == "missing"
+        open_question = (lacking and result) or effect.doubts
         allowed = happened and bool(open_question)
     else:
         in_doubt = state in ("unknown", "disputed", "uncertain", "quarantined")

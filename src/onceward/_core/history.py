@@ -145,7 +145,8 @@ def _attempt(key: Key, effect: Effect) -> Event:
     fields: Event = {"attempt": len(effect.attempts), "tool": tool}
     if effect.key is not None and not key.undone_by(effect):
         name = effect.key if len(effect.key) <= LONGEST_KEY else digest(effect.key)
-        fields["operation"] = f"{key.app}:{tool}:{name}"
+        whose = f"@{effect.tenant}" if effect.tenant else ""
+        fields["operation"] = f"{key.app}{whose}:{tool}:{name}"
     if effect.resource:
         fields["resource"] = f"{key.app}:{effect.resource}"
     if effect.contract.expires_in is not None:

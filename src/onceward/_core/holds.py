@@ -11,9 +11,10 @@ from .envelope import VAULT_AWAY, VAULT_REFUSES
 from .errors import Held
 from .identity import canonical, shorten
 from .key import Key
+from .mishap import Mishap
 from .records import Json, Now
 from .sharing import correction, describe
-from .steps import awaits_approval, can_survey, in_the_way, settling
+from .steps import awaits_approval, can_survey, in_the_way, lacks_result, settling
 from .workflow import Snag, Workflow
 
 ABANDONED = "the database has lost records that this process had seen"
@@ -33,6 +34,8 @@ class Hold:
     since: datetime
     args: Json = field(default=None, hash=False)
     """All the arguments of an effect that waits for approval, as JSON values."""
+    traceback: str = field(default="", repr=False)
+    """Where the workflow's code failed, if that is why it is held."""
 
 
 def as_error(hold: Hold, workflow_id: str | None) -> Held:
@@ -62,7 +65,17 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
         kind = "unverified_undo"
         reason = f"{describe(original)} was undone, but may still stand{_last_look(effect)}."
         action = f"Look whether the undo has worked at the provider, then {_either(effect.id)}"
-    elif effect.doubts:
+    elif effect.crashed:
+        kind = "crashed"
+        fate = "It may have happened" if effect.doubts else "It has not happened"
+        reason = (
+            f"The last {len(effect.losses)} attempts at {describe(effect)} each ended with the "
+            f"death of their worker. {fate}."
+        )
+        action = (
+            f"It goes on when new code starts, or an operator runs `onceward continue {effect.id}`."
+        )
+    elif effect.doubts and not lacks_result(key, effect):
         kind, reason = "unknown", _unknown(effect)
         action = f"Look for it at the provider, then {_either(effect.id)}"
     elif awaits_approval(effect, now):
@@ -81,10 +94,10 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
         reason = f"{describe(effect)} has not been sent: its tool is paused after unknown outcomes."
         resume = f"`onceward resume {shlex.quote(effect.contract.tool)}`"
         action = f"It goes out once the provider answers again, or an operator runs {resume}."
-    elif original and original.unstorable and not effect.attempts:
+    elif original and original.unstorable:
         subject, kind = original, "result_lost"
-        reason = f"{describe(original)} is to be undone, but {_lost(original.unstorable)}"
-        action = _supply(original.id)
+        reason = f"{describe(original)} is to be undone, but {_lost(original, original.unstorable)}"
+        action = supply(original.id)
     else:
         why = effect.attempts[-1].note.removesuffix(".") if effect.attempts else ""
         why = why or "it needs a worker that has the tool and all of its arguments"
@@ -109,7 +122,7 @@ def _quarantined(effect: Effect) -> tuple[str, str]:
         return (
             f"{describe(effect)} happened, but may have been undone {lost}. {means}.",
             f"Look at the provider, then an operator runs `{command} --happened` if it still "
-            "stands, or `--not-happened` if it was undone.",
+            f"stands, or `{command} --not-happened` if it was undone.",
         )
     action = f"Look for it at the provider, under any id, then {_either(effect.id)}"
     if effect.contract.undo:
@@ -212,8 +225,8 @@ def of_snag(workflow: Workflow, snag: Snag, effect: Effect) -> Hold:
         action = f"An operator commits all the same with `{command} --happened`, or runs {abort}."
     else:
         reason, action = (
-            f"{describe(effect)} happened, but {_lost(snag.detail)}",
-            _supply(effect.id),
+            f"{describe(effect)} happened, but {_lost(effect, snag.detail)}",
+            supply(effect.id),
         )
     since = moment(workflow.changed)
     return Hold(effect.id, snag.kind, effect.contract.tool, reason, action, (workflow.id,), since)
@@ -236,28 +249,59 @@ def of_stall(workflow: Workflow) -> Hold:
     return Hold("", "stalled", "", reason, action, (workflow.id,), moment(workflow.changed))
 
 
+def of_mishap(workflow: Workflow, mishap: Mishap) -> Hold:
+    go_on, abort = _about(workflow, "continue"), _abort(workflow)
+    if mishap.kind == "diverged":
+        action = (
+            "It goes on under the code that it began with. Or an operator runs "
+            f"{go_on}, and {mishap.then}; or undoes all with {abort}."
+        )
+    elif workflow.name is None:
+        action = f"Enter it again before its deadline, or an operator undoes all with {abort}."
+    else:
+        when = (
+            "when new code starts" if mishap.kind == "crashed" else "by itself, less and less often"
+        )
+        action = (
+            f"It is run again {when}. An operator has it run now with {go_on}, or undoes all "
+            f"with {abort}."
+        )
+    since, ids = moment(mishap.since), (workflow.id,)
+    return Hold("", mishap.kind, "", mishap.reason, action, ids, since, None, mishap.traceback)
+
+
 def moment(time: float) -> datetime:
     return datetime.fromtimestamp(time, UTC)
 
 
-def _lost(why: str) -> str:
-    return f"its result could not be stored: {why.removesuffix('.')}."
+def _lost(effect: Effect, why: str) -> str:
+    how = "could not be stored" if effect.unstorable and not effect.vouched else "is needed"
+    return f"its result {how}: {why.removesuffix('.')}."
 
 
 def _vouch(effect_id: str) -> str:
     return f"Once none can, an operator runs `{_command(effect_id)} --happened`."
 
 
-def _supply(effect_id: str) -> str:
-    return f"An operator supplies it with `{_command(effect_id)} --happened --result JSON`."
+def supply(effect_id: str) -> str:
+    command = f"`{_command(effect_id)} --happened --result -`"
+    return f"An operator supplies it with {command}, which reads JSON from standard input."
 
 
 def _either(effect_id: str) -> str:
-    return f"an operator runs `{_command(effect_id)} --happened` or `--not-happened`."
+    command = _command(effect_id)
+    return f"an operator runs `{command} --happened` or `{command} --not-happened`."
 
 
 def _abort(workflow: Workflow) -> str:
-    return f"`onceward resolve {shlex.quote(workflow.id)} --abort`"
+    return _about(workflow, "resolve", "--abort")
+
+
+def _about(workflow: Workflow, command: str, *flags: str) -> str:
+    """Another app may have a workflow with this id, and an id may look like an option."""
+    options = [*flags, "--app", workflow.app]
+    words = [*options, "--", workflow.id] if workflow.id[0] == "-" else [workflow.id, *options]
+    return f"`{shlex.join(['onceward', command, *words])}`"
 
 
 def _command(effect_id: str) -> str:

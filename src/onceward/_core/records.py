@@ -47,7 +47,7 @@ class Row(NamedTuple):
     held_at: float | None = None
     blocked: bool = False  # a workflow that is suspended until something else moves
     place: int | None = None  # of an ordered message in its lane
-    topic: str | None = None  # why it waits: approval, quarantine, pause or residue
+    topic: str | None = None  # why it waits: approval, quarantine, pause, residue or mishap
 
 
 class Part(NamedTuple):

@@ -47,7 +47,9 @@ def confirm_of(reservation: Effect, contract: Contract) -> Staged:
     args = {"reservation": reservation.result, "args": reservation.args}
     ordered = reservation.contract
     contract = replace(contract, resource=ordered.resource, commutes=ordered.commutes)
-    request = Request(contract, reservation.key, args, resource=reservation.resource)
+    request = Request(
+        contract, reservation.key, args, resource=reservation.resource, tenant=reservation.tenant
+    )
     return Staged(digest(confirm_slot(reservation)), request)
 
 

@@ -121,16 +121,32 @@ def _compared(
     return old, new
 
 
-def changes(first: Json, now: Json, defaulted: Collection[str], marks: Collection[str]) -> str:
+def changes(
+    first: Json,
+    now: Json,
+    defaulted: Collection[str],
+    marks: Collection[str],
+    first_defaulted: Collection[str] = (),
+) -> str:
     """How two sets of arguments differ, in words that may be shown; empty if they do not."""
-    if (words := difference(first, now, defaulted)) and marks:
-        return difference(*_compared(first, now, marks), defaulted)
+    if (words := difference(first, now, defaulted, first_defaulted)) and marks:
+        return (
+            difference(*_compared(first, now, marks), defaulted, first_defaulted)
+            or "a secret differs"
+        )
     return words
 
 
-def changed(first: Effect | Request, now: Request) -> str:
+def changed(first: Effect | Request, now: Request, replayed: bool = False) -> str:
+    """`replayed` says that a re-run makes the call which made `first`.
+
+    An effect that does not say what it left to a default is then taken to have left the same.
+    """
     marks = (*first.contract.secret, *now.contract.secret)
-    return changes(first.args, now.args, now.defaulted, marks)
+    left = first.defaulted
+    if left is None:
+        left = now.defaulted if replayed else ()
+    return changes(first.args, now.args, now.defaulted, marks, left)
 
 
 def unmasked(given: Json, shown: Json, real: Json) -> Json:

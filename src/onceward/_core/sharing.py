@@ -28,8 +28,10 @@ def join(
     if request.approval:
         body |= {"approval": request.approval, "fixed": sorted(request.fixed)}
     if effect and not is_free(key):
-        a_new_call = request.key is None and member.startswith(BARE) and effect.resolved
-        if not a_new_call:
+        is_keyless_call = request.key is None and member.startswith(BARE)
+        if is_keyless_call and effect.missed:
+            body["retries"] = next(iter(effect.missed))
+        if not (is_keyless_call and effect.resolved and not effect.missed):
             require_same(effect, request)
             if marks := [m for m in request.contract.secret if m not in effect.contract.secret]:
                 body["secret"] = marks
@@ -39,9 +41,12 @@ def join(
         "contract": request.contract.stored,
         "key": request.key,
         "args": request.args,
+        "defaulted": sorted(request.defaulted),
     }
     if request.resource:
         body["resource"] = request.resource
+    if request.tenant:
+        body["tenant"] = request.tenant
     if until is not None and not (key.unsettled or request.approval):
         body["until"] = until
     return Record("intent", f"{name}-{len(key.effects) + 1}", body)
@@ -86,10 +91,18 @@ def is_free(key: Key) -> bool:
     return key.latest is None or key.latest.state in ("refused", "uncertain", "undone", "dropped")
 
 
-def require_same(effect: Effect, request: Request) -> None:
-    """The arguments that a person has corrected still name the effect."""
-    changes = secrets.changed(effect, request)
-    if not changes or (correction(effect) and not _changes_from_first(effect, request)):
+def differences(effect: Effect, request: Request, replayed: bool = False) -> str:
+    """In words; empty if it is the same. Arguments that were corrected still name the effect."""
+    changes = secrets.changed(effect, request, replayed)
+    if changes and effect.approval and effect.approval.replaced is not None:
+        first = effect.copy()
+        first.args = effect.approval.replaced
+        return changes if secrets.changed(first, request, replayed) else ""
+    return changes
+
+
+def require_same(effect: Effect, request: Request, replayed: bool = False) -> None:
+    if not (changes := differences(effect, request, replayed)):
         return
     first = "was approved" if correction(effect) else "was first asked for"
     raise Conflict(
@@ -98,11 +111,6 @@ def require_same(effect: Effect, request: Request) -> None:
         "give it another key.",
         effect_id=effect.id,
     )
-
-
-def _changes_from_first(effect: Effect, request: Request) -> str:
-    first = effect.approval.replaced if effect.approval else effect.args
-    return difference(first, request.args, request.defaulted)
 
 
 def _outcome(effect: Effect, request: Request) -> str:
@@ -216,4 +224,5 @@ def reacted(effect: Effect, by: str, note: str) -> Record:
 
 def describe(effect: Effect) -> str:
     key = "" if effect.key is None else f" for {shorten(effect.key, 80)!r}"
-    return f"{effect.contract.tool}{key} (effect {effect.id})"
+    whose = f" of {effect.tenant}" if effect.tenant else ""
+    return f"{effect.contract.tool}{key}{whose} (effect {effect.id})"

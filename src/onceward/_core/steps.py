@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .contract import Contract
 from .effect import BARE, Effect
 from .key import Key
+from .mishap import TOPIC
 from .records import Now, Row
 from .traces import Attempt
 
@@ -29,6 +30,19 @@ HOLD = Step("hold")
 
 def next_step(key: Key, effect: Effect, now: Now) -> Step | None:
     """None once nothing more is to be done for the effect."""
+    step = _next_step(key, effect, now)
+    if step and step.action == "send" and (effect.crashed or lacks_result(key, effect)):
+        return HOLD
+    return step
+
+
+def lacks_result(key: Key, effect: Effect) -> bool:
+    """Whether it is an undo that needs a result which only a person can give."""
+    original = key.undone_by(effect)
+    return bool(original and original.vouched and original.unstorable)
+
+
+def _next_step(key: Key, effect: Effect, now: Now) -> Step | None:
     state = effect.state
     if state == "disputed":
         return HOLD
@@ -277,4 +291,6 @@ def _topic(effect: Effect, now: Now) -> str | None:
         return "approval"
     if effect.suspicion and effect.state == "quarantined":
         return "quarantine"
+    if effect.crashed:
+        return TOPIC
     return "pause" if effect.deferred else None

@@ -1,11 +1,12 @@
 """What is known of a workflow: the state that the records of its stream add up to."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from .contract import Contract
 from .growing import plus
 from .identity import Request
+from .mishap import TOPIC, Mishap
 from .parts import UNFINISHED, Parts
 from .premises import Dependency, Reads
 from .profiles import Policy
@@ -13,11 +14,12 @@ from .pruned import PRUNED, Pruned
 from .records import Fact, Impossible, Json, Record, Row
 
 _ALWAYS = ("claimed", "suspended", "awaited", "withdrew", "left", "marked")
-_UNTIL_ABORT = ("cleared", "asked", "behind", "discarded")
+_UNTIL_ABORT = ("cleared", "asked", "behind", "discarded", "disputed")
 _WHILE_RUNNING = (
     *("step", "staged", "read", "wants", "stale", "depends"),
-    *("entered", "returned", "discarding", "checked", "unstaged"),
+    *("entered", "returned", "discarding", "checked", "unstaged", "continued", "stopping"),
 )
+_PROGRESS = frozenset(("asked", "step", "continued", "committing", "committed", "aborting"))
 
 # For each phase, the records that may follow it, and the phase to which each leads.
 TRANSITIONS: dict[str, dict[str, str]] = {
@@ -48,7 +50,7 @@ FINISHED = ("committed", "aborted", "residue")
 # The fields that a remainder holds as they are.
 REMAINING = (
     *("app", "id", "name", "args", "phase", "begun", "changed", "result", "unstorable", "cause"),
-    *("residue", "exposed", "parent", "parent_run"),
+    *("residue", "exposed", "parent", "parent_run", "tenant", "defaulted"),
 )
 
 
@@ -60,6 +62,7 @@ class Ask(NamedTuple):
     undoable: bool = False
     part: str = ""
     after: int | None = None  # how many earlier requests it can rest on, unless on all of them
+    in_branch: bool = False  # a task or thread made it, so its place among the others can vary
 
 
 class Staged(NamedTuple):
@@ -85,6 +88,9 @@ class Workflow:
     name: str | None = None
     keyed = True  # or else its id is random, and the same call again is another workflow
     args: Json = None
+    defaulted: Collection[str] = ()
+    tenant: str | None = None
+    namesake: str | None = None  # the same work from before it had a tenant, for all we know
     secret: tuple[str, ...] = ()  # the places in its arguments that are never shown
     begun = changed = 0.0
     deadline: float | None = None
@@ -95,6 +101,10 @@ class Workflow:
     fault: str | None = None  # why a stream that it needs cannot be trusted
     resume_at: float | None = None
     cut_short: tuple[str, ...] = ()  # why the last few runs in a row ended for no lasting reason
+    mishap: Mishap | None = None  # it stays while the function is tried again
+    code = ""  # the version of the code that has the claim, unless this is its first run
+    lost: tuple[tuple[float, str], ...] = ()  # the runs in a row that died: when, and their code
+    let_go: frozenset[str] = frozenset()  # slots that a person has freed re-runs from matching
     seen: frozenset[str] = frozenset()  # slots whose outcome a block's earlier turns were given
     spent: frozenset[str] = frozenset()  # those of them that are not to be replayed
     excused: frozenset[str] = frozenset()  # slots that do not stand in the way of the commit
@@ -112,6 +122,7 @@ class Workflow:
     asks: Mapping[str, Ask] = {}
     steps: Mapping[str, Json] = {}
     refusals: Mapping[str, str] = {}  # the steps that were reads which their provider refused
+    failures: Mapping[str, Json] = {}  # the steps that raised, or whose value could not be kept
     reads = Reads()
     read_in: Mapping[str, tuple[Json, ...]] = {}  # the reads of resources in each step
     resources: tuple[str, ...] = ()  # that it holds, or has queued for
@@ -152,7 +163,7 @@ class Workflow:
 
     @property
     def _held(self) -> bool:
-        return bool(self.snag or self.fault or self.stall or self.waiting)
+        return bool(self.snag or self.fault or self.stall or self.waiting or self.mishap)
 
     @property
     def party(self) -> str:
@@ -191,22 +202,29 @@ class Workflow:
                     body.get("undoable", False),
                     body.get("part", ""),
                     body.get("after"),
+                    body.get("in_branch", False),
                 )
                 self.asks = plus(self.asks, body["slot"], ask)
             case "step":
                 self.steps = plus(self.steps, body["slot"], body["value"])
                 if "refusal" in body:
                     self.refusals = {**self.refusals, body["slot"]: body["refusal"]}
+                if "failure" in body:
+                    self.failures = plus(self.failures, body["slot"], body["failure"])
             case "unstaged":
                 del self.staged[body["slot"]]
             case "staged":
                 contract = Contract.read(body["contract"])
                 terms = (body.get("resource"), body.get("approval"), body.get("fixed", ()))
                 request = Request(contract, body["key"], body["args"], body["defaulted"], *terms)
+                request = request._replace(tenant=body.get("tenant"))
                 self.staged[body["slot"]] = Staged(body["name"], request, body.get("part", ""))
             case "begun":
                 self._begin(body, fact)
             case "claimed":
+                if body["run"] != self.run:
+                    self.lost += ((fact.at, self.code),) if self.run and self.name else ()
+                    self.code = body.get("code", "")
                 self._resume(body["run"], fact)
                 self.deadline = body.get("deadline", self.deadline)
                 if "policy" in body:
@@ -220,6 +238,17 @@ class Workflow:
                 self.spent = self.seen if body.get("turn_over") else self.spent
                 again = (*self.cut_short, body["cut_short"]) if "cut_short" in body else ()
                 self.cut_short = again[-STALLED_AFTER:]
+                self._suspend_for(body, fact)
+            case "continued":
+                self.let_go |= frozenset(body["slots"])
+                self._forget(body["slots"])
+                self.cut_short, self.resume_at = (), fact.at
+                self._resume(None, fact)
+            case "stopping":
+                self.lost, self.code = (), ""
+            case "disputed":
+                if self.run:  # whoever runs it next reads its effects anew
+                    self._resume(None, fact)
             case "cleared":
                 self._clear(body, fact)
             case "committing" | "committed" if self.phase == "open":
@@ -242,8 +271,25 @@ class Workflow:
             case _:
                 self._apply_to_premises(kind, body)
         self.phase, self.changed = phase, fact.at
+        if (self.lost or self.mishap) and kind in _PROGRESS and "failure" not in body:
+            self.lost, self.mishap = (), None
         if self.waiters and self.finished:
             self.waiters = ()
+
+    def _suspend_for(self, body: dict[str, Json], fact: Fact) -> None:
+        before, stored = self.mishap, body.get("mishap")
+        since = before.since if before and stored and before.kind == stored["kind"] else fact.at
+        self.mishap = stored and Mishap.read(stored, since)
+        if not (self.mishap and self.mishap.kind == "crashed"):
+            self.lost = ()
+        self._forget(body.get("forget", ()))
+
+    def _forget(self, slots: Collection[str]) -> None:
+        """Has these steps run again."""
+        if slots:
+            self.steps = {s: value for s, value in self.steps.items() if s not in slots}
+            self.failures = {s: how for s, how in self.failures.items() if s not in slots}
+            self.read_in = {s: reads for s, reads in self.read_in.items() if s not in slots}
 
     def _apply_to_parts(self, kind: str, body: dict[str, Json]) -> None:
         self.parts = parts = self.parts.after(kind, body)
@@ -285,7 +331,8 @@ class Workflow:
             self.policy = Policy.read(body["policy"])
         self.app, self.id, self.name = body["app"], body["id"], body["name"]
         self.args, self.deadline, self.begun = body.get("args"), body.get("deadline"), fact.at
-        self.secret = tuple(body.get("secret", ()))
+        self.secret, self.defaulted = tuple(body.get("secret", ())), body.get("defaulted", ())
+        self.tenant, self.namesake = body.get("tenant"), body.get("namesake")
         self._resume(body["run"], fact)
 
     def _restore(self, body: dict[str, Json], fact: Fact) -> None:
@@ -322,9 +369,15 @@ class Workflow:
             return Row(self.app, self.id, "", self.phase)
         # Only running the function needs its code: any worker can commit or undo.
         code = f"workflow:{self.name}" if self.name and self.phase == "open" else ""
+        held_at = self.mishap and self.mishap.since
+        # Other code may ask for what this did not, or read a result that this could not.
+        mendable = self.snag and self.snag.kind in ("unasked", "unfinished", "result_lost")
+        topic = TOPIC if code and (self.mishap or mendable) else None
         if self.owner is not None:
-            return Row(self.app, self.id, code, self.phase, self.owner)
+            return Row(self.app, self.id, code, self.phase, self.owner, None, held_at, topic=topic)
         times = (self.resume_at, self.deadline if self.phase == "open" else None)
         due = min((time for time in times if time is not None), default=None)
-        held_at = self.changed if self._held else None
-        return Row(self.app, self.id, code, self.phase, None, due, held_at, self.blocked)
+        held_at = held_at or (self.changed if self._held else None)
+        return Row(
+            self.app, self.id, code, self.phase, None, due, held_at, self.blocked, None, topic
+        )

@@ -226,6 +226,9 @@ class Postgres:
     async def revisit(self, app: str, codes: Sequence[str]) -> None:
         await self._aside.patiently(SQL["revisit"], {"app": app, "codes": list(codes)})
 
+    async def retry_mishaps(self, app: str, codes: Sequence[str]) -> None:
+        await self._aside.patiently(SQL["retry_mishaps"], {"app": app, "codes": list(codes)})
+
     async def held(self, app: str | None) -> list[tuple[str, str | None, float]]:
         return await self._reads.patiently(SQL["held"], {"app": app})
 

@@ -100,6 +100,14 @@ UPDATE onceward.streams SET due_at = clock_timestamp()
 WHERE app = %(app)s AND code = ANY (%(codes)s) AND held_at IS NOT NULL AND due_at IS NULL
   AND topic IS DISTINCT FROM 'residue' AND topic IS DISTINCT FROM 'approval'
 
+-- name: retry_mishaps
+UPDATE onceward.streams SET due_at = clock_timestamp() WHERE stream IN (
+    SELECT stream FROM onceward.streams
+    WHERE app || '' = %(app)s AND code = ANY (%(codes)s) AND coalesce(topic, '') = 'mishap'
+      AND held_at IS NOT NULL AND owner IS NULL
+    FOR UPDATE SKIP LOCKED
+)
+
 -- name: held
 SELECT stream, fault, extract(epoch FROM least(held_at, now()))::float8
 FROM onceward.streams

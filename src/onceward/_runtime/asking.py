@@ -3,41 +3,70 @@
 import asyncio
 import functools
 
-from .._core import secrets, sharing
+from .._core import sharing
 from .._core.effect import Effect
 from .._core.errors import Conflict, Error, Refused
-from .._core.identity import Request, difference, digest
+from .._core.identity import Request, difference, digest, given
 from .._core.profiles import unsafe, vetted
 from .._core.release import confirm_slot
 from .._core.workflow import Snag, Staged
-from . import crossing, leftovers, ordering
+from . import crossing, divergence, leftovers, ordering
 from .frame import Frame
 from .ports import Answer, Call
 from .run import Run, Snagged
 
-REORDERING = 1.0  # the least time that a re-run's other branches get to ask for what is theirs
-
 
 async def ask(run: Run, call: Call) -> Answer:
     frame = run.receive(call)
-    keyless = call.request.key is None
-    name = run.effects.name(call.request, frame.home)
-    identity = frame.identity(name)
-    slot = frame.slots.take(identity) if keyless else _keyed_slot(run, frame, identity, call)
-    frame.expected.discard(slot)
-
-    def unsee() -> None:
-        frame.slots.give_back(slot)
-        run.caught.pop(slot, None)
-
-    call.on_gone = unsee
     abandoned = [done for other, done in run.pending.items() if other.gone]
     run.pending[call] = asyncio.Future()
     try:
-        name = digest(frame.at_home(name, slot)) if keyless else name
+        if call.request.former_keys or call.request.tenant:
+            await locate(run, frame, call)
+        return await _ask_in_slot(run, call, frame, abandoned)
+    finally:
+        run.pending.pop(call).set_result(None)
+
+
+async def locate(run: Run, frame: Frame, call: Call) -> None:
+    """Gives the call the key under which earlier code may have stored its effect."""
+
+    def own() -> set[str]:
+        staged = (item.name for item in run.workflow.staged.values())
+        return {*staged, *(id[:32] for id in run.workflow.effect_ids)}
+
+    with run.needing(frame, f"locate:{call.request.key}"):
+        call.request = await run.effects.locate(call.request, own)
+
+
+async def _ask_in_slot(
+    run: Run, call: Call, frame: Frame, abandoned: list["asyncio.Future[None]"]
+) -> Answer:
+    keyless = call.request.key is None
+    name = run.effects.name(call.request, frame.home)
+    identity = frame.identity(name)
+    taken = frame.slots.take(identity) if keyless else _keyed_slot(run, frame, identity, call)
+    slot = taken
+    if keyless:
+        name = digest(frame.at_home(name, slot))
+        if slot not in run.workflow.asks:
+            slot = (
+                frame.aliases.get(taken)
+                or divergence.earlier_slot(run, frame, call.request)
+                or slot
+            )
+        if slot != taken:
+            frame.aliases[taken], name = slot, run.workflow.asks[slot].effect_id[:32]
+
+    def unsee() -> None:
+        frame.slots.give_back(taken)
+        run.caught.pop(slot, None)
+
+    call.on_gone = unsee
+    try:
         item = Staged(name, call.request, frame.part)
         with ordering.turn(run, frame, item) as turn:
-            answer = await _ask(run, call, frame, slot, item, turn, abandoned)
+            answer = await _ask_alike(run, call, frame, slot, item, turn, abandoned)
     except Refused:
         run.unmet.pop(slot, None)
         if not call.gone:
@@ -46,16 +75,41 @@ async def ask(run: Run, call: Call) -> Answer:
         raise
     except Error as error:
         if not call.gone:
-            frame.slots.give_back(slot)
+            frame.slots.give_back(taken)
         call.on_gone = None
         if isinstance(error, Conflict) and slot in run.asked:
             run.unmet.pop(slot, None)  # it has been told the outcome of a corrected request
         run.miss(frame, slot, error)
         raise
-    finally:
-        run.pending.pop(call).set_result(None)
     run.unmet.pop(slot, None)
     return answer
+
+
+async def _ask_alike(
+    run: Run,
+    call: Call,
+    frame: Frame,
+    slot: str,
+    item: Staged,
+    turn: str,
+    abandoned: list["asyncio.Future[None]"],
+) -> Answer:
+    """A request that met another's key is told so on every re-run, even once that key is free."""
+    request = call.request
+
+    def identity() -> str:
+        return digest("conflict", slot, given(request.args, request.defaulted))
+
+    if run.workflow.failures and (met := run.workflow.failures.get(frame.slots.peek(identity()))):
+        frame.slots.take(identity())
+        raise Conflict(met["message"], effect_id=met["effect_id"])
+    try:
+        return await _ask(run, call, frame, slot, item, turn, abandoned)
+    except Conflict as conflict:
+        if not (run.is_block or run.over or call.gone or slot in run.workflow.asks):
+            failure = run.cause(conflict)
+            await run.remember(call, frame.slots.take(identity()), None, failure=failure)
+        raise
 
 
 def _keyed_slot(run: Run, frame: Frame, identity: str, call: Call) -> str:
@@ -86,18 +140,24 @@ async def _ask(
             await asyncio.shield(done)
     if ask := run.workflow.asks.get(slot):
         effect, mine = run.effect(ask.effect_id), False
-        sharing.require_same(effect, request)
+        if frame.reruns and slot not in run.asked:
+            divergence.require_same(run, slot, effect, request)
+        elif slot not in run.workflow.let_go:
+            sharing.require_same(effect, request, replayed=frame.reruns)
+        frame.expected.discard(slot)
     else:
         if (allowed := _vetted(run, frame, request)) is not request:
             item = item._replace(request=allowed)
-        if run.unmet or run.unseen or run.untrusted or frame.expected:
+        if run.unmet or run.unseen or run.untrusted or frame.outstanding:
             await _clear_the_way(run, frame, call, slot)
         await leftovers.clear(run)
         if turn:
             await ordering.acquire(run, call, turn)
             crossing.require_no_hidden_write(run, item)
         admit = functools.partial(run.admit, caller=call)
-        effect, mine = await run.join(slot, item, admit, after=after, rider=call.rider)
+        effect, mine = await run.join(
+            slot, item, admit, after=after, rider=call.rider, in_branch=bool(call.branch)
+        )
     first = slot not in run.asked
     run.asked.add(slot)
     call.effect_id, call.patience = effect.id, max(call.patience, effect.contract.wait)
@@ -124,7 +184,17 @@ def _vetted(run: Run, frame: Frame, request: Request) -> Request:
     if frame.speculative and not request.contract.undo:
         why = f"{tool} has no undo, and this branch may lose. Stage it with {tool}.on_commit(...)"
         raise unsafe(why, run.id)
-    return vetted(request, frame.policies, False, run.id)
+    return vetted(doubted(run, request), frame.policies, False, run.id)
+
+
+def doubted(run: Run, request: Request) -> Request:
+    """Work that may have been done before it had a tenant needs approval to be done now."""
+    if not (namesake := run.workflow.namesake) or request.approval:
+        return request
+    return request._replace(
+        approval=f"the workflow {namesake} has this one's key and no tenant, so it may be the "
+        f"same work. Approve this only if that one is not {run.workflow.tenant}'s"
+    )
 
 
 async def _clear_the_way(run: Run, frame: Frame, call: Call, slot: str) -> None:
@@ -136,23 +206,7 @@ async def _clear_the_way(run: Run, frame: Frame, call: Call, slot: str) -> None:
         await run.effects.outcome(run.key(id), id, run.id)
         run.unseen.pop(id, None)
         run.require_nothing_skipped(frame, slot)
-    request, waited = call.request, 0.0
-    while request.key is None and (left := len(frame.expected)):
-        if waited >= max(REORDERING, request.contract.wait if call.branch else 0):
-            raise _diverged(run, frame, request)
-        await asyncio.sleep(REORDERING / 20)
-        waited = waited + REORDERING / 20 if len(frame.expected) == left else 0.0
-
-
-def _diverged(run: Run, frame: Frame, request: Request) -> Conflict:
-    asks = run.workflow.asks
-    earlier = run.effect(next(a for s, a in asks.items() if s in frame.expected).effect_id)
-    tool, what = request.contract.tool, "instead"
-    if earlier.contract.tool == tool:
-        what = f"where {secrets.changed(earlier, request)}"
-    return Conflict(
-        f"An earlier run of {run.id} asked for {sharing.describe(earlier)}, and this run asks "
-        f"for {tool} {what}. Nothing was sent. Record values that vary with @app.step.",
-        effect_id=earlier.id,
-        workflow_id=run.id,
-    )
+    if diverged := await divergence.before_new(run, frame, call.request, bool(call.branch)):
+        run.require_nothing_skipped(frame, slot)
+        raise diverged
+    run.require_nothing_skipped(frame, slot)

@@ -107,6 +107,19 @@ class Decisions:
 
         await decide_on(seen, self._store, [key, *snagged], decide)
 
+    async def go_on(self, app: str | None, id: str, by: str, seen: Seen | None = None) -> None:
+        """Lets a workflow or an effect that a mishap holds go on."""
+        require_name(by)
+        stream = None if app is None else await self._desk.workflow(app, id)
+        if stream is None:
+            _, id = await self._effect(app, id, by, "workflow or effect")
+            return await self._record(app, id, by, lambda e, _: evidence.continued(e, by), seen)
+
+        def decide(draft: Draft) -> None:
+            draft.add(stream, continued(draft.state(stream), by))
+
+        await decide_on(seen, self._store, [stream], decide)
+
     async def abort(self, app: str | None, id: str, by: str, seen: Seen | None = None) -> None:
         """Gives a workflow up. For a call outside any, it stops the effect from being sent."""
         require_name(by)
@@ -135,11 +148,21 @@ def draft_resolution(
     by: str,
 ) -> None:
     effect = draft.state(key)[id]
+    snags = filter(None, (draft.state(stream).snag for stream in snagged))
+    asked = any((snag.kind, snag.effect_id) == ("result_lost", id) for snag in snags)
     cleared = [w for w in snagged if _clear(draft, w, effect, happened, result, by)]
-    if not cleared or (effect.unstorable and result) or effect.state == "uncertain":
-        draft.add(key, evidence.decided(effect, happened, result, by, draft.now))
+    if not cleared or ((asked or effect.unstorable) and result) or effect.state == "uncertain":
+        draft.add(key, evidence.decided(effect, happened, result, by, draft.now, asked))
         if not draft.state(key).undone_by(effect):
             draft.add(key, sharing.undo_if_abandoned(draft.state(key)[id]))
+
+
+def continued(workflow: Workflow, by: str) -> Record:
+    if not (workflow.mishap or workflow.stall):
+        message = f"No mishap holds the workflow {workflow.id}. Nothing was recorded."
+        raise Conflict(message, workflow_id=workflow.id)
+    slots = workflow.mishap.slots if workflow.mishap else ()
+    return Record("continued", "", {"slots": list(slots), "by": by})
 
 
 def require_abortable(workflow: Workflow) -> None:

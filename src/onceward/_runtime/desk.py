@@ -78,6 +78,8 @@ class Desk:
             return [holds.of_fault(fault, "", (stream.name.split(":", 2)[2],), now)]
         if workflow.waiting and workflow.phase != "aborting":
             return [holds.of_wait(workflow)]
+        if workflow.mishap:
+            return [holds.of_mishap(workflow, workflow.mishap)]
         if not workflow.snag:
             return [holds.of_stall(workflow)] if workflow.stall else []
         key = self._store.key(workflow.snag.effect_id)
@@ -111,6 +113,16 @@ class Desk:
                 for hold in await self._find(stream):
                     merge(found, hold, since)
         return sorted(found.values(), key=lambda hold: hold.since)
+
+    async def held_for(self, kind: str, app: str | None) -> list[tuple[str | None, str]]:
+        """The app and the id of each workflow or effect that has a hold of this kind."""
+        names = [name for name, _, _ in await self._store.ledger.held(app)]
+        found: list[tuple[str | None, str]] = []
+        for start in range(0, len(names), PAGE):
+            for stream, own in (await self.holds_of(names[start : start + PAGE])).items():
+                ids = (h.effect_id or h.workflow_ids[0] for h in own if h.kind == kind)
+                found += ((stream.state.app, id) for id in ids)
+        return found
 
     async def holds_of(self, names: Sequence[str]) -> dict[Stream[Any], list[Hold]]:
         """Reads these streams, and gives the holds and the residue of each."""

@@ -15,11 +15,14 @@ from .._core.evidence import Reply
 from .._core.holds import ABANDONED
 from .._core.identity import sent_id
 from .._core.key import Key
+from .._core.mishap import CRASHES
 from .._core.records import Now, Record, Write
+from . import disputes
 from .invoke import Invocation, Timeouts
 from .pauses import Pauses
 from .ports import Answer, Code, Order, ToolCode
 from .store import Draft, Store, Stream
+from .suspects import Suspects
 from .tasks import Tasks
 
 log = logging.getLogger("onceward")
@@ -57,6 +60,7 @@ class Dispatcher:
         self.driven: set[Stream[Key]] = set()
         self.timeouts = Timeouts()
         self.pauses = Pauses(store)
+        self.suspects = Suspects(store.lease.seconds)
         self._store = store
         self._lease = store.lease
         self._code = code
@@ -103,6 +107,9 @@ class Dispatcher:
             if code and effect.contract.under(code.contract) != effect.contract:
                 await self._amend(stream, effect.id, code)
                 continue
+            if code and effect.crashed and self._code.version() not in effect.losses:
+                await self._reprieve(stream, effect.id)
+                continue
             if step.at == math.inf:
                 break
             delay, hook = step.at - now.earliest, step.action
@@ -119,7 +126,9 @@ class Dispatcher:
                 if stream.fault:
                     break
             elif step.action == "send":
-                if (later := await self._send(stream, effect.id)) is not None:
+                async with self._turn_of(effect):
+                    later = await self._send(stream, effect.id)
+                if later is not None:
                     await self._store.ledger.postpone(stream.name, later, None)
                     return None
             elif step.action == "survey":
@@ -127,6 +136,20 @@ class Dispatcher:
             else:
                 await self._look(stream, effect.id, step.action, code)
         return True
+
+    def _turn_of(self, effect: Effect) -> contextlib.AbstractAsyncContextManager[None]:
+        last_try = len(effect.losses) >= CRASHES - 1 and self._code.version()
+        return self.suspects.alone() if last_try else contextlib.nullcontext()
+
+    async def _reprieve(self, stream: Stream[Key], effect_id: str) -> None:
+        """Code that it has not taken down yet gets one try."""
+
+        def decide(draft: Draft) -> None:
+            effect = draft.state(stream)[effect_id]
+            if effect.crashed and self._code.version() not in effect.losses:
+                draft.add(stream, Record("continued", effect_id, {}))
+
+        await self._store.change([stream], decide)
 
     def _code_for(self, key: Key, effect: Effect) -> ToolCode | None:
         original = key.undone_by(effect)
@@ -201,7 +224,10 @@ class Dispatcher:
             if (later := self.pauses.admit(draft, stream, key[effect_id])) is not None:
                 return later
             until = min(step.by, self.until(draft.now, key[effect_id].contract.timeout))
-            draft.add(stream, Record("attempt", effect_id, {"until": until}))
+            body: dict[str, Any] = {"until": until}
+            if key[effect_id].losses:
+                body["code"] = self._code.version()
+            draft.add(stream, Record("attempt", effect_id, body))
             return draft.state(stream)[effect_id]
 
         streams: list[Stream[Any]] = [stream, brakes] if brakes.state.paused else [stream]
@@ -268,6 +294,8 @@ class Dispatcher:
             current = draft.state(stream)[effect.id]
             if ended is not None or current.attempts[number - 1].ended is None:
                 draft.add(stream, evidence.observed(current, number, reply, ended))
+                if reply.misfit == "result" and (original := draft.state(stream).undone_by(effect)):
+                    draft.add(stream, evidence.misfit(original, reply.result, reply.note))
 
         self._keep(stream, effect, reply, value)
         told = reply.seen == "unknown" and stream.state[effect.id].attempts[number - 1].seen
@@ -293,6 +321,12 @@ class Dispatcher:
         calm = not (self.pauses.unknowns or self._store.brakes.state.paused)
         if not told and not (calm and reply.seen == "confirmed"):
             await self._count(stream, effect.id, reply.seen)
+        if stream.state[effect.id].dispute:
+            await self._announce(stream, effect.id)
+
+    async def _announce(self, stream: Stream[Key], effect_id: str) -> None:
+        with contextlib.suppress(Held, Unavailable):  # a commit reads such an effect all the same
+            await disputes.announce(self._store, stream.state, effect_id)
 
     async def _count(self, stream: Stream[Key], effect_id: str, seen: str) -> None:
         with contextlib.suppress(Held, Unavailable):  # the outcome is durable all the same
@@ -329,6 +363,8 @@ class Dispatcher:
         await self._store.change([stream], record, fenced=False)
         if reply.seen == "confirmed":
             await self._count(stream, effect_id, reply.seen)
+        if stream.state[effect_id].dispute:
+            await self._announce(stream, effect_id)
 
     async def _survey(self, stream: Stream[Key], effect_id: str, code: ToolCode) -> None:
         """Looks for a quarantined effect, or for its undo, under each id that it may have had."""
@@ -353,7 +389,8 @@ class Dispatcher:
         ours, original = local(stream, effect.id), stream.state.undone_by(effect)
         undoes = None
         if original:
-            undoes = Answer(original.result, original.unstorable, ours.value if ours else ())
+            value = ours.value if ours else ()
+            undoes = Answer(original.result, original.unstorable, value, original.vouched)
         return Order(
             hook,
             sent_id(effect.id, effect.round),
@@ -366,4 +403,5 @@ class Dispatcher:
             effect.approval and effect.approval.replaced,
             len(effect.attempts) == 1 and effect.attempts[0].started == effect.created,
             not any(attempt.may_have_acted for attempt in effect.attempts[:-1]),
+            effect.tenant,
         )

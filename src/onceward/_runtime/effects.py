@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from .._core import evidence, holds, quarantine, secrets, sharing, steps
+from .._core import evidence, failures, holds, quarantine, secrets, sharing, steps
 from .._core.effect import BARE, Effect
-from .._core.errors import Aborted, Error, Refused, Unavailable, Uncertain
+from .._core.errors import Aborted, Held, Refused, Unavailable, Uncertain
 from .._core.evidence import Reply
 from .._core.identity import Request, digest, given
 from .._core.key import Key
-from .._core.records import Record
+from .._core.records import Json, Record
 from .._core.workflow import Workflow
 from .dispatch import Dispatcher, lend, local
 from .invoke import Invocation
 from .ports import Answer, Call, Code, Order, Rider
 from .resources import Resources
 from .store import Draft, Store, Stream
+from .tasks import Tasks
 
 READ_TRIES = 3
 
 
 class Effects:
-    def __init__(self, app: str, store: Store, code: Code, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, app: str, store: Store, code: Code, dispatcher: Dispatcher, tasks: Tasks
+    ) -> None:
         self.app = app
+        self._tasks = tasks
         self._store = store
         self._lease = store.lease
         self._code = code
@@ -55,15 +60,45 @@ class Effects:
         """The digest that names the request's stream. `scope` counts only if it has no key."""
         # What follows an @ says which workers can send it, and is no part of its identity.
         start = (self._store.ledger.id, self.app, request.contract.tool.partition("@")[0])
+        if request.tenant:
+            scope_of_tenant = digest(*start, "tenant", request.tenant)
+            start = (*start[:2], f"@{scope_of_tenant}")  # as no tool's name starts
         if request.key is not None:
             return digest(*start, "key", request.key)
         return digest(*start, "args", *scope, given(request.args, request.defaulted))
 
+    async def locate(self, request: Request, own: Callable[[], Collection[str]]) -> Request:
+        """The request under the key that its effect may have been stored with by earlier code.
+
+        `own` gives the names of the streams in which its workflow has asked for something.
+        """
+        if request.key is None or not (request.former_keys or request.tenant):
+            return request
+        spellings = [request._replace(key=key) for key in (*request.former_keys, request.key)]
+        ownerless = [other._replace(tenant=None) for other in spellings if request.tenant]
+        named = {self.name(other): other for other in (*spellings, *ownerless)}
+        asked = own()
+        if known := next((other for name, other in named.items() if name in asked), None):
+            return known
+        keys = {name: self._store.key(name) for name in named}
+        await self._store.refresh(keys.values())
+        for name, other in named.items():
+            if (effect := keys[name].state.latest) and not sharing.is_free(keys[name].state):
+                if other.tenant == request.tenant:
+                    return other
+                doubt = (
+                    f"{sharing.describe(effect)} has this key and no tenant, so it may be this "
+                    f"very effect. Approve this one only if that one is not {request.tenant}'s"
+                )
+                return request._replace(approval=doubt)
+        return request
+
     async def call(self, call: Call) -> Answer:
         """A call outside any workflow: it shares its effect for good, so nothing undoes it."""
+        call.request = await self.locate(call.request, tuple)
         name, member = self.name(call.request), BARE + self.token()
         stream = self._store.key(name)
-        if call.request.key is None:
+        if keyless := call.request.key is None:
             self._recent.append(stream)
         resources = [self.resources.stream(r) for r in [call.request.resource] if r]
 
@@ -76,14 +111,21 @@ class Effects:
             record = join()
             effect = draft.state(stream).find(record.effect_id)
             if effect and effect.resolved:
-                if any(m.startswith(BARE) for m in effect.members):
+                if "retries" not in record.body and any(m.startswith(BARE) for m in effect.members):
                     return effect.id
             elif call.request.resource:
                 record = self.resources.queue_call(draft, call.request, record)
             call.drafted = True
             draft.add(stream, record)
+            if keyless and call.gone:
+                draft.add(stream, Record("missed", record.effect_id, {"by": member}))
             return record.effect_id
 
+        def miss() -> None:
+            self._tasks.spawn(self._note_caller(stream, member, "missed"))
+
+        if keyless:
+            call.on_gone = miss
         effect, mine = await self.join(
             stream, name, call.request, member, resources, enter, None, rider=call.rider
         )
@@ -93,7 +135,14 @@ class Effects:
         call.effect_id, call.patience = effect.id, max(call.patience, effect.contract.wait)
         if resources and None in effect.members.values():
             await self.resources.tidy(resources[0])
-        effect = await self.attend(stream, effect, call.live, mine, None)
+        try:
+            effect = await self.attend(stream, effect, call.live, mine, None)
+        except Held:
+            if keyless and not stream.fault:
+                await self._note_caller(stream, member, "missed")
+            raise
+        if member in effect.missed and not call.gone:  # its worker was taken for dead
+            await self._note_caller(stream, member, "heard")
         if resources:
             await self.resources.tidy(resources[0])
         if effect.suspicion and effect.state == "undone" and not call.rider:
@@ -101,6 +150,31 @@ class Effects:
         answer = self.answer(stream, effect)
         sharing.require_as_asked(effect, call.request)
         return answer
+
+    async def _note_caller(self, stream: Stream[Key], member: str, kind: str) -> None:
+        """A keyless call whose caller has `missed` the outcome is joined by the next like it."""
+
+        def decide(draft: Draft) -> None:
+            effect = draft.state(stream).latest
+            if (
+                effect
+                and member in effect.members
+                and (member in effect.missed) != (kind == "missed")
+            ):
+                draft.add(stream, Record(kind, effect.id, {"by": member}))
+
+        await self._store.change([stream], decide, fenced=False)
+
+    async def reject_result(self, effect_id: str, result: Json, why: str) -> None:
+        """Asks again for the result of an effect, since the one that a person gave is of no use."""
+        stream = self._store.key(effect_id)
+
+        def decide(draft: Draft) -> None:
+            draft.add(stream, evidence.misfit(draft.state(stream)[effect_id], result, why))
+
+        with contextlib.suppress(Held):
+            await self._store.refresh([stream])
+            await self._store.change([stream], decide, fenced=False)
 
     async def _take_back(
         self, stream: Stream[Key], effect: Effect, member: str, mine: bool
@@ -237,7 +311,7 @@ class Effects:
         if ours and ours.value and (effect.unstorable or not ours.handed_out):
             ours.handed_out = True
             return Answer(effect.result, effect.unstorable, ours.value)
-        return Answer(effect.result, effect.unstorable)
+        return Answer(effect.result, effect.unstorable, (), effect.vouched)
 
     async def read(self, call: Call, hook: str = "send") -> Answer:
         """Calls a read-only tool, or a quote. That changes nothing, so a failure is tried again."""
@@ -247,9 +321,12 @@ class Effects:
         for number in itertools.count(1):
             invocation = Invocation(contract.timeout, lambda: True)
             order = Order(hook, id, number, key, args, None, call.live, invocation.may_start)
+            order = order._replace(tenant=call.request.tenant)
             reply, value = await invocation.first(code, order, self._dispatcher.timeouts)
             if reply.seen == "confirmed":
                 return Answer(reply.result, reply.unstorable, (value,))
+            raised = isinstance(value, BaseException)
+            nature = failures.nature_in_step(value) if raised else "passing"
             if hidden := secrets.of(call.request):
                 reply, value = reply._replace(note=hidden.text(reply.note)), None
             if reply.seen == "refused":
@@ -258,5 +335,8 @@ class Effects:
                 break
             await asyncio.sleep(max(steps.SHORTEST_PAUSE * number, reply.retry_after))
         what = contract.tool if hook == "send" else f"The {hook} of {contract.tool}"
-        error = Error(f"{what} failed: {reply.note}. It only reads, so it can be repeated.")
-        raise error from (value if isinstance(value, Exception) else None)
+        error = failures.ReadFailed(
+            f"{what} failed: {reply.note}. It only reads, so it can be repeated."
+        )
+        error.nature = nature
+        raise error from (value if isinstance(value, Exception) and not reply.masked else None)

@@ -7,16 +7,17 @@ from .._core.errors import Error, Held, Unavailable
 from .._core.identity import shorten
 from .._core.records import Json, Record
 from .._core.workflow import Workflow
-from . import leftovers, undo
+from . import leftovers, mishaps, undo
 from .commit import commit
 from .ending import leave_queues
 from .ports import Ending
-from .run import Run, Snagged
+from .run import MishapHold, Run, Snagged
 from .staging import staged_record
 from .store import Draft, Untrusted
 from .waiting import Waiting
 
 LONGEST_RETRY = 60.0
+FIRST_RETRY = 1.0  # after a mishap
 
 
 async def finish(run: Run, ending: Ending | None) -> None:
@@ -57,6 +58,7 @@ async def _decide(run: Run, ending: Ending) -> None:
     if pause := pause_in(ending.error):
         raise pause
     if ending.error:
+        await mishaps.require_decision(run, run.root, ending.error)
         await undo.abort(run, run.cause(ending.error))
     else:
         await _ask_to_commit(run, ending)
@@ -66,7 +68,7 @@ async def _ask_to_commit(run: Run, ending: Ending) -> None:
     excused = await leftovers.settle(run, run.root)
     excused |= {slot for slot, call in run.caught.items() if not call.overlooked}
     excused |= run.stream.state.seen & run.stream.state.asks.keys()
-    result, unstorable, _ = ending.answer
+    result, unstorable, *_ = ending.answer
     body = {"unstorable": unstorable} if unstorable else {"result": result}
 
     def decide(draft: Draft) -> None:
@@ -108,6 +110,7 @@ async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
             call.leave()
         given_up = leftovers.abandoned(run) if turn_over and idle else []
         seen = run.root.slots.used - run.stream.state.seen - _unfinished(run, given_up)
+        seen -= {*why.forget} if isinstance(why, MishapHold) else set()
         body = {"seen": sorted(seen), "turn_over": turn_over}
     if idle and not isinstance(why, Untrusted):
         await leave_queues(run)
@@ -122,6 +125,11 @@ async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
             until = {"fault": why.fault, "resume_at": now + min(pause, LONGEST_RETRY)}
         elif isinstance(why, Snagged):
             until = {"snag": why.snag}
+        elif isinstance(why, MishapHold):
+            until = {"mishap": why.mishap.stored, "forget": list(why.forget)}
+            if not (idle or why.mishap.kind == "crashed"):
+                since = workflow.mishap.since if workflow.mishap else now
+                until["resume_at"] = now + max(steps.pause(now - since), FIRST_RETRY)
         elif behind and not behind.over(draft.state(behind.stream)):
             # Recorded in the other stream too, so that the change cannot slip in between.
             until = {"waiting": behind.told}

@@ -51,7 +51,8 @@ class Frame:
         self.reruns = reruns
         self.speculative = False  # it is in a branch, which may lose
         self.slots = Slots(spent)
-        self.expected: set[str] = set()  # earlier runs' slots with no key, yet to be asked again
+        self.expected: set[str] = set()  # earlier runs' effects and parts, yet to be asked again
+        self.aliases: dict[str, str] = {}  # the slots that earlier code had for the same calls
         self.missed: set[str] = set()  # slots whose caller got no outcome
         self.closed = False  # its code has ended
         self.checking = False  # its checks are running
@@ -66,6 +67,11 @@ class Frame:
 
     def is_in(self, other: "Frame") -> bool:
         return self is other or (self.outer is not None and self.outer.is_in(other))
+
+    @property
+    def outstanding(self) -> set[str]:
+        """What earlier runs asked for, in it or around it, and this run has not."""
+        return self.expected | self.outer.outstanding if self.outer else self.expected
 
     @property
     def is_closed(self) -> bool:

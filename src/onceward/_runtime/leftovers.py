@@ -56,7 +56,7 @@ def _parts(run: Run, frame: Frame) -> list[str]:
         if part.parent == frame.part and not run.workflow.parts.dropped(name):
             inner = run.frames.get(name)
             lacking = (inner.abandoned or not inner.completed) if inner else frame.reruns
-            if lacking or part.state == "open":
+            if (lacking and name not in run.workflow.let_go) or part.state == "open":
                 found.append(name)
     return found
 
@@ -79,7 +79,11 @@ async def _unasked(run: Run, frame: Frame) -> set[str]:
     for slot, ask in workflow.asks.items():
         if ask.part == frame.part and slot not in run.asked and slot not in workflow.excused:
             effect = await _outcome(run, ask.effect_id)
-            if effect.state == "confirmed" and effect.id not in wanted:
+            if (
+                effect.state == "confirmed"
+                and effect.id not in wanted
+                and slot not in workflow.let_go
+            ):
                 raise Snagged(workflow, Snag("unasked", effect.id, slot, ""), effect)
             excused.add(slot)
     return excused

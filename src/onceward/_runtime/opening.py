@@ -1,6 +1,6 @@
 """What a caller wants begun, and the outcome that they get."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from .._core import secrets
@@ -26,6 +26,10 @@ class Opening(NamedTuple):
     retry: bool = False
     policy: Policy = Policy()  # a function brings its own to each run, and stores only its profiles
     secret: tuple[str, ...] = ()
+    tenant: str | None = None
+    former_ids: Sequence[str] = ()  # under which earlier code may have begun this very work
+    ownerless_ids: Sequence[str] = ()  # the same, for code that knew no tenants
+    namesake: str | None = None  # one of those that has turned out to exist
 
 
 def begun(app: str, workflow: Workflow, opening: Opening, **more: Json) -> Record | None:
@@ -50,6 +54,8 @@ def begun(app: str, workflow: Workflow, opening: Opening, **more: Json) -> Recor
         body["keyed"] = False
     if opening.secret:
         body["secret"] = list(opening.secret)
+    more = {"defaulted": sorted(opening.defaulted), "tenant": opening.tenant}
+    body |= {name: v for name, v in (more | {"namesake": opening.namesake}).items() if v}
     return Record("begun", "", body)
 
 
@@ -57,6 +63,11 @@ def require_same(workflow: Workflow, opening: Opening) -> None:
     if workflow.name != opening.name:
         kind = f"a run of {workflow.name}" if workflow.name else "a block"
         raise Conflict(f"The id {opening.id} is taken by {kind}.", workflow_id=opening.id)
+    if workflow.tenant not in (None, opening.tenant):
+        raise Conflict(
+            f"The id {opening.id} is taken by another tenant. Make the tenant a part of it.",
+            workflow_id=opening.id,
+        )
     missing = [name for name in workflow.policy.checks if name not in opening.policy.checks]
     if missing and not workflow.finished:
         raise Conflict(
@@ -66,7 +77,8 @@ def require_same(workflow: Workflow, opening: Opening) -> None:
     if not opening.name:
         return
     marks = (*workflow.secret, *opening.secret)
-    if changes := secrets.changes(workflow.args, opening.args, opening.defaulted, marks):
+    left = workflow.defaulted
+    if changes := secrets.changes(workflow.args, opening.args, opening.defaulted, marks, left):
         raise Conflict(
             f"The workflow {opening.id} was begun with other arguments: {changes}. It is "
             f"{workflow.phase}. If this is different work, give it another key.",

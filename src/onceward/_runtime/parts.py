@@ -5,6 +5,7 @@ whoever else calls it waits for the outcome instead of running it again.
 """
 
 import asyncio
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._core import secrets, sharing
@@ -13,7 +14,7 @@ from .._core.parts import CANCELLED
 from .._core.profiles import Policy
 from .._core.records import Json, Record
 from .._core.workflow import Workflow
-from . import ending, leftovers, undo, waiting
+from . import ending, leftovers, mishaps, undo, waiting
 from .finish import pause_in
 from .frame import Frame
 from .opening import Opening, aborted, begun, outcome
@@ -34,10 +35,10 @@ class Entry(NamedTuple):
     decided: bool = False  # an earlier run has chosen the winner
 
 
-def _take(run: Run, caller: Caller, identity: str) -> tuple[Frame, str]:
+def _take(run: Run, caller: Caller, identity: str, formers: Iterable[str]) -> tuple[Frame, str]:
     outer = run.receive(caller)
-    slot = outer.slots.take(outer.identity(identity))
-    caller.on_gone = lambda: outer.slots.give_back(slot)
+    slot, caller.on_gone = run.take_slot(outer, identity, formers, run.workflow.parts.all)
+    outer.expected.discard(slot)
     return outer, slot
 
 
@@ -57,17 +58,24 @@ def _enter(run: Run, frame: Frame) -> Frame:
                 run.unmet.pop(slot, None)
     run.frames[frame.part] = frame
     run.expect(frame)
+    if frame.outer:
+        frame.outer.expected.discard(frame.part)
     return frame
 
 
 async def nest(
-    run: Run, caller: Caller, identity: str, opening: Opening, policy: Policy
+    run: Run,
+    caller: Caller,
+    identity: str,
+    formers: Iterable[str],
+    opening: Opening,
+    policy: Policy,
 ) -> Entry | Answer:
     """Enters a nested workflow, or gives the outcome that it already has."""
     run.hide(secrets.in_args(opening.args, opening.secret))
     run.secrets.require_outside("the id of a workflow", opening.id)
     opening = opening._replace(secret=(*opening.secret, *run.secrets.carriers(opening.args)))
-    outer, slot = _take(run, caller, identity)
+    outer, slot = _take(run, caller, identity, formers)
     if earlier := run.frames.get(slot):
         earlier.abandoned = False  # it is called again
     with run.needing(outer, slot):
@@ -170,6 +178,8 @@ async def fail(run: Run, caller: Caller, entry: Entry, id: str, error: BaseExcep
             raise pause
         for frame in frames:
             run.require_whole(frame)
+        for frame in frames:
+            await mishaps.require_decision(run, frame, error)
         await _drop(run, caller, [frame.part for frame in frames], run.cause(error))
         raise await _discarded(run, id, entry.slot, error)
 
@@ -208,9 +218,11 @@ async def _replayed_abort(run: Run, caller: Caller, id: str, part: str) -> Abort
     return error
 
 
-async def branch(run: Run, caller: Caller, identity: str, count: int) -> Entry:
+async def branch(
+    run: Run, caller: Caller, identity: str, formers: Iterable[str], count: int
+) -> Entry:
     """Enters a part for the speculation, and one in it for each branch. That is the first frame."""
-    outer, slot = _take(run, caller, identity)
+    outer, slot = _take(run, caller, identity, formers)
     names = [f"{slot}/{number}" for number in range(count)]
     with run.needing(outer, slot):
         await leftovers.clear(run, but=slot)

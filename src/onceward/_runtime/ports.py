@@ -63,6 +63,9 @@ class Ledger(Protocol):
     async def revisit(self, app: str, codes: Sequence[str]) -> None:
         """Makes holds due that nothing would otherwise look at again."""
 
+    async def retry_mishaps(self, app: str, codes: Sequence[str]) -> None:
+        """Makes the holds due that new code may end."""
+
     async def held(self, app: str | None) -> list[tuple[str, str | None, float]]:
         """Streams that may have a hold, each with its fault, if any, and a time."""
 
@@ -81,6 +84,7 @@ class Order(NamedTuple):
     replaced: Json = None  # the arguments first asked for, if a person has corrected them
     with_intent: bool = False  # this attempt was recorded together with its effect
     untouched: bool = True  # no earlier attempt can have taken effect
+    tenant: str | None = None
 
 
 class Answer(NamedTuple):
@@ -89,6 +93,7 @@ class Answer(NamedTuple):
     result: Json
     unstorable: str | None = None
     value: tuple[Any, ...] = ()
+    vouched: str = ""  # as in an effect: no code has checked such a result yet
 
 
 class Ending(NamedTuple):
@@ -125,6 +130,7 @@ class Code(NamedTuple):
 
     tools: Mapping[str, ToolCode]
     workflows: Mapping[str, WorkflowCode]
+    version: Callable[[], str] = str  # changes with a deploy; empty if none of it runs here
 
 
 class Caller:

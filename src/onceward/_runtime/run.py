@@ -5,14 +5,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from .._core import holds, secrets, sharing
 from .._core.effect import Effect
 from .._core.errors import Aborted, Conflict, Error, Held, Invalid, Refused, Unavailable
+from .._core.failures import Nature
 from .._core.identity import Request, workflow_stream
 from .._core.key import Key
+from .._core.mishap import Mishap
 from .._core.premises import Reads
 from .._core.profiles import unsafe
 from .._core.records import Json, Record
@@ -43,8 +45,28 @@ class Snagged(Held):
         self.snag = snag
 
 
+class MishapHold(Held):
+    """A hold for a mishap. The steps in `forget` are to be tried again when it is run again."""
+
+    def __init__(self, workflow: Workflow, mishap: Mishap, forget: Collection[str] = ()) -> None:
+        error = holds.as_error(holds.of_mishap(workflow, mishap), workflow.id)
+        super().__init__(str(error), reason=error.reason, kind=mishap.kind, workflow_id=workflow.id)
+        self.mishap = mishap
+        self.forget = forget
+
+
+class StepError(NamedTuple):
+    """An exception that a step has handed to its workflow, whether it raised it now or earlier."""
+
+    error: BaseException
+    slot: str
+    nature: Nature
+
+
 class Run:
     """With no `token` it only replays: it is a block entered again after its commit."""
+
+    keeps_failures = True  # a re-run meets the exception of a step again
 
     def __init__(
         self, store: Store, effects: Effects, stream: Stream[Workflow], token: str | None
@@ -72,6 +94,10 @@ class Run:
         self.staged_live: dict[str, Any] = {}
         self.unseen: dict[str, None] = {}  # effects that must be resolved before any new one
         self.untrusted: Untrusted | None = None
+        self.is_rerun = bool(workflow.steps or workflow.parts.all)
+        self.branches: dict[str, tuple[Any, ...]] = {}  # of a re-run: the first call in each
+        self.step_errors: list[StepError] = []
+        self.omitted = secrets.NONE  # the values that its failed steps were given and never store
         self.replayed = Reads()  # what it was given of earlier runs' reads, which may be older
         self.shown = len(workflow.asks)  # how many requests it had made at its latest result
         # All that it has met, in its arguments or its calls.
@@ -128,11 +154,29 @@ class Run:
             self.expect(self.root)
 
     def expect(self, frame: Frame) -> None:
+        """Notes the effects that earlier runs asked for in the frame, and the parts with any."""
         workflow = self.stream.state
-        if frame.reruns:
-            asks = workflow.asks.items()
-            frame.expected = {s for s, ask in asks if ask.keyless and ask.part == frame.part}
-            frame.expected -= workflow.excused
+        if not frame.reruns:
+            return
+        parts, frame.expected = workflow.parts, set()
+        for slot, ask in workflow.kept().items():
+            if ask.part == frame.part:
+                frame.expected.add(slot)
+            else:
+                path = parts.path(ask.part)
+                frame.expected.update(p for p in path if parts.all[p].parent == frame.part)
+        frame.expected -= workflow.let_go
+
+    def diverged(self, mishap: Mishap) -> Error:
+        """What a re-run is told that has gone another way."""
+        return MishapHold(self.workflow, mishap._replace(reason=self.masked(mishap.reason)))
+
+    def lacks_result(self, frame: Frame, effect_id: str, why: str) -> Snagged:
+        """Holds the workflow, whatever its code does next, until a person supplies the result."""
+        snag = Snag("result_lost", effect_id, "", self.masked(why))
+        error = Snagged(self.workflow, snag, self.effect(effect_id))
+        self.miss(frame, f"result:{effect_id}", error)
+        return error
 
     def require_claim(self, workflow: Workflow) -> None:
         if workflow.run != self.token or workflow.finished:
@@ -212,7 +256,10 @@ class Run:
 
     def cause(self, error: BaseException) -> Json:
         cause = cause_of(error)
-        return cause | {"message": self.secrets.text(cause["message"])}
+        return cause | {"message": self.masked(cause["message"])}
+
+    def masked(self, text: str) -> str:
+        return (self.secrets | self.omitted).text(text)
 
     def miss(self, frame: Frame, slot: str, error: Error) -> None:
         parts = self.stream.state.parts
@@ -228,7 +275,7 @@ class Run:
     def require_nothing_skipped(self, frame: Frame, slot: str) -> None:
         """A function that goes on past a `Held` lacks an outcome, even once that is known."""
         for error in self.unmet.values():
-            if isinstance(error, Snagged):
+            if isinstance(error, Snagged | MishapHold):
                 raise error
         skipped = (other for other in self.unmet if not self.is_block or other in frame.missed)
         first = next(skipped, slot)
@@ -287,10 +334,12 @@ class Run:
         after: int | None = None,
         send_by: float | None = None,
         rider: Rider | None = None,
+        in_branch: bool = False,
     ) -> tuple[Effect, bool]:
         """Records the request in the workflow, its effect and its resource, in one write."""
         name, request, _ = item
         entry = _Entry(self, slot, item, admit, park, after, send_by)
+        entry.in_branch = in_branch
         others: list[Stream[Any]] = [self.stream]
         if entry.resource:
             others.append(entry.resource)
@@ -314,32 +363,51 @@ class Run:
                 entry.keepers += (keeper,)
                 await self.store.refresh([keeper])
 
-    async def recall(self, caller: Caller, identity: str) -> tuple[str, Answer | None]:
-        """A step's slot, and its value if an earlier run recorded one."""
-        frame = self.receive(caller)
-        slot, workflow = frame.slots.take(frame.identity(identity)), self.workflow
-        caller.on_gone = lambda: frame.slots.give_back(slot)
+    def take_slot(
+        self, frame: Frame, identity: str, formers: Iterable[str], recorded: Collection[str]
+    ) -> tuple[str, Callable[[], None]]:
+        """The slot of a step or a part, and a way to give it back.
+
+        That is the one of a former identity if an earlier run, of earlier code, has `recorded` it.
+        """
+        taken = [frame.slots.take(frame.identity(identity))]
+        for former in formers if self.is_rerun and taken[0] not in recorded else ():
+            if former != identity and frame.slots.peek(frame.identity(former)) in recorded:
+                taken.append(frame.slots.take(frame.identity(former)))
+                break
+
+        def give_back() -> None:
+            for slot in taken:
+                frame.slots.give_back(slot)
+
+        return taken[-1], give_back
+
+    async def recall(
+        self, caller: Caller, identity: str, formers: Iterable[str] = ()
+    ) -> tuple[str, Answer | None, Json]:
+        """A step's slot, and its value or its failure if an earlier run recorded one."""
+        frame, workflow = self.receive(caller), self.workflow
+        slot, caller.on_gone = self.take_slot(frame, identity, formers, workflow.steps)
         if slot not in workflow.steps:
-            return slot, None
+            return slot, None, None
         for read in workflow.read_in.get(slot, ()):
             self.replayed = self.replayed.after(read, workflow.parts)
         if slot in workflow.refusals:
             raise Refused(workflow.refusals[slot], effect_id=slot.partition(":")[0])
-        return slot, Answer(workflow.steps[slot])
+        return slot, Answer(workflow.steps[slot]), workflow.failures.get(slot)
 
-    async def remember(
-        self, caller: Caller, slot: str, value: Json, refusal: str | None = None
-    ) -> None:
+    async def remember(self, caller: Caller, slot: str, value: Json, **more: Json) -> None:
+        """`more` is the `refusal` or the `failure` that it ended in instead."""
         self.receive(caller)
-        body = {"slot": slot, "value": value} | ({} if refusal is None else {"refusal": refusal})
         if self.token:
-            await self.record(caller, Record("step", "", body))
+            await self.record(caller, Record("step", "", {"slot": slot, "value": value, **more}))
 
 
 class _Entry:
     """Drafts what a request adds to its workflow, its effect and its resource."""
 
     keepers: tuple[Stream[Workflow], ...] = ()  # other workflows that were read for it
+    in_branch = False
 
     def __init__(
         self,
@@ -375,6 +443,8 @@ class _Entry:
             record = sharing.parked(join(), workflow.checked) if park else join()
             record.body.update(self._limit)
             id, body = record.effect_id, _asked(workflow, self._slot, self._item, self._after)
+            if self.in_branch:
+                body["in_branch"] = True
             if record.kind == "joined" and workflow.phase == "open":
                 self._rest_on_keeper(draft, draft.state(stream)[id])
             draft.add(stream, record)

@@ -55,7 +55,8 @@ async def decide_on(
 def _facts(state: object, effect_id: str) -> Json:
     if isinstance(state, Workflow):
         waiting = state.waiting and state.waiting[0]
-        return [state.number, state.phase, state.snag, waiting, len(state.asks), len(state.waived)]
+        why = [state.snag, waiting, state.mishap and (state.mishap.kind, state.mishap.slots)]
+        return [state.number, state.phase, *why, len(state.asks), len(state.waived)]
     if isinstance(state, Key):
         effect = state.find(effect_id.removesuffix("u"))
         return [effect and _of_effect(effect), [other.id for other in state if other.dispute]]
@@ -72,6 +73,6 @@ def _of_effect(effect: Effect) -> Json:
         # Arguments change only with an approval, and each approval differs from the last in these.
         approval and (approval.by, str(approval.until), approval.corrected_by),
         suspicion and (suspicion.began, effect.outcome, suspicion.seen in ("found", "clear")),
-        effect.members,
+        (effect.members, effect.crashed),
         effect.undo and _of_effect(effect.undo),
     ]

@@ -10,7 +10,7 @@ from .._core.profiles import vetted
 from .._core.records import Json, Record
 from .._core.release import confirm_slot
 from .._core.workflow import Staged, Workflow
-from . import crossing, leftovers, ordering
+from . import asking, crossing, leftovers, ordering
 from .frame import Frame
 from .ports import Answer, Call, Caller
 from .run import Run
@@ -28,7 +28,9 @@ class Unreleased(NamedTuple):
 async def stage(run: Run, call: Call) -> None:
     """It takes the effect's resource now, so that a commit waits for none and is never stale."""
     frame = run.receive(call)
-    request = vetted(call.request, frame.policies, True, run.id)
+    if call.request.former_keys or call.request.tenant:
+        await asking.locate(run, frame, call)
+    request = vetted(asking.doubted(run, call.request), frame.policies, True, run.id)
     name = run.effects.name(request, frame.home, "staged")
     if request.key is None:
         slot = frame.slots.take(frame.identity(name))
@@ -103,6 +105,7 @@ def staged_record(slot: str, staged: Staged) -> Record:
     body: dict[str, Json] = {"slot": slot, "name": staged.name, "contract": contract.stored}
     body |= {"key": key, "args": args, "defaulted": sorted(defaulted)}
     more = {"resource": resource, "approval": approval, "part": staged.part}
+    more["tenant"] = staged.request.tenant
     body |= {name: value for name, value in more.items() if value}
     return Record("staged", "", {**body, "fixed": sorted(fixed)} if approval else body)
 

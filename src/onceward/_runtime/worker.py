@@ -35,15 +35,18 @@ class Worker:
         self.store = Store(ledger, self.lease, self.tasks)
         self.watch = Watch(self.store, self.tasks)
         self.dispatcher = Dispatcher(self.store, code, self.tasks)
-        self.effects = Effects(app, self.store, code, self.dispatcher)
+        self.effects = Effects(app, self.store, code, self.dispatcher, self.tasks)
         self.desk = Desk(self.store, self.dispatcher)
         self.decisions = Decisions(self.store, self.dispatcher, self.desk)
-        self.workflows = Workflows(self.store, self.effects, self.desk, code, self.tasks)
+        self.workflows = Workflows(
+            self.store, self.effects, self.desk, code, self.tasks, self.dispatcher.suspects
+        )
         self._ledger = ledger
         self._code = code
         self._resumed = Tasks()
         self._hurry: asyncio.Future[None] | None = None
         self._revisited: set[str] = set()
+        self._retried: set[str] = set()
         self._advertised: tuple[int, list[str]] | None = None
 
     async def start(self, sweep: bool = True) -> None:
@@ -81,6 +84,9 @@ class Worker:
         if (offer := (self.lease.epoch, of_effects + of_workflows)) != self._advertised:
             await self._ledger.advertise(offer[0], self.app, offer[1])
             self._advertised = offer
+            if new := sorted({*offer[1]} - self._retried - {"", "loss"}):
+                await self._ledger.retry_mishaps(self.app, new)
+                self._retried.update(new)
         codes = of_effects if len(self.dispatcher.driven) < MOST_RESUMED else []
         codes += of_workflows if len(self._resumed) < MOST_RESUMED else []
         due = await self._ledger.sweep(self.app, codes, self.lease.seconds, SWEEP_SIZE)
@@ -96,6 +102,8 @@ class Worker:
     async def drain(self) -> None:
         """Starts nothing more, and gives calls in flight their timeout to end and be recorded."""
         self.dispatcher.stopping = True
+        self.workflows.note_stop()
+        await asyncio.sleep(0)
         contracts = [tool.contract for tool in list(self._code.tools.values())]
         timeouts = [c.timeout for c in (*contracts, *(c.undo for c in contracts)) if c]
         began = self.lease.elapsed()

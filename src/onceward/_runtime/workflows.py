@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import math
 from typing import Any
 
 from .._core.errors import Conflict, Error, Held, Unavailable
 from .._core.identity import workflow_stream
+from .._core.mishap import CRASHES
 from .._core.records import Json, Record
 from .._core.workflow import Workflow
-from . import finish
+from . import finish, mishaps
 from .desk import Desk
 from .effects import Effects
 from .loans import Loans
@@ -19,6 +21,7 @@ from .opening import Opening, begun, outcome, require_same
 from .ports import Answer, Caller, Code, Ending
 from .run import Run, Superseded
 from .store import Draft, Store, Stream, Untrusted
+from .suspects import Suspects
 from .tasks import Tasks, settle
 
 DEFAULT_DEADLINE = 24 * 3600.0
@@ -28,18 +31,39 @@ RECHECK = 0.25
 
 class Workflows:
     def __init__(
-        self, store: Store, effects: Effects, desk: Desk, code: Code, tasks: Tasks
+        self,
+        store: Store,
+        effects: Effects,
+        desk: Desk,
+        code: Code,
+        tasks: Tasks,
+        suspects: Suspects,
     ) -> None:
         self._store = store
         self._effects = effects
         self._desk = desk
         self._code = code
         self._tasks = tasks
+        self._suspects = suspects
+        self._queued: set[Stream[Workflow]] = set()  # suspects that wait for their turn
         self._runs: dict[Stream[Workflow], Run] = {}
         self._loans = Loans(effects, code)
 
     def _stream(self, workflow_id: str) -> Stream[Workflow]:
         return self._store.workflow(workflow_stream(self._effects.app, workflow_id))
+
+    async def locate(self, opening: Opening, parent: Workflow | None) -> Opening:
+        """The opening under the id that earlier code may have begun the same work with."""
+        streams = {id: self._stream(id) for id in (*opening.former_ids, opening.id)}
+        ownerless = {id: self._stream(id) for id in opening.ownerless_ids}
+        own = {part.id for part in parent.parts.all.values()} if parent else set()
+        if known := next((id for id in (*streams, *ownerless) if id in own), None):
+            return opening._replace(id=known)
+        await self._store.refresh([*streams.values(), *ownerless.values()])
+        if known := next((id for id, s in streams.items() if s.state.phase != "new"), None):
+            opening = opening._replace(id=known)
+        standing = (id for id, s in ownerless.items() if s.state.phase not in ("new", "aborted"))
+        return opening._replace(namesake=next(standing, None))
 
     async def call(self, caller: Caller, opening: Opening, live: Any) -> Answer:
         """Runs a workflow function, or waits for whoever is running it, and gives its outcome."""
@@ -165,8 +189,32 @@ class Workflows:
         unknown = workflow.name is not None and workflow.name not in self._code.workflows
         if workflow.finished or workflow.parent or (unknown and workflow.phase == "open"):
             await self._store.reindex(stream)
-        elif workflow.phase != "new" and (run := await self._claim(stream)):
-            await self._carry(run)
+        elif workflow.phase != "new" and stream not in self._queued:
+            async with contextlib.AsyncExitStack() as turn:
+                if self._is_suspect(workflow):
+                    self._queued.add(stream)
+                    await turn.enter_async_context(self._suspects.alone())
+                    self._queued.discard(stream)
+                if run := await self._claim(stream):
+                    await self._carry(run)
+
+    def _is_suspect(self, workflow: Workflow) -> bool:
+        """Whether the next death of its worker would hold it."""
+        deaths = len(workflow.lost) + (workflow.run is not None)
+        return deaths >= CRASHES - 1 and workflow.phase == "open" and bool(self._code.version())
+
+    def note_stop(self) -> None:
+        """Keeps an orderly stop from being taken for one more crash."""
+        for run in self._runs.values():
+            if run.stream.state.lost and run.stream.state.phase == "open":
+                self._tasks.spawn(self._note_stop(run))
+
+    async def _note_stop(self, run: Run) -> None:
+        def decide(draft: Draft) -> None:
+            if run.own(draft).phase == "open":
+                draft.add(run.stream, Record("stopping", "", {}))
+
+        await self._store.change([run.stream], decide)
 
     def _is_ours(self, stream: Stream[Workflow]) -> bool:
         """Whether a run in this process has the workflow. One that has lost it is stopped."""
@@ -199,6 +247,8 @@ class Workflows:
             if workflow.finished or taken or self._is_ours(stream):
                 return False
             body: dict[str, Json] = {"run": token}
+            if workflow.name and (workflow.run or workflow.lost):
+                body["code"] = self._code.version()
             if opening and opening.deadline is not None and not self._overdue(workflow):
                 body["deadline"] = draft.now.latest + opening.deadline
             if opening and not opening.name:
@@ -277,6 +327,7 @@ class Workflows:
             if self._overdue(workflow):
                 return Ending("raised", error=Error("nobody came back to it before its deadline"))
             return Ending("idle")
+        mishaps.require_no_crash_loop(run, self._code.version())
         ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         done = functools.partial(settle, ended)
         cancel = self._code.workflows[workflow.name].start(run, workflow.args, live, done)

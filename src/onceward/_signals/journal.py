@@ -28,6 +28,7 @@ _DECISIONS = {
     "prompted": "asked for another look",
     "verified": "said whether its undo has worked",
     "cleared": "cleared its hold",
+    "continued": "had it go on",
     "aborting": "gave it up",
     "done": "said that it is done",
     "retried": "had it tried again",
@@ -127,7 +128,7 @@ def _holds(state: Any, now: Now) -> list[Hold]:
         return [holds.of_wait(state)]
     if snag := state.snag:
         return [Hold(snag.effect_id, snag.kind, "", "", "", (), holds.moment(state.changed))]
-    return [holds.of_stall(state)]
+    return [holds.of_mishap(state, state.mishap) if state.mishap else holds.of_stall(state)]
 
 
 def _line(level: int, event: str, state: Any, effect_id: str, text: str, *values: object) -> None:

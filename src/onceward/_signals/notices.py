@@ -31,7 +31,11 @@ def letter(to: str, key: str, app: str | None, hold: Hold) -> Letter:
 
 
 def hold_in(payload: Json) -> Hold:
-    data = {field.name: payload["data"][field.name] for field in fields(Hold)}
+    data = {
+        field.name: payload["data"][field.name]
+        for field in fields(Hold)
+        if field.name in payload["data"]
+    }
     data["workflow_ids"] = tuple(data["workflow_ids"])
     data["since"] = datetime.fromisoformat(data["since"])
     return Hold(**data)
@@ -51,12 +55,15 @@ def _episode(state: object, hold: Hold) -> list[Any]:
         if hold.kind == "residue":
             return [state.residue.get(effect.id)]
         if hold.kind == "approval" and effect.approval:
-            return [effect.approval.by, str(effect.approval.until)]
+            returned = [len(effect.attempts)] if effect.attempts else []
+            return [effect.approval.by, str(effect.approval.until), *returned]
         if hold.kind in ("disputed", "unverified_undo"):
             return [effect.dispute, effect.confirmed_at]
         if hold.kind == "quarantined" and effect.suspicion:
             return [effect.suspicion.began]
         return [effect.troubled]
+    if isinstance(state, Workflow) and state.mishap:
+        return [state.mishap.since]
     if isinstance(state, Workflow):
         return [state.number, len(state.asks), len(state.steps), len(state.replaced)]
     if isinstance(state, Message):

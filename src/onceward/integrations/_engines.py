@@ -18,6 +18,7 @@ from .._app.scope import InWorkflow, scope, strand
 from .._core.contract import LONGEST
 from .._core.errors import Aborted, Conflict, Error, Held, Invalid, Refused, Stale, Unsafe
 from .._core.identity import digest, shorten
+from .._core.mishap import Mishap
 from .._core.records import Json, Record
 from .._core.workflow import Workflow
 from .._runtime.finish import pause_in
@@ -113,6 +114,8 @@ class _Frame(Frame):
 class _Run(Run):
     """One attempt's run, which borrows the claim of one short turn after another."""
 
+    keeps_failures = False  # the engine's retry is there to try a failed step again
+
     def __init__(self, execution: Execution, step: str) -> None:
         self.id = execution.id
         self._execution = execution
@@ -125,8 +128,13 @@ class _Run(Run):
     def expect(self, frame: Frame) -> None:
         super().expect(frame)
         if frame is self.root:
-            ours = (slot for slot in frame.expected if slot.startswith(frame.identity("")))
-            frame.expected = set(ours) - frame.slots.used
+            keyless = {slot for slot, ask in self.workflow.asks.items() if ask.keyless}
+            ours = {slot for slot in frame.expected if slot.startswith(frame.identity(""))}
+            frame.expected = (ours & keyless) - frame.slots.used - self.workflow.excused
+
+    def diverged(self, mishap: Mishap) -> Error:
+        """What follows from it is the engine's to decide."""
+        return Conflict(self.masked(mishap.reason), workflow_id=self.id)
 
     def require_open(self, workflow: Workflow, caller: Caller) -> None:
         """A block keeps what an earlier try staged, so a new version of that would go out too."""
@@ -143,14 +151,12 @@ class _Run(Run):
                     workflow_id=self.id,
                 )
 
-    async def remember(
-        self, caller: Caller, slot: str, value: Json, refusal: str | None = None
-    ) -> None:
+    async def remember(self, caller: Caller, slot: str, value: Json, **more: Json) -> None:
         """Two tries can be in one step at once. The later one starts over with the first value."""
         if self.workflow.steps.get(slot, value) != value:
             reason = f"Another try in the workflow {self.id} has recorded this step first."
             raise Held(reason, reason=reason, kind="dependency", workflow_id=self.id)
-        await super().remember(caller, slot, value, refusal)
+        await super().remember(caller, slot, value, **more)
 
     async def serve(self, worker: Worker, work: Work[T], caller: Caller) -> T:
         try:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 from ..._app.app import App
 from ..._app.calling import Ask, Do, Script
 from ..._app.places import Origin
+from ..._app.results import value_of
 from ..._app.scope import Detour, InWorkflow, detour, scope, workflow_of
-from ..._app.tool import Declared, Live, value_of
+from ..._app.tool import Declared, Live
 from ..._app.tool_types import Duration
 from ..._core import secrets
 from ..._core.contract import LONGEST, seconds

@@ -1,0 +1,22 @@
+"""Calls with no key that a tool makes on its way. Each is one call across that tool's attempts."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+from .._core.identity import effect_id_in
+from .._runtime.ports import Order
+from .scope import Attempt, scope
+
+
+def keys_for(order: Order) -> Callable[[str], str]:
+    """Numbers the calls of one attempt. The next attempt arrives at the same keys."""
+    effect_id = effect_id_in(order.sent_id) or order.sent_id
+    whose = effect_id if order.hook == "send" else f"{effect_id}/{order.hook}"
+    counts: dict[str, Iterator[int]] = {}
+    return lambda name: f"{whose}#{next(counts.setdefault(name, itertools.count(1)))}"
+
+
+def next_key(name: str) -> str | None:
+    """The key for a call of that name which has none; None outside any tool."""
+    attempt = scope.get()
+    return attempt._next_key(name) if isinstance(attempt, Attempt) and attempt._next_key else None

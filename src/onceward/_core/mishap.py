@@ -1,0 +1,26 @@
+"""What holds a workflow although nobody has decided anything: a bug, a deploy or a failure."""
+
+from typing import NamedTuple
+
+from .records import Json
+
+KINDS = ("bug", "failing", "diverged", "crashed")
+TOPIC = "mishap"  # in the index, of the holds that new code may end
+CRASHES = 3  # so many workers lost in a row are taken to be the work's own doing
+
+
+class Mishap(NamedTuple):
+    kind: str
+    reason: str
+    then: str = ""  # what an operator's word to go on will cause
+    slots: tuple[str, ...] = ()  # what that word releases a re-run from asking for again
+    traceback: str = ""
+    since: float = 0.0
+
+    @staticmethod
+    def read(stored: dict[str, Json], since: float) -> "Mishap":
+        return Mishap(**stored)._replace(slots=tuple(stored.get("slots", ())), since=since)
+
+    @property
+    def stored(self) -> dict[str, Json]:
+        return {name: value for name, value in self._asdict().items() if value}

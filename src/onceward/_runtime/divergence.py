@@ -1,0 +1,117 @@
+"""Holds a re-run that goes another way than earlier runs did, before it sends or undoes a thing."""
+
+import asyncio
+from collections.abc import Collection
+
+from .._core import sharing
+from .._core.effect import Effect
+from .._core.errors import Error
+from .._core.identity import Request
+from .._core.mishap import Mishap
+from .._core.workflow import Ask
+from .frame import Frame
+from .run import Run
+
+REORDERING = 1.0  # the least time that a re-run's other branches get to ask for what is theirs
+MOST_NAMED = 3
+
+
+def earlier_slot(run: Run, frame: Frame, request: Request) -> str | None:
+    """Where earlier code asked for this very call with no key, under another identity."""
+    for slot, ask in run.workflow.asks.items() if frame.expected else ():
+        if slot in frame.expected and ask.keyless:
+            effect = run.effect(ask.effect_id)
+            alike = effect.contract.tool == request.contract.tool
+            ours = alike and effect.tenant in (None, request.tenant)
+            if ours and not sharing.differences(effect, request, replayed=True):
+                return slot
+    return None
+
+
+def require_same(run: Run, slot: str, effect: Effect, request: Request) -> None:
+    """For a re-run's first request in a slot that an earlier run has filled."""
+    if slot not in run.workflow.let_go and (changes := sharing.differences(effect, request, True)):
+        reason = (
+            f"An earlier run of {run.id} asked for {sharing.describe(effect)}, and this run asks "
+            f"for it where {changes}. Nothing was sent."
+        )
+        then = "the workflow is given the earlier effect, with its earlier arguments"
+        raise run.diverged(Mishap("diverged", reason, then, (slot,)))
+
+
+async def catch_up(run: Run, frame: Frame, patience: float) -> set[str]:
+    """Waits while other branches ask for what earlier runs did. Gives what nobody has."""
+    waited = 0.0
+    while (left := len(frame.outstanding)) and waited < patience and not run.unmet:
+        await asyncio.sleep(REORDERING / 20)
+        waited = waited + REORDERING / 20 if len(frame.outstanding) == left else 0.0
+    return set(frame.outstanding)
+
+
+async def before_new(run: Run, frame: Frame, request: Request, in_branch: bool) -> Error | None:
+    """Why a request that no earlier run made cannot go out, if it cannot."""
+    if not frame.outstanding:
+        return None
+    concurrent = in_branch or any(ask.in_branch for ask in _asks(run, frame.outstanding))
+    patience = max(REORDERING, request.contract.wait if concurrent else 0)
+    if not (missing := await catch_up(run, frame, patience)):
+        return None
+    tool, earlier = request.contract.tool, _effects(run, missing)
+    twin = next((e for e in earlier if e.contract.tool == tool), None)
+    changes = twin and sharing.differences(twin, request, replayed=True)
+    how = f"where {changes}" if changes else "instead"
+    reason = (
+        f"An earlier run of {run.id} asked for {_named(earlier)}, and this run asks for {tool} "
+        f"{how}. Nothing was sent. Record values that vary with @app.step, and give a renamed "
+        "tool its old name with name=."
+    )
+    then = f"{tool} is sent as well, while what was done earlier stays"
+    return run.diverged(Mishap("diverged", reason, then, tuple(sorted(missing))))
+
+
+async def before_abort(run: Run, frame: Frame, told: str, replayed: bool) -> Mishap | None:
+    """Why an exception is no decision to abort: earlier runs got past the place that raised it.
+
+    A branch that meets an outcome which was `replayed` may well get there before the others.
+    """
+    asks = _asks(run, frame.expected)
+    if asks and all(ask.in_branch for ask in asks):
+        if replayed:
+            return None
+        await catch_up(run, frame, REORDERING)
+    if not frame.expected:
+        return None
+    reason = (
+        f"An earlier run of {run.id} asked for {_named(_effects(run, frame.expected))}, and this "
+        f"run raised {told} before it got there. Nothing was undone."
+    )
+    then = "the exception counts, so that the work is undone"
+    return Mishap("diverged", reason, then, tuple(sorted(frame.expected)))
+
+
+def of_step(run: Run, slot: str, name: str, why: str) -> Error:
+    """For a step whose value or exception cannot be given again as it was."""
+    reason = (
+        f"This run of {run.id} cannot be given what an earlier one got from {name}: "
+        f"{why.removesuffix('.')}."
+    )
+    return run.diverged(Mishap("diverged", reason, f"{name} is run again", (slot,)))
+
+
+def _asks(run: Run, slots: Collection[str]) -> list[Ask]:
+    """Those in these slots, or in the parts that they stand for."""
+    parts = run.workflow.parts
+    return [
+        ask
+        for slot, ask in (run.workflow.kept().items() if slots else ())
+        if slot in slots or any(part in slots for part in parts.path(ask.part))
+    ]
+
+
+def _effects(run: Run, slots: Collection[str]) -> list[Effect]:
+    return [run.effect(ask.effect_id) for ask in _asks(run, slots)]
+
+
+def _named(effects: list[Effect]) -> str:
+    more = f" and {len(effects) - MOST_NAMED} more" if len(effects) > MOST_NAMED else ""
+    return ", ".join(map(sharing.describe, effects[:MOST_NAMED])) + more

@@ -1,0 +1,71 @@
+"""Decides whether the way in which a run has ended is a decision, or a mishap that holds it."""
+
+import traceback
+
+from .._core import failures
+from .._core.errors import Refused
+from .._core.identity import shorten
+from .._core.mishap import CRASHES, Mishap
+from . import divergence
+from .frame import Frame
+from .run import MishapHold, Run
+
+LONGEST_TRACEBACK = 4000
+
+
+async def require_decision(run: Run, frame: Frame, error: BaseException) -> None:
+    """Raises a hold, unless the exception that has left the frame's code may undo its work."""
+    if run.pending:
+        await run.store.change([run.stream], lambda _: None)  # an intent may be on its way
+    leaves = list(failures.leaves(error))
+    of_steps = {
+        id(e.error): e for e in run.step_errors if any(e.error is x for x in (error, *leaves))
+    }
+    natures = {e.nature for e in of_steps.values()}
+    if id(error) not in of_steps:
+        natures |= {failures.nature(leaf) for leaf in leaves if id(leaf) not in of_steps}
+    keeps_trying = not run.is_block and any(e.nature == "passing" for e in of_steps.values())
+    if not (keeps_trying or _has_effects(run)):
+        return
+    cause = run.cause(error)
+    told = f"{cause['type']}: {shorten(cause['message'], 500)}".removesuffix(": ")
+    if natures == {"deliberate"}:
+        replayed = all(id(leaf) in of_steps or isinstance(leaf, Refused) for leaf in leaves)
+        mishap = await divergence.before_abort(run, frame, told, replayed)
+    else:
+        kind, what = ("bug", "has a bug") if "bug" in natures else ("failing", "met a failure")
+        reason = f"The workflow {run.id} {what} ({told.removesuffix('.')}). Nothing was undone."
+        mishap = Mishap(kind, reason)
+    if mishap:
+        forget = [] if mishap.kind == "diverged" else [e.slot for e in of_steps.values()]
+        held = MishapHold(run.workflow, mishap._replace(traceback=_traceback(run, error)), forget)
+        # Its cause is for the caller's own log, unless that would show what is masked.
+        text = "".join(traceback.format_exception(error))
+        raise held from (error if run.masked(text) == text else None)
+
+
+def require_no_crash_loop(run: Run, code: str) -> None:
+    """Raises a hold if this code has taken its worker down too often, and no effect is to blame."""
+    lost = run.workflow.lost
+    if len(lost) < CRASHES or not code or code not in (version for _, version in lost):
+        return
+    for effect in map(run.effect, run.workflow.effect_ids):
+        if any(a.seen is None or a.seen_at > lost[-CRASHES + 1][0] for a in effect.attempts):
+            return
+    reason = (
+        f"The last {len(lost)} runs of the workflow {run.id} each ended with the death of their "
+        "worker, at the same place. Nothing was undone."
+    )
+    raise MishapHold(run.workflow, Mishap("crashed", reason))
+
+
+def _has_effects(run: Run) -> bool:
+    """Whether any stands, or may yet."""
+    effects = (run.effect(ask.effect_id) for ask in run.workflow.kept().values())
+    return any(effect.state not in ("refused", "dropped", "undone") for effect in effects)
+
+
+def _traceback(run: Run, error: BaseException) -> str:
+    """Its end, where the cause is."""
+    text = run.masked("".join(traceback.format_exception(error)))
+    return shorten(text[-LONGEST_TRACEBACK:], LONGEST_TRACEBACK)
