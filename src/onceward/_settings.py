@@ -13,6 +13,17 @@ _PART = r"\w(?:[\w.-]*\w)?"
 _TRANSIT_KEY = re.compile(rf"({_PART}(?:/{_PART})*)/({_PART})", re.ASCII)
 _ADDRESS = re.compile(r"https?://[^\s/@?#]+(?:/[^\s@?#]*)?")
 _HEADER = re.compile(r"[!-~]*")
+_PASTED = re.compile(
+    r"""
+    \A[\s'"]*\{ | "\s*: | \S\s*\n\s*\S | -----BEGIN     # JSON or a part of it, many lines, or PEM
+    | \A[^/]*[0-9a-fA-F]{64}[\s'",]*\Z                 # a bare key
+    | \A[\s'"]*(?:eyJ|ewo|LS0t)[\w+/=-]{40,}[\s'"]*\Z  # JSON or PEM in base64
+    | \A[\s'"]*[\w+/-]{42,}==?[\s'"]*\Z                # a bare key in base64
+    | \A[\s'"]*hv[sbr]\.[\w-]{20,}[\s'"]*\Z            # a vault's token
+    | ://[^/]*:[^/]*@                                  # a URL with a password
+    """,
+    re.VERBOSE | re.ASCII,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +83,22 @@ def vault() -> Vault | None:
     )
 
 
+def is_pasted(value: str) -> bool:
+    """Whether what should be the path of a secret looks like the secret itself.
+
+    Errors and reports quote paths, and `keys new` would make a file of that name.
+    """
+    return _PASTED.search(value) is not None
+
+
+def pasted(setting: str) -> Misconfigured:
+    """The error for such a value. It is not given the value, so that it cannot show it."""
+    return Misconfigured(
+        f"{setting} takes a path, and holds what looks like a secret itself, which is not shown "
+        "here. Save the secret in a file that only its owner can read, and give that file's path."
+    )
+
+
 def _text(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
@@ -84,13 +111,20 @@ def _header(variable: str) -> str:
 
 
 def _existing(variable: str) -> Path | None:
+    _require_path(variable)
     if (path := _expanded(_text(variable))) and not os.access(path, os.R_OK):
         raise Misconfigured(f"{variable} names {path}, which is missing or cannot be read.")
     return path
 
 
 def _path(variable: str) -> Path | None:
+    _require_path(variable)
     return _expanded(os.environ.get(variable))
+
+
+def _require_path(variable: str) -> None:
+    if is_pasted(_text(variable)):  # in no local, since error reporters show those
+        raise pasted(variable)
 
 
 def _expanded(value: str | None) -> Path | None:

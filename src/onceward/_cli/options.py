@@ -1,10 +1,12 @@
 """Options that several commands share."""
 
 import getpass
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from .. import _settings
 from .._core.errors import Invalid
 from .._core.identity import checked_name
 from .._core.producer import REMOTE
@@ -14,6 +16,13 @@ def _app_name(name: str | None) -> str | None:
     if name is not None:
         checked_name("an app", name.removeprefix(REMOTE))
     return name
+
+
+def secret_file(option: typer.CallbackParam, path: Path | None) -> Path | None:
+    """The callback of an option that takes the path of a secret."""
+    if path is not None and _settings.is_pasted(str(path)):
+        raise _settings.pasted(option.opts[0])
+    return path
 
 
 def decider(by: str | None) -> str:
