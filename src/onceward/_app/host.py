@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import logging
-import threading
+import os
 import time
 from collections import ChainMap
 from collections.abc import Awaitable, Callable, Mapping
@@ -14,7 +14,7 @@ from .. import _settings
 from .._bus.bus import Bus
 from .._bus.consumer import Consumer
 from .._bus.staged import Poster
-from .._core.errors import Unavailable
+from .._core.errors import Invalid, Unavailable
 from .._core.records import Write
 from .._ledger.postgres import Execute, Postgres
 from .._runtime.ports import Caller, Code
@@ -24,12 +24,13 @@ from .._signals import notices
 from .._signals.crier import Crier
 from .._signals.health import Health
 from .._signals.journal import Journal
-from . import connect
+from . import connect, loop_hooks
 from .inbox import Inbox
 from .lender import Lender
 from .mailbox import Mailbox
 from .places import Places
 from .scope import serving
+from .threads import start_thread
 
 if TYPE_CHECKING:
     from .._signals.metrics import Meter
@@ -68,6 +69,8 @@ class Host:
         places: Places | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
+        if code is not None:
+            loop_hooks.install_for_anyio()
         self.places = places or Places()
         self.mailbox = Mailbox(loop or asyncio.new_event_loop())
         self.ended: Future[None] = Future()
@@ -83,8 +86,8 @@ class Host:
         self._early: list[tuple[Work[Any], Caller]] = []
         self._waiting: dict[Caller, tuple[Deliver, float]] = {}
         self._serving: dict[Caller, asyncio.Task[None]] = {}
-        options = (app, url, embedded, lease, code)
-        threading.Thread(target=self._run, args=options, name="onceward", daemon=True).start()
+        self._pid = os.getpid()
+        start_thread("onceward", self._run, app, url, embedded, lease, code)
 
     async def ask(self, work: Work[T], caller: Caller | None = None) -> T:
         """Runs `work` on the runtime's loop. Cancelling this does not cancel that."""
@@ -132,6 +135,11 @@ class Host:
         return self.ended
 
     def _submit(self, work: Work[Any], caller: Caller, deliver: Deliver) -> None:
+        if self._pid != os.getpid():
+            raise Invalid(
+                "This process was forked from the one that began this work, and has no say in it. "
+                "Nothing was sent. Leave it to the parent, and end the child with os._exit()."
+            )
         self._waiting[caller] = (deliver, _elapsed())
         if not self.mailbox.post(self._begin, work, caller):
             self._dismiss(caller)

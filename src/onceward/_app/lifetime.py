@@ -4,13 +4,14 @@ import asyncio
 import atexit
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
 from .._runtime.ports import Code
 from .._runtime.worker import Worker
-from . import sigterm, tool, workflow
+from . import loop_hooks, process_hooks, sigterm, thread_hooks, tool, workflow
 from .inbox import Inbox
 from .scope import InHandler, scope
 
@@ -37,6 +38,7 @@ class Lifetime:
         self._health: Health | None = None  # of the latest worker, also while that drains
         self._entries = 0
         self._meters: list[Meter] = []
+        _apps.add(self)
 
     def why_not_ready(self) -> str | None:
         """None while its worker can take work. It answers at once, and starts nothing."""
@@ -136,6 +138,7 @@ async def _nothing(worker: Worker) -> None:
     """Returns once the worker has started."""
 
 
+_apps: weakref.WeakSet[Lifetime] = weakref.WeakSet()
 _started: set[Lifetime] = set()
 _inherited: list["Host | None"] = []
 
@@ -148,7 +151,7 @@ def _stop_all() -> None:
 
 def _forget_all() -> None:
     """A forked child has none of its parent's threads, and must leave its connections alone."""
-    for app in _started:
+    for app in _apps:  # also one that another thread was just starting, under its lock
         _inherited.append(app._running)
         app._running, app._lock, app._entries = None, threading.Lock(), 0
         app._health = None
@@ -156,3 +159,8 @@ def _forget_all() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_all)
+
+# On import, since a tenant travels with threads before any worker has started.
+thread_hooks.install()
+process_hooks.install()
+loop_hooks.install()

@@ -4,20 +4,24 @@ import asyncio
 import contextlib
 import functools
 import inspect
-import threading
+import itertools
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextvars import Context, copy_context
 from types import CoroutineType
 from typing import Any, NamedTuple
 
+from .._core.errors import NotSent, Refused
 from .mailbox import Mailbox
-from .scope import scope
-from .stragglers import stragglers
-from .threads import Threads
+from .scope import Attempt, guard, scope
+from .stragglers import Stragglers, of_call
+from .threads import Threads, start_thread
+
+log = logging.getLogger("onceward")
 
 STRANDED_AFTER = 4
+REPORTED_AFTER = 8  # checks that find a failed call still waiting for what it started
 
 
 class Origin(NamedTuple):
@@ -46,7 +50,9 @@ class Job:
         self.stranded = 0  # for how many checks in a row its loop has not been running
         self.mailbox: Mailbox | None = None
         self.task: asyncio.Task[None] | None = None
+        self.context: Context | None = None  # that of its task
         self.started = False
+        self.stragglers = None if repeatable else Stragglers()
         self._done: list[Done] = [done]
 
     def end(self, value: Any, error: BaseException | None) -> None:
@@ -55,7 +61,9 @@ class Job:
         except IndexError:
             return
         # The work refers to this job, and such cycles would keep the garbage collector busy.
-        self.work, self.task = _nothing, None
+        self.work, self.task, self.context = _nothing, None, None
+        if self.stragglers:
+            self.stragglers.ended = True
         done(value, error)
 
     def cancel(self) -> None:
@@ -73,6 +81,7 @@ class Places:
         self._blocked: Counter[asyncio.AbstractEventLoop] = Counter()
         self._spare: Mailbox | None = None
         self._jobs: set[Job] = set()
+        self._failed: dict[Stragglers, tuple[str, Iterator[int]]] = {}  # effect id, checks so far
         self._threads = Threads()
 
     def mailbox(self) -> Mailbox:
@@ -101,13 +110,13 @@ class Places:
         context = origin.context.copy() if origin else Context()
         if not is_async:
             try:
-                self._threads.start(functools.partial(context.run, _run, job))
+                self._threads.start(functools.partial(context.run, self._run, job))
             except RuntimeError as error:
                 job.end(None, error)
             return
-        job.mailbox = self._choose(origin)
+        job.mailbox, job.context = self._choose(origin), context
         self._jobs.add(job)
-        job.mailbox.post(self._create_task, job, context)
+        job.mailbox.post(self._create_task, job)
 
     def _choose(self, origin: Origin | None) -> Mailbox:
         own = self._mailboxes.get(origin.loop) if origin and origin.loop else None
@@ -116,21 +125,60 @@ class Places:
                 return mailbox
         if self._spare is None:
             self._spare = Mailbox(asyncio.new_event_loop())
-            name = "onceward-code"
-            threading.Thread(
-                target=_serve, args=(self._spare.loop,), name=name, daemon=True
-            ).start()
+            start_thread("onceward-code", _serve, self._spare.loop)
         return self._spare
 
-    def _create_task(self, job: Job, context: Context) -> None:
-        job.task = asyncio.get_running_loop().create_task(_await(job, self._jobs), context=context)
+    def _create_task(self, job: Job) -> None:
+        job.task = asyncio.get_running_loop().create_task(self._await(job), context=job.context)
+
+    def _run(self, job: Job) -> None:
+        try:
+            value = _begin(job)
+            if inspect.iscoroutine(value):
+                value = asyncio.run(value)  # a plain function that only hands on a coroutine
+        except BaseException as error:
+            self._fail(job, error)
+        else:
+            job.end(value, None)
+
+    async def _await(self, job: Job) -> None:
+        try:
+            value = _begin(job)
+            if type(value) is CoroutineType or inspect.isawaitable(value):
+                value = await value
+        except BaseException as error:
+            self._jobs.discard(job)
+            self._fail(job, error)
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+        else:
+            self._jobs.discard(job)
+            job.end(value, None)
+
+    def _fail(self, job: Job, error: BaseException) -> None:
+        """A call that may have sent has really ended only when all that it started has.
+
+        `Refused` and `NotSent` are the tool's own word on its request, so they wait only for jobs,
+        and not for a thread or task that may be a helper which never ends.
+        """
+        attempt, stragglers = scope.get(), job.stragglers
+        if not (stragglers and job.started and isinstance(attempt, Attempt) and attempt._sends):
+            return job.end(None, error)
+
+        def end() -> None:
+            self._failed.pop(stragglers, None)
+            job.end(None, error)
+
+        self._failed[stragglers] = (attempt.effect_id, itertools.count(1))
+        stragglers.wait(end, only_jobs=isinstance(error, Refused | NotSent))
 
     def _drop(self, job: Job) -> None:
         self._jobs.discard(job)
-        job.end(None, asyncio.CancelledError())
+        (job.context or Context()).copy().run(self._fail, job, asyncio.CancelledError())
 
     def tidy(self) -> None:
         """Ends the jobs of loops that were closed, or left stopped, under them."""
+        self._check_failed()
         for loop in [loop for loop in list(self._mailboxes) if loop.is_closed()]:
             del self._mailboxes[loop]
             self._blocked.pop(loop, None)
@@ -144,6 +192,17 @@ class Places:
             if job.mailbox.loop.is_closed() or (job.repeatable and job.stranded > STRANDED_AFTER):
                 job.cancel()
                 self._drop(job)
+
+    def _check_failed(self) -> None:
+        for stragglers, (effect_id, checks) in self._failed.copy().items():
+            stragglers.poll()
+            if next(checks) == REPORTED_AFTER and (names := stragglers.awaited()):
+                log.warning(
+                    "The call of effect %s has failed, and cannot be proved absent while what it "
+                    "started is running: %s.",
+                    effect_id,
+                    ", ".join(sorted(set(names))),
+                )
 
     def close(self) -> None:
         if self._spare:
@@ -161,38 +220,9 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
                 return loop.run_forever()
 
 
-def _run(job: Job) -> None:
-    try:
-        value = job.work()
-        if inspect.iscoroutine(value):
-            value = asyncio.run(value)  # a plain function that only hands on a coroutine
-    except BaseException as error:
-        job.end(None, error)
-    else:
-        job.end(value, None)
-
-
-def _end_after(threads: list["Future[Any]"], job: Job, error: BaseException) -> None:
-    """A call has really ended only when the threads that it started have."""
-    if threads:
-        threads[0].add_done_callback(lambda _: _end_after(threads[1:], job, error))
-    else:
-        job.end(None, error)
-
-
-async def _await(job: Job, jobs: set[Job]) -> None:
-    loop, attempt = asyncio.get_running_loop(), object()
-    try:
-        value = job.work()
-        attempt = scope.get() or attempt
-        if type(value) is CoroutineType or inspect.isawaitable(value):
-            value = await value
-    except BaseException as error:
-        jobs.discard(job)
-        threads = [] if job.repeatable else stragglers(loop, attempt)
-        _end_after(threads, job, error)
-        if isinstance(error, KeyboardInterrupt | SystemExit):
-            raise
-    else:
-        jobs.discard(job)
-        job.end(value, None)
+def _begin(job: Job) -> Any:
+    """A job is its own scope, whichever thread or call its context was copied from."""
+    of_call.set(job.stragglers)
+    if guard.get():
+        guard.set(None)
+    return job.work()

@@ -53,10 +53,52 @@ class InWorkflow(NamedTuple):
         return self._replace(strand=strand(), branch="", frame=frame)
 
 
+@dataclass(slots=True)
+class Outcome:
+    """That of work on another thread. A refusal in it counts as caught only once this is seen."""
+
+    seen: bool = False
+
+
+class Strand:
+    """One piece of work on a thread.
+
+    A pool may run a job on the thread of the job that submitted it, or on another. Were threads the
+    strands, that chance would decide whether it is a new branch, and a re-run could decide anew.
+    """
+
+    def __init__(self, outcome: Outcome | None = None) -> None:
+        self._outcome = outcome or Outcome()
+        self._failed = False
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer, _working.strand = _working.strand, self
+        try:
+            return function(*args, **kwargs)
+        except BaseException:
+            self._failed = True
+            raise
+        finally:
+            _working.strand = outer
+
+    @property
+    def _log_traceback(self) -> bool:
+        """Whether it ended in an error that nobody has looked at, named as a task names that."""
+        return self._failed and not self._outcome.seen
+
+
+class _Working(threading.local):
+    strand: Strand | None = None
+
+
+_working = _Working()
+
+
 def strand() -> "weakref.ref[Any]":
     """Weak, since a task owns the context in which this is kept."""
     loop = asyncio._get_running_loop()
-    return weakref.ref((loop and asyncio.current_task(loop)) or threading.current_thread())
+    task = loop and asyncio.current_task(loop)
+    return weakref.ref(task or _working.strand or threading.current_thread())
 
 
 def branch_out(inside: InWorkflow, name: str, args: dict[str, Json]) -> object | None:
@@ -99,6 +141,10 @@ class Detour(NamedTuple):
 
 detour: ContextVar[Detour | None] = ContextVar("onceward detour", default=None)
 
+# Set where the scope may be out of reach: in a thread that can outlive it, or in a child process.
+# It is given the name of what is being called, and raises `Invalid` to refuse that.
+guard: ContextVar[Callable[[str], None] | None] = ContextVar("onceward guard", default=None)
+
 
 class _Serving(threading.local):
     """On a runtime's own thread, its host. The app's may be a later one, or none, by then."""
@@ -117,9 +163,15 @@ def current() -> Attempt:
     return attempt
 
 
+def _scope_for(what: str) -> InWorkflow | InStep | InHandler | Attempt | None:
+    if check := guard.get():
+        check(what)
+    return scope.get()
+
+
 def workflow_of(app: object, what: str) -> InWorkflow | None:
     """The workflow that an effect asked for here belongs to."""
-    inside = scope.get()
+    inside = _scope_for(what)
     if isinstance(inside, InStep):
         raise Invalid(
             f"{what} was called inside the step {inside.name}, which a re-run skips. "
@@ -136,7 +188,7 @@ def workflow_of(app: object, what: str) -> InWorkflow | None:
 
 def require_outside(what: str) -> None:
     """An abort of the outer workflow would not undo one that runs apart from it."""
-    inside = scope.get()
+    inside = _scope_for(what)
     if isinstance(inside, InHandler):
         raise _in_handler(what)
     if isinstance(inside, InWorkflow | InStep):
@@ -154,7 +206,7 @@ def require_inside(app: object, what: str) -> InWorkflow:
 
 def handling_of(app: object, what: str, is_async: bool, tx: Any) -> "Handling | None":
     """The handler whose transaction a message or a workflow's start joins."""
-    inside = scope.get()
+    inside = _scope_for(what)
     if not isinstance(inside, InHandler):
         return None
     handling = inside.handling

@@ -5,7 +5,10 @@ import os
 import signal
 import threading
 from concurrent.futures import Future, wait
+from contextvars import Context
 from typing import TYPE_CHECKING
+
+from .threads import start_thread
 
 if TYPE_CHECKING:
     from .host import Host
@@ -17,7 +20,8 @@ _ending: Future[None] | None = None
 def drain_first(host: "Host") -> None:
     """A handler that the program or its server has set is left alone."""
     _hosts.add(host)
-    host.ended.add_done_callback(lambda _: _hosts.discard(host))
+    # In the caller's context, the callback would keep its workflow in memory.
+    Context().run(host.ended.add_done_callback, lambda _: _hosts.discard(host))
     if _ending:
         host.stop()
     elif _in_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
@@ -50,7 +54,7 @@ def _handle(*_: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _ending = Future()
     _ending.set_running_or_notify_cancel()
-    threading.Thread(target=_drain_and_end, name="onceward-sigterm", daemon=True).start()
+    start_thread("onceward-sigterm", _drain_and_end)
 
 
 def _drain_and_end() -> None:

@@ -6,11 +6,17 @@ as one of its calls hangs.
 
 import threading
 from collections.abc import Callable
+from contextvars import Context
 from queue import Empty, SimpleQueue
 
 KEPT_FOR = 1.0
 
 _Work = Callable[[], object]
+
+
+def start_thread(name: str, target: Callable[..., object], *args: object) -> None:
+    """Starts one of Onceward's own, which takes nothing from the code that happens to need it."""
+    Context().run(threading.Thread(target=target, args=args, name=name, daemon=True).start)
 
 
 class Threads:
@@ -25,9 +31,7 @@ class Threads:
         except KeyError:
             queue = SimpleQueue()
             queue.put(work)
-            threading.Thread(
-                target=self._serve, args=(queue,), name="onceward-call", daemon=True
-            ).start()
+            start_thread("onceward-call", self._serve, queue)
         else:
             queue.put(work)
 
