@@ -15,6 +15,9 @@ from pathlib import Path
 
 import anyio.to_thread
 import pytest
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from psycopg_pool import AsyncConnectionPool, ConnectionPool
 from support.shop import Provider
 from support.waiting import until
 
@@ -203,3 +206,18 @@ async def test_a_result_a_refusal_and_not_sent_are_believed_while_a_helper_runs(
     with pytest.raises(ow.Refused):
         await charge("8")
     assert not any(task.done() for task in work.tasks)
+
+
+async def test_connection_pools_and_tracing_that_a_call_starts_do_not_stop_proof(app, ledger):
+    bank = Provider("lose_request")
+
+    @app.tool(key="order", settles_in=0, wait=10)
+    async def charge(order: str):
+        stack.enter_context(ConnectionPool(ledger.url, min_size=1, open=False))
+        await stack.enter_async_context(AsyncConnectionPool(ledger.url, min_size=1, open=False))
+        stack.callback(BatchSpanProcessor(InMemorySpanExporter()).shutdown)
+        return bank.send(order)
+
+    charge.lookup(lambda order: bank.find())
+    async with contextlib.AsyncExitStack() as stack:
+        assert await charge("7") == {"receipt": 1}
