@@ -422,10 +422,10 @@ async def test_a_run_inside_a_block_is_undone_with_it(app, framework):
     bank, refunds = Bank(), []
     contracts = {"pay": {"undo": {"call": lambda result: refunds.append(result), "timeout": 5}}}
     agent = driver(framework)(app, [bank.pay], [[PAY_A], [PAY_A]], contracts)
-    with pytest.raises(LookupError):
+    with pytest.raises(ValueError):
         async with app.begin("job"):
             await agent.say("Go")
-            raise LookupError
+            raise ValueError
     assert (len(bank.paid), refunds) == (1, [{"receipt": "r1"}])
 
 

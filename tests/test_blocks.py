@@ -27,23 +27,23 @@ async def test_an_exception_aborts_and_is_raised_with_a_note_of_any_residue(app)
     refunds = Provider()
     charge, send = tool(app, "charge", Provider(), undo=refunds), tool(app, "send", Provider())
 
-    with pytest.raises(KeyError, match=r"residue.*send"):
+    with pytest.raises(ValueError, match=r"residue.*send"):
         async with app.begin("chat"):
             await charge("7")
             await send("7")
-            raise KeyError
+            raise ValueError
 
     assert len(refunds.acts) == 1
-    with pytest.raises(ow.Aborted, match="KeyError"):
+    with pytest.raises(ow.Aborted, match="ValueError"):
         await app.begin("chat").__aenter__()
 
 
-async def test_cancelling_a_block_aborts_it(app):
+async def test_cancelling_a_block_holds_it_until_its_deadline(app):
     refunds, inside = Provider(), asyncio.Event()
     charge = tool(app, "charge", Provider(), undo=refunds)
 
     async def turn():
-        async with app.begin("chat"):
+        async with app.begin("chat", deadline=3):
             await charge("7")
             inside.set()
             await asyncio.Event().wait()
@@ -52,7 +52,9 @@ async def test_cancelling_a_block_aborts_it(app):
     await inside.wait()
     task.cancel()
 
-    await reaches(app, "chat", "aborted")
+    (hold,) = (await reaches(app, "chat", "held")).holds
+    assert (hold.kind, refunds.acts) == ("failing", [])
+    assert "deadline" in (await reaches(app, "chat", "aborted")).cause
     assert len(refunds.acts) == 1
 
 
@@ -130,11 +132,11 @@ async def test_an_exception_under_unknown_undoes_nothing_until_there_is_proof(ap
     refunds = Provider()
     charge = tool(app, "charge", Provider(None, "lose_reply"), undo=refunds)
 
-    with pytest.raises(KeyError, match="It is unknown whether"):
+    with pytest.raises(ValueError, match="It is unknown whether"):
         async with app.begin("chat"):
             await charge("7")
             error = await held(charge("8"))
-            raise KeyError
+            raise ValueError
     assert ((await app.status("chat")).state, refunds.requests) == ("held", [])
 
     await app.resolve(error.effect_id, happened=True, result={"receipt": 2}, by="operator")

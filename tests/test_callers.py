@@ -40,9 +40,9 @@ def test_plain_tools_workflows_and_blocks(ledger):
 
     with app, ThreadPoolExecutor(8) as pool:
         assert list(pool.map(book, ["7"] * 8)) == [{"receipt": 1}] * 8
-        with pytest.raises(KeyError), app.begin("chat"):
+        with pytest.raises(ValueError), app.begin("chat"):
             charge("8")
-            raise KeyError
+            raise ValueError
         with psycopg.connect(ledger.url) as tx:
             book.start("9", tx=tx)
         asyncio.run(reaches(app, "book:9", "committed"))

@@ -162,9 +162,14 @@ async def test_a_correction_that_does_not_fit_never_reaches_the_tool(app, correc
 
     await run("approve", id, "--args", json.dumps(correction))
 
-    status = await reaches(app, "settle:7", "aborted", "committed", timeout=10)
-    assert "does not fit" in status.cause
-    assert office.bank.requests == []
+    async def returned():
+        return [hold for hold in await app.holds() if "does not fit" in hold.reason]
+
+    (hold,) = await until(returned)
+    assert (hold.kind, hold.effect_id, office.bank.requests) == ("approval", id, [])
+    await run("approve", id)
+    await reaches(app, "settle:7", "committed")
+    assert len(office.bank.requests) == 1
 
 
 async def test_a_reaction_is_reported_beside_the_undone_effect(app):

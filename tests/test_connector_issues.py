@@ -63,7 +63,7 @@ async def test_every_write_and_undo_meets_every_loss_and_happens_once(
         issue = await tools[fault].open(repo, str(keep), f"{fault} {keep}")
         await tools[fault].comment(repo, issue["number"], "first", "Seen.")
         if not keep:
-            raise LookupError("a false alarm")
+            raise ValueError("a false alarm")
 
     proxy.plan, cases = plan, list(itertools.product(faults, (True, False)))
     ends = await asyncio.gather(*(report(*case) for case in cases), return_exceptions=True)
@@ -161,7 +161,7 @@ async def test_an_undo_leaves_a_comment_that_someone_has_edited(app, gitea, repo
         made = await issues.comment(repo, 1, "edited", "Seen.")
         path = f"repos/{repo}/issues/comments/{made['id']}"
         gitea.call("PATCH", path, json={"body": gitea.call("GET", path)["body"] + " Mine."})
-        raise LookupError("a false alarm")
+        raise ValueError("a false alarm")
 
     with pytest.raises(ow.Aborted) as caught:
         await report()

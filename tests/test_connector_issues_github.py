@@ -170,7 +170,7 @@ async def test_a_404_for_want_of_access_is_no_deleted_comment(app, github, conne
     def report() -> None:
         issues.comment(REPO, issues.open(REPO, "a", "Title")["number"], "a", "Seen.")
         github.answers["GET"] = [(404, None)] * 2
-        raise LookupError("a false alarm")
+        raise ValueError("a false alarm")
 
     with pytest.raises(ow.Aborted) as caught:
         await asyncio.to_thread(report)
@@ -213,7 +213,7 @@ async def aborted(app, issues, meanwhile):
     async def report() -> None:
         await issues.open(REPO, "a", "Title")
         meanwhile()
-        raise LookupError("a false alarm")
+        raise ValueError("a false alarm")
 
     with pytest.raises(ow.Aborted) as caught:
         await report()

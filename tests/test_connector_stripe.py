@@ -59,7 +59,7 @@ def selling(app, tool, then=lambda payment: None):
 
 
 def sold_out(payment):
-    raise LookupError("sold out")
+    raise ValueError("sold out")
 
 
 async def webhook(app, record):

@@ -50,7 +50,7 @@ async def test_every_write_meets_every_loss_and_happens_once(app, monkeypatch):
             if story == "refunded in part":
                 await payments.refund(customer, payment, 400)
             if story in ("undone", "cancelled"):
-                raise LookupError("sold out")
+                raise ValueError("sold out")
 
         sales = []
         for fault in faults:

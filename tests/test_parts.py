@@ -24,7 +24,7 @@ async def test_a_nested_workflows_residue_is_not_sent_again(app, street):
     @app.workflow
     async def trip():
         await pay("7")
-        raise LookupError("no flight")
+        raise ValueError("no flight")
 
     await aborted(trip())
     assert [item.tool for item in (await aborted(pay("7"))).residue] == ["wire"]
@@ -211,7 +211,7 @@ async def test_having_waited_for_a_nested_id_is_no_deadlock(app, street, ledger)
     failing, writer = await one.start(trip("failing")), await two.start(trip("writer"))
     second = asyncio.create_task(trip("second"))
     await until(lambda: ledger.sql("SELECT 1 FROM onceward.log WHERE route_status = 'behind'"))
-    one.end(LookupError())
+    one.end(ValueError())
     await aborted(failing)
 
     assert (await held(second)).kind == "resource"
@@ -267,7 +267,7 @@ async def test_a_read_that_saw_a_discarded_part_is_made_again(app, street):
         return await fetch("room")
 
     writer, reader = await writing.start(outer()), await reading.start(look())
-    writing.end(LookupError())
+    writing.end(ValueError())
     await writer
     reading.end()
     assert await reader == 0

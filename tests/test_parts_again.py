@@ -166,7 +166,7 @@ def shop(acts, down):
     @app.workflow
     async def flight(order: str):
         await charge(object(), order)
-        raise LookupError("no seat")
+        raise ValueError("no seat")
 
     @app.workflow(key="order")
     async def book(order: str):

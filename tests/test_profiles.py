@@ -99,7 +99,7 @@ def giving_up(app, tool):
     @app.workflow(key="order")
     async def book(order: str):
         await tool(order)
-        raise LookupError("sold out")
+        raise ValueError("sold out")
 
     return book
 

@@ -120,7 +120,7 @@ async def test_an_abort_that_was_cut_short_undoes_the_rest(provider, spawn, plai
     async with survivor(provider, plain=plain).app as app:
         status = await reaches(app, "book:7", "aborted")
 
-    assert status.cause == "LookupError: sold out"
+    assert status.cause == "ValueError: sold out"
     assert provider.acts == UNDONE
 
 
@@ -364,12 +364,12 @@ async def test_workers_whose_clocks_are_an_hour_out_come_to_the_same_outcome(
 
 async def give_up_on(app, tool, delayed):
     """Aborts a block while its one request is on its way."""
-    with pytest.raises(LookupError):
+    with pytest.raises(ValueError):
         async with app.begin("trip"):
             call = asyncio.create_task(tool("7"))
             await delayed.reached()
             call.cancel()
-            raise LookupError("the traveller left")
+            raise ValueError("the traveller left")
 
 
 async def test_an_abort_waits_for_a_delayed_request_and_undoes_it_once_it_lands(provider, app):
@@ -434,10 +434,10 @@ async def test_a_tool_that_acts_and_raises_is_unknown_and_is_resolved_before_its
         return await post_async(provider.port, f"refund-{result['receipt']}", order)
 
     lookup = provider.delay_request("find-charge")
-    with pytest.raises(LookupError):
+    with pytest.raises(ValueError):
         async with app.begin("trip"):
             error = await held(charge("7"))
-            raise LookupError("the traveller left")
+            raise ValueError("the traveller left")
 
     await lookup.reached()
     assert "unknown whether charge" in error.reason

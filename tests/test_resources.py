@@ -32,7 +32,7 @@ async def test_a_second_writer_waits_until_the_first_has_ended(app, street, fail
     assert "held by slow:1" in (await held(write(2))).reason
     assert (await hold_of(app, "resource")).workflow_ids == ("write:2",)
     await write(3, "b")
-    pause.end(LookupError() if fails else None)
+    pause.end(ValueError() if fails else None)
     await asyncio.wait([first])
     assert bool(first.exception()) == fails
 

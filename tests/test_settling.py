@@ -254,3 +254,28 @@ async def test_a_result_is_not_taken_where_its_classifier_is_missing(app):
 
         await arrive(bare, {"refused": "declined"})
         await reaches(app, id, "aborted")
+
+
+@pytest.mark.parametrize("then", ["commits", "stages", "sends"])
+async def test_a_live_run_sees_a_dispute_that_another_worker_has_recorded(app, tell, then):
+    bank, parcels, go_on = Provider(), Provider(), asyncio.Event()
+    tool(app, "charge", Provider())
+    other = ow.App("shop", lease=2)
+    charge, ship = tool(other, "charge", bank), tool(other, "ship", parcels)
+    charged = []
+
+    @other.workflow(key="order")
+    async def book(order: str):
+        charged.append(await charge(order))
+        await go_on.wait()
+        if then != "commits":
+            await (ship if then == "sends" else ship.on_commit)(order)
+
+    async with other:
+        booking = asyncio.create_task(held(book("7")))
+        await until(lambda: charged)
+        assert await tell(bank.requests[0], refused="card declined") is True
+        go_on.set()
+
+        assert (await booking).kind == "disputed"
+        assert parcels.requests == []

@@ -303,7 +303,7 @@ async def test_what_a_check_reads_is_depended_on(app, street):
 
     first = await pause.start(deposit())
     await held(spend("7"))
-    pause.end(LookupError())
+    pause.end(ValueError())
     await aborted(first)
     assert (await aborted(spend("7"))).kind == "dependency"
     assert street.acts == ["put balance 1000", "restore balance 0"]

@@ -172,7 +172,7 @@ def test_a_random_value_outside_a_step_is_exposed(app, provider, run, ends):
 
     with fails_in("crash_before:issue", "issue") as failure:
         run(lambda: voucher(False), ends("committed", "issue"))
-    assert "Conflict" in failure.value.__notes__[0]
+    assert "An earlier run" in failure.value.__notes__[0]
     run(lambda: voucher(True), ends("committed", "issue"), only="crash_before:issue")
 
 

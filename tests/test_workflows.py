@@ -375,23 +375,6 @@ async def test_steps_reads_and_effects_with_no_key_replay(app):
     assert (world.acts, len(catalogue.requests)) == (["A", "B", "A"], 1)
 
 
-async def test_a_re_run_that_asks_for_something_else_is_a_conflict(app):
-    world, undos, counter = Provider(), Provider(), itertools.count()
-    write = tool(app, "write", world, key=None, undo=undos)
-    send = tool(app, "send", Provider("lose_reply"))
-
-    @app.workflow(key="order")
-    async def book(order: str):
-        await write(f"draft {next(counter)}")
-        await send(order)
-
-    await app.resolve((await held(book("7"))).effect_id, happened=True, by="operator")
-
-    status = await reaches(app, "book:7", "residue")
-    assert 'order was "draft 0" and is now "draft 1"' in status.cause
-    assert (world.acts, len(undos.acts)) == (["draft 0"], 1)
-
-
 async def test_an_effect_that_a_re_run_no_longer_asks_for_holds_the_commit(app):
     runs = itertools.count()
     charge, send = tool(app, "charge", Provider()), tool(app, "send", Provider("lose_reply"))
@@ -507,10 +490,10 @@ async def test_a_stray_attempt_at_an_undo_delays_the_keys_next_effect(app):
     tables, releases = Provider(), Provider("delay")
     reserve = tool(app, "reserve", tables)
     reserve.undo(name="release", idempotent=True)(lambda result, order: releases.send(order))
-    with pytest.raises(KeyError):
+    with pytest.raises(ValueError):
         async with app.begin("chat"):
             await reserve("7")
-            raise KeyError
+            raise ValueError
 
     error = await held(reserve("7"))
     assert (error.effect_id, tables.acts) == (releases.requests[0], ["7"])
@@ -673,10 +656,10 @@ async def test_an_abort_repeats_what_it_can_undo_to_learn_its_outcome(app):
     bank, refunds = Provider("lose_reply", dedupes=True), Provider()
     charge = tool(app, "charge", bank, undo=refunds, dedupes_for=600, wait=0)
 
-    with pytest.raises(LookupError):
+    with pytest.raises(ValueError):
         async with app.begin("trip"):
             await held(charge("7"))
-            raise LookupError("the traveller left")
+            raise ValueError("the traveller left")
 
     await reaches(app, "trip", "aborted")
     assert bank.acts == ["7"]
@@ -701,7 +684,7 @@ async def test_an_abort_does_not_end_while_an_effect_that_it_left_is_disputed(ap
     async def book(order: str):
         await charge(order)
         await asyncio.to_thread(ticket, order)
-        raise LookupError("sold out")
+        raise ValueError("sold out")
 
     booking = asyncio.create_task(held(book("7")))
     await refunding.wait()

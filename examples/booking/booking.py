@@ -150,7 +150,7 @@ def book(order: str, customer: str, email: str, guests: int) -> str:
     charge(order, customer, guests * DEPOSIT_PER_GUEST)
     table = find_table(guests)
     if table is None:
-        raise LookupError(f"no table for {guests}")  # Aborts, which refunds the deposit.
+        raise ValueError(f"no table for {guests}")  # Aborts, which refunds the deposit.
     send_confirmation.on_commit(order, email, table)
     return table
 

@@ -37,7 +37,7 @@ class Agency:
             self.ticket.on_commit(order)
             self.mail.on_commit(order)
             if sold_out:
-                raise LookupError("sold out")
+                raise ValueError("sold out")
             return receipt
 
         async def book_async(order: str, sold_out: bool = False):
@@ -46,7 +46,7 @@ class Agency:
             await self.ticket.on_commit(order)
             await self.mail.on_commit(order)
             if sold_out:
-                raise LookupError("sold out")
+                raise ValueError("sold out")
             return receipt
 
         def turn(workflow_id, order, deadline=600):

@@ -24,7 +24,6 @@ from .tenants import Tenancy, TenantSpec, ambient
 from .terms import Terms, contract_of
 from .tool_types import Duration, Tool, ToolOptions
 from .values import DEFAULT_MAX_BYTES, Codec
-from .version import Version
 from .workflow import Workflow
 
 P = ParamSpec("P")
@@ -63,7 +62,6 @@ class App(Rulings):
         if not (isinstance(max_bytes, int) and 0 < max_bytes <= LARGEST_MAX_BYTES):
             raise Invalid(f"max_bytes must be a whole number from 1 to {LARGEST_MAX_BYTES:,}.")
         self._max_bytes = max_bytes
-        self._version = Version()
         self._payloads = Codec("The payload", Any, max_bytes, replayed=False)
 
     @overload

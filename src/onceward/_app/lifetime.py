@@ -14,6 +14,7 @@ from .._runtime.worker import Worker
 from . import loop_hooks, process_hooks, sigterm, thread_hooks, tool, workflow
 from .inbox import Inbox
 from .scope import InHandler, scope
+from .version import Version
 
 if TYPE_CHECKING:
     from .._signals.health import Health
@@ -33,6 +34,7 @@ class Lifetime:
         self._tools: dict[str, tool.Declared] = {}
         self._workflows: dict[str, workflow.Declared] = {}
         self._inboxes: dict[str, Inbox] = {}
+        self._version = Version()
         self._lock = threading.Lock()
         self._running: Host | None = None
         self._health: Health | None = None  # of the latest worker, also while that drains
@@ -69,7 +71,7 @@ class Lifetime:
             with self._lock:
                 host = self._running
                 if host is None or host.failure:
-                    code = Code(self._tools, self._workflows)
+                    code = Code(self._tools, self._workflows, self._version)
                     host = Host(
                         self.name,
                         self._url,

@@ -10,6 +10,7 @@ from typing import Any, Final, Literal, TypeAlias
 
 from .._core.errors import Invalid
 from .._core.identity import normal_text, shorten
+from . import handover
 from .signature import Fit, Signature, is_async
 
 LONGEST = 128
@@ -30,7 +31,7 @@ SHARED: Final[Literal[Sharing.SHARED]] = Sharing.SHARED
 
 TenantSpec: TypeAlias = str | Callable[..., Any] | Sharing | None
 
-ambient: ContextVar[str | None] = ContextVar("onceward tenant", default=None)
+ambient: ContextVar[str | None] = handover.carry(ContextVar("onceward tenant", default=None))
 
 
 @contextlib.contextmanager

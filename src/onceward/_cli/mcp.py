@@ -9,7 +9,7 @@ import typer
 
 from .._core.errors import Invalid, Misconfigured
 from . import ledger, logs, terminal
-from .options import DatabaseUrl
+from .options import DatabaseUrl, secret_file
 from .serve import _require_network
 
 commands = typer.Typer()
@@ -54,12 +54,17 @@ def mcp(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = HOST,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = PORT,
     tokens: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Clients' names and bearer tokens, in JSON.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", callback=secret_file, help="Clients' names and bearer tokens, in JSON."
+        ),
     ] = None,
     tls_cert: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The certificate chain, in PEM.")
     ] = None,
-    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", callback=secret_file, help="Its private key.")
+    ] = None,
     behind_proxy: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="The proxy that ends TLS.")
     ] = None,

@@ -10,7 +10,7 @@ import typer
 from .._core.errors import Invalid
 from .._core.message import checked_destination
 from . import ledger, logs, monitor, terminal
-from .options import DatabaseUrl
+from .options import DatabaseUrl, secret_file
 
 if TYPE_CHECKING:
     from .._relay.running import Outlet
@@ -34,7 +34,10 @@ def relay(
         str | None, typer.Option(metavar="URL", help="The other site's `onceward serve`.")
     ] = None,
     credential: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="From `onceward producers add` there.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", callback=secret_file, help="From `onceward producers add` there."
+        ),
     ] = None,
     webhook: Annotated[
         str | None, typer.Option(metavar="URL", help="Post Standard Webhooks there instead.")
@@ -56,7 +59,9 @@ def relay(
     tls_cert: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A client certificate to show, in PEM.")
     ] = None,
-    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", callback=secret_file, help="Its private key.")
+    ] = None,
     plaintext: Annotated[
         bool, typer.Option("--plaintext", help="Allow http:// to a host that is not loopback.")
     ] = False,

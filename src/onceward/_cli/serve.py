@@ -8,7 +8,7 @@ import typer
 
 from .._core.errors import Invalid, Misconfigured
 from . import ledger, logs, monitor, terminal
-from .options import DatabaseUrl
+from .options import DatabaseUrl, secret_file
 
 commands = typer.Typer()
 
@@ -23,7 +23,9 @@ def serve(
     tls_cert: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The certificate chain, in PEM.")
     ] = None,
-    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", callback=secret_file, help="Its private key.")
+    ] = None,
     tls_client_ca: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Admit only clients with a certificate from this CA."),

@@ -4,6 +4,7 @@ import os
 import stat
 from pathlib import Path
 
+from .. import _settings
 from .._core.errors import Invalid, Misconfigured
 from .._core.wire import Credential
 
@@ -12,6 +13,8 @@ LARGEST = 64 << 10
 
 class CredentialFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if _settings.is_pasted(os.fspath(path)):
+            raise _settings.pasted("credential")
         self._path = Path(path).absolute()
         self._stamp: tuple[int, int, int] | None = None
         self.current()
