@@ -158,6 +158,9 @@ def _spellings(value: str) -> set[str]:
     """As Python, JSON, a URL or a page would write it."""
     raw = value.encode(errors="backslashreplace")
     texts = {value, repr(raw)[2:-1], base64.b64encode(raw).decode().rstrip("=")}
+    for lead in range(3) if PIECE <= len(raw) <= _LONG else ():
+        # Inside a longer text, as in an `Authorization: Basic` header.
+        texts.add(base64.b64encode(raw[lead : len(raw) - (len(raw) - lead) % 3]).decode())
     with suppress(ValueError):  # bytes are stored so
         raw_bytes = base64.b64decode(value, b"-_", validate=True)
         if len(raw_bytes) >= SHORTEST:
