@@ -33,6 +33,13 @@ def test_several_workflows_meet_several_faults(share):
     assert [str(o) for o in map(simulate, VARIED[share::SHARES]) if o.problems] == []
 
 
+def test_two_workflows_that_come_to_share_each_others_effects_both_commit():
+    outcome = simulate(55391)
+
+    assert outcome.problems == []
+    assert "mutual sharing: all committed" in outcome.met
+
+
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name):
     bug = BUGS[name]

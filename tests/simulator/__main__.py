@@ -7,10 +7,10 @@ import time
 from collections import Counter
 from functools import partial
 
-from .isolation import promises, world
+from .isolation import promises, sharing, world
 from .world import World, simulate
 
-FAMILIES = {family.family: family for family in (World, world.World, promises.World)}
+FAMILIES = {f.family: f for f in (World, world.World, promises.World, sharing.World)}
 
 
 def main():
@@ -20,7 +20,8 @@ def main():
         choices=FAMILIES,
         default=World.family,
         help="grid (the default): every fault at every step; isolation: workflows that stage, "
-        "nest and contend; guarantees: the same, held to what `explain` says of them",
+        "nest and contend; guarantees: the same, held to what `explain` says of them; "
+        "sharing: rings of workflows that share each other's effects",
     )
     parser.add_argument("--schedules", type=int, default=1_000_000, help="default: a million")
     parser.add_argument("--first", type=int, default=0, metavar="SEED", help="default: 0")

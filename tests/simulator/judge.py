@@ -1,11 +1,15 @@
 """What must hold in a schedule: the checker's verdict, and the rules that a history cannot show."""
 
+from collections import defaultdict
+
 from onceward._chaos.provider import operation
 from onceward._checker import check
 from onceward._core import history
+from onceward._core.dependencies import reached
 from onceward._core.effect import BARE
 from onceward._core.identity import effect_id_in, effect_stream, is_workflow
 from onceward._core.key import Key
+from onceward._core.workflow import FINISHED
 
 
 def _needed_before(job, tool):
@@ -123,6 +127,26 @@ class Judge:
         for stream, facts in self._world.database.log.items():
             if is_workflow(stream):
                 self._check_ending(self._world.jobs[stream.split(":")[2]], facts)
+        self._note_mutual_sharing()
+
+    def _note_mutual_sharing(self):
+        """Notes whether workflows came to rest on each other by sharing, and how that ended."""
+        shares, endings = defaultdict(set), {}
+        for stream, facts in self._world.database.log.items():
+            id, number = stream.rpartition(":")[2], 0
+            for kind, _, body in (fact.record for fact in facts) if is_workflow(stream) else ():
+                number += kind == "begun"
+                if kind == "depends" and body["via"]:
+                    shares[id, number].add((body["on"], body["number"]))
+                elif kind in FINISHED:
+                    endings[id, number] = kind
+                elif kind == "pledged":
+                    self._world.met.add("mutual sharing: pledged")
+        if mutual := [run for run in list(shares) if run in reached(run, shares)]:
+            self._world.met.add("mutual sharing")
+            if all(endings.get(run) == "committed" for run in mutual):
+                self._world.met.add("mutual sharing: all committed")
+                self._world.met.update(["mutual sharing: three committed"] * (len(mutual) > 2))
 
     def _is_forbidden(self, finding):
         return True

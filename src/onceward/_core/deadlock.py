@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from .dependencies import only_shares, reached
 from .identity import shorten
 from .records import Json
 from .resource import Resource, workflow_of
@@ -15,6 +16,7 @@ class Wait(NamedTuple):
     on: str
     number: int  # of the other's run
     resource: str | None = None  # None if it waits for the other to end
+    shares: bool = False  # the wait can also end with both committing together
 
 
 def wanted(workflow: Workflow) -> tuple[str, ...]:
@@ -25,7 +27,7 @@ def wanted(workflow: Workflow) -> tuple[str, ...]:
 def waits(workflow: Workflow, resources: Mapping[str, Resource]) -> list[Wait]:
     if workflow.phase not in ("open", "committing"):
         return []
-    found = [Wait(workflow.id, *other) for other in workflow.behind]
+    found = [Wait(workflow.id, *run, None, only_shares(workflow, *run)) for run in workflow.behind]
     if workflow.parent:
         found.append(Wait(workflow.id, workflow.parent, workflow.parent_run))
     for name in wanted(workflow):
@@ -36,11 +38,22 @@ def waits(workflow: Workflow, resources: Mapping[str, Resource]) -> list[Wait]:
     return found
 
 
+def find(
+    start: str, graph: Mapping[str, list[Wait]], workflows: Mapping[str, Workflow]
+) -> list[Wait]:
+    """A deadlock that a wait of `start` can have closed; empty if there is none.
+
+    A cycle in which all only share effects is none, since they commit together.
+    """
+    others = graph if any(wait.shares for wait in graph[start]) else ()
+    return next(filter(None, (cycle(id, graph, workflows) for id in (start, *others))), [])
+
+
 def cycle(
     start: str, graph: Mapping[str, list[Wait]], workflows: Mapping[str, Workflow]
 ) -> list[Wait]:
-    """A shortest one through `start`; empty if there is none."""
-    paths, seen = deque([wait] for wait in graph[start]), {start}
+    """A shortest one that leaves `start` by more than sharing; empty if there is none."""
+    paths, seen = deque([wait] for wait in graph[start] if not wait.shares), {start}
     while paths:
         path = paths.popleft()
         if path[-1].on not in graph or workflows[path[-1].on].number != path[-1].number:
@@ -56,15 +69,22 @@ def cycle(
 def victim(waits: list[Wait], workflows: Mapping[str, Workflow]) -> str:
     """The same whoever finds the cycle.
 
-    It takes no other with it and leaves no residue, if it can be helped. Then it is the youngest,
-    and a retry keeps its age, so that no workflow loses for ever.
+    It takes the fewest others with it, and leaves no residue if that can be helped. Then it is the
+    youngest, and a retry keeps its age, so that no workflow loses for ever.
     """
+    members = {wait.waiter: workflows[wait.waiter] for wait in waits}
+    # A member that is still running does not wait for its dependencies yet, but falls with them.
+    rests_on = {
+        id: [d.on for d in member.depends if d.on in members and members[d.on].number == d.number]
+        for id, member in members.items()
+    }
     leaned_on = {wait.on for wait in waits if wait.resource is None}
 
-    def cost(id: str) -> tuple[bool, bool, float, str]:
+    def cost(id: str) -> tuple[int, bool, bool, float, str]:
+        falling = sum(id in reached(other, rests_on) for other in members if other != id)
         workflow = workflows[id]
         lasting = not all(ask.undoable for ask in workflow.asks.values())
-        return id in leaned_on, lasting, -workflow.born, id
+        return falling, id in leaned_on, lasting, -workflow.born, id
 
     return min((w.waiter for w in waits if not workflows[w.waiter].parent), key=cost)
 

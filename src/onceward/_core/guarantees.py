@@ -165,7 +165,8 @@ def _partial_release(plan: _Plan) -> _Findings:
             why = f"a release is held if {' or '.join(later)} is staged, and refused after it"
             missing = "an undo, or a reservation" if is_staged else "an undo, or staging"
             yield Cause(first.tool, BY_HOLDING, why, missing)
-        yield assumed(first, "one call", "a workflow asks for it at most once")
+        meaning = "a workflow, with any that commit together with it, asks for it at most once"
+        yield assumed(first, "one call", meaning)
     for use in plan.writes:
         if use.contract.confirm:
             yield from declared(use.contract, "expires_in")

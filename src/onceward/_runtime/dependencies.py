@@ -2,14 +2,17 @@
 
 from collections.abc import Collection
 
+from .._core.dependencies import Fate, has_ended
 from .._core.errors import Invalid
 from .._core.identity import shorten
 from .._core.premises import Dependency
-from .._core.records import Json, Record
+from .._core.records import Record
 from .._core.resource import Resource, workflow_of
-from . import waiting
+from . import outlook, waiting
+from .outlook import Outlook
 from .ports import Call, Caller
 from .run import Run
+from .store import Draft
 
 
 def _uncommitted(run: Run, resource: Resource) -> dict[tuple[str, int], tuple[str, ...]]:
@@ -59,36 +62,51 @@ async def declare(run: Run, caller: Caller, id: str, wait: float) -> None:
         await run.record(caller, *run.workflow.depending_on([found]))
 
 
-async def await_all(run: Run) -> Json:
-    """Waits for all that the workflow depends on. Returns the cause if some did not survive."""
-    workflow = run.workflow
-    kept = {ask.effect_id for ask in workflow.kept().values()}
-    basis: list[str] = []
-    for dependency in workflow.depends:
-        if dependency.via and not _matter(run, [dependency.via]):
-            continue
-        stream = run.other(dependency.on)
-        ids = [id for id in dependency.effects if id not in kept]
-        await run.store.refresh([stream, *map(run.key, ids)])
-        if not dependency.effects or _matter(run, ids):
-            number, wait, how = dependency.number, dependency.wait, dependency.how
-            await waiting.for_end(run, None, stream, number, wait, how)
-            await run.store.refresh(map(run.key, ids))
-        other = stream.state
-        committed = (other.number, other.phase) == (dependency.number, "committed")
-        theirs = {ask.effect_id for ask in other.kept().values()} if committed else set()
-        lost = [id for id in _matter(run, ids) if id not in theirs]
-        if lost or not (committed or dependency.effects):
-            fate = "discarded that work" if committed else "aborted"
-            message = f"it rests on {dependency.on}, which {fate}: {dependency.how}"
-            cause = {"type": "Conflict", "message": message, "effect_id": next(iter(lost), None)}
-            return cause | {"kind": "dependency"}
-        required = [ask.effect_id for s, ask in other.asks.items() if s not in other.excused]
-        basis += _matter(run, dependency.effects) if dependency.effects else required
-    await run.record(None, Record("upheld", "", {"on": list(dict.fromkeys(basis))}))
-    return None
+def upheld(fate: Fate) -> Record:
+    return Record("upheld", "", {"on": list(fate.basis)})
 
 
-def _matter(run: Run, ids: Collection[str]) -> list[str]:
-    """All but those that never happened, which nobody can have seen."""
-    return [id for id in ids if run.effect(id).state not in ("refused", "dropped")]
+def awaited_by(run: Run) -> Record:
+    """Has the other's end wake this run. As the first record of a write, it wakes the other now."""
+    return Record("awaited", "", {"by": run.stream.name})
+
+
+async def wait(run: Run, seen: Outlook, awaited: Dependency) -> None:
+    """Waits until the awaited run has ended, or the commit has something else to do."""
+    stream, is_current = run.other(awaited.on), True
+
+    def record(draft: Draft) -> None:
+        """All its waits are put on record at once, since any of them can close a deadlock."""
+        behind = run.own(draft).behind
+        for on, number in dict.fromkeys((d.on, d.number) for d in (*pending, awaited)):
+            if (on, number) not in behind:
+                draft.add(run.stream, Record("behind", "", {"on": on, "number": number}))
+        for partner in partners:
+            if not partner.state.finished and run.stream.name not in partner.state.waiters:
+                draft.add(partner, awaited_by(run))
+
+    def rouse(draft: Draft) -> None:
+        if stream.state.waiting and stream.state.phase == "committing":
+            draft.add(stream, awaited_by(run))
+
+    async def look_again() -> None:
+        """A circle can close, or pass the turn on, with no member coming to its end."""
+        nonlocal is_current
+        now = await outlook.of(run)
+        is_current = now.awaited == awaited
+        if is_current and now.rouse:
+            await run.store.change([stream], rouse)
+
+    pending, partners = seen.fate(run).pending, [partner.stream for partner in seen.partners]
+    await run.store.change([run.stream, *partners], record)
+    if seen.rouse and stream.state.waiting:
+        await run.store.change([stream], rouse)
+    await waiting.until(
+        run,
+        None,
+        stream,
+        lambda other: has_ended(awaited, other) or not is_current,
+        awaited.wait,
+        lambda: waiting.told_of(run, stream.state, awaited.how),
+        look_again,
+    )

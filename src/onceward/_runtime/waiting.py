@@ -74,18 +74,20 @@ async def for_end(
     def over(workflow: Workflow) -> bool:
         return workflow.number != number or workflow.finished
 
-    def told() -> tuple[str, str, str]:
-        id = other.state.parent or other.state.id
-        reason = f"The workflow {run.id} waits for {id} to end, since {why}."
-        return "dependency", reason, f"It goes on by itself once {id} has committed or aborted."
-
     if not over(other.state):
         await run.record(caller, Record("behind", "", {"on": other.state.id, "number": number}))
-        await until(run, caller, other, over, seconds, told)
+        await until(run, caller, other, over, seconds, lambda: told_of(run, other.state, why))
+
+
+def told_of(run: Run, other: Workflow, why: str) -> tuple[str, str, str]:
+    """The kind, reason and action of a hold behind another workflow."""
+    id = other.parent or other.id
+    reason = f"The workflow {run.id} waits for {id} to end, since {why}."
+    return "dependency", reason, f"It goes on by itself once {id} has committed or aborted."
 
 
 async def _break_deadlock(run: Run) -> bool:
-    """Aborts one workflow of a cycle through this one. True if it is worth looking again."""
+    """Aborts one workflow of a deadlock that this one is in. True if it is worth looking again."""
     store, resource = run.store, run.effects.resources.stream
     streams: dict[str, Stream[Workflow]] = {}
 
@@ -108,12 +110,12 @@ async def _break_deadlock(run: Run) -> bool:
         await store.read(resources(new))
         graph |= waits(new)
         new = list(dict.fromkeys(w.on for id in new for w in graph[id] if w.on not in graph))
-    if not (members := [wait.waiter for wait in deadlock.cycle(run.id, graph, states())]):
+    if not (members := [wait.waiter for wait in deadlock.find(run.id, graph, states())]):
         return False
 
     # Those were several reads. A cycle is real only if a single one shows all of it.
     await store.read([*(streams[id] for id in members), *resources(members)])
-    if not (cycle := deadlock.cycle(run.id, waits(members), states())):
+    if not (cycle := deadlock.cycle(members[0], waits(members), states())):
         return True
     victim = streams[deadlock.victim(cycle, states())]
     head = victim.head

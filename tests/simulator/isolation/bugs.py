@@ -1,6 +1,7 @@
 """Faults to plant in the protections against A5 to A8. Each shows in the family `isolation`."""
 
 from onceward._core import deadlock, evidence, history, profiles, release, sharing, steps
+from onceward._core.dependencies import fate
 from onceward._core.effect import Effect
 from onceward._core.resource import Resource
 from onceward._runtime import commit, dependencies, ordering, staging, undo
@@ -32,8 +33,7 @@ BUGS = {
         "A6", [(dependencies.of_read, "if effect not in undone", "if False")], seed=50
     ),
     "commit on work that was lost": Bug(
-        "A6",
-        [(dependencies.await_all, "if lost or not (committed or dependency.effects)", "if False")],
+        "A6", [(fate, "if lost or (declared and ended and not decided)", "if False")]
     ),
     "leave a losing branch standing": Bug(
         "leftover", [(undo.discard, "if a.part in inner", "if False")]

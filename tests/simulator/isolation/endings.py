@@ -43,7 +43,8 @@ def _reasons(world):
     plan, jobs = world.plan, world.jobs.values()
     yield from _ALWAYS
     if not plan.orderly:
-        yield from ("deadlock", "may lose", "may yet be undone", "Call it once", "kept meeting")
+        yield from ["deadlock"] * (not plan.only_shares)
+        yield from ("may lose", "may yet be undone", "Call it once", "kept meeting")
         yield "follows a staged"
     if any(job.policy.require or job.policy.tools for job in jobs):
         yield from ("would break", "may only be staged", "not among")

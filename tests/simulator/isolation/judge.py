@@ -119,7 +119,9 @@ class Judge(judge.Judge):
         if stalled or len(effect.attempts) > 1 or not self._only_staged(effect):
             return
         workflow = self.workflow(self.askers(effect)[0].job)
-        others = [self.stored(id) for id in workflow.effect_ids if id != effect.id]
+        others = [self.stored(id) for id in workflow.effect_ids]
+        others += (self.stored(e) for id in workflow.pledged for e in self.workflow(id).effect_ids)
+        others = [other for other in others if other.id != effect.id]
         if any(other.state == "confirmed" and not other.contract.undo for other in others):
             return
         for other in (self.stored(ask.effect_id) for ask in workflow.kept().values()):
@@ -168,10 +170,17 @@ class Judge(judge.Judge):
         return undo in self._world.refused or undo in self._plan.futile
 
     def cut_off(self, askers):
-        """Whether a person aborted the release of one of these workflows."""
+        """Whether a person aborted the release of one of these workflows, which may be joint."""
         log = self._world.database.log
-        streams = {workflow_stream("shop", asked.job) for asked in askers}
+        ids = {id for asked in askers for id in (asked.job, *self.pledged_to(asked.job))}
+        streams = {workflow_stream("shop", id) for id in ids}
         return any(endings.was_cut_off(log.get(stream, ())) for stream in streams)
+
+    def pledged_to(self, id):
+        """The workflows on whose commit this one relied when it released something for good."""
+        for stream, facts in self._world.database.log.items():
+            if any(f.record.kind == "pledged" and f.record.body["to"] == id for f in facts):
+                yield stream.split(":")[2]
 
     def _check_ending(self, job, facts):
         self.problems += endings.faults(self._world, job, facts)

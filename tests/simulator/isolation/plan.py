@@ -96,6 +96,7 @@ class Plan:
     jobs: list = field(default_factory=list)
     nested: list = field(default_factory=list)
     orderly: bool = False  # all take their resources in one order, so nothing can deadlock
+    only_shares: bool = False  # nothing else joins its workflows, so nothing can deadlock
     target: str = ""
     fault: tuple = (None, None)
     extra_faults: int = 0

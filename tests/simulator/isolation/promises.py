@@ -66,7 +66,8 @@ class Judge(judge.Judge):
             case "one call":
                 effects = (asks for (name, _), asks in self.asked.items() if name == tool)
                 jobs = [job for asks in effects for job in {asked.job for asked in asks}]
-                return len(jobs) > len(set(jobs))
+                together = any({*self.pledged_to(job)} & {*jobs} for job in jobs)
+                return together or len(jobs) > len(set(jobs))
             case "in time":
                 expired = world.clock.now > START + contract.expires_in
                 return contract.confirm.tool in refused or expired
