@@ -9,7 +9,7 @@ from onceward._core.dependencies import reached
 from onceward._core.effect import BARE
 from onceward._core.identity import effect_id_in, effect_stream, is_workflow
 from onceward._core.key import Key
-from onceward._core.workflow import FINISHED
+from onceward._core.workflow import FINISHED, Workflow
 
 
 def _needed_before(job, tool):
@@ -127,7 +127,15 @@ class Judge:
         for stream, facts in self._world.database.log.items():
             if is_workflow(stream):
                 self._check_ending(self._world.jobs[stream.split(":")[2]], facts)
+                self._check_nothing_held(stream, facts)
         self._note_mutual_sharing()
+
+    def _check_nothing_held(self, stream, facts):
+        workflow = Workflow()
+        for fact in facts:
+            workflow.apply(fact)
+        if workflow.phase == "committed" and workflow.blocked:
+            self.problems.append(f"still held: {stream} has committed")
 
     def _note_mutual_sharing(self):
         """Notes whether workflows came to rest on each other by sharing, and how that ended."""

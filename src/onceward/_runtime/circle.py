@@ -50,6 +50,8 @@ async def conclude(run: Run, outlook: Outlook, quarantine: float) -> bool:
             return False
         if asks != [member.workflow.asks for member in members]:
             return False
+        for partner in outlook.partners:  # ends its claim, or the hold that it is suspended on
+            draft.add(partner.stream, Record("claimed", "", {"run": None}))
         for member in members:
             draft.add(member.stream, dependencies.upheld(outlook.fate(member)))
             ending.end(member, draft, Record("committed", "", {}))

@@ -78,7 +78,8 @@ async def wait(run: Run, seen: Outlook, awaited: Dependency) -> None:
     def record(draft: Draft) -> None:
         """All its waits are put on record at once, since any of them can close a deadlock."""
         behind = run.own(draft).behind
-        for on, number in dict.fromkeys((d.on, d.number) for d in (*pending, awaited)):
+        outer = [] if stream in partners else [awaited]
+        for on, number in dict.fromkeys((d.on, d.number) for d in (*pending, *outer)):
             if (on, number) not in behind:
                 draft.add(run.stream, Record("behind", "", {"on": on, "number": number}))
         for partner in partners:

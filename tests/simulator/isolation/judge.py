@@ -184,6 +184,27 @@ class Judge(judge.Judge):
 
     def _check_ending(self, job, facts):
         self.problems += endings.faults(self._world, job, facts)
+        self._check_pledges(job, facts)
+
+    def _check_pledges(self, job, facts):
+        """No refusal aborts it once a partner that relied on it has released something for good."""
+        partners = set()
+        for (kind, _, body), at, _ in facts:
+            if kind in ("begun", "pledged"):
+                partners = partners | {body["to"]} if kind == "pledged" else set()
+            elif kind == "aborting" and body["cause"]["type"] == "Refused":
+                gone = sorted(id for id in partners if self._released_for_good(id, at))
+                if gone and not self.cut_off(Asked(id, True, ()) for id in partners):
+                    self.problems.append(f"broken pledge: {job.id} aborted under {gone}")
+
+    def _released_for_good(self, id, by):
+        workflow = self.workflow(id)
+        effects = (
+            self.stored(a.effect_id) for s, a in workflow.asks.items() if s in workflow.staged
+        )
+        return any(
+            not e.contract.undo and e.state == "confirmed" and e.confirmed_at < by for e in effects
+        )
 
     def conclude(self):
         super().conclude()
