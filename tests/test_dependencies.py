@@ -23,7 +23,7 @@ def stay(app, street):
         await mail.on_commit(order)
         booked = await room(order)
         if order == "full":
-            raise LookupError("no beds")
+            raise ValueError("no beds")
         return booked
 
     return stay
@@ -35,7 +35,7 @@ async def test_a_nested_workflow_stands_or_falls_with_the_outer_one(app, street,
         assert await stay("7") == await stay("7") == "room 7"
         assert (await app.status("stay:7")).state == "open"
         if not goes:
-            raise LookupError("no flight")
+            raise ValueError("no flight")
 
     await aborted(trip(False))
     assert (await app.status("stay:7")).state == "aborted"
@@ -47,7 +47,7 @@ async def test_a_nested_workflow_stands_or_falls_with_the_outer_one(app, street,
 async def test_the_outer_workflow_can_go_on_without_a_nested_one_that_aborted(app, street, stay):
     @app.workflow
     async def trip():
-        assert isinstance((await aborted(stay("full"))).cause, LookupError)
+        assert isinstance((await aborted(stay("full"))).cause, ValueError)
         assert street.acts == ["room full", "undo-room full"]
         return await stay("7")
 
@@ -67,7 +67,7 @@ async def test_whoever_calls_a_nested_workflow_waits_for_its_outer_one(app, stre
     alone = asyncio.create_task(stay("7"))
     with pytest.raises(ow.Conflict, match="Abort that one"):
         await app.abort("stay:7", by="operator")
-    pause.end(LookupError())
+    pause.end(ValueError())
     await aborted(outer)
 
     assert await alone == "room 7"
@@ -205,7 +205,7 @@ async def test_a_commit_waits_for_what_it_depends_on(app, street, through, survi
     assert "waits for book:7 to end" in (await held(invite("7"))).reason
     await hold_of(app, "dependency")
     assert "mail 7" not in street.acts
-    pause.end(None if survives else LookupError())
+    pause.end(None if survives else ValueError())
     await (booking if survives else aborted(booking))
 
     status = await reaches(app, "invite:7", "committed" if survives else "aborted")
@@ -223,7 +223,7 @@ async def test_a_sharer_that_comes_back_late_still_rests_on_the_senders_work(app
     async def lead(order: str):
         await hall(order)
         await van(order)
-        raise LookupError("cancelled")
+        raise ValueError("cancelled")
 
     async def follow(id):
         async with app.begin(id):

@@ -51,9 +51,9 @@ async def test_an_address_that_floods_waits_in_a_short_queue_of_its_own():
             inside.append(address)
             await go_on.wait()
 
-    with contextlib.suppress(LookupError):
+    with contextlib.suppress(ValueError):
         async with limits.turn("flood"):
-            raise LookupError
+            raise ValueError
     waiting = [asyncio.create_task(ask(a)) for a in ["flood"] * rates.SUSPECTS_WAITING + ["other"]]
     await asyncio.sleep(0)
 

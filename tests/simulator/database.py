@@ -106,6 +106,12 @@ class Database:
             if line.code in codes and line.held_at is not None and line.due_at is None:
                 line.due_at = self._now()
 
+    def retry_mishaps(self, app, codes):
+        for line in self.index.values():
+            held = line.held_at is not None and line.owner is None
+            if line.code in codes and line.topic == "mishap" and held:
+                line.due_at = self._now()
+
     def held(self, app):
         now = self._now()
         return [

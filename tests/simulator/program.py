@@ -50,7 +50,7 @@ async def _body(site, run, job):
             for step in job.steps:
                 await _do(site, run, job, step)
         if job.gives_up and job.id not in site.world.retrying:
-            raise LookupError("as planned")
+            raise ValueError("as planned")
     except Exception as error:
         return Ending("raised", error=error)
     return Ending("suspended" if job.abandoned else "returned", Answer(job.id))

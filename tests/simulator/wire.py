@@ -56,6 +56,7 @@ class Wire:
     sweep = partialmethod(_patiently, "sweep")
     postpone = partialmethod(_patiently, "postpone")
     revisit = partialmethod(_patiently, "revisit")
+    retry_mishaps = partialmethod(_patiently, "retry_mishaps")
     held = partialmethod(_patiently, "held")
     renew = partialmethod(_once, "renew")
     end_lease = partialmethod(_once, "end_lease")

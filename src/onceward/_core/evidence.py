@@ -166,7 +166,7 @@ def looked(before: Effect, effect: Effect, hook: str, reply: Reply, span: Now) -
 
 def _denial(effect: Effect, asked: list[Attempt]) -> str | None:
     """Who has ruled the effect out since a lookup or a void was asked about these attempts."""
-    if any(attempt.proof == "denied" for attempt in asked):
+    if any(attempt.proof == "denied" and attempt.seen != "not_sent" for attempt in asked):
         return "a person had said"
     if effect.outcome != "confirmed" and not any(a.may_have_acted for a in effect.attempts):
         return "another answer had said"

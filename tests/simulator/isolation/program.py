@@ -102,7 +102,7 @@ async def _play(scene, steps):
 async def _workflow(scene):
     await _play(scene, scene.job.steps)
     if scene.job.gives_up:
-        raise LookupError("as planned")
+        raise ValueError("as planned")
     if scene.job.budget is not None:
         await _check(scene)
     return scene.trace
