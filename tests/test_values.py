@@ -81,7 +81,7 @@ async def test_what_cannot_be_stored_is_refused_before_anything_is_sent(app):
         bank.send(details)
 
     for value, cause in [
-        (object(), "Unable to serialize"),
+        (object(), "type object would not come back"),
         (float("nan"), "JSON has no nan"),
         ({"a": [float("inf")]}, "JSON has no inf"),
         (RECEIPT.model_copy(update={"ratio": float("nan")}), "JSON has no nan"),
@@ -193,8 +193,8 @@ def test_an_annotation_neither_rounds_a_value_nor_drops_its_fields():
     class Tipped(Receipt):
         tip: int
 
-    with pytest.raises(ow.Invalid, match="cannot hold 9007199254740993"):
-        Codec("amount", list[float], 1000).store([2**53 + 1])
+    amounts = Codec("amount", list[float], 1000)
+    assert amounts.restore(amounts.store([2**53 + 1])) == [2**53 + 1]
     tipped = Tipped(tip=5, **RECEIPT.model_dump(by_alias=True))
     assert Codec("receipt", Receipt, 1000).store(tipped)["tip"] == 5
 
@@ -230,16 +230,6 @@ class Line(typing.TypedDict):
 def test_a_typed_dict_can_be_stored():
     codec = Codec("line", Line, 1000)
     assert codec.restore(codec.store({"sku": "a"})) == {"sku": "a"}
-
-
-def test_a_value_that_would_be_replayed_as_another_type_is_warned_of_once(caplog):
-    codec = Codec("The result of reserve", typing.Any, 1000)
-    for row in range(3):
-        codec.store(Seat(row, Colour.RED))
-    assert caplog.messages == [
-        "The result of reserve is a Seat, but would be replayed as a dict. "
-        "Annotate it with its type."
-    ]
 
 
 async def test_staging_a_method_takes_its_object(app):

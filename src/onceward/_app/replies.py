@@ -8,6 +8,7 @@ from .._core.evidence import Reply
 from .._core.identity import shorten
 from .._core.no_result import NoResult as NoResult
 from .._core.no_result import of_error as of_error
+from .._core.no_result import of_failure, of_unfinished
 from .values import Codec
 
 ABSENT: Final[Literal[NoResult.ABSENT]] = NoResult.ABSENT
@@ -25,6 +26,8 @@ class Found(NamedTuple):
 
 
 def of_value(hook: str, value: Any, codec: Codec, classify: Callable[[Any], Any] | None) -> Reply:
+    if reply := of_unfinished(value):
+        return reply
     if hook == "verify":
         if isinstance(value, bool):
             return Reply("gone" if value else "stands")
@@ -36,13 +39,17 @@ def of_value(hook: str, value: Any, codec: Codec, classify: Callable[[Any], Any]
     if isinstance(value, Refused | NotSent):
         return of_error(value)
     if hook == "quote":
-        return Reply("confirmed", "", *codec.try_store(value))
+        return _of_result(value, codec)
     if hook != "send" and _says_nothing(value) and not (value is None and codec.only_none):
         note = f"it returned {value!r}, which could mean either; return the result or ABSENT"
         return Reply("unknown", note)
     if classify and (reply := _classified(value, classify)):
         return reply
-    return Reply("confirmed", "", *codec.try_store(value))
+    return _of_result(value if hook == "send" else codec.fitted(value), codec)
+
+
+def _of_result(value: Any, codec: Codec) -> Reply:
+    return of_failure(codec.packed(value)) or Reply("confirmed", "", *codec.try_store(value))
 
 
 def _says_nothing(value: Any) -> bool:

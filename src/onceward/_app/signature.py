@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from .._core import secrets
+from .._core import defaults, notes, secrets
 from .._core.errors import Invalid
-from .._core.identity import key_text
 from .._core.records import Json
-from . import marks
-from .values import Codec, annotation_of
+from . import keys, marks
+from .exact.defaulted import listed
+from .values import Codec, annotation_of, is_plain
 
 KeySpec: TypeAlias = str | Sequence[str] | Callable[..., Any] | None
 
@@ -23,7 +23,7 @@ class Bound(NamedTuple):
 
     values: dict[str, Any]
     stored: dict[str, Json]
-    defaulted: Collection[str]
+    defaulted: Collection[str]  # paths, as `_core.defaults` reads them
     key: str | None
     former_keys: Sequence[str] = ()  # other texts under which the key may have been stored
 
@@ -48,6 +48,9 @@ class Signature:
         self.names = list(self.parameters)
         kinds = {parameter.kind for parameter in self.parameters.values()}
         self.all_positional = kinds <= {_Parameter.POSITIONAL_OR_KEYWORD}
+        self._by_position = [
+            name for name, p in self.parameters.items() if p.kind is not _Parameter.KEYWORD_ONLY
+        ]
         self.is_method = self.names[:1] in (["self"], ["cls"])
         self.omitted = {*self._known("omit", omit), *self.names[: int(self.is_method)]}
         self.keyed = key is not None
@@ -64,7 +67,7 @@ class Signature:
             for name, parameter in self.parameters.items()
             if parameter.default is not parameter.empty and name not in self.omitted
         ]
-        self._whole = Codec(f"The arguments of {name}", Any, max_bytes, secret=self.secret)
+        self._whole = Codec(f"The arguments of {name}", Any, max_bytes, False, self.secret)
 
     def _marks(self, named: list[str]) -> tuple[str, ...]:
         if both := self.omitted.intersection(named):
@@ -95,12 +98,15 @@ class Signature:
         return self._key_function.takes if self._key_function else self._key_names
 
     def corrected(self, name: str, value: Any) -> Json:
-        """The stored form of a value that a person gives for an argument."""
+        """The stored form of a value that a person gives for an argument, or has given."""
         if (codec := self._codecs.get(name)) is None:
             return self._whole.store(value)
+        if notes.split(value)[1]:
+            codec.check(value, strict=True)
+            return value
         is_typed = self.secret and any(True for _ in marks.held_in(value))
-        given = (codec if is_typed else self._whole).store(value)
-        return codec.store(codec.check(given, strict=True))
+        view = notes.plain(codec.store(value)) if is_typed else self._whole.store(value)
+        return codec.store_correction(value, view)
 
     def _known(self, option: str, names: str | Sequence[str]) -> list[str]:
         listed = [names] if isinstance(names, str) else list(names)
@@ -145,26 +151,38 @@ class Signature:
         stored = {name: codec.store(values[name]) for name, codec in self._codecs.items()}
         if len(stored) > 1:
             self._whole.limit(stored)
-        defaulted = tuple(
-            [
-                name
-                for name, default in self._defaults
-                if type(values[name]) is type(default) and values[name] == default
-            ]
-        )
-        return Bound(values, stored, defaulted, self._key(values, stored))
+        defaulted = self._defaulted(values, stored, {*self._by_position[: len(args)], *kwargs})
+        return Bound(values, stored, defaulted, *self._key(values, stored))
 
-    def _key(self, values: dict[str, Any], stored: dict[str, Json]) -> str | None:
+    def _defaulted(
+        self, values: dict[str, Any], stored: dict[str, Json], passed: Collection[str]
+    ) -> tuple[str, ...]:
+        paths = []
+        for name, default in self._defaults:
+            if type(values[name]) is type(default) and values[name] == default:
+                paths += [name, defaults.OPTIONAL + name] if name in passed else [name]
+        for name, item in stored.items():
+            if not is_plain(values[name]):
+                paths += listed(values[name], notes.with_data(item), name)
+        return tuple(paths)
+
+    def _key(
+        self, values: dict[str, Any], stored: dict[str, Json]
+    ) -> tuple[str | None, Sequence[str]]:
+        """The key's normal text, and its former ones."""
         if self._key_function:
             key = self._key_function.call(values)
             parts = key if isinstance(key, tuple) else (key,)
             codec = Codec(f"The key of {self.name}", Any, self._max_bytes, replayed=False)
-            text = key_text(self.name, [codec.store(part) for part in parts])
-            secrets.in_args(stored, self.secret).require_outside(f"the key of {self.name}", text)
-            return text
-        if self._key_names:
-            return key_text(self.name, [stored[name] for name in self._key_names])
-        return None
+            text, former = keys.forms(self.name, parts, [codec.store(part) for part in parts])
+            found = secrets.in_args(stored, self.secret)
+            for spelling in (text, *former):
+                found.require_outside(f"the key of {self.name}", spelling)
+            return text, former
+        if names := self._key_names:
+            typed = [self._codecs[name].fitted(values[name]) for name in names]
+            return keys.forms(self.name, typed, [notes.split(stored[name])[0] for name in names])
+        return None, ()
 
     def values(self, stored: dict[str, Json], given: dict[str, Any] | None) -> dict[str, Any]:
         """Arguments as they were stored, plus the omitted ones if a caller has `given` them."""

@@ -20,7 +20,7 @@ def parsed(what: str, raw: str | bytes) -> Json:
         raise Invalid(f"{what} is nested deeper than the limit of {MAX_DEPTH} levels.") from None
     except ValueError as error:
         raise Invalid(f"{what} is not valid JSON: {error}.") from None
-    return Codec(what, Json, DEFAULT_MAX_BYTES).store(value)
+    return Codec(what, Json, DEFAULT_MAX_BYTES, replayed=False).store(value)
 
 
 def _without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:

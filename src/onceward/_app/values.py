@@ -1,49 +1,40 @@
-"""Turns arguments and results into JSON values and back, and refuses what would not survive."""
+"""Turns arguments and results into stored JSON and back, and refuses what would not survive."""
 
 import inspect
-import logging
-import math
 import typing
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from pydantic_core import (
-    PydanticSerializationError,
-    ValidationError,
-    from_json,
-    to_json,
-    to_jsonable_python,
-)
+from pydantic_core import PydanticSerializationError, ValidationError, from_json, to_json
 
-from .._core import secrets
-from .._core.errors import Invalid
+from .._core import notes, secrets
+from .._core.errors import Held, Invalid
 from .._core.identity import canonical, shorten
+from .._core.notes import MISSING
 from .._core.records import Json
-from .marks import held_in, is_secret
-
-log = logging.getLogger("onceward")
+from .exact import sdk, shapes
+from .exact.classes import Classes
+from .exact.describe import describe
+from .exact.errors import Unfit
+from .exact.rebuild import rebuild
+from .marks import held_in
+from .views import MAX_DEPTH as MAX_DEPTH
+from .views import faithful, jsonable, measure, too_large
 
 DEFAULT_MAX_BYTES = 1 << 20
-MAX_DEPTH = 64
+_WITH_NOTES = 8  # times `max_bytes`: a note on a small field is longer than the field
 
 _DUMP = {"round_trip": True, "by_alias": True, "warnings": False, "polymorphic_serialization": True}
 
 
-_STARS = "*" * 10
-_ASTERISKS = (
-    "a secret would be stored as asterisks. Only an argument can be one: annotate the parameter "
-    "with its type, or in an adapter's contract name it in secret. Or leave it out with omit="
-)
-
-
-class _Unfit(ValueError):
-    """Its message quotes nothing of the value."""
-
-
 class Codec:
-    """For the values of one annotation. `secret` are the marks within it, where "" is all of it."""
+    """For the values of one annotation. `secret` are the marks within it, where "" is all of it.
+
+    A value is stored as the plain JSON that pydantic writes, with notes if reading that JSON by
+    the annotation would give anything else. One that is not `replayed` is only that JSON.
+    """
 
     def __init__(
         self,
@@ -59,7 +50,6 @@ class Codec:
         self._annotation = annotation
         self._plain = annotation in _PLAIN_ANNOTATIONS
         self._max_bytes = max_bytes
-        self._types = {dict, list, tuple, float, int, str, bool, type(None)}
 
     @cached_property
     def _adapter(self) -> Any:
@@ -78,77 +68,184 @@ class Codec:
         except PydanticUserError:  # such as typing.TypedDict on Python 3.11
             return TypeAdapter(tuple[Any], config=config)
 
-    def store(self, value: Any) -> Json:
-        if self._plain and is_plain(value):
-            if type(value) is not str or (len(value) < self._max_bytes // 8 and value.isascii()):
-                return value  # even if every character is escaped, it fits
-            stored = value
-        else:
-            try:
-                _measure(value, self._max_bytes, bool(self._secret))
-                (parts,) = self._adapter.dump_python((value,), **_DUMP)
-                _measure(parts, self._max_bytes, bool(self._secret))
-                (stored,) = from_json(self._adapter.dump_json((value,), **_DUMP))
-                if self._secret:
-                    stored = self._revealed(value, parts, stored)
-                else:
-                    stored = _faithful(parts, stored)
-            except Exception as error:
-                raise self._refusal(error) from (None if self._secret else error)
-            self._mind_the_type(value, stored)
-        if isinstance(stored, str | list | dict):
-            self.limit(stored)
-        return stored
+    @cached_property
+    def _classes(self) -> Classes:
+        return Classes(self._annotation)
 
-    def _revealed(self, value: Any, parts: Any, stored: Json) -> Json:
+    def store(self, value: Any) -> Json:
+        """Raises `Invalid` unless `restore` gives back an equal value of the same types."""
+        if self._is_own_form(value):
+            if type(value) is str and not (len(value) < self._max_bytes // 8 and value.isascii()):
+                self.limit(value)  # a shorter one fits even if every character is escaped
+            return value
+        try:
+            view = self._view(value)
+            self._require_room(view)
+            return self._with_notes(value, view) if self._replayed else view
+        except Held:
+            raise
+        except Exception as error:
+            shapes.touch(value)  # pydantic may have swallowed a placeholder's `Held`
+            raise self._refusal(error) from (None if self._secret else error)
+
+    def _is_own_form(self, value: Any) -> bool:
+        return self._plain and is_plain(value)
+
+    def _view(self, value: Any) -> Json:
+        """The plain JSON: pydantic's, or else our own, as for the objects of an SDK."""
+        marked = bool(self._secret)
+        measure(value, self._max_bytes, marked)
+        try:
+            (parts,) = self._adapter.dump_python((value,), **_DUMP)
+            measure(parts, self._max_bytes, marked)
+            (view,) = from_json(self._adapter.dump_json((value,), **_DUMP))
+            return self._revealed(value, parts, view) if marked else faithful(parts, view)
+        except (Unfit, Held):
+            raise
+        except Exception:
+            if not self._replayed:
+                raise
+        view = shapes.view_of(value)
+        measure(view, self._max_bytes, marked)
+        return from_json(to_json(view))
+
+    def _revealed(self, value: Any, parts: Any, view: Json) -> Json:
         """Puts back what pydantic wrote as asterisks, if that is marked and comes back whole."""
         held = list(held_in(value))
         for form in ("base64", "utf8"):  # a model reads bytes as its own config says
             with suppress(UnicodeDecodeError, PydanticSerializationError):
-                whole = _faithful(parts, stored, form)
-                wanted = secrets.Secrets(secrets.leaves(_plain(held, form)))
+                whole = faithful(parts, view, form)
+                wanted = secrets.Secrets(secrets.leaves(jsonable(held, form)))
                 if not wanted.values <= secrets.in_args({"value": whole}, self._secret).values:
                     continue
-                again = held_in(self.restore(whole)) if held and self._replayed else held
+                again = held_in(self.fitted(whole)) if held and self._replayed else held
                 if sorted(map(repr, again)) == sorted(map(repr, held)):
                     return whole
-        raise _Unfit(
-            "a secret in it would not be hidden, or would not come back as it was. Annotate it "
-            "with its type, or leave it out with omit="
-        )
+        raise Unfit(_SECRET_LOST)
+
+    def _with_notes(self, value: Any, view: Json) -> Json:
+        """Adds what the plain JSON lacks, and proves that by reading the value back."""
+        try:
+            base = self._validate(view)
+        except Invalid:
+            base = MISSING
+        opened = view if base is MISSING and self._may_disagree(view) else base
+        if shapes.is_given_by(value, opened) and not _looks_noted(view):
+            return view
+        found = describe(value, view, base, self._classes)
+        if base is MISSING:
+            found[""][notes.UNCHECKED] = True
+        stored = from_json(to_json(notes.attached(view, found)))
+        self._require_room(stored, _WITH_NOTES)
+        hidden = [secrets.in_args({"value": form}, self._secret).values for form in (view, stored)]
+        if not hidden[0] <= hidden[1]:
+            raise Unfit(_SECRET_LOST)
+        if not shapes.alike(value, self.restore(stored)):
+            raise Unfit(
+                f"this {type(value).__name__} would not come back as it is. Pass its data in a "
+                "dict, a dataclass or a model"
+            )
+        return stored
 
     def try_store(self, value: Any) -> tuple[Json, str | None]:
         """The stored form, or else why there is none."""
         try:
             return self.store(value), None
         except Invalid as error:
-            return None, _why(error.__cause__)
+            return None, str(error).removeprefix(f"{self._what} cannot be stored: ").rstrip(".")
+
+    def store_correction(self, value: Any, view: Json) -> Json:
+        """Stores what a person gave, whose plain JSON is `view`, if it fits the annotation.
+
+        JSON that they typed gets no notes, so that those of the corrected value can carry over.
+        """
+        checked = self._validate(view, strict=True)
+        if shapes.is_json(value):
+            stored, noted = notes.split(self.store(checked))
+            return view if noted and not self._secret else stored
+        is_typed = type(value) is type(checked) and not isinstance(value, dict | list)
+        return self.store(value if is_typed or shapes.alike(checked, view) else checked)
+
+    def packed(self, value: Any) -> Any:
+        """What of a returned value is stored. An adapter unwraps its framework's replies here."""
+        return value
 
     def limit(self, stored: Json) -> None:
+        """Refuses a stored value, or a mapping of them, whose plain JSON is too large."""
         try:
-            if len(stored) > self._max_bytes or len(to_json(stored)) > self._max_bytes:
-                raise _Unfit(_too_large(self._max_bytes))
+            try:
+                self._require_room(stored)
+            except Unfit:
+                self._require_room(notes.plain(stored))
+                self._require_room(stored, _WITH_NOTES)
         except ValueError as error:
             raise self._refusal(error) from (None if self._secret else error)
 
+    def _require_room(self, stored: Json, times: int = 1) -> None:
+        most = self._max_bytes * times
+        if isinstance(stored, str | list | dict) and (
+            len(stored) > most or len(to_json(stored)) > most
+        ):
+            raise Unfit(too_large(self._max_bytes))
+
     def _refusal(self, error: Exception) -> Invalid:
-        quiet = self._secret and not isinstance(error, _Unfit)
-        why = f"it is no JSON value of its type ({type(error).__name__})" if quiet else _why(error)
-        return Invalid(f"{self._what} cannot be stored: {why}.")
+        return Invalid(f"{self._what} cannot be stored: {self._why(error)}.")
+
+    def _why(self, error: Exception) -> str:
+        if self._secret and not isinstance(error, Unfit):
+            return f"it is no JSON value of its type ({type(error).__name__})"
+        return shorten(str(error) or repr(error), 300)
 
     def restore(self, stored: Json) -> Any:
-        """A new object of the annotated type; the JSON value itself if it is not of that type."""
-        if self._plain and is_plain(stored):
+        """A new object like the one that was stored. Raises `Invalid` if the code has none."""
+        if self._is_own_form(stored):
             return stored
+        view, found = notes.split(stored) if self._replayed else (stored, {})
+        if found:
+            base = MISSING if notes.UNCHECKED in found[""] else self._validate(view)
+            return self._rebuilt(view, found, base)
         try:
-            return self.check(stored)
+            return self._validate(view)
         except Invalid:
-            return from_json(to_json(stored))
+            if not self._may_disagree(view):
+                raise
+        return from_json(to_json(view))
+
+    def _may_disagree(self, view: Json) -> bool:
+        """Whether JSON that does not fit is the value itself, and no object that was taken apart.
+
+        Python does not enforce annotations, so a function annotated `-> str` may return a dict.
+        """
+        if isinstance(view, dict | list):
+            return not self._classes.has_conversions
+        return view is None or not self._classes.has_records
+
+    def _rebuilt(self, view: Json, found: notes.Notes, base: Any) -> Any:
+        try:
+            return rebuild(from_json(to_json(view)), found, base, self._classes)
+        except Exception as error:
+            problem = Invalid(f"{self._what} cannot be read back: {self._why(error)}.")
+            raise problem from (None if self._secret else error)
 
     def check(self, stored: Json, strict: bool | None = None) -> Any:
+        """The value of the annotated type that this JSON stands for, or else `Invalid`."""
+        view, found = notes.split(stored)
+        base = self._validate(view, strict)
+        return self._rebuilt(view, found, base) if found else base
+
+    def fitted(self, value: Any) -> Any:
+        """Plain JSON as the annotated type, if it fits. Anything else is left as it is."""
+        if not self._is_own_form(value) and shapes.is_json(value):
+            with suppress(Invalid):
+                return self._validate(value)
+        return value
+
+    def _validate(self, view: Json, strict: bool | None = None) -> Any:
         try:
-            return self._adapter.validate_json(to_json([stored]), strict=strict)[0]
-        except ValueError as error:
+            if (made := sdk.of_annotation(self._annotation, view)) is not None:
+                return made
+            return self._adapter.validate_json(to_json([view]), strict=strict)[0]
+        except Exception as error:  # a validator may raise anything at data that it has changed
             problem, cause = shorten(" ".join(str(error).split()), 300), error
         if self._secret:
             found = cause.errors() if isinstance(cause, ValidationError) else []
@@ -160,27 +257,27 @@ class Codec:
     def only_none(self) -> bool:
         return self._annotation is type(None)
 
-    def _mind_the_type(self, value: Any, stored: Json) -> None:
-        """Says once, at the first call, what would otherwise show only after a crash."""
-        if self._replayed and type(value) not in self._types:
-            self._types.add(type(value))
-            if type(restored := self.restore(stored)) is not type(value):
-                log.warning(
-                    "%s is a %s, but would be replayed as a %s. Annotate it with its type.",
-                    *(self._what, type(value).__name__, type(restored).__name__),
-                )
-
     def revive(self, stored: Json, value: tuple[Any, ...]) -> Any:
         """The original object, if it is at hand and nobody has changed it; else a new one."""
-        try:
-            if value and canonical(self.store(value[0])) == canonical(stored):
-                return value[0]
-        except Invalid:
-            pass
+        with suppress(Invalid):
+            if value:
+                now = self.store(value[0])
+                known = now if notes.split(stored)[1] else notes.split(now)[0]
+                if canonical(known) == canonical(stored):
+                    return value[0]
         return self.restore(stored)
 
 
+_SECRET_LOST = (
+    "a secret in it would not be hidden, or would not come back as it was. Annotate it with its "
+    "type, or leave it out with omit="
+)
 _PLAIN_ANNOTATIONS = (str, int, bool, type(None), Any)
+
+
+def _looks_noted(view: Json) -> bool:
+    """JSON of the user's that looks as if it had notes gets real ones, so it is never misread."""
+    return notes.TAG.encode() in to_json(view) and notes.plain(view) != view
 
 
 def is_plain(value: Any) -> bool:
@@ -198,65 +295,3 @@ def annotation_of(function: Any, name: str) -> Any:
         return typing.get_type_hints(holder, None, function.__globals__, include_extras=True)[name]
     except (NameError, AttributeError):
         return Any
-
-
-def _why(error: BaseException | None) -> str:
-    return shorten(str(error) or repr(error), 300)
-
-
-def _too_large(limit: int) -> str:
-    return f"it is larger than the limit of {limit:,} bytes"
-
-
-def _measure(value: Any, max_bytes: int, marked: bool) -> None:
-    """Stops at the first excess, so that even a huge or circular value is refused quickly."""
-    size, level = 0, [value]
-    for _ in range(MAX_DEPTH + 1):
-        inner: list[Any] = []
-        for item in level:
-            if isinstance(item, str | bytes | bytearray):
-                size += len(item)
-            elif isinstance(item, Mapping | list | tuple | set | frozenset):
-                size += len(item)
-                if size <= max_bytes:
-                    inner += item.values() if isinstance(item, Mapping) else item
-            elif isinstance(item, float) and not math.isfinite(item):
-                raise _Unfit(f"JSON has no {item}")
-            elif isinstance(item, Iterator):
-                raise _Unfit("reading an iterator would use it up; pass a list")
-            elif hasattr(type(item), "get_secret_value") and not marked:
-                raise _Unfit(_ASTERISKS)
-            if size > max_bytes:
-                raise _Unfit(_too_large(max_bytes))
-        if not inner:
-            return
-        level = inner
-    raise _Unfit(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
-
-
-def _plain(value: Any, form: Any) -> Json:
-    return to_jsonable_python(value, bytes_mode=form)
-
-
-def _faithful(parts: Any, stored: Json, form: str | None = None) -> Json:
-    """Gives sets one order in every process, and refuses what JSON would merge or round.
-
-    With a `form` for bytes, it writes out secret types.
-    """
-    if form and is_secret(type(parts)):
-        return _plain(parts.get_secret_value(), form)
-    if isinstance(parts, int) and isinstance(stored, float) and abs(parts) > 2**53:
-        raise ValueError(f"its annotation is float, which cannot hold {parts} exactly")
-    if isinstance(parts, set | frozenset) and isinstance(stored, list):
-        return sorted(stored, key=canonical)
-    if isinstance(parts, dict) and isinstance(stored, dict):
-        if len(stored) < len(parts):
-            raise _Unfit("two keys of a mapping are the same once written as text")
-        if _STARS in stored and _STARS not in parts:
-            raise _Unfit(_ASTERISKS)
-        if len(stored) == len(parts):
-            pairs = zip(parts.values(), stored.items(), strict=True)
-            return {name: _faithful(part, item, form) for part, (name, item) in pairs}
-    elif isinstance(parts, list | tuple) and isinstance(stored, list) and len(parts) == len(stored):
-        return [_faithful(part, item, form) for part, item in zip(parts, stored, strict=True)]
-    return stored

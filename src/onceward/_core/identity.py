@@ -3,16 +3,25 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
+from . import notes
 from .contract import Contract
+from .defaults import Defaults, versions, without
 from .errors import Invalid
+from .notes import MISSING
+from .notes import plain as plain
 from .records import Json
+from .spelling import TEXT_SPELLINGS, normal_argument, normal_decimal, respelt
+from .spelling import normal_text as normal_text
 
 LONGEST_ID = 512
+MOST_FORMER_KEYS = 64
 
 _EFFECT_ID = re.compile(r"([0-9a-f]{32})-\d+u?")
+_STAND_IN = "pruned:"
 _NAME = re.compile(r"[\w.\-/ ]{1,128}")
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
@@ -23,7 +32,7 @@ class Request(NamedTuple):
     contract: Contract
     key: str | None
     args: dict[str, Json]
-    # Arguments left at their defaults, so that adding a parameter changes no earlier identity.
+    # What was left to its default, so that a harmless deploy changes no identity: see `defaults`.
     defaulted: Collection[str] = ()
     resource: str | None = None
     approval: str | None = None  # why a person must approve it first
@@ -64,24 +73,82 @@ def key_text(owner: str, values: Sequence[Json]) -> str:
     return ":".join(text.replace("%", "%25").replace(":", "%3A") for text in texts)
 
 
+def key_forms(
+    owner: str, values: Sequence[Json], others: Iterable[Sequence[Json]] = ()
+) -> tuple[str, tuple[str, ...]]:
+    """A key's normal text, and the other texts under which an equal key may have been stored.
+
+    `others` are equal keys that only the values' types reveal, the likeliest first.
+    """
+    key = key_text(owner, respelt(list(values), normal_text))
+    equal = [list(parts) for parts in islice(others, MOST_FORMER_KEYS)] + [list(values)]
+    spelt = [respelt(parts, spell) for parts in equal for spell in TEXT_SPELLINGS]
+    texts = dict.fromkeys(key_text(owner, parts) for parts in (*equal, *spelt))
+    return key, tuple(text for text in texts if text != key)[:MOST_FORMER_KEYS]
+
+
 def given(args: dict[str, Json], defaulted: Collection[str]) -> str:
     """The arguments that identify a call with no key."""
-    return canonical({name: value for name, value in args.items() if name not in defaulted})
+    if not defaulted:
+        return canonical(respelt(_with_data(args), normal_argument))
+    defaults = Defaults(defaulted)
+    return canonical(without(defaults.normal(_with_data(args)), defaults.paths))
+
+
+def _with_data(args: dict[str, Json]) -> dict[str, Json]:
+    return {name: notes.with_data(value) for name, value in args.items()}
 
 
 def formerly_given(args: dict[str, Json], defaulted: Collection[str]) -> Iterator[str]:
-    """Other texts that `given` may have had for this very call, under earlier code."""
-    yield canonical(args)
+    """Other texts that `given` may have had for this very call, under earlier code.
+
+    Version 0.1.0 wrote the plain JSON as it was spelt, with every field of a model. That text is
+    left out if it lacks some of the call's data, since it then stands for other calls too.
+    """
+    defaults, full = Defaults(defaulted), _with_data(args)
+    shown = {name: notes.split(value)[0] for name, value in args.items()}
+    parameters = [path for path in defaults.paths if "/" not in path]
+    fields = [path for path in defaults.paths if "/" in path]
+    trees = []
+    if canonical(without(shown, defaults.paths)) == canonical(without(full, defaults.paths)):
+        trees += [*versions(without(shown, parameters), fields), *versions(shown, parameters)]
+    trees += versions(without(defaults.normal(full), fields), parameters)
+    present = given(args, defaulted)
+    yield from (text for text in dict.fromkeys(map(canonical, trees)) if text != present)
 
 
 def stand_in(value: Json) -> str:
     """What a prune leaves of a value: enough to know it again."""
-    return "pruned:" + digest(canonical(value))[:24]
+    return _STAND_IN + digest(canonical(notes.with_data(value)))[:24]
 
 
 def same(first: Json, now: Json) -> bool:
-    """`first` is from the ledger, so it may be a stand-in."""
-    return canonical(first) == canonical(now) or first == stand_in(now)
+    """`first` is from the ledger, so it may be a stand-in, or lack the notes that `now` has."""
+    old, new = _comparable(first, now)
+    if canonical(old) == canonical(new):
+        return _same_classes(first, now)
+    return _is_stand_in(first) and first in (stand_in(now), stand_in(notes.split(now)[0]))
+
+
+def _is_stand_in(value: Json) -> bool:
+    return isinstance(value, str) and value.startswith(_STAND_IN)
+
+
+def _comparable(first: Json, now: Json) -> tuple[Json, Json]:
+    """A value with no notes may be from before there were any, so only its JSON is known."""
+    (old, old_notes), (new, new_notes) = notes.split(first), notes.split(now)
+    return (notes.with_data(first), notes.with_data(now)) if old_notes and new_notes else (old, new)
+
+
+def _same_classes(first: Json, now: Json) -> bool:
+    """Modules are left out, since a script has another name where it is imported."""
+    old, new = notes.split(first)[1], notes.split(now)[1]
+    pairs = ((notes.kind_of(old[path]), notes.kind_of(new[path])) for path in old.keys() & new)
+    return all(
+        one.partition(":")[2] == other.partition(":")[2]
+        for (kind, one), (other_kind, other) in pairs
+        if kind == other_kind == notes.CLASS
+    )
 
 
 def difference(
@@ -93,17 +160,62 @@ def difference(
     """How two sets of arguments differ, in words; empty if they are the same.
 
     What both calls left to its default is the same, whatever a deploy has made of that default.
+    The words quote only plain JSON, so never an excluded field.
     """
-    changes = []
+    comparison, changes = _Comparison(Defaults(first_defaulted), Defaults(defaulted)), []
     for name in sorted(first.keys() | now.keys()):
-        if (name in first_defaulted or name not in first) and (
-            name in defaulted or name not in now
-        ):
+        if comparison.same_argument(name, first.get(name, MISSING), now.get(name, MISSING)):
             continue
-        old, new = (canonical(a[name]) if name in a else "absent" for a in (first, now))
-        if old != new and not (name in first and name in now and same(first[name], now[name])):
+        old, new = (canonical(plain(a[name])) if name in a else "absent" for a in (first, now))
+        if old == new:
+            changes.append(f"{name} has another class, excluded field or private attribute")
+        else:
             changes.append(f"{name} was {shorten(old)} and is now {shorten(new)}")
     return "; ".join(changes)
+
+
+class _Comparison(NamedTuple):
+    """Compares the arguments of two calls, given what each left to its defaults."""
+
+    first: Defaults
+    now: Defaults
+
+    def same_argument(self, name: str, first: Json, now: Json) -> bool:
+        if first is MISSING or now is MISSING:
+            return self._same(name, first, now)
+        if same(first, now):
+            return True
+        if _is_stand_in(first) and first in self._stand_ins(name, now):
+            return True
+        return self._same(name, *_comparable(first, now)) and _same_classes(first, now)
+
+    def _stand_ins(self, name: str, now: Json) -> Iterator[str]:
+        fields = [path for path in self.now.optional if path.startswith(f"{name}/")]
+        for value in (notes.split(now)[0], notes.with_data(now)):
+            yield from (stand_in(args[name]) for args in versions({name: value}, fields))
+
+    def _same(self, path: str, first: Json, now: Json) -> bool:
+        if first is MISSING or now is MISSING:
+            return path in (self.now if first is MISSING else self.first).optional
+        if path in self.first.unpassed and path in self.now.unpassed:
+            return True
+        if isinstance(first, dict) and isinstance(now, dict):
+            return all(
+                self._same(f"{path}/{_step(n)}", first.get(n, MISSING), now.get(n, MISSING))
+                for n in first.keys() | now.keys()
+            )
+        if isinstance(first, list) and isinstance(now, list) and len(first) == len(now):
+            pairs = enumerate(zip(first, now, strict=True))
+            return all(self._same(f"{path}/{number}", *pair) for number, pair in pairs)
+        if path in self.first.decimals or path in self.now.decimals:
+            first, now = normal_decimal(first), normal_decimal(now)
+        return canonical(respelt(first, normal_argument)) == canonical(
+            respelt(now, normal_argument)
+        )
+
+
+def _step(name: str) -> str:
+    return name if name.startswith(notes.HIDDEN) else notes.step(name)
 
 
 def shorten(text: str, most: int = 200) -> str:

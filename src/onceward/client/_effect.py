@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Awaitable, Callable
 
 from .._core.errors import Conflict, Error, Held, Invalid, NotSent, Refused
-from .._core.no_result import NoResult, of_error
+from .._core.no_result import NoResult, of_error, of_failure, of_unfinished
 from .._core.records import Json
 from ._values import encoded
 
@@ -108,6 +108,8 @@ def _of_result(result: Json) -> dict[str, Json]:
         return {"seen": "unknown", "note": f"{result!r}, which only a lookup can return"}
     if isinstance(result, NoResult):
         return {"seen": result.value}
+    if reply := of_unfinished(result) or of_failure(result):
+        return {"seen": reply.seen, "note": reply.note}
     try:
         result = json.loads(encoded({"result": result, "rest": " " * ROOM}))["result"]
     except Invalid as error:

@@ -20,6 +20,7 @@ from ..._app.tool import Declared
 from ..._app.tool_types import ToolOptions
 from ..._app.values import Codec, annotation_of
 from ..._core.errors import Invalid
+from ..._core.identity import plain
 from ..._core.records import Json
 from ..._runtime.ports import Order
 
@@ -53,14 +54,13 @@ class Arguments(Signature):
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
         stored = self._whole.store(kwargs)
         values = self.values(stored, None)
-        key = self._key(values, dict.fromkeys(self.kinds) | stored)
-        return Bound(values, stored, (), key)
+        return Bound(values, stored, (), *self._key(values, dict.fromkeys(self.kinds) | stored))
 
     def corrected(self, name: str, value: Any) -> Json:
         return self._whole.store(value)
 
     def values(self, stored: dict[str, Json], given: dict[str, Any] | None) -> dict[str, Any]:
-        named = {name: codec.restore(stored.get(name)) for name, codec in self.kinds.items()}
+        named = {name: codec.fitted(stored.get(name)) for name, codec in self.kinds.items()}
         rest = {name: value for name, value in stored.items() if name not in named}
         if given:
             named[SEND] = functools.partial(given[SEND], stored)
@@ -68,18 +68,32 @@ class Arguments(Signature):
 
 
 class Results(Codec):
-    """Stores what `pack` makes of a result. An undo gets that, as the type that it annotates."""
+    """Stores what `pack` makes of a result. An undo gets that, as the type that it annotates.
+
+    It is plain JSON, as a model reads it. An object that has none, such as Stripe's, is stored
+    with notes, and an undo gets it as it was.
+    """
 
     def __init__(self, name: str, pack: Callable[[Any], Any], kind: Any, max_bytes: int) -> None:
         super().__init__(f"The result of {name}", Any, max_bytes, replayed=False)
         self._pack = pack
         self._undone = Codec(f"The result of {name}", kind, max_bytes)
 
+    def packed(self, value: Any) -> Any:
+        return self._pack(value)
+
     def store(self, value: Any) -> Json:
-        return super().store(self._pack(value))
+        try:
+            return super().store(self._pack(value))
+        except Invalid:
+            return self._undone.store(self._pack(value))
+
+    def restore(self, stored: Json) -> Any:
+        return plain(stored)
 
     def revive(self, stored: Json, value: tuple[Any, ...]) -> Any:
-        return self._undone.restore(stored)
+        is_plain = plain(stored) == stored
+        return self._undone.fitted(plain(stored)) if is_plain else self._undone.restore(stored)
 
 
 def _send(*, onceward_send: Callable[[], Any]) -> Any:
