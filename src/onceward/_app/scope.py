@@ -46,7 +46,7 @@ class InWorkflow(NamedTuple):
 
     def caller(self) -> Caller:
         caller = Caller()
-        caller.frame = self.frame
+        caller.frame, caller.strand = self.frame, strand()
         return caller
 
     def entering(self, frame: "Frame | None") -> "InWorkflow":

@@ -28,6 +28,7 @@ from .scope import (
     detour,
     scope,
     serving,
+    strand,
     workflow_of,
 )
 from .signature import Fit, Signature, is_async
@@ -192,6 +193,8 @@ class Declared:
             raise Invalid(f"{contract.tool} is a reservation, so it needs {lacks}.")
         bound = self.signature.bind(args, kwargs)
         call = Call(self._terms.request(contract, bound), Live(bound.values, Origin.here()))
+        if inside and contract.resource:
+            call.strand = strand()
         call.frame = inside.frame if inside else None
         return call
 

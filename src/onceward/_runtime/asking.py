@@ -5,7 +5,7 @@ import functools
 
 from .._core import sharing
 from .._core.effect import Effect
-from .._core.errors import Conflict, Error, Refused
+from .._core.errors import Conflict, Error, Refused, Stale
 from .._core.identity import Request, difference, digest, given
 from .._core.profiles import unsafe, vetted
 from .._core.release import confirm_slot
@@ -79,6 +79,8 @@ async def _ask_in_slot(
         call.on_gone = None
         if isinstance(error, Conflict) and slot in run.asked:
             run.unmet.pop(slot, None)  # it has been told the outcome of a corrected request
+        if call.request.resource and slot not in run.workflow.asks and not isinstance(error, Stale):
+            run.races.withdraw(call.request.resource, slot)
         run.miss(frame, slot, error)
         raise
     run.unmet.pop(slot, None)
@@ -145,6 +147,8 @@ async def _ask(
         elif slot not in run.workflow.let_go:
             sharing.require_same(effect, request, replayed=frame.reruns)
         frame.expected.discard(slot)
+        if effect.resource:
+            run.races.write(effect.resource, call.strand, slot)
     else:
         if (allowed := _vetted(run, frame, request)) is not request:
             item = item._replace(request=allowed)
@@ -152,7 +156,7 @@ async def _ask(
             await _clear_the_way(run, frame, call, slot)
         await leftovers.clear(run)
         if turn:
-            await ordering.acquire(run, call, turn)
+            await ordering.acquire(run, call, turn, slot)
             crossing.require_no_hidden_write(run, item)
         admit = functools.partial(run.admit, caller=call)
         effect, mine = await run.join(

@@ -1,5 +1,6 @@
 """A workflow's use of resources: it reads freely, and writes only while it holds one."""
 
+import asyncio
 import contextlib
 from collections.abc import Iterator
 
@@ -40,8 +41,11 @@ def _turn(run: Run, frame: Frame, item: Staged, resource: str) -> Iterator[str]:
         raise
 
 
-async def acquire(run: Run, call: Call, turn: str) -> None:
-    """Returns once the workflow holds the call's resource, which it then does until it ends."""
+async def acquire(run: Run, call: Call, turn: str, slot: str = "") -> None:
+    """Returns once the workflow holds the call's resource, which it then does until it ends.
+
+    `slot` is that of a write which goes out at once.
+    """
     contract, name = call.request.contract, call.request.resource or ""
     resources, party = run.effects.resources, run.workflow.party
     stream, part = resources.stream(name), (call.frame or run.root).part
@@ -79,8 +83,28 @@ async def acquire(run: Run, call: Call, turn: str) -> None:
         del run.waiting[call]
     since = stream.state.holders[party].since if party in stream.state.holders else 0
     version = _oldest_read(run, name, part)
-    if (version is not None and version < since) or crossing.overtaken(run, name, part):
+    overtaken = crossing.overtaken(run, name, part) or _has_lost_a_race(run, call, name)
+    if (version is not None and version < since) or overtaken:
         raise await _stale(run, call, turn, name, part)
+    if slot:
+        run.races.write(name, call.strand, slot)
+
+
+def _has_lost_a_race(run: Run, call: Call, name: str) -> bool:
+    workflow = run.workflow
+    asks = (workflow.asks.get(slot) for slot in run.races.unseen(name, call.strand, workflow.asks))
+    return any(
+        ask is None
+        or not (workflow.parts.dropped(ask.part) or run.effect(ask.effect_id).state == "refused")
+        for ask in asks
+    )
+
+
+async def _after_own_writes(run: Run, call: Call, name: str) -> None:
+    """A read would otherwise count as having seen a write that is still on its way."""
+    for other, done in list(run.pending.items()):
+        if other.request.resource == name and other not in run.waiting and not call.gone:
+            await asyncio.shield(done)
 
 
 def _oldest_read(run: Run, name: str, part: str) -> int | None:
@@ -103,6 +127,14 @@ async def _stale(run: Run, call: Call, turn: str, name: str, part: str) -> Stale
     return Stale(message, workflow_id=run.id)
 
 
+def _landed(run: Run, name: str) -> int:
+    """How many of the workflow's requests a read of the resource that begins now is sure to see."""
+    writing = any(other.request.resource == name for other in run.pending)
+    effects = (run.effect(ask.effect_id) for ask in run.workflow.asks.values() if writing)
+    under_way = (n for n, e in enumerate(effects) if e.resource == name and not e.resolved)
+    return next(under_way, len(run.workflow.asks))
+
+
 def _mark(run: Run) -> int:
     workflow = run.workflow
     return len(workflow.asks) + len(workflow.staged) + len(run.staged)
@@ -117,13 +149,14 @@ async def read(run: Run, call: Call, slot: str) -> Answer:
     run.require_nothing_skipped(frame, slot)
     await leftovers.clear(run)
     stream = run.effects.resources.stream(name)
+    await _after_own_writes(run, call, name)
     for _ in range(READ_TRIES):
         await run.store.refresh([stream])
         await run.effects.resources.tidy(stream)
         before = stream.state
         past = await dependencies.undone_in(run, before)
         run.require_no_rival(run.workflow, request, frame.part)
-        asks = len(run.workflow.asks)
+        asks = _landed(run, name)
         try:
             answer: Answer | Refused = await run.effects.read(call)
         except Refused as refusal:  # that there is nothing to read is a reading too
@@ -145,6 +178,7 @@ async def read(run: Run, call: Call, slot: str) -> Answer:
     if not frame.checking:  # no write rests on what a check reads
         await run.record(call, Record("read", "", body), *rests_on)
         run.replayed = run.replayed.after(body, run.workflow.parts)
+        run.races.read(name, call.strand, asks)
     elif rests_on:
         await run.record(call, *rests_on)
     if isinstance(answer, Refused):

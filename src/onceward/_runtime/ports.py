@@ -145,6 +145,7 @@ class Caller:
     workflow_id: str | None = None
     reads = False  # they change nothing
     frame: Any = None  # the part of a workflow that they are in, if not the workflow itself
+    strand: object = None  # the task or thread that they are
 
     def leave(self) -> None:
         self.gone = True

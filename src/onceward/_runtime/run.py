@@ -24,6 +24,7 @@ from .effects import Effects
 from .frame import Frame
 from .opening import cause_of
 from .ports import Answer, Call, Caller, Rider
+from .races import Races
 from .store import Draft, Store, Stream, Untrusted
 
 
@@ -96,6 +97,7 @@ class Run:
         self.untrusted: Untrusted | None = None
         self.is_rerun = bool(workflow.steps or workflow.parts.all)
         self.branches: dict[str, tuple[Any, ...]] = {}  # of a re-run: the first call in each
+        self.races = Races()
         self.step_errors: list[StepError] = []
         self.omitted = secrets.NONE  # the values that its failed steps were given and never store
         self.replayed = Reads()  # what it was given of earlier runs' reads, which may be older
@@ -392,6 +394,7 @@ class Run:
             return slot, None, None
         for read in workflow.read_in.get(slot, ()):
             self.replayed = self.replayed.after(read, workflow.parts)
+            self.races.read(read["resource"], caller.strand, read["asks"])
         if slot in workflow.refusals:
             raise Refused(workflow.refusals[slot], effect_id=slot.partition(":")[0])
         return slot, Answer(workflow.steps[slot]), workflow.failures.get(slot)
