@@ -355,6 +355,12 @@ def test_a_correction_keeps_what_the_person_could_not_type():
     assert seen(signature.values({"payout": new}, None)["payout"]) == seen(expected)
 
 
+def test_a_corrected_time_keeps_its_zone_and_is_the_instant_that_was_typed():
+    old = codec(datetime).store(datetime(2026, 1, 1, tzinfo=BERLIN))
+    corrected = codec(datetime).restore(notes.carried_over(old, "2026-07-01T00:00:00Z"))
+    assert seen(corrected) == seen(datetime(2026, 7, 1, 2, tzinfo=BERLIN))
+
+
 zones = st.sampled_from([None, UTC, BERLIN, timezone(timedelta(hours=-3), "ART")])
 hashables = st.one_of(
     *(st.none(), st.booleans(), st.integers(), st.text(), st.binary(), st.uuids(), st.dates()),

@@ -19,6 +19,7 @@ import pytest
 import requests
 import urllib3
 from support.shop import Provider
+from support.waiting import until
 
 import onceward as ow
 from onceward._app import replies
@@ -125,6 +126,31 @@ async def test_a_read_that_returns_an_error_response_gives_no_value(app):
 
     with pytest.raises(ow.Error, match="status 503"):
         await balance()
+
+
+async def test_an_undo_that_returns_an_error_response_has_not_undone_anything(app):
+    bank = Provider()
+
+    @app.tool
+    async def charge():
+        return bank.send("charge")
+
+    @charge.undo(wait=0)
+    async def refund(result):
+        bank.send("refund")
+        return httpx.Response(500)
+
+    with pytest.raises((ValueError, ow.Held)):
+        async with app.begin("chat"):
+            await charge()
+            raise ValueError("changed our mind")
+
+    async def is_held_for_the_status():
+        return any("status 500" in hold.reason for hold in await app.holds())
+
+    await until(is_held_for_the_status)
+    assert (await app.status("chat")).state == "held"
+    assert bank.acts == ["charge", "refund"]
 
 
 async def test_a_classifier_sees_the_response_first_but_none_vouches_for_no_error(app):

@@ -37,7 +37,8 @@ MISSING: Final[Any] = object()
 
 def step(name: str | int) -> str:
     """A key or an index as one step of a path."""
-    return _escaped(str(name))
+    text = str(name)
+    return _escaped(text) if "/" in text or "~" in text else text
 
 
 def attached(view: Json, notes: Notes) -> Json:

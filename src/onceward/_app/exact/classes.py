@@ -10,12 +10,19 @@ import sys
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
 
 from .errors import Unfit
 
+T = TypeVar("T")
+
 _CONVERTED = ("collections", "datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid")
+
+
+def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Remembers an answer about a class, which is asked for again with each of its instances."""
+    return lru_cache(maxsize=1024)(function)
 
 
 def is_model(kind: type) -> bool:
@@ -23,7 +30,8 @@ def is_model(kind: type) -> bool:
     return pydantic is not None and pydantic.BaseModel in kind.__mro__
 
 
-def is_record(kind: type) -> bool:
+@per_class
+def is_record(kind: Any) -> bool:
     """Whether it is a pydantic model or a dataclass."""
     return dataclasses.is_dataclass(kind) or is_model(kind)
 

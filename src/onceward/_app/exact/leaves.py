@@ -84,11 +84,13 @@ def _is_offset(zone: Any) -> bool:
 
 
 def _on_clock(value: Any, detail: str) -> Any:
+    """If the offset is not the zone's, as after a correction, the instant is what counts."""
     how, _, name = detail.removeprefix("fold").lstrip().partition(" ")
+    zone, offset = value.tzinfo, value.utcoffset()
     if how:
-        zone = ZoneInfo(name) if how == "in" else timezone(value.utcoffset(), name)
-        value = value.replace(tzinfo=zone)
-    return value.replace(fold=int(detail.startswith("fold")))
+        zone = ZoneInfo(name) if how == "in" else timezone(offset, name)
+    placed = value.replace(tzinfo=zone, fold=int(detail.startswith("fold")))
+    return placed if offset in (None, placed.utcoffset()) else value.astimezone(zone)
 
 
 def _bytes(detail: str, data: str) -> bytes:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic_core import PydanticUndefined
 
 from ..._core.notes import MISSING
-from .classes import is_model
+from .classes import is_model, per_class
 from .errors import Unfit
 
 
@@ -23,6 +23,7 @@ class Field(NamedTuple):
     factory: Callable[..., Any] | None
 
 
+@per_class
 def fields(kind: Any) -> dict[str, Field]:
     if (declared := getattr(kind, "__pydantic_fields__", None)) is not None:
         return {name: _of_pydantic(name, info) for name, info in declared.items()}
@@ -41,12 +42,14 @@ def _of_dataclass(field: dataclasses.Field[Any]) -> Field:
     return Field(field.name, False, default, factory)
 
 
-def private(kind: type) -> dict[str, Field]:
+@per_class
+def private(kind: Any) -> dict[str, Field]:
     declared = getattr(kind, "__private_attributes__", {})
     return {name: _of_pydantic(name, info) for name, info in declared.items()}
 
 
-def is_root(kind: type) -> bool:
+@per_class
+def is_root(kind: Any) -> bool:
     return getattr(kind, "__pydantic_root_model__", False)
 
 

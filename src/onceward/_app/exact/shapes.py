@@ -17,7 +17,7 @@ from .classes import is_named_tuple, is_record
 from .errors import Unfit
 
 SCALARS = frozenset({str, int, float, bool, type(None)})
-_FACTORIES = (list, set, dict, int, float)
+_FACTORIES: tuple[Any, ...] = (list, set, dict, int, float)
 SEQUENCES: dict[str, Callable[..., Any]] = {
     kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)
 }
@@ -40,9 +40,10 @@ def container_kind(value: Any) -> str | None:
     """Its name in `SEQUENCES` or `MAPPINGS`."""
     kind = type(value)
     if kind is defaultdict:
-        factory = value.default_factory
-        return f"defaultdict_{factory.__name__}" if factory in _FACTORIES else None
-    return kind.__name__ if kind is _CONTAINERS.get(kind.__name__) else None
+        names = (f"defaultdict_{k.__name__}" for k in _FACTORIES if k is value.default_factory)
+        return next(names, None)
+    name = kind.__name__
+    return name if kind is _CONTAINERS.get(name) else None
 
 
 def _is_mapping(value: Any) -> bool:
@@ -173,6 +174,8 @@ def alike(one: Any, other: Any) -> bool:
         return False
     if kind in SCALARS or one is other:
         return one is other or bool(one == other)
+    if kind is dict and {*map(type, one), *map(type, other)} <= {str}:
+        return one.keys() == other.keys() and all(map(alike, one.values(), map(other.get, one)))
     if kind not in (dict, list):
         if apart := sdk.taken_apart(one):
             return alike(apart, sdk.taken_apart(other))
