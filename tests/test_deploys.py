@@ -287,3 +287,25 @@ async def test_what_kills_its_worker_is_held_alone_until_there_is_new_code(
     tries = supervisor.count("big")
     await supervisor.run("mended", has("publish:big", "committed"))
     assert supervisor.count("big") == tries + 1
+
+
+@pytest.mark.parametrize("form", ["call", "block"])
+async def test_a_held_call_with_no_key_is_joined_after_a_default_has_changed(ledger, form):
+    mails = Provider("lose_reply")
+
+    def declare(app, default):
+        @app.tool
+        async def mail(to: str, retries: int = default) -> None:
+            mails.send(to)
+
+        async def turn():
+            async with app.begin("chat"):
+                await mail("ann", 5)
+
+        return turn if form == "block" else lambda: mail("ann", 5)
+
+    async with deployed(declare, 3) as (app, call):
+        await app.resolve((await held(call())).effect_id, happened=True, by="al")
+    async with deployed(declare, 5) as (_, call):
+        await call()
+    assert mails.acts == ["ann"]

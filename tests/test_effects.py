@@ -501,3 +501,17 @@ async def test_a_reply_from_beyond_the_providers_window_is_disputed(app):
     (hold,) = await until(app.holds)
     assert (hold.kind, bank.acts) == ("disputed", ["7", "7"])
     assert "perhaps a second time" in hold.reason
+
+
+@pytest.mark.parametrize("found", [False, True])
+async def test_a_lookup_that_finds_nothing_confirms_no_tool_that_returns_nothing(app, found):
+    @app.tool(key="order", wait=0.5)
+    async def mail(order: str) -> None:
+        raise TimeoutError
+
+    mail.lookup(lambda order: {"7": True}.get(order if found else "8"))
+
+    if found:
+        assert await mail("7") is None
+    else:
+        assert "return True or ABSENT" in (await held(mail("7"))).reason

@@ -1,5 +1,6 @@
 """A value that is never stored stays out of the ledger and the logs, also if an error quotes it."""
 
+import base64
 import traceback
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pytest
 from support.shop import Provider, tool
 
 import onceward as ow
+from onceward._core.secrets import Secrets
 
 TOKEN = "tok_5f1c9a77e2b04d63"
 
@@ -45,3 +47,9 @@ async def test_an_error_that_quotes_an_omitted_value_is_masked(app, ledger, capl
     told = "".join(traceback.format_exception(error.value))
     assert "[secret]" in stored
     assert TOKEN not in stored + told + caplog.text + repr(await app.holds())
+
+
+@pytest.mark.parametrize("user", ["a", "an", "ann"])
+def test_a_secret_is_found_in_a_basic_header(user):
+    header = base64.b64encode(f"{user}:{TOKEN}".encode()).decode()
+    assert len(Secrets([TOKEN]).text(header).replace("[secret]", "")) <= 12

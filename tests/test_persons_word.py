@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from support.deploys import as_printed, command_line, hold_of
 from support.shop import Provider, held, tool
 from support.waiting import reaches
@@ -137,3 +137,23 @@ async def test_a_call_outside_a_workflow_is_given_no_result_that_nobody_has_seen
     assert (await held(lambda: receipt["receipt"])).kind == "result_lost"
     await app.resolve(id, happened=True, result={"receipt": 1}, by="al")
     assert await charge("7") == {"receipt": 1}
+
+
+async def test_a_correction_keeps_what_plain_json_cannot_show(app):
+    paid = []
+
+    class Payout(BaseModel):
+        cents: int
+        account: str = Field("house", exclude=True)
+
+    @app.tool(key="order", approval=True)
+    async def pay(order: str, payout: Payout, files: dict):
+        paid.append((payout.cents, payout.account, files))
+
+    id = (await held(pay("7", Payout(cents=900, account="customer"), {"pdf": b"\xff"}))).effect_id
+    assert (await hold_of(app, "approval")).args["payout"] == {"cents": 900}
+    assert "customer" not in await command_line("show", id, "--json")
+    await command_line("approve", id, "--args", '{"payout": {"cents": 40}}')
+
+    await reaches(app, id, "committed")
+    assert paid == [(40, "customer", {"pdf": b"\xff"})]

@@ -308,3 +308,37 @@ async def test_an_on_commit_that_is_repeated_after_a_timeout_goes_out_once(app, 
 
     await asyncio.gather(first, deposit())
     assert street.values["a"] == 5
+
+
+@pytest.mark.parametrize("rerun", [False, True])
+async def test_two_tasks_of_one_workflow_lose_no_update(app, rerun):
+    counter, both_have_read = {"n": 0}, asyncio.Barrier(2)
+
+    @app.tool(read_only=True, resource="counter")
+    async def get() -> int:
+        return counter["n"]
+
+    @app.tool(resource="counter")
+    async def put(value: int) -> None:
+        counter["n"] = value
+
+    @app.tool(approval=rerun)
+    async def pause() -> None: ...
+
+    async def add(amount):
+        value = await get()
+        await both_have_read.wait()
+        try:
+            await put(value + amount)
+        except ow.Stale:
+            await put(await get() + amount)
+
+    @app.workflow(key="id")
+    async def count(id: str):
+        await asyncio.gather(add(1), add(10))
+        await pause()
+
+    if rerun:
+        await app.approve((await held(count("7"))).effect_id, by="al")
+    await count("7")
+    assert counter == {"n": 11}

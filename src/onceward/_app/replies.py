@@ -1,5 +1,6 @@
 """Reads what a tool or a hook returned or raised."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Final, Literal, NamedTuple
 
@@ -46,6 +47,14 @@ def of_value(hook: str, value: Any, codec: Codec, classify: Callable[[Any], Any]
     if classify and (reply := _classified(value, classify)):
         return reply
     return _of_result(value if hook == "send" else codec.fitted(value), codec)
+
+
+def of_bare_none(hook: str, function: Callable[..., Any]) -> Reply | None:
+    """None can mean "found" only from a hook that has another word for "not found"."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if hook not in ("lookup", "void") or (code and "ABSENT" in code.co_names):
+        return None
+    return Reply("unknown", "it returned None, which could mean either; return True or ABSENT")
 
 
 def _of_result(value: Any, codec: Codec) -> Reply:

@@ -53,7 +53,7 @@ class Rulings(Lifetime):
             if declared and id.endswith("u"):
                 declared = declared.undo_code
             codec = declared.result if declared else Codec("The result", Any, self._max_bytes)
-            stored = codec.store(result)
+            stored = codec.store(codec.fitted(result))
             given.append(codec.store(codec.check(stored, strict=True)) if happened else stored)
 
         await self._decide(lambda d: d.resolve(self.name, effect_id, happened, given, by))

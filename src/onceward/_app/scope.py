@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._core.errors import Invalid
-from .._core.identity import canonical, digest
+from .._core.identity import canonical, digest, plain
 from .._core.records import Json
 from .._runtime.ports import Caller
 
@@ -109,7 +109,7 @@ def branch_out(inside: InWorkflow, name: str, args: dict[str, Json]) -> object |
     """
     here = strand()
     if inside.strand is not here:
-        branch = digest(inside.branch, name, canonical(args))
+        branch = digest(inside.branch, name, canonical(plain(args)))
         scope.set(inside._replace(strand=here, branch=branch))
     elif not inside.branch:
         return None

@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Collection, Iterator
 
-from .._core.identity import canonical, digest, formerly_given, given
+from .._core.identity import canonical, digest, formerly_given, given, plain
 from .._core.records import Json
 from . import scope
 from .scope import InWorkflow
@@ -43,6 +43,6 @@ def branch_names(inside: InWorkflow, branch: str) -> Iterator[str]:
     yield branch
     if first := inside.run.branches.get(branch):
         outer, name, args, defaulted = first
-        texts = dict.fromkeys((canonical(args), *formerly_given(args, defaulted)))
+        texts = dict.fromkeys((canonical(plain(args)), *formerly_given(args, defaulted)))
         for former in branch_names(inside, outer):
             yield from (digest(former, name, text) for text in texts)

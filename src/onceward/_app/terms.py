@@ -7,7 +7,15 @@ from typing import Any
 from .._core import secrets
 from .._core.contract import Contract, seconds
 from .._core.errors import Invalid
-from .._core.identity import LONGEST_ID, Request, canonical, checked_name, normal_text, shorten
+from .._core.identity import (
+    LONGEST_ID,
+    Request,
+    canonical,
+    checked_name,
+    normal_text,
+    plain,
+    shorten,
+)
 from .signature import Bound, Fit, Signature, is_async
 from .tenants import Tenancy
 
@@ -102,7 +110,7 @@ class Terms:
             found.require_outside(f"the resource of {self._name}", str(name))
         else:
             # As in a key, 7 and "7" are the same.
-            values = ((text, bound.stored[f] if f else "") for text, f in self._template)
+            values = ((text, plain(bound.stored[f]) if f else "") for text, f in self._template)
             name = "".join(t + (v if isinstance(v, str) else canonical(v)) for t, v in values)
         if not (isinstance(name, str) and name and shorten(name, LONGEST_ID) == name):
             raise Invalid(

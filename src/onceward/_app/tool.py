@@ -300,11 +300,7 @@ class Declared:
         def ended(value: Any, error: BaseException | None) -> None:
             try:
                 if error is None:
-                    codec = self._quoted if order.hook == "quote" else self.result
-                    hook = order.hook
-                    if isinstance(value, replies.Found):
-                        hook, value = "send", value.result
-                    reply = replies.of_value(hook, value, codec, self._classify)
+                    reply, value = self._read_reply(order.hook, fit, value)
             except BaseException as raised:
                 error = raised
             if error is not None:
@@ -327,6 +323,24 @@ class Declared:
         job = Job(work, ended)
         host.places.start(job, fit.is_async, live.origin if live else None)
         return job.cancel
+
+    def _read_reply(self, hook: str, fit: Fit, value: Any) -> tuple[Reply, Any]:
+        """What a returned value shows, and the value as it is stored."""
+        codec = self._quoted if hook == "quote" else self.result
+        if isinstance(value, replies.Found):
+            hook, value = "send", value.result
+        elif (
+            value is None
+            and codec.only_none
+            and (unclear := replies.of_bare_none(hook, fit.function))
+        ):
+            return unclear, None
+        reply = replies.of_value(hook, value, codec, self._classify)
+        if hook not in ("lookup", "void") or reply.seen != "confirmed":
+            return reply, value
+        if codec.only_none:
+            return Reply("confirmed"), None
+        return reply, codec.fitted(value)
 
     def _require_fit(self, args: dict[str, Json], replaced: dict[str, Json]) -> None:
         """A correction may come from a process that lacks the tool's annotations."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._core import quarantine, secrets, steps
 from .._core.effect import Effect
-from .._core.identity import digest, sent_id, shorten
+from .._core.identity import digest, plain, sent_id, shorten
 from .._core.records import Json
 from .._core.traces import Attempt
 from . import inbox_forms as forms
@@ -139,7 +139,7 @@ def of(item: Item) -> Briefing:
         shown = secrets.shown(effect, hidden)
         _add_effect(told, item, shown)
         if any(choice.action == "correct" for choice in told.choices):
-            told.fields = forms.fields(effect.args, shown.args, correctable(effect))
+            told.fields = forms.fields(plain(effect.args), shown.args, correctable(effect))
         told.choices = [c for c in told.choices if c.action != "correct" or told.fields]
     elif item.message and item.message.id:
         letter = item.message.letter

@@ -1,9 +1,9 @@
 """A person's approval or denial of one effect."""
 
-from . import secrets
+from . import notes, secrets
 from .effect import Effect
 from .errors import Conflict, Invalid
-from .identity import canonical, difference, shorten
+from .identity import canonical, plain, same, shorten
 from .records import Json, Now, Record
 from .sharing import describe
 from .steps import awaits_approval
@@ -17,10 +17,13 @@ def approved(
     if expires_in is not None:
         body["until"] = now.earliest + expires_in
     if effect.contract.secret:
-        changes = secrets.unmasked(changes, secrets.args_of(effect), effect.args)
+        real = plain(effect.args)
+        shown = secrets.masked(real, effect.contract.secret, secrets.of(effect))
+        changes = secrets.unmasked(changes, shown, real)
     for name, value in changes.items():
-        _require_correctable(effect, name, value)
-    if difference(effect.args, effect.args | changes, ()):
+        _require_correctable(effect, name, plain(value))
+    changes = {name: notes.carried_over(effect.args[name], new) for name, new in changes.items()}
+    if not all(same(effect.args[name], value) for name, value in changes.items()):
         if effect.approval and (workflow := effect.approval.checked_in):
             raise Conflict(
                 f"{describe(effect)} has passed the checks of {workflow} with its present "
@@ -55,7 +58,7 @@ def _require_correctable(effect: Effect, name: str, value: Json) -> None:
     if name not in effect.args:
         known = ", ".join(effect.args) or "none"
         raise Invalid(f"{tool} has no argument {shorten(str(name))!r}. It has: {known}.")
-    old = effect.args[name]
+    old = plain(effect.args[name])
     if canonical(old) == canonical(value):
         return
     if effect.approval and name in effect.approval.fixed:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from . import secrets
 from .effect import Effect
 from .errors import Conflict
-from .identity import canonical
+from .identity import canonical, same
 from .message import Message
 from .records import Json, Now, Record
 from .steps import WAIT, awaits_approval, can_survey, forgotten_at, held_at, settles
@@ -263,7 +263,7 @@ def _may_be_double(effect: Effect, round: int, reply: Reply) -> bool:
     """Attempts under one id can be told apart only by their results."""
     if not (effect.outcome == reply.seen == "confirmed" and _was_repeated(effect, round)):
         return False
-    return canonical(reply.result) != canonical(effect.result)
+    return not same(effect.result, reply.result)
 
 
 def verified(undo: Effect, reply: Reply, span: Now) -> Record | None:

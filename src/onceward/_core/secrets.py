@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from .effect import Effect
 from .errors import Invalid
-from .identity import Request, canonical, difference, same
+from .identity import Request, canonical, difference, plain, same
 from .masking import MASK as MASK
 from .masking import MASKS, OTHER
 from .masking import NONE as NONE
@@ -53,7 +53,7 @@ def of(*marked: Marked) -> Secrets:
 def masked(args: Json, marks: Iterable[str], others: Secrets = NONE) -> Json:
     """Arguments as they may be shown. One that is None has nothing to hide."""
     marks = tuple(marks)
-    found = in_args(args, marks) | others
+    found, args = in_args(args, marks) | others, plain(args)
     for mark in marks:
         args = _replaced(args, _steps(mark), lambda value: None if value is None else MASK)
     if found and isinstance(args, dict):
@@ -67,10 +67,12 @@ def args_of(marked: Marked, others: Secrets = NONE) -> Json:
 
 def shown(effect: Effect, others: Secrets = NONE) -> Effect:
     """The effect as people may see it: for reading only. `others` are hidden beside its own."""
-    if not (effect.contract.secret or others):
-        return effect
     found, twin = of(effect) | others, effect.copy()
-    text, value = found.text, found.value
+    text = found.text
+
+    def value(stored: Json) -> Json:
+        return found.value(plain(stored))
+
     twin.args, twin.result = args_of(effect, found), value(effect.result)
     twin.error, twin.refusal = value(effect.error), text(effect.refusal)
     twin.dispute = effect.dispute and text(effect.dispute)
@@ -95,13 +97,13 @@ def shown_workflow(workflow: Workflow, others: Secrets = NONE) -> Workflow:
     def cause(stored: Json) -> Json:
         return stored and stored | {"message": found.text(stored["message"])}
 
-    twin.args, twin.result = args_of(workflow, found), found.value(workflow.result)
+    twin.args, twin.result = args_of(workflow, found), found.value(plain(workflow.result))
     twin.cause, twin.steps = cause(workflow.cause), {}
     for slot, item in workflow.staged.items():
         request = item.request._replace(args=args_of(item.request, found))
         twin.staged[slot] = item._replace(request=request)
     parts = {
-        name: part._replace(result=found.value(part.result), cause=cause(part.cause))
+        name: part._replace(result=found.value(plain(part.result)), cause=cause(part.cause))
         for name, part in workflow.parts.all.items()
     }
     twin.parts = workflow.parts._replace(all=parts)

@@ -3,7 +3,7 @@
 from . import secrets
 from .effect import BARE, Effect
 from .errors import Conflict, Exposure, Residue
-from .identity import Request, canonical, difference, shorten
+from .identity import Request, canonical, plain, shorten
 from .key import Key
 from .premises import Dependency
 from .records import Json, Now, Record
@@ -116,7 +116,7 @@ def require_same(effect: Effect, request: Request, replayed: bool = False) -> No
 def _outcome(effect: Effect, request: Request) -> str:
     if effect.state == "confirmed" and not effect.unstorable:
         found = secrets.of(effect, request) | secrets.in_args(effect.args, request.contract.secret)
-        return f"happened, with the result {shorten(canonical(found.value(effect.result)))}"
+        return f"happened, with the result {shorten(canonical(found.value(plain(effect.result))))}"
     return f"is {effect.state}"
 
 
@@ -131,7 +131,7 @@ def correction(effect: Effect) -> str | None:
 
 def require_as_asked(effect: Effect, request: Request) -> None:
     """Whoever was overruled must not take the result for that of their own request."""
-    if (told := correction(effect)) and difference(effect.args, request.args, request.defaulted):
+    if (told := correction(effect)) and secrets.changed(effect, request):
         raise Conflict(
             f"{describe(effect)} did not go out as asked: {told}. The corrected request "
             f"{_outcome(effect, request)}. Nothing more was sent. Do not repeat it, or make up "

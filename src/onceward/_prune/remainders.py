@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .._core import remainder, secrets
 from .._core.effect import Effect
-from .._core.identity import canonical, stand_in
+from .._core.identity import canonical, plain, stand_in
 from .._core.key import Key
 from .._core.message import Message
 from .._core.pruned import PRUNED, heading
@@ -46,7 +46,7 @@ def _secret(marks: Collection[str], hidden: secrets.Secrets, *versions: Json) ->
     names = [secrets.argument(mark) for mark in marks]
     for args in filter(None, versions):
         shown = secrets.masked(args, marks, hidden)
-        names += (name for name, value in args.items() if shown[name] != value)
+        names += (name for name, value in args.items() if shown[name] != plain(value))
     return list(dict.fromkeys(names))
 
 
@@ -70,7 +70,9 @@ def _lean(effect: Effect) -> Effect:
         first = _args(approval.replaced, secret)
         lean.approval = approval._replace(replaced=first, reason=hidden.text(approval.reason))
     for short, full in ((lean, effect), (lean.undo, effect.undo)):
-        if short and full and not _fits(full.result, hidden):
+        if short and full and _fits(full.result, hidden):
+            short.result = full.result
+        elif short:
             short.result, short.unstorable = None, _GONE
     return lean
 

@@ -162,8 +162,6 @@ def _masked(account: Account) -> Account:
     workflows = [w for w in (workflow, outermost) if w]
     staged = (item.request for w in workflows for item in w.staged.values())
     marked: list[secrets.Marked] = [*workflows, *staged, *account.effects]
-    if not any(map(secrets.marks_of, marked)):
-        return account
     found = secrets.of(*marked)
     effects = [secrets.shown(effect, found) for effect in account.effects]
     workflow = workflow and secrets.shown_workflow(workflow, found)
@@ -171,7 +169,7 @@ def _masked(account: Account) -> Account:
     return replace(
         account,
         status=replace(status, result=found.value(status.result), cause=cause),
-        args=workflow.args if workflow else effects[0].args,
+        args=workflow.args if workflow else effects[0].args if effects else None,
         effects=effects,
         workflow=workflow,
         outermost=outermost and secrets.shown_workflow(outermost, found),

@@ -36,7 +36,7 @@ async def locate(run: Run, frame: Frame, call: Call) -> None:
         return {*staged, *(id[:32] for id in run.workflow.effect_ids)}
 
     with run.needing(frame, f"locate:{call.request.key}"):
-        call.request = await run.effects.locate(call.request, own)
+        call.request = await run.effects.names.locate(call.request, own)
 
 
 async def _ask_in_slot(
@@ -49,17 +49,21 @@ async def _ask_in_slot(
     slot = taken
     if keyless:
         name = digest(frame.at_home(name, slot))
-        if slot not in run.workflow.asks:
-            slot = (
-                frame.aliases.get(taken)
-                or divergence.earlier_slot(run, frame, call.request)
-                or slot
-            )
+        if frame.replayable and slot not in run.workflow.asks:
+            slot = divergence.earlier_slot(run, frame, call.request) or slot
         if slot != taken:
-            frame.aliases[taken], name = slot, run.workflow.asks[slot].effect_id[:32]
+            name = run.workflow.asks[slot].effect_id[:32]
+            frame.slots.used.add(slot)
+        frame.replayable.pop(slot, None)
+
+    def give_back() -> None:
+        frame.slots.give_back(taken)
+        if slot != taken:
+            frame.slots.give_back(slot)
+            frame.replayable = {slot: None, **frame.replayable}
 
     def unsee() -> None:
-        frame.slots.give_back(taken)
+        give_back()
         run.caught.pop(slot, None)
 
     call.on_gone = unsee
@@ -75,7 +79,7 @@ async def _ask_in_slot(
         raise
     except Error as error:
         if not call.gone:
-            frame.slots.give_back(taken)
+            give_back()
         call.on_gone = None
         if isinstance(error, Conflict) and slot in run.asked:
             run.unmet.pop(slot, None)  # it has been told the outcome of a corrected request

@@ -9,7 +9,7 @@ from .._core import holds, secrets, sharing, steps
 from .._core.effect import BARE
 from .._core.errors import Exposure, Held, Invalid, Residue
 from .._core.holds import Hold
-from .._core.identity import effect_id_in, is_resource, is_workflow, shorten, workflow_stream
+from .._core.identity import effect_id_in, is_resource, is_workflow, plain, shorten, workflow_stream
 from .._core.key import Key
 from .._core.records import Head
 from .._core.resource import Resource
@@ -164,7 +164,7 @@ class Desk:
         effect = key.state[effect_id]
         state = "held" if found else steps.bare_state(effect)
         return Status(
-            effect_id, state, effect.result, effect.refusal or None, (), found, (effect_id,)
+            effect_id, state, plain(effect.result), effect.refusal or None, (), found, (effect_id,)
         )
 
     async def workflow(self, app: str, id: str) -> Stream[Workflow] | None:
@@ -210,7 +210,7 @@ class Desk:
         return Status(
             stream.name.split(":", 2)[2],
             "held" if found else state,
-            workflow.result if state == "committed" else None,
+            plain(workflow.result) if state == "committed" else None,
             cause,
             tuple(residue),
             tuple(found.values()),

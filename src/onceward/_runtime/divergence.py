@@ -18,13 +18,12 @@ MOST_NAMED = 3
 
 def earlier_slot(run: Run, frame: Frame, request: Request) -> str | None:
     """Where earlier code asked for this very call with no key, under another identity."""
-    for slot, ask in run.workflow.asks.items() if frame.expected else ():
-        if slot in frame.expected and ask.keyless:
-            effect = run.effect(ask.effect_id)
-            alike = effect.contract.tool == request.contract.tool
-            ours = alike and effect.tenant in (None, request.tenant)
-            if ours and not sharing.differences(effect, request, replayed=True):
-                return slot
+    for slot in frame.replayable:
+        effect = run.effect(run.workflow.asks[slot].effect_id)
+        alike = effect.contract.tool == request.contract.tool
+        ours = alike and effect.tenant in (None, request.tenant)
+        if ours and not sharing.differences(effect, request, replayed=frame.reruns):
+            return slot
     return None
 
 

@@ -6,19 +6,20 @@ import asyncio
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._core import evidence, failures, holds, quarantine, secrets, sharing, steps
 from .._core.effect import BARE, Effect
 from .._core.errors import Aborted, Held, Refused, Unavailable, Uncertain
 from .._core.evidence import Reply
-from .._core.identity import Request, digest, given
+from .._core.identity import Request
 from .._core.key import Key
 from .._core.records import Json, Record
 from .._core.workflow import Workflow
 from .dispatch import Dispatcher, lend, local
 from .invoke import Invocation
+from .names import Names
 from .ports import Answer, Call, Code, Order, Rider
 from .resources import Resources
 from .store import Draft, Store, Stream
@@ -37,6 +38,7 @@ class Effects:
         self._lease = store.lease
         self._code = code
         self._dispatcher = dispatcher
+        self.names = Names(app, store)
         self.resources = Resources(app, store, dispatcher)
         self._serial = itertools.count(1)
         # Like calls with no key share one ever longer stream, which is costly to read again.
@@ -57,46 +59,12 @@ class Effects:
         return f"{self._lease.epoch}.{next(self._serial)}"
 
     def name(self, request: Request, *scope: str) -> str:
-        """The digest that names the request's stream. `scope` counts only if it has no key."""
-        # What follows an @ says which workers can send it, and is no part of its identity.
-        start = (self._store.ledger.id, self.app, request.contract.tool.partition("@")[0])
-        if request.tenant:
-            scope_of_tenant = digest(*start, "tenant", request.tenant)
-            start = (*start[:2], f"@{scope_of_tenant}")  # as no tool's name starts
-        if request.key is not None:
-            return digest(*start, "key", request.key)
-        return digest(*start, "args", *scope, given(request.args, request.defaulted))
-
-    async def locate(self, request: Request, own: Callable[[], Collection[str]]) -> Request:
-        """The request under the key that its effect may have been stored with by earlier code.
-
-        `own` gives the names of the streams in which its workflow has asked for something.
-        """
-        if request.key is None or not (request.former_keys or request.tenant):
-            return request
-        spellings = [request._replace(key=key) for key in (*request.former_keys, request.key)]
-        ownerless = [other._replace(tenant=None) for other in spellings if request.tenant]
-        named = {self.name(other): other for other in (*spellings, *ownerless)}
-        asked = own()
-        if known := next((other for name, other in named.items() if name in asked), None):
-            return known
-        keys = {name: self._store.key(name) for name in named}
-        await self._store.refresh(keys.values())
-        for name, other in named.items():
-            if (effect := keys[name].state.latest) and not sharing.is_free(keys[name].state):
-                if other.tenant == request.tenant:
-                    return other
-                doubt = (
-                    f"{sharing.describe(effect)} has this key and no tenant, so it may be this "
-                    f"very effect. Approve this one only if that one is not {request.tenant}'s"
-                )
-                return request._replace(approval=doubt)
-        return request
+        return self.names.of(request, *scope)
 
     async def call(self, call: Call) -> Answer:
         """A call outside any workflow: it shares its effect for good, so nothing undoes it."""
-        call.request = await self.locate(call.request, tuple)
-        name, member = self.name(call.request), BARE + self.token()
+        call.request = await self.names.locate(call.request, tuple)
+        name, member = await self.names.of_bare_call(call.request), BARE + self.token()
         stream = self._store.key(name)
         if keyless := call.request.key is None:
             self._recent.append(stream)

@@ -52,7 +52,7 @@ class Frame:
         self.speculative = False  # it is in a branch, which may lose
         self.slots = Slots(spent)
         self.expected: set[str] = set()  # earlier runs' effects and parts, yet to be asked again
-        self.aliases: dict[str, str] = {}  # the slots that earlier code had for the same calls
+        self.replayable: dict[str, None] = {}  # earlier calls with no key, yet to be made again
         self.missed: set[str] = set()  # slots whose caller got no outcome
         self.closed = False  # its code has ended
         self.checking = False  # its checks are running

@@ -158,6 +158,8 @@ class Run:
     def expect(self, frame: Frame) -> None:
         """Notes the effects that earlier runs asked for in the frame, and the parts with any."""
         workflow = self.stream.state
+        own = (s for s, ask in workflow.asks.items() if ask.keyless and ask.part == frame.part)
+        frame.replayable = dict.fromkeys(s for s in own if s not in frame.slots.used)
         if not frame.reruns:
             return
         parts, frame.expected = workflow.parts, set()

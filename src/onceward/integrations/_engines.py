@@ -131,6 +131,7 @@ class _Run(Run):
             keyless = {slot for slot, ask in self.workflow.asks.items() if ask.keyless}
             ours = {slot for slot in frame.expected if slot.startswith(frame.identity(""))}
             frame.expected = (ours & keyless) - frame.slots.used - self.workflow.excused
+            frame.replayable = {s: None for s in frame.replayable if s in frame.expected}
 
     def diverged(self, mishap: Mishap) -> Error:
         """What follows from it is the engine's to decide."""

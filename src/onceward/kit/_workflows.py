@@ -117,7 +117,7 @@ class Served(Operation):
                 run = await self._recorded(kept["id"])
                 if difference(run.args, kept["args"], kept["defaulted"]):
                     return _REPLACED
-                return self._read(status, run.unstorable)
+                return self._read(status, run.result, run.unstorable)
         except Conflict:
             # Its own message would show what another caller has asked for.
             return Answer("refused", "Other work already has this business key. Nothing was done.")
@@ -125,16 +125,14 @@ class Served(Operation):
             log.warning("The ledger did not say how %s stands: %r", self.name, error)
             return _STARTED._replace(message="The workflow's ledger is away. Send the call again.")
 
-    def _read(self, status: Status, unstorable: str | None) -> Answer:
+    def _read(self, status: Status, result: Any, unstorable: str | None) -> Answer:
         """Why it gave up or is held stays on the server, like the text of any exception."""
         name = f"The workflow {status.id}"
         if status.state == "committed":
             try:
                 if unstorable:
                     raise Invalid(unstorable)
-                return Answer(
-                    "done", reply=self.render(self._signature.result.restore(status.result))
-                )
+                return Answer("done", reply=self.render(self._signature.result.restore(result)))
             except Exception:
                 log.exception("The result of %s cannot be sent.", status.id)
                 return Answer("done", f"{name} committed, but its result cannot be sent.")
