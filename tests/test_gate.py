@@ -12,6 +12,8 @@ from support.waiting import until
 
 import onceward as ow
 from onceward._core import series
+from onceward._core.records import Now
+from onceward._runtime.lease import Lease
 
 
 async def test_a_read_passes_once_and_leaves_nothing_in_the_ledger(front, counter, ledger):
@@ -57,7 +59,16 @@ async def test_a_repeat_after_the_window_is_a_new_write(front, counter):
     assert counter.values == {"a": 2}
 
 
-async def test_repeats_join_a_write_that_runs_or_is_still_queued(front, counter):
+@pytest.fixture(params=[0.0, 2.0])
+def vague_clock(request, monkeypatch):
+    """On a busy machine, the bounds on the database's time lie this far apart."""
+    now = Lease.now
+    monkeypatch.setattr(
+        Lease, "now", lambda lease: Now(now(lease)[0], now(lease)[1] + request.param)
+    )
+
+
+async def test_repeats_join_a_write_that_runs_or_is_still_queued(front, counter, vague_clock):
     call, answer = await front(), counter.stall("put")
     running = [asyncio.create_task(call("put", name="x", value=1)) for _ in range(3)]
     await until(lambda: counter.acts)
@@ -69,7 +80,7 @@ async def test_repeats_join_a_write_that_runs_or_is_still_queued(front, counter)
     assert sum(map(is_replay, replies)) == 4
 
 
-async def test_repeats_that_are_queued_at_two_gateways_join(front, counter):
+async def test_repeats_that_are_queued_at_two_gateways_join(front, counter, vague_clock):
     one, other, answer = await front(), await front(), counter.stall("put")
     running = asyncio.create_task(one("put", name="x", value=1))
     await until(lambda: counter.acts)

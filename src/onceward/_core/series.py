@@ -47,7 +47,8 @@ class Series(Plain):
 
     writes: Mapping[str, Entry] = {}  # by effect id
     latest: Mapping[str, float] = {}  # when each client last began one
-    left: tuple[tuple[float, str, Entry], ...] = ()  # known only to one who has read along
+    count = 0  # of the records that this process has read. The next is known only to it, too.
+    left: tuple[tuple[int, str, Entry], ...] = ()  # each with the count at which it left
     mentions: tuple[Mention, ...] = ()  # all that a conversation's series holds
 
     def _on_mentioned(self, body: dict[str, Json], fact: Fact) -> None:
@@ -56,19 +57,27 @@ class Series(Plain):
 
     def _on_written(self, body: dict[str, Json], fact: Fact) -> None:
         writes = {id: Entry(*entry) for id, entry in body["writes"].items()}
-        gone = [(fact.at, id, old) for id, old in self.writes.items() if id not in writes]
+        self.count += 1
+        gone = [(self.count, id, old) for id, old in self.writes.items() if id not in writes]
         self.writes, self.latest = writes, body["latest"]
         self.left = (*self.left, *gone)[-REMEMBERED:]
 
-    def twins(self, new: Entry, since: float) -> dict[str, Entry]:
-        """Those like `new` that were still in the series at that time."""
+    def twins(self, new: Entry, since: int) -> dict[str, Entry]:
+        """Those like `new` that were still in the series at that count."""
         found = {}
         for at, id, old in reversed(self.left):
-            if at < since:
+            if at <= since:
                 break
             if _repeats(new, old):
                 found[id] = old
         return found
+
+
+class Sighting(NamedTuple):
+    """How a series stood when a write began to wait. No clock is sharp enough to tell that."""
+
+    records: int  # the count of its series
+    over: frozenset[str]  # the writes in it that had their outcome
 
 
 class Arrival(NamedTuple):
@@ -77,6 +86,7 @@ class Arrival(NamedTuple):
     at: float
     window: float  # for which a success can be replayed
     moved_on: float = 0.0  # when its client last began a write to another provider, before `at`
+    saw: Sighting | None = None  # None until it has to wait
 
 
 class Callers(NamedTuple):
@@ -104,25 +114,33 @@ _WEIGHT = ("go", "full", "wait", "tell", "hold", "join")
 def concerned(series: Series, new: Arrival, callers: Callers) -> dict[str, Entry]:
     """The earlier writes that bear on a new one, the latest last."""
     unheard = {id: old for id, old in callers.unheard.items() if _resembles(new, old)}
-    return {**unheard, **series.twins(new.entry, new.at), **series.writes}
+    return {**unheard, **_twins(series, new), **series.writes}
+
+
+def _twins(series: Series, new: Arrival) -> dict[str, Entry]:
+    return series.twins(new.entry, new.saw.records) if new.saw else {}
 
 
 def admit(series: Series, effects: Mapping[str, Effect], new: Arrival, callers: Callers) -> Verdict:
     earlier = reversed(concerned(series, new, callers).items())
-    found = [Verdict(_bearing(effects[id], old, new, callers), id) for id, old in earlier]
+    met = {*series.writes, *_twins(series, new)} - new.saw.over if new.saw else set()
+    found = [
+        Verdict(_bearing(effects[id], old, new, callers, id in met), id) for id, old in earlier
+    ]
     if sum(not effects[id].resolved for id in series.writes) >= MOST_OPEN:
         found.append(Verdict("full"))
     return max([Verdict("go"), *found], key=lambda verdict: _WEIGHT.index(verdict.action))
 
 
 def _bearing(
-    effect: Effect, old: Entry, new: Arrival, callers: Callers
+    effect: Effect, old: Entry, new: Arrival, callers: Callers, met: bool
 ) -> Literal["go", "join", "wait", "hold", "tell"]:
+    """`met` says that the effect was under way at some time while the new write waited."""
     unheard, sending = effect.id in callers.unheard, effect.state == "sending"
     stands = effect.state == "confirmed" and effect.undo is None
     recent = stands and new.at < effect.confirmed_at + new.window
     if new.identity == "fingerprint" and _repeats(new.entry, old):
-        overlaps = not effect.resolved or any(a.seen_at > new.at for a in effect.attempts)
+        overlaps = not effect.resolved or (met and bool(effect.attempts))
         replays = recent and (unheard or new.moved_on < effect.confirmed_at)
         # A person's word can take any time to reach the caller.
         if overlaps or replays or (stands and effect.decided_by):

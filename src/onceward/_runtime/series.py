@@ -10,7 +10,7 @@ from .._core.effect import Effect
 from .._core.errors import Conflict, Error, Held, NotSent, Refused, Unavailable
 from .._core.identity import Request, difference, digest
 from .._core.key import Key
-from .._core.series import Arrival, Callers, Entry, Series, Verdict
+from .._core.series import Arrival, Callers, Entry, Series, Sighting, Verdict
 from . import asking
 from .ports import Call, Rider
 from .run import Run
@@ -29,6 +29,7 @@ class Write(Call):
     overtaken = False  # other writes have begun since the one that it repeats
     final_errors = False  # its key stands for its tool's error too
     unreachable: NotSent | None = None  # its provider is away, so it can only be a repeat
+    sighting: "asyncio.Task[None] | None" = None
 
     def __init__(self, request: Request, live: object, arrival: Arrival) -> None:
         super().__init__(request, live)
@@ -60,6 +61,7 @@ class Writes:
     def __init__(self, worker: Worker, provider: str, named: Named) -> None:
         self._store = worker.store
         self._effects = worker.effects
+        self._tasks = worker.tasks
         self._dispatcher = worker.dispatcher
         self._family = f"series:{digest(worker.app)}:"
         self._named = named
@@ -73,7 +75,12 @@ class Writes:
         """The outcome of the write that it repeats, if that can be told at once."""
         write.arrival = write.arrival._replace(at=self._store.lease.now().latest)
         action, id = await self._clear(write, wait=False)
-        return await self._attended(write, self._join(write, id)) if action == "join" else None
+        if action == "join":
+            return await self._attended(write, self._join(write, id))
+        if not write.arrival.saw and (write.entry.workflow or self._queue.locked()):
+            # It notes what it may have to wait behind, without losing its place for that.
+            write.sighting = self._tasks.spawn(self._read(write, again=True))
+        return None
 
     async def call(self, write: Write, run: Run | None = None) -> Effect:
         """After `arrive`: the effect, once it has any outcome. `run` is a turn of its workflow."""
@@ -137,6 +144,8 @@ class Writes:
             if run is None:  # a workflow may wait for a resource, with others waiting behind it
                 await self._queue.acquire()
                 place.callback(self._queue.release)
+            if write.sighting:
+                await write.sighting
             write.rider = Rider(self._stream, functools.partial(self._enter, write, place.close))
             try:
                 while (verdict := await self._clear(write, wait=True)).action != "join":
@@ -211,7 +220,8 @@ class Writes:
             if write.gone:
                 raise Unavailable("Its caller has left, so nothing was sent.")
             verdict = self._admit(write)
-            if verdict is None or not (fresh or verdict.action in ("go", "wait")):
+            waits = verdict and verdict.action == "wait" and (write.arrival.saw or not wait)
+            if verdict is None or not (fresh or waits or verdict.action == "go"):
                 fresh = True
                 continue
             action, id = verdict
@@ -259,6 +269,9 @@ class Writes:
                 raise await self._store.distrust(key, f"{key.name} lacks the effect {id}")
             if write and id in self._unheard and series.is_stale(key.state[id], write.arrival):
                 self.hear(id)
+        if write and again and not write.arrival.saw:
+            over = (id for id in state.writes if keys[id].state[id].resolved)
+            write.arrival = write.arrival._replace(saw=Sighting(state.count, frozenset(over)))
         needed = {*self._stream.state.writes, *self._callers.values()}
         self._keys = {id: key for id, key in self._keys.items() if id in needed} | keys
 
