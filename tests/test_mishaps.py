@@ -56,6 +56,12 @@ def in_a_pool(error):
         pool.submit(fail, error).result()
 
 
+def closed_client():
+    with httpx.Client() as client:
+        pass
+    client.send(REQUEST)
+
+
 NATURES = [
     (lambda: fail(ValueError("sold out")), "deliberate"),
     (lambda: fail(RuntimeError("sold out")), "deliberate"),
@@ -63,7 +69,7 @@ NATURES = [
     (lambda: fail(ow.Refused("declined")), "deliberate"),
     (lambda: fail(SoldOut(), TimeoutError()), "deliberate"),
     (lambda: in_a_pool(ValueError("sold out")), "deliberate"),
-    (lambda: status(404).raise_for_status(), "deliberate"),
+    (lambda: status(401).raise_for_status(), "bug"),
     (lambda: {}["seat"], "bug"),
     (lambda: fail(KeyError("seat")), "bug"),
     (lambda: None.seat, "bug"),
@@ -75,6 +81,7 @@ NATURES = [
     (lambda: open("/no such folder/file"), "bug"),  # noqa: SIM115
     (lambda: __import__("no_such_module"), "bug"),
     (lambda: fail(AssertionError()), "bug"),
+    (closed_client, "bug"),
     (lambda: fail(ow.Invalid("it cannot be stored")), "bug"),
     (lambda: fail(ExceptionGroup("", [ValueError(), TypeError()])), "bug"),
     (lambda: fail(TimeoutError()), "passing"),
@@ -260,6 +267,7 @@ def described(error):
     if isinstance(error, pydantic.ValidationError):
         return [*told, [(e["type"], e["loc"], e["msg"], e["input"]) for e in error.errors()]]
     response = getattr(error, "response", None)
+    told.append(response is not None and (str(error.request.url), str(response.url)))
     inner = [described(one) for one in getattr(error, "exceptions", ())]
     return [*told, str(error), inner, response and response.status_code, type(error.__cause__)]
 

@@ -15,6 +15,7 @@ from .values import Codec
 LONGEST_MESSAGE = 2000
 DEEPEST = 4
 
+_CLIENTS = ("httpx", "httpx2")
 _PART = Codec("A part of an exception", Any, 1 << 16)
 # What built-in exceptions keep beside their `args`, and outside their `__dict__`.
 _BUILT_IN = (
@@ -47,6 +48,8 @@ def stored(error: BaseException, hidden: Secrets, depth: int = 0) -> Json:
         if n not in own or v is not None
     }
     body["fields"] = {n: hidden.value(value) for n, (value, why) in parts.items() if why is None}
+    if request := _request_of(error):
+        body["request"] = hidden.value(request)
     if error.__cause__ and depth < DEEPEST:
         body["cause"] = stored(error.__cause__, hidden, depth + 1)
     return body
@@ -59,6 +62,8 @@ def revived(body: Json) -> Exception:
         error = _made(kind, body)
         for name, value in body["fields"].items():
             object.__setattr__(error, name, _PART.restore(value))
+        if "request" in body:
+            _give_request(error, *body["request"])
         is_same = type(error) is kind and ("errors" in body or _message(error) == body["message"])
     except Invalid:
         raise
@@ -88,6 +93,23 @@ def _made(kind: Any, body: Json) -> Exception:
     error: Exception = base.__new__(kind, *args) if "group" in body else base.__new__(kind)
     error.args = tuple(args)
     return error
+
+
+def _request_of(error: BaseException) -> list[str] | None:
+    """Where an httpx request went. Its headers, its body and its query may hold a credential."""
+    for name in ("_request", "request"):
+        request = vars(error).get(name)
+        if request is not None and type(request).__module__ in _CLIENTS:
+            url = request.url.copy_with(query=None, userinfo=b"")
+            return [type(request).__module__, name, request.method, str(url)]
+    return None
+
+
+def _give_request(error: Exception, module: str, name: str, method: str, url: str) -> None:
+    client: Any = sys.modules[module] if module in _CLIENTS else None
+    vars(error)[name] = request = client.Request(method, url)
+    if isinstance(response := vars(error).get("response"), client.Response):
+        response.request = request
 
 
 def _class(module: str, name: str) -> type:

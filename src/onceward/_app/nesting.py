@@ -62,7 +62,9 @@ def nest(
     body: Callable[[InWorkflow], Script[Answer]],
 ) -> Script[Answer]:
     host, run, name = inside.host, inside.run, f"workflow:{opening.name}"
-    identity, formers = slots.identities(inside, name, opening.args, opening.defaulted)
+    identity, formers = slots.identities(
+        inside, name, opening.args, opening.defaulted, opening.tenant
+    )
     if opening.keyed:
         identity, formers = digest(identity, opening.id), (digest(f, opening.id) for f in formers)
     else:

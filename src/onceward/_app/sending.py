@@ -13,7 +13,7 @@ from .._runtime.ports import Call, Caller
 from .._runtime.worker import Worker
 from . import tenants, within
 from .calling import Ask, Script
-from .scope import InWorkflow, handling_of, workflow_of
+from .scope import InWorkflow, handling_of, scope, workflow_of
 from .step import recorded
 from .transaction import require_connection, through
 from .values import Codec
@@ -74,9 +74,14 @@ def _under_its_key(app: "App", letter: Letter) -> Script[Letter]:
     key = rules.checked_key(f"{tenants.escaped(tenant)}:{key}") if tenant else key
     if key == letter.key:
         return letter
-    host = app._host()
+    host, inside = app._host(), scope.get()
 
     async def choose(worker: Worker) -> Letter:
+        from .._bus import staged
+
+        items = inside.run.workflow.staged.values() if isinstance(inside, InWorkflow) else ()
+        if not tenant and staged.request(letter).key in (item.request.key for item in items):
+            return letter
         stream = host.bus.message(letter.id(host.ledger.id))
         await worker.store.refresh([stream])
         if stream.head.log_id and not tenant:

@@ -10,9 +10,9 @@ from .._core.records import Json
 from .._runtime import divergence
 from .._runtime.ports import Caller
 from .._runtime.run import StepError
-from . import exceptions, omitted, slots
+from . import exceptions, omitted, slots, tenants
 from .calling import Ask, Do, Script, like
-from .scope import InStep, InWorkflow, scope, workflow_of
+from .scope import InStep, InWorkflow, scope, strand, workflow_of
 from .signature import Signature
 from .values import Codec
 
@@ -84,13 +84,16 @@ def recorded(
     codec: Codec,
     compute: Callable[[str], Script[Any]],
     is_read: bool = True,
+    tenant: str | None = None,
 ) -> Script[Any]:
     """What an earlier run recorded for this call; else it is computed and recorded.
 
     For a read, a refusal is an answer too.
     """
     host, run, caller = inside.host, inside.run, inside.caller()
-    identity, formers = slots.identities(inside, name, args, defaulted)
+    identity, formers = slots.identities(
+        inside, name, args, defaulted, tenant or tenants.ambient.get()
+    )
     slots.branch_out(inside, name, args, defaulted)
     slot, answer, failure = yield Ask(host, lambda _: run.recall(caller, identity, formers), caller)
     if answer is not None:
@@ -125,7 +128,7 @@ def recorded(
 
 def _failure(inside: InWorkflow, slot: str, error: Exception) -> Json:
     run, nature = inside.run, failures.nature_in_step(error)
-    run.step_errors.append(StepError(error, slot, nature))
+    run.step_errors.append(StepError(error, slot, nature, strand(), len(run.aftermath), False))
     return {"raised": exceptions.stored(error, run.secrets | run.omitted), "nature": nature}
 
 
@@ -142,7 +145,9 @@ def _replayed(
     except Invalid as lost:
         why = str(lost)
     else:
-        run.step_errors.append(StepError(error, slot, failure["nature"]))
+        run.step_errors.append(
+            StepError(error, slot, failure["nature"], strand(), len(run.aftermath), True)
+        )
         raise error
 
     async def hold(_: object) -> NoReturn:

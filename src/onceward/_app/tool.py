@@ -193,9 +193,8 @@ class Declared:
             raise Invalid(f"{contract.tool} is a reservation, so it needs {lacks}.")
         bound = self.signature.bind(args, kwargs)
         call = Call(self._terms.request(contract, bound), Live(bound.values, Origin.here()))
-        if inside and contract.resource:
-            call.strand = strand()
-        call.frame = inside.frame if inside else None
+        if inside:
+            call.frame, call.strand = inside.frame, strand()
         return call
 
     def _call(self, *args: Any, **kwargs: Any) -> Script[Any]:
@@ -242,7 +241,16 @@ class Declared:
         tool, request = f"tool:{self.contract.tool}", call.request
         yield from hide(inside, secrets.of(request))
         return (
-            yield from recorded(inside, tool, request.args, request.defaulted, self.result, read)
+            yield from recorded(
+                inside,
+                tool,
+                request.args,
+                request.defaulted,
+                self.result,
+                read,
+                True,
+                request.tenant,
+            )
         )
 
     def _stage(self, *args: Any, **kwargs: Any) -> Script[Any]:
@@ -265,7 +273,9 @@ class Declared:
         if self.contract.quote:
             _, _, stored, defaulted, *_ = call.request
             step = f"quote:{tool}"
-            quoted = yield from recorded(inside, step, stored, defaulted, self._quoted, quote)
+            quoted = yield from recorded(
+                inside, step, stored, defaulted, self._quoted, quote, True, call.request.tenant
+            )
         yield Ask(inside.host, lambda _: staging.stage(inside.run, call), call)
         return quoted
 
@@ -285,8 +295,7 @@ class Declared:
             span = spans.of_call(self._app.name, self.contract.tool, self.role, order)
             own = order.tenant, order.hook == "send", within.keys_for(order)
             scope.set(Attempt(order.sent_id, order.attempt, order.key, *own))
-            if order.tenant:
-                tenants.ambient.set(order.tenant)
+            tenants.ambient.set(order.tenant)
             stored, result = self._given(order, fit)
             if order.replaced and order.hook == "send":
                 self._require_fit(stored, order.replaced)

@@ -141,7 +141,7 @@ class Declared:
             return opening
 
         async def locate(worker: Worker) -> Opening:
-            return await worker.workflows.locate(opening, inside.run.workflow if inside else None)
+            return await worker.workflows.locate(opening, inside.run if inside else None)
 
         host, caller = (inside.host, inside.caller()) if inside else (self._app._host(), None)
         located: Opening = yield Ask(host, locate, caller)

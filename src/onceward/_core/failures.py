@@ -5,7 +5,9 @@ Only the first is a decision, so only the first may undo anything.
 
 import dis
 import sys
+import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Literal
 
 from .errors import Error, Invalid, Misconfigured, NotSent
@@ -27,6 +29,8 @@ _PASSING = frozenset(
     }
 )
 _STATUS_FIELDS = ("status_code", "http_status", "status", "code")
+# Where a future or a mock raises an exception that was made elsewhere.
+_PASSES_ON = ("__get_result", "result", "_execute_mock_call")
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _LONGEST_CHAIN = 20
 
@@ -107,21 +111,28 @@ def _statuses(error: BaseException) -> list[int]:
 
 
 def _was_raised_by_choice(error: BaseException) -> bool:
-    """False for the `ValueError` of `int("x")`: no `raise` of the program's stands behind it."""
+    """Whether a `raise` of the program's own stands behind it.
+
+    Not so for the `ValueError` of `int("x")`, nor for what a library raises at a missing column
+    or an expired token.
+    """
     last = error.__traceback__
     if last is None:
         return True
+    packages = (_package(frame) for frame, _ in traceback.walk_tb(last))
+    # The program may be installed as well. It is the first to be called by the runtime.
+    own = next((name for name in packages if name != "onceward" and not _is_standard(name)), None)
     while last.tb_next:
         last = last.tb_next
-    frame = last.tb_frame
-    if _is_standard(frame.f_globals.get("__name__", "")):
-        return not _is_standard(type(error).__module__) or _passes_it_on(frame.f_code.co_name)
-    return frame.f_code.co_code[last.tb_lasti] == _RAISE
+    code, package = last.tb_frame.f_code, _package(last.tb_frame)
+    if _is_standard(package):
+        return code.co_name in _PASSES_ON
+    is_library = package not in (own, "onceward") and "-packages" in code.co_filename
+    return code.co_code[last.tb_lasti] == _RAISE and not is_library
 
 
-def _passes_it_on(function: str) -> bool:
-    """Whether it is where a future or a mock raises an exception that was made elsewhere."""
-    return function in ("__get_result", "result", "get", "_execute_mock_call")
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
 def _is_standard(module: str) -> bool:

@@ -262,9 +262,10 @@ def of_mishap(workflow: Workflow, mishap: Mishap) -> Hold:
         when = (
             "when new code starts" if mishap.kind == "crashed" else "by itself, less and less often"
         )
+        then = f", and {mishap.then}" if mishap.then else ""
         action = (
-            f"It is run again {when}. An operator has it run now with {go_on}, or undoes all "
-            f"with {abort}."
+            f"It is run again {when}. An operator has it run now with {go_on}{then}; or undoes "
+            f"all with {abort}."
         )
     since, ids = moment(mishap.since), (workflow.id,)
     return Hold("", mishap.kind, "", mishap.reason, action, ids, since, None, mishap.traceback)

@@ -87,6 +87,11 @@ def key_forms(
     return key, tuple(text for text in texts if text != key)[:MOST_FORMER_KEYS]
 
 
+def is_derived(key: str | None) -> bool:
+    """Whether a call's identity can change with a default: it has no key, or a model in its key."""
+    return key is None or '{"' in key or "{}" in key
+
+
 def given(args: dict[str, Json], defaulted: Collection[str]) -> str:
     """The arguments that identify a call with no key."""
     if not defaulted:

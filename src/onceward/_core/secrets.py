@@ -128,9 +128,13 @@ def changes(
     now: Json,
     defaulted: Collection[str],
     marks: Collection[str],
-    first_defaulted: Collection[str] = (),
+    first_defaulted: Collection[str] | None = (),
 ) -> str:
-    """How two sets of arguments differ, in words that may be shown; empty if they do not."""
+    """How two sets of arguments differ, in words that may be shown; empty if they do not.
+
+    A call whose record does not say what it left to a default is taken to have left the same.
+    """
+    first_defaulted = defaulted if first_defaulted is None else first_defaulted
     if (words := difference(first, now, defaulted, first_defaulted)) and marks:
         return (
             difference(*_compared(first, now, marks), defaulted, first_defaulted)
@@ -139,16 +143,9 @@ def changes(
     return words
 
 
-def changed(first: Effect | Request, now: Request, replayed: bool = False) -> str:
-    """`replayed` says that a re-run makes the call which made `first`.
-
-    An effect that does not say what it left to a default is then taken to have left the same.
-    """
+def changed(first: Effect | Request, now: Request) -> str:
     marks = (*first.contract.secret, *now.contract.secret)
-    left = first.defaulted
-    if left is None:
-        left = now.defaulted if replayed else ()
-    return changes(first.args, now.args, now.defaulted, marks, left)
+    return changes(first.args, now.args, now.defaulted, marks, first.defaulted)
 
 
 def unmasked(given: Json, shown: Json, real: Json) -> Json:

@@ -91,18 +91,18 @@ def is_free(key: Key) -> bool:
     return key.latest is None or key.latest.state in ("refused", "uncertain", "undone", "dropped")
 
 
-def differences(effect: Effect, request: Request, replayed: bool = False) -> str:
+def differences(effect: Effect, request: Request) -> str:
     """In words; empty if it is the same. Arguments that were corrected still name the effect."""
-    changes = secrets.changed(effect, request, replayed)
+    changes = secrets.changed(effect, request)
     if changes and effect.approval and effect.approval.replaced is not None:
         first = effect.copy()
         first.args = effect.approval.replaced
-        return changes if secrets.changed(first, request, replayed) else ""
+        return changes if secrets.changed(first, request) else ""
     return changes
 
 
-def require_same(effect: Effect, request: Request, replayed: bool = False) -> None:
-    if not (changes := differences(effect, request, replayed)):
+def require_same(effect: Effect, request: Request) -> None:
+    if not (changes := differences(effect, request)):
         return
     first = "was approved" if correction(effect) else "was first asked for"
     raise Conflict(

@@ -88,7 +88,7 @@ class Workflow:
     name: str | None = None
     keyed = True  # or else its id is random, and the same call again is another workflow
     args: Json = None
-    defaulted: Collection[str] = ()
+    defaulted: Collection[str] | None = None  # what its call left to a default, if on record
     tenant: str | None = None
     namesake: str | None = None  # the same work from before it had a tenant, for all we know
     secret: tuple[str, ...] = ()  # the places in its arguments that are never shown
@@ -211,6 +211,10 @@ class Workflow:
                     self.refusals = {**self.refusals, body["slot"]: body["refusal"]}
                 if "failure" in body:
                     self.failures = plus(self.failures, body["slot"], body["failure"])
+                elif body["slot"] in self.failures:  # it was run again, and its value could be kept
+                    self.failures = {
+                        s: how for s, how in self.failures.items() if s != body["slot"]
+                    }
             case "unstaged":
                 del self.staged[body["slot"]]
             case "staged":
@@ -283,6 +287,7 @@ class Workflow:
         if not (self.mishap and self.mishap.kind == "crashed"):
             self.lost = ()
         self._forget(body.get("forget", ()))
+        self.let_go |= frozenset(body.get("let_go", ()))
 
     def _forget(self, slots: Collection[str]) -> None:
         """Has these steps run again."""
@@ -331,7 +336,7 @@ class Workflow:
             self.policy = Policy.read(body["policy"])
         self.app, self.id, self.name = body["app"], body["id"], body["name"]
         self.args, self.deadline, self.begun = body.get("args"), body.get("deadline"), fact.at
-        self.secret, self.defaulted = tuple(body.get("secret", ())), body.get("defaulted", ())
+        self.secret, self.defaulted = tuple(body.get("secret", ())), body.get("defaulted")
         self.tenant, self.namesake = body.get("tenant"), body.get("namesake")
         self._resume(body["run"], fact)
 

@@ -64,7 +64,7 @@ def _lean(effect: Effect) -> Effect:
     hidden, approval = secrets.of(effect), effect.approval
     secret = _secret(effect.contract.secret, hidden, effect.args, approval and approval.replaced)
     lean = secrets.shown(effect).copy()
-    lean.args, lean.defaulted = _args(effect.args, secret), effect.defaulted or None
+    lean.args = _args(effect.args, secret)
     lean.contract = replace(effect.contract, secret=tuple(map(secrets.path, secret)))
     if approval:
         first = _args(approval.replaced, secret)

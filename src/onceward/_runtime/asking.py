@@ -6,7 +6,7 @@ import functools
 from .._core import sharing
 from .._core.effect import Effect
 from .._core.errors import Conflict, Error, Refused, Stale
-from .._core.identity import Request, difference, digest, given
+from .._core.identity import Request, difference, digest, given, is_derived
 from .._core.profiles import unsafe, vetted
 from .._core.release import confirm_slot
 from .._core.workflow import Snag, Staged
@@ -32,8 +32,13 @@ async def locate(run: Run, frame: Frame, call: Call) -> None:
     """Gives the call the key under which earlier code may have stored its effect."""
 
     def own() -> set[str]:
-        staged = (item.name for item in run.workflow.staged.values())
-        return {*staged, *(id[:32] for id in run.workflow.effect_ids)}
+        """Less what this code, too, has asked for with no tenant: that is nobody's."""
+        workflow = run.workflow
+        met = {*run.asked, *workflow.spent, *run.staged_live} if call.request.tenant else ()
+        asks = ((s, run.effect(ask.effect_id)) for s, ask in workflow.asks.items())
+        names = {effect.id[:32] for s, effect in asks if effect.tenant or s not in met}
+        staged = workflow.staged.items()
+        return names | {item.name for s, item in staged if item.request.tenant or s not in met}
 
     with run.needing(frame, f"locate:{call.request.key}"):
         call.request = await run.effects.names.locate(call.request, own)
@@ -49,12 +54,12 @@ async def _ask_in_slot(
     slot = taken
     if keyless:
         name = digest(frame.at_home(name, slot))
-        if frame.replayable and slot not in run.workflow.asks:
-            slot = divergence.earlier_slot(run, frame, call.request) or slot
-        if slot != taken:
-            name = run.workflow.asks[slot].effect_id[:32]
-            frame.slots.used.add(slot)
-        frame.replayable.pop(slot, None)
+    if frame.replayable and slot not in run.workflow.asks and is_derived(call.request.key):
+        slot = divergence.earlier_slot(run, frame, call.request) or slot
+    if slot != taken:
+        name = run.workflow.asks[slot].effect_id[:32]
+        frame.slots.used.add(slot)
+    frame.replayable.pop(slot, None)
 
     def give_back() -> None:
         frame.slots.give_back(taken)
@@ -149,7 +154,7 @@ async def _ask(
         if frame.reruns and slot not in run.asked:
             divergence.require_same(run, slot, effect, request)
         elif slot not in run.workflow.let_go:
-            sharing.require_same(effect, request, replayed=frame.reruns)
+            sharing.require_same(effect, request)
         frame.expected.discard(slot)
         if effect.resource:
             run.races.write(effect.resource, call.strand, slot)
@@ -168,6 +173,8 @@ async def _ask(
         )
     first = slot not in run.asked
     run.asked.add(slot)
+    if run.step_errors:
+        run.aftermath.append((call.strand, slot))
     call.effect_id, call.patience = effect.id, max(call.patience, effect.contract.wait)
     effect = await run.effects.attend(stream, effect, call.live, mine, run.id)
     answer = run.effects.answer(stream, effect)

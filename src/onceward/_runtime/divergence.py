@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Collection
 
-from .._core import sharing
+from .._core import secrets, sharing
 from .._core.effect import Effect
 from .._core.errors import Error
 from .._core.identity import Request
@@ -17,19 +17,33 @@ MOST_NAMED = 3
 
 
 def earlier_slot(run: Run, frame: Frame, request: Request) -> str | None:
-    """Where earlier code asked for this very call with no key, under another identity."""
+    """Where earlier code asked for this very call, under another identity."""
     for slot in frame.replayable:
         effect = run.effect(run.workflow.asks[slot].effect_id)
-        alike = effect.contract.tool == request.contract.tool
+        alike = (effect.contract.tool, effect.key is None) == (
+            request.contract.tool,
+            request.key is None,
+        )
         ours = alike and effect.tenant in (None, request.tenant)
-        if ours and not sharing.differences(effect, request, replayed=frame.reruns):
+        if ours and not sharing.differences(effect, request):
+            return slot
+    return None
+
+
+def earlier_staging(run: Run, frame: Frame, request: Request) -> str | None:
+    """The same for a call with no key that a block has staged in a turn that was cut short."""
+    for slot, (_, earlier, part) in run.workflow.staged.items():
+        alike = (earlier.contract.tool, earlier.key) == (request.contract.tool, None)
+        free = part == frame.part and slot not in frame.slots.used and frame.owns(slot)
+        ours = alike and free and earlier.tenant in (None, request.tenant)
+        if ours and not secrets.changes(earlier.args, request.args, request.defaulted, (), None):
             return slot
     return None
 
 
 def require_same(run: Run, slot: str, effect: Effect, request: Request) -> None:
     """For a re-run's first request in a slot that an earlier run has filled."""
-    if slot not in run.workflow.let_go and (changes := sharing.differences(effect, request, True)):
+    if slot not in run.workflow.let_go and (changes := sharing.differences(effect, request)):
         reason = (
             f"An earlier run of {run.id} asked for {sharing.describe(effect)}, and this run asks "
             f"for it where {changes}. Nothing was sent."
@@ -57,7 +71,7 @@ async def before_new(run: Run, frame: Frame, request: Request, in_branch: bool) 
         return None
     tool, earlier = request.contract.tool, _effects(run, missing)
     twin = next((e for e in earlier if e.contract.tool == tool), None)
-    changes = twin and sharing.differences(twin, request, replayed=True)
+    changes = twin and sharing.differences(twin, request)
     how = f"where {changes}" if changes else "instead"
     reason = (
         f"An earlier run of {run.id} asked for {_named(earlier)}, and this run asks for {tool} "
@@ -94,7 +108,10 @@ def of_step(run: Run, slot: str, name: str, why: str) -> Error:
         f"This run of {run.id} cannot be given what an earlier one got from {name}: "
         f"{why.removesuffix('.')}."
     )
-    return run.diverged(Mishap("diverged", reason, f"{name} is run again", (slot,)))
+    lost = (other for other, how in run.workflow.failures.items() if "unstorable" in how)
+    slots = tuple(dict.fromkeys((slot, *lost)))
+    then = "that is run again, as is each step whose value could not be stored"
+    return run.diverged(Mishap("diverged", reason, then, slots))
 
 
 def _asks(run: Run, slots: Collection[str]) -> list[Ask]:

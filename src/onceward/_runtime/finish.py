@@ -126,7 +126,11 @@ async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
         elif isinstance(why, Snagged):
             until = {"snag": why.snag}
         elif isinstance(why, MishapHold):
-            until = {"mishap": why.mishap.stored, "forget": list(why.forget)}
+            until = {
+                "mishap": why.mishap.stored,
+                "forget": list(why.forget),
+                "let_go": list(why.let_go),
+            }
             if not (idle or why.mishap.kind == "crashed"):
                 since = workflow.mishap.since if workflow.mishap else now
                 until["resume_at"] = now + max(steps.pause(now - since), FIRST_RETRY)

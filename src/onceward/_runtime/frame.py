@@ -52,7 +52,7 @@ class Frame:
         self.speculative = False  # it is in a branch, which may lose
         self.slots = Slots(spent)
         self.expected: set[str] = set()  # earlier runs' effects and parts, yet to be asked again
-        self.replayable: dict[str, None] = {}  # earlier calls with no key, yet to be made again
+        self.replayable: dict[str, None] = {}  # earlier calls whose identity may have changed
         self.missed: set[str] = set()  # slots whose caller got no outcome
         self.closed = False  # its code has ended
         self.checking = False  # its checks are running
@@ -79,6 +79,10 @@ class Frame:
 
     def identity(self, name: str) -> str:
         return digest(name, self.part) if self.part else name
+
+    def owns(self, slot: str) -> bool:
+        """Whether a slot of its part can be its own. An engine's activities share one part."""
+        return True
 
     def at_home(self, name: str, slot: str) -> str:
         """What the slot would be if its `home` ran alone, so that it has the same effects."""

@@ -25,7 +25,8 @@ async def require_decision(run: Run, frame: Frame, error: BaseException) -> None
     if id(error) not in of_steps:
         natures |= {failures.nature(leaf) for leaf in leaves if id(leaf) not in of_steps}
     keeps_trying = not run.is_block and any(e.nature == "passing" for e in of_steps.values())
-    if not (keeps_trying or _has_effects(run)):
+    # What a part does is no guide to the effects of its siblings, which its abort could undo.
+    if frame is run.root and not (keeps_trying or _has_effects(run)):
         return
     cause = run.cause(error)
     told = f"{cause['type']}: {shorten(cause['message'], 500)}".removesuffix(": ")
@@ -36,12 +37,25 @@ async def require_decision(run: Run, frame: Frame, error: BaseException) -> None
         kind, what = ("bug", "has a bug") if "bug" in natures else ("failing", "met a failure")
         reason = f"The workflow {run.id} {what} ({told.removesuffix('.')}). Nothing was undone."
         mishap = Mishap(kind, reason)
+        if handled := _handled(run, error):
+            then = "the step whose recorded exception it was handling is run again"
+            mishap = mishap._replace(then=then, slots=handled)
     if mishap:
-        forget = [] if mishap.kind == "diverged" else [e.slot for e in of_steps.values()]
-        held = MishapHold(run.workflow, mishap._replace(traceback=_traceback(run, error)), forget)
+        failed = [] if mishap.kind == "diverged" else list(of_steps.values())
+        clean_ups = [s for e in failed for who, s in run.aftermath[e.since :] if who is e.strand]
+        mishap = mishap._replace(traceback=_traceback(run, error))
+        held = MishapHold(run.workflow, mishap, [e.slot for e in failed], clean_ups)
         # Its cause is for the caller's own log, unless that would show what is masked.
         text = "".join(traceback.format_exception(error))
         raise held from (error if run.masked(text) == text else None)
+
+
+def _handled(run: Run, error: BaseException) -> tuple[str, ...]:
+    """The steps in whose replayed exception's handler it arose. That may lack an attribute."""
+    contexts = [leaf.__context__ for leaf in failures.leaves(error)]
+    return tuple(
+        e.slot for e in run.step_errors if e.replayed and any(e.error is c for c in contexts)
+    )
 
 
 def require_no_crash_loop(run: Run, code: str) -> None:

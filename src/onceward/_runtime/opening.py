@@ -47,15 +47,15 @@ def begun(app: str, workflow: Workflow, opening: Opening, **more: Json) -> Recor
         return None
     body: dict[str, Json] = {"app": app, "id": opening.id, "name": opening.name, **more}
     if opening.name:
-        body["args"] = opening.args
+        body["args"], body["defaulted"] = opening.args, sorted(opening.defaulted)
     if policy := opening.policy.stored:
         body["policy"] = policy
     if not opening.keyed:
         body["keyed"] = False
     if opening.secret:
         body["secret"] = list(opening.secret)
-    more = {"defaulted": sorted(opening.defaulted), "tenant": opening.tenant}
-    body |= {name: v for name, v in (more | {"namesake": opening.namesake}).items() if v}
+    more = {"tenant": opening.tenant, "namesake": opening.namesake}
+    body |= {name: value for name, value in more.items() if value}
     return Record("begun", "", body)
 
 

@@ -12,7 +12,7 @@ from .._core import holds, secrets, sharing
 from .._core.effect import Effect
 from .._core.errors import Aborted, Conflict, Error, Held, Invalid, Refused, Unavailable
 from .._core.failures import Nature
-from .._core.identity import Request, workflow_stream
+from .._core.identity import Request, is_derived, workflow_stream
 from .._core.key import Key
 from .._core.mishap import Mishap
 from .._core.premises import Reads
@@ -47,13 +47,23 @@ class Snagged(Held):
 
 
 class MishapHold(Held):
-    """A hold for a mishap. The steps in `forget` are to be tried again when it is run again."""
+    """A hold for a mishap. The steps in `forget` are to be tried again when it is run again.
 
-    def __init__(self, workflow: Workflow, mishap: Mishap, forget: Collection[str] = ()) -> None:
+    What was asked for only because they failed is in `let_go`, and need not be asked for again.
+    """
+
+    def __init__(
+        self,
+        workflow: Workflow,
+        mishap: Mishap,
+        forget: Collection[str] = (),
+        let_go: Collection[str] = (),
+    ) -> None:
         error = holds.as_error(holds.of_mishap(workflow, mishap), workflow.id)
         super().__init__(str(error), reason=error.reason, kind=mishap.kind, workflow_id=workflow.id)
         self.mishap = mishap
         self.forget = forget
+        self.let_go = let_go
 
 
 class StepError(NamedTuple):
@@ -62,11 +72,16 @@ class StepError(NamedTuple):
     error: BaseException
     slot: str
     nature: Nature
+    strand: object
+    since: int  # its place in the run's `aftermath`
+    replayed: bool
 
 
 class Run:
     """With no `token` it only replays: it is a block entered again after its commit."""
 
+    tenant: str | None = None
+    is_rerun = False
     keeps_failures = True  # a re-run meets the exception of a step again
 
     def __init__(
@@ -77,7 +92,7 @@ class Run:
         self.effects = effects
         self.stream = stream
         self.token = token
-        self.id = workflow.id
+        self.id, self.tenant = workflow.id, workflow.tenant
         self._number = workflow.number
         self.is_block = workflow.name is None
         self.over = False  # it takes no more requests
@@ -99,6 +114,7 @@ class Run:
         self.branches: dict[str, tuple[Any, ...]] = {}  # of a re-run: the first call in each
         self.races = Races()
         self.step_errors: list[StepError] = []
+        self.aftermath: list[tuple[object, str]] = []  # who asked for which slot since any of those
         self.omitted = secrets.NONE  # the values that its failed steps were given and never store
         self.replayed = Reads()  # what it was given of earlier runs' reads, which may be older
         self.shown = len(workflow.asks)  # how many requests it had made at its latest result
@@ -158,8 +174,13 @@ class Run:
     def expect(self, frame: Frame) -> None:
         """Notes the effects that earlier runs asked for in the frame, and the parts with any."""
         workflow = self.stream.state
-        own = (s for s, ask in workflow.asks.items() if ask.keyless and ask.part == frame.part)
-        frame.replayable = dict.fromkeys(s for s in own if s not in frame.slots.used)
+        own = (s for s, ask in workflow.asks.items() if ask.part == frame.part and frame.owns(s))
+        frame.replayable = {
+            slot: None
+            for slot in own
+            if slot not in frame.slots.used
+            and is_derived(self.effect(workflow.asks[slot].effect_id).key)
+        }
         if not frame.reruns:
             return
         parts, frame.expected = workflow.parts, set()
@@ -392,7 +413,8 @@ class Run:
         """A step's slot, and its value or its failure if an earlier run recorded one."""
         frame, workflow = self.receive(caller), self.workflow
         slot, caller.on_gone = self.take_slot(frame, identity, formers, workflow.steps)
-        if slot not in workflow.steps:
+        lost = slot in workflow.let_go and "unstorable" in workflow.failures.get(slot, ())
+        if slot not in workflow.steps or lost:
             return slot, None, None
         for read in workflow.read_in.get(slot, ()):
             self.replayed = self.replayed.after(read, workflow.parts)

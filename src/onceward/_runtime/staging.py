@@ -10,7 +10,7 @@ from .._core.profiles import vetted
 from .._core.records import Json, Record
 from .._core.release import confirm_slot
 from .._core.workflow import Staged, Workflow
-from . import asking, crossing, leftovers, ordering
+from . import asking, crossing, divergence, leftovers, ordering
 from .frame import Frame
 from .ports import Answer, Call, Caller
 from .run import Run
@@ -32,9 +32,16 @@ async def stage(run: Run, call: Call) -> None:
         await asking.locate(run, frame, call)
     request = vetted(asking.doubted(run, call.request), frame.policies, True, run.id)
     name = run.effects.name(request, frame.home, "staged")
+    taken: list[str] = []  # beside `slot`
     if request.key is None:
         slot = frame.slots.take(frame.identity(name))
         name = digest(frame.at_home(name, slot))
+        if slot not in run.workflow.staged and (
+            earlier := divergence.earlier_staging(run, frame, request)
+        ):
+            taken.append(slot)
+            slot, name = earlier, run.workflow.staged[earlier].name
+            frame.slots.used.add(slot)
     else:
         slot = f"{frame.identity(name)}:staged"
     item = Staged(name, request, frame.part)
@@ -55,7 +62,12 @@ async def stage(run: Run, call: Call) -> None:
     if run.token is None and not run.is_block:
         run.staged_live[slot] = call.live  # that is all that a function is played again for
         return
-    call.on_gone = lambda: frame.slots.give_back(slot)
+
+    def give_back() -> None:
+        for one in (slot, *taken):
+            frame.slots.give_back(one)
+
+    call.on_gone = give_back
     run.pending[call] = asyncio.Future()
     try:
         with run.needing(frame, slot), ordering.turn(run, frame, item) as turn:
@@ -69,7 +81,7 @@ async def stage(run: Run, call: Call) -> None:
                 run.staged[slot] = item
     except Error:
         if not call.gone:
-            frame.slots.give_back(slot)
+            give_back()
         call.on_gone = None
         raise
     finally:

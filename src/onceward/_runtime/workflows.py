@@ -52,11 +52,13 @@ class Workflows:
     def _stream(self, workflow_id: str) -> Stream[Workflow]:
         return self._store.workflow(workflow_stream(self._effects.app, workflow_id))
 
-    async def locate(self, opening: Opening, parent: Workflow | None) -> Opening:
+    async def locate(self, opening: Opening, parent: Run | None) -> Opening:
         """The opening under the id that earlier code may have begun the same work with."""
         streams = {id: self._stream(id) for id in (*opening.former_ids, opening.id)}
         ownerless = {id: self._stream(id) for id in opening.ownerless_ids}
-        own = {part.id for part in parent.parts.all.values()} if parent else set()
+        parts = parent.workflow.parts.all.items() if parent else ()
+        entered = parent.frames if parent and opening.tenant else ()
+        own = {part.id for name, part in parts if part.id in streams or name not in entered}
         if known := next((id for id in (*streams, *ownerless) if id in own), None):
             return opening._replace(id=known)
         await self._store.refresh([*streams.values(), *ownerless.values()])

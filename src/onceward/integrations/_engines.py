@@ -110,6 +110,9 @@ class _Frame(Frame):
     def identity(self, name: str) -> str:
         return f"{self.path}.{name}"
 
+    def owns(self, slot: str) -> bool:
+        return slot.startswith(self.identity(""))
+
 
 class _Run(Run):
     """One attempt's run, which borrows the claim of one short turn after another."""
@@ -129,9 +132,8 @@ class _Run(Run):
         super().expect(frame)
         if frame is self.root:
             keyless = {slot for slot, ask in self.workflow.asks.items() if ask.keyless}
-            ours = {slot for slot in frame.expected if slot.startswith(frame.identity(""))}
+            ours = {slot for slot in frame.expected if frame.owns(slot)}
             frame.expected = (ours & keyless) - frame.slots.used - self.workflow.excused
-            frame.replayable = {s: None for s in frame.replayable if s in frame.expected}
 
     def diverged(self, mishap: Mishap) -> Error:
         """What follows from it is the engine's to decide."""
@@ -144,7 +146,7 @@ class _Run(Run):
             return
         tool = caller.request.contract.tool
         for slot, (_, earlier, _) in workflow.staged.items():
-            skipped = slot.startswith(self.root.identity("")) and slot not in self.root.slots.used
+            skipped = self.root.owns(slot) and slot not in self.root.slots.used
             if skipped and earlier.key is None and earlier.contract.tool == tool:
                 raise Conflict(
                     f"An earlier try in {self.id} staged {tool}, and this one calls it in another "
