@@ -112,7 +112,7 @@ async def under_new_code(world, refunds, *orders, key="order"):
 @pytest.mark.parametrize(
     ("change", "key", "shown"),
     [
-        ("renamed", "order", "asks for bill instead"),
+        ("renamed", "order", "which has happened, and this run asks the same of bill"),
         ("arguments", "order", "cents was 0 and is now 5"),
         ("arguments", None, "cents was 0 and is now 5"),
         ("renamed part", None, "asked for charge"),
@@ -138,6 +138,8 @@ async def test_a_re_run_that_goes_another_way_is_held_until_the_old_code_is_back
 @pytest.mark.parametrize(
     ("change", "state", "added", "undone"),
     [
+        ("renamed", "committed", [], 0),
+        ("renamed part", "committed", [], 0),
         ("arguments", "committed", [], 0),
         ("one more", "committed", ["fee 7"], 0),
         ("raises", "residue", [], 1),
@@ -145,9 +147,10 @@ async def test_a_re_run_that_goes_another_way_is_held_until_the_old_code_is_back
 )
 async def test_an_operator_lets_a_re_run_go_on(ledger, change, state, added, undone):
     world, refunds = Provider(), Provider()
-    (ship,) = await under_new_code(world, refunds, "7")
+    key = None if change == "renamed part" else "order"
+    (ship,) = await under_new_code(world, refunds, "7", key=key)
 
-    async with deployed(shop, world, refunds, change) as (app, _):
+    async with deployed(shop, world, refunds, change, key) as (app, _):
         await app.approve(ship, by="al")
         await as_printed(await hold_of(app, "diverged"), "continue")
         await reaches(app, "book:7", state)
@@ -309,3 +312,26 @@ async def test_a_held_call_with_no_key_is_joined_after_a_default_has_changed(led
     async with deployed(declare, 5) as (_, call):
         await call()
     assert mails.acts == ["ann"]
+
+
+@pytest.mark.parametrize("form", ["tool", "workflow"])
+async def test_a_key_that_spells_out_a_default_is_found_once_that_has_changed(ledger, form):
+    sent = []
+
+    def declare(app, default):
+        class Ref(BaseModel):
+            order: str
+            region: str = default
+
+        async def charge(ref: Ref) -> None:
+            sent.append(ref.region)
+
+        charge = getattr(app, form)(key="ref")(charge)
+        return lambda region: charge(Ref(order="7", region=region))
+
+    async with deployed(declare, "eu") as (_, charge):
+        await charge("eu")
+    async with deployed(declare, "us") as (_, charge):
+        await charge("eu")
+        await charge("asia")
+    assert sent == ["eu", "asia"]

@@ -263,3 +263,77 @@ async def test_a_workflow_with_no_key_whose_caller_gave_up_is_joined_by_its_retr
     await asyncio.wait([call])
 
     assert [await greet("ann"), await greet("ann")] == [1, 2]
+
+
+async def test_a_lookup_gets_fresh_answers_from_a_tool_with_no_key(app):
+    paid, visible = [], []
+
+    @app.tool
+    async def api(path: str) -> list[str]:
+        answer, visible[:] = list(visible), paid
+        return answer
+
+    @app.tool(key="order", settles_in=1)
+    async def pay(order: str) -> str:
+        paid.append(order)
+        raise TimeoutError
+
+    @pay.lookup
+    async def find(order: str):
+        return order if order in await api("/payments") else ow.ABSENT
+
+    assert (await pay("7"), paid) == ("7", ["7"])
+
+
+async def test_a_tenant_does_not_take_the_same_workflows_effect_that_has_none(app):
+    bank = Provider()
+    invoice = tool(app, "invoice", bank)
+
+    @app.workflow
+    async def bill():
+        await invoice("may")
+        with ow.tenant("acme"):
+            await invoice("may")
+
+    assert ((await held(bill())).kind, bank.acts) == ("approval", ["may"])
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+async def test_a_re_run_swaps_no_values_between_tenants(app, is_read):
+    balances, order, seen = iter([10, 9000]), ["acme", "bolt"], []
+    pause = tool(app, "pause", Provider(), approval=True)
+
+    async def balance() -> int:
+        return next(balances)
+
+    balance = app.tool(read_only=True)(balance) if is_read else app.step(balance)
+
+    @app.workflow(key="month")
+    async def pay_out(month: str):
+        seen.append({})
+        for name in order:
+            with ow.tenant(name):
+                seen[-1][name] = await balance()
+        await pause(month)
+
+    error = await held(pay_out("may"))
+    order.reverse()
+    await app.approve(error.effect_id, by="al")
+    await pay_out("may")
+    assert seen[0] == seen[-1] == {"acme": 10, "bolt": 9000}
+
+
+async def test_what_a_shared_tool_calls_has_no_tenant(app):
+    tenants = []
+
+    @app.tool
+    async def mail():
+        tenants.append(ow.current().tenant)
+
+    @app.tool(key="order", tenant=ow.SHARED)
+    async def charge(order: str):
+        await mail()
+
+    with ow.tenant("acme"):
+        await charge("7")
+    assert tenants == [None]

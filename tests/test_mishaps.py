@@ -148,14 +148,17 @@ async def test_a_bug_is_tried_again_by_itself_and_is_announced_once(app):
     assert (bank.acts, refunds.acts, notices) == (["7"], [], ["bug"])
 
 
-@pytest.mark.parametrize("order", ["7", "it's $HOME"])
+@pytest.mark.parametrize("order", ["7", "it's $HOME, and a long way to go"])
 async def test_an_operator_aborts_with_the_command_that_the_hold_prints(app, order):
     refunds = Provider()
     await held(shop(app, Provider(), refunds, lambda: None.seat)(order))
     async with ow.App("other") as other:
         await shop(other, Provider(), Provider(), str)(order)
 
-    await as_printed(await hold_of(app, "bug"), "--abort")
+    hold = await hold_of(app, "bug")
+    printed = await command_line("holds")
+    assert all(command in printed for command in hold.action.split("`")[1::2])
+    await as_printed(hold, "--abort")
 
     await reaches(app, f"book:{order}", "aborted")
     assert len(refunds.acts) == 1
@@ -354,3 +357,163 @@ async def test_a_re_run_meets_a_conflict_again_although_the_key_is_free_by_then(
 
     await reaches(app, "book:7", "committed")
     assert world.acts == ["12A", "7"]
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("slip", ["call", "staged", "returned", "step", "helper", "message"])
+async def test_a_call_that_is_never_awaited_holds_its_workflow(app, slip):
+    mails = Provider()
+    charge, mail = tool(app, "charge", Provider()), tool(app, "mail", mails)
+
+    @app.step
+    async def draft() -> str:
+        return "text"
+
+    async def helper():
+        await charge("7")
+
+    @app.workflow
+    async def book():
+        text = f"{draft()}" if slip == "step" else "text"
+        if slip == "call":
+            charge("7")
+        elif slip == "staged":
+            charge.on_commit("7")
+        elif slip == "helper":
+            helper()
+        elif slip == "message":
+            app.send("news", 1)
+        await mail.on_commit(text)
+        return charge("7") if slip == "returned" else None
+
+    with pytest.raises(ow.Aborted if slip == "returned" else ow.Held, match="await"):
+        await book()
+    assert mails.requests == []
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+async def test_a_tool_that_drops_a_coroutine_confirms_nothing(app):
+    async def post(order): ...
+
+    @app.tool(key="order")
+    async def charge(order: str) -> None:
+        post(order)
+
+    assert "post() was called and never awaited" in (await held(charge("7"))).reason
+
+
+async def test_a_step_that_returns_an_overloaded_response_is_tried_again(app):
+    replies = [status(529), status(404)]
+
+    @app.step
+    async def ask():
+        return replies.pop(0)
+
+    @app.workflow
+    async def book() -> int:
+        return (await ask()).status_code
+
+    assert await book() == 404
+
+
+async def test_a_bug_holds_a_workflow_whose_abort_nobody_would_hear_of(app):
+    seats = {}
+
+    @app.workflow(key="order")
+    async def book(order: str) -> str:
+        return seats[order]
+
+    await book.start("7")
+    await hold_of(app, "bug")
+    seats["7"] = "12A"
+    await reaches(app, "book:7", "committed")
+
+
+async def test_a_bug_in_a_part_with_no_effects_yet_undoes_none_of_its_siblings(app):
+    refunds, accounts, failed = Provider(), {"bo": 1}, asyncio.Event()
+    pay = tool(app, "pay", Provider(), undo=refunds)
+
+    @app.workflow
+    async def one(name: str):
+        if name == "bo":
+            await failed.wait()
+        await pay(name, accounts[name])
+
+    @app.workflow(key="month")
+    async def payroll(month: str):
+        other = asyncio.create_task(one("bo"))
+        try:
+            await one("ann")
+        finally:
+            failed.set()
+            await asyncio.wait([other])
+
+    assert (await held(payroll("may"))).kind == "bug"
+    accounts["ann"] = 2
+    await reaches(app, "payroll:may", "committed")
+    assert refunds.acts == []
+
+
+async def test_cleaning_up_after_an_outage_does_not_hold_the_run_that_follows_it(app):
+    world, faults = Provider(), [ConnectionError()] * 3
+    alert, mail = tool(app, "alert", world), tool(app, "mail", world)
+
+    @app.tool(read_only=True)
+    async def draft() -> str:
+        if faults:
+            raise faults.pop()
+        return "text"
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        try:
+            text = await draft()
+        except ow.Error:
+            await alert("down")
+            raise
+        await mail(text)
+
+    await held(book("7"))
+    await reaches(app, "book:7", "committed")
+    assert world.acts == ["down", "text"]
+
+
+async def test_one_word_has_all_steps_run_again_whose_values_could_not_be_stored(app):
+    invoice = tool(app, "invoice", Provider(), approval=True)
+
+    @app.step
+    async def connect(number: int):
+        return asyncio.Lock()
+
+    @app.workflow(key="order")
+    async def deliver(order: str):
+        for number in range(4):
+            await connect(number)
+        await invoice(order)
+
+    await app.approve((await held(deliver("7"))).effect_id, by="al")
+    await hold_of(app, "diverged")
+    await app.go_on("deliver:7", by="al")
+    await reaches(app, "deliver:7", "committed")
+
+
+async def test_a_handler_that_needs_more_than_a_replayed_exception_has_can_be_let_go(app):
+    invoice = tool(app, "invoice", Provider(), approval=True)
+
+    @app.step
+    async def rate():
+        error = SoldOut()
+        error.lock = asyncio.Lock()
+        raise error
+
+    @app.workflow(key="order")
+    async def deliver(order: str):
+        try:
+            await rate()
+        except SoldOut as error:
+            error.lock.locked()
+        await invoice(order)
+
+    await app.approve((await held(deliver("7"))).effect_id, by="al")
+    await as_printed(await hold_of(app, "bug"), "continue")
+    await reaches(app, "deliver:7", "committed")

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel, Field
 from support.deploys import as_printed, command_line, hold_of
 from support.shop import Provider, held, tool
-from support.waiting import reaches
+from support.waiting import reaches, until
 
 import onceward as ow
 
@@ -157,3 +157,22 @@ async def test_a_correction_keeps_what_plain_json_cannot_show(app):
 
     await reaches(app, id, "committed")
     assert paid == [(40, "customer", {"pdf": b"\xff"})]
+
+
+async def test_a_correction_with_a_misspelt_field_is_not_sent(app):
+    class Address(BaseModel):
+        city: str
+        zip: str | None = None
+
+    @app.tool(key="order", approval=True)
+    async def ship(order: str, to: Address): ...
+
+    id = (await held(ship("7", Address(city="Bonn")))).effect_id
+    with pytest.raises(ow.Invalid, match="zpi: Extra inputs"):
+        await app.approve(id, by="al", args={"to": {"city": "Bonn", "zpi": "53111"}})
+    await command_line("approve", id, "--args", '{"to": {"city": "Bonn", "zpi": "53111"}}')
+
+    async def returned():
+        return [hold for hold in await app.holds() if "zpi: Extra inputs" in hold.reason]
+
+    await until(returned)

@@ -4,9 +4,7 @@ import json
 import os
 import subprocess
 import sys
-import uuid
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psycopg
@@ -33,21 +31,6 @@ def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     subprocess.run([need("tar"), "-x", "-C", folder], input=archive.stdout, check=True)
     return folder / "src"
-
-
-@pytest.fixture(scope="module")
-def upgrades(released, cluster, tmp_path_factory):
-    """Each deploy has a ledger of its own, and they run side by side."""
-    with ThreadPoolExecutor() as pool:
-        jobs = {}
-        for deploy in upgraded.DEPLOYS:
-            folder, database = tmp_path_factory.mktemp("upgrade"), f"test_{uuid.uuid4().hex}"
-            with psycopg.connect(cluster.url(), autocommit=True) as connection:
-                connection.execute(f"CREATE DATABASE {database}")
-            schema.migrate(cluster.url(database=database), ROLE, create_role=True)
-            _keys.create(folder / "keys.json")
-            jobs[deploy] = pool.submit(upgrade, deploy, released, cluster, database, folder)
-        return {deploy: job.result() for deploy, job in jobs.items()}
 
 
 def upgrade(deploy, released, cluster, database, folder):
@@ -81,36 +64,35 @@ def upgrade(deploy, released, cluster, database, folder):
     return told, Counter((c, what) for c, what in lines if isinstance(what, str))
 
 
-def known_fault(deploy, work, call):
-    """Why a case fails today, if it does."""
-    if work == "held block" and call in ("staged spelt", "staged model", "message"):
-        return "what a block has staged is not found under its former identity, and is sent twice"
-    if deploy != "new default" or call.startswith("staged") or call == "message":
-        return None
+def is_only_a_digest(work, call):
+    """Whether the release kept a field's default only in a digest, as the changelog says."""
     if call in ("model key", "dataclass key"):
-        return "a released key holds the old default of a field, and is not found"
-    if call in ("step with model", "nested with model", "branches"):
-        return "a released slot holds the old default of a field, and is not found"
-    if work not in ("open workflow", "held workflow") and not call.startswith("nested"):
-        return "released work does not say what it left to a default, so it is taken for other work"
-    return None
+        return work.startswith(("finished", "pruned")) or work == "held call"
+    in_slots = call in ("step with model", "nested with model", "branches")
+    return (in_slots and work in ("open workflow", "held block")) or (work, call) == (
+        "held call",
+        "keyless model",
+    )
 
 
-def cases():
-    for deploy in upgraded.DEPLOYS:
-        for work, call in upgraded.CASES:
-            why = known_fault(deploy, work, call)
-            marks = [pytest.mark.xfail(reason=why, raises=AssertionError, strict=True)]
-            yield pytest.param(deploy, work, call, marks=marks if why else [])
+@pytest.mark.parametrize("deploy", upgraded.DEPLOYS)
+def test_released_work_goes_on_and_nothing_is_repeated(
+    deploy, released, cluster, empty_database, tmp_path
+):
+    schema.migrate(cluster.url(database=empty_database), ROLE, create_role=True)
+    _keys.create(tmp_path / "keys.json")
+    told, done = upgrade(deploy, released, cluster, empty_database, tmp_path)
 
-
-@pytest.mark.parametrize(("deploy", "work", "call"), list(cases()))
-def test_released_work_goes_on_and_nothing_is_repeated(upgrades, deploy, work, call):
-    (told, done), case = upgrades[deploy], f"{work}/{call}"
-    expected = {"sent": 1}
-    if call.startswith("step") or call == "branches":
-        expected["drawn"] = 1
-    if work in ("held workflow", "held block"):
-        expected["unsure"] = 1
-    own = {what: count for (name, what), count in done.items() if name == case}
-    assert (own, told[case]) == (expected, "receipt"), f"{own}, and then: {told[case]}"
+    wrong = {}
+    for work, call in upgraded.CASES:
+        if deploy == "new default" and is_only_a_digest(work, call):
+            continue
+        case, expected = f"{work}/{call}", {"sent": 1}
+        if call.startswith("step") or call == "branches":
+            expected["drawn"] = 1
+        if work in ("held workflow", "held block"):
+            expected["unsure"] = 1
+        own = {what: count for (name, what), count in done.items() if name == case}
+        if (own, told[case]) != (expected, "receipt"):
+            wrong[case] = own, told[case][:200]
+    assert not wrong, json.dumps(wrong, indent=1)

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._core import notes
 from .._core.defaults import versions, without
-from .._core.identity import canonical, key_forms, key_text, normal_text
+from .._core.identity import Guess, canonical, key_forms, key_text, normal_text
 from .._core.records import Json
 from .._core.spelling import decimal_text, instant_text, respelt
 from .exact import shapes
@@ -30,7 +30,11 @@ def forms(owner: str, values: Sequence[Any], views: list[Json]) -> tuple[str, tu
     ]
     optional = [place.path for place in found if place.is_default]
     normal = without(_rewritten(views, found, _normal), optional)
-    return key_forms(owner, normal, _others(views, found, optional))
+    key, former = key_forms(owner, normal, _others(views, found, optional))
+    # What is passed for a field may have been its default under earlier code, and so left out.
+    passed = [place.path for place in found if place.is_optional and not place.is_default]
+    guesses = (key_forms(owner, version)[0] for version in versions(normal, passed) if passed)
+    return key, (*former, *(Guess(text) for text in guesses if text not in (key, *former)))
 
 
 def _is_ordinary(value: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .._runtime.ports import Code
 from .._runtime.worker import Worker
-from . import loop_hooks, process_hooks, sigterm, thread_hooks, tool, workflow
+from . import loop_hooks, process_hooks, sigterm, thread_hooks, tool, unawaited, workflow
 from .inbox import Inbox
 from .scope import InHandler, scope
 from .version import Version
@@ -166,3 +166,4 @@ os.register_at_fork(after_in_child=_forget_all)
 thread_hooks.install()
 process_hooks.install()
 loop_hooks.install()
+unawaited.install()

@@ -32,6 +32,7 @@ class Attempt:
     tenant: str | None = None
     """Whose effect it is."""
     _sends: bool = field(default=True, repr=False, compare=False)  # False in a hook that only asks
+    _dropped: list[str] = field(default_factory=list, repr=False, compare=False)  # unawaited calls
     # Gives the key of the next call with no key that is made inside it.
     _next_key: Callable[[str], str] | None = field(default=None, repr=False, compare=False)
 

@@ -102,7 +102,7 @@ class Signature:
         if (codec := self._codecs.get(name)) is None:
             return self._whole.store(value)
         if notes.split(value)[1]:
-            codec.check(value, strict=True)
+            codec.require_known_fields(notes.plain(value), codec.check(value, strict=True))
             return value
         is_typed = self.secret and any(True for _ in marks.held_in(value))
         view = notes.plain(codec.store(value)) if is_typed else self._whole.store(value)

@@ -1,11 +1,13 @@
 """Steps: values and exceptions that a workflow records, so that a re-run sees the same ones."""
 
 import asyncio
+import inspect
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 from .._core import failures, secrets
 from .._core.errors import Held, Invalid, Refused, Unavailable
+from .._core.no_result import status_of
 from .._core.records import Json
 from .._runtime import divergence
 from .._runtime.ports import Caller
@@ -31,7 +33,7 @@ def declare(app: object, function: Callable[..., Any], signature: Signature) -> 
         def compute(slot: str) -> Script[Any]:
             token = scope.set(InStep(name, inside, slot))
             try:
-                return (yield from _patiently(inside, call))
+                return (yield from _patiently(inside, name, call))
             except Exception:
                 inside.run.omitted |= omitted.secrets_in(values, signature.omitted)
                 raise
@@ -46,10 +48,10 @@ def declare(app: object, function: Callable[..., Any], signature: Signature) -> 
     return like(function, script)
 
 
-def _patiently(inside: InWorkflow, call: Do) -> Script[Any]:
+def _patiently(inside: InWorkflow, name: str, call: Do) -> Script[Any]:
     for least in PAUSES:
         try:
-            return (yield call)
+            return _finished(name, (yield call))
         except (Held, Unavailable, failures.ReadFailed):
             raise  # a read has had its own tries
         except Exception as error:
@@ -57,7 +59,16 @@ def _patiently(inside: InWorkflow, call: Do) -> Script[Any]:
             if failures.nature_in_step(error) != "passing" or pause > LONGEST_PAUSE:
                 raise
         yield from _sleep(inside, pause)
-    return (yield call)
+    return _finished(name, (yield call))
+
+
+def _finished(name: str, value: Any) -> Any:
+    if inspect.iscoroutine(value):
+        value.close()
+        raise Invalid(f"The step {name} returned a coroutine that was never awaited.")
+    if failures.is_passing_status(status := status_of(value) or 0):
+        raise failures.ErrorResponse(f"The step {name} got a response with status {status}.", value)
+    return value
 
 
 def _sleep(inside: InWorkflow, seconds: float) -> Script[None]:

@@ -289,11 +289,12 @@ class Declared:
         fit, live, host = self._fit(order), order.live, serving.host
 
         span: spans.Span | None = None
+        dropped: list[str] = []
 
         def work() -> Any:
             nonlocal span
             span = spans.of_call(self._app.name, self.contract.tool, self.role, order)
-            own = order.tenant, order.hook == "send", within.keys_for(order)
+            own = order.tenant, order.hook == "send", dropped, within.keys_for(order)
             scope.set(Attempt(order.sent_id, order.attempt, order.key, *own))
             tenants.ambient.set(order.tenant)
             stored, result = self._given(order, fit)
@@ -310,6 +311,8 @@ class Declared:
             try:
                 if error is None:
                     reply, value = self._read_reply(order.hook, fit, value)
+                    if dropped and reply.seen in ("confirmed", "absent", "gone"):
+                        reply = Reply("unknown", dropped[0])
             except BaseException as raised:
                 error = raised
             if error is not None:

@@ -160,11 +160,19 @@ class Codec:
         JSON that they typed gets no notes, so that those of the corrected value can carry over.
         """
         checked = self._validate(view, strict=True)
+        self.require_known_fields(view, checked)
         if shapes.is_json(value):
             stored, noted = notes.split(self.store(checked))
             return view if noted and not self._secret else stored
         is_typed = type(value) is type(checked) and not isinstance(value, dict | list)
         return self.store(value if is_typed or shapes.alike(checked, view) else checked)
+
+    def require_known_fields(self, view: Json, checked: Any) -> None:
+        """A model ignores a field that is misspelt, and would go out without what was meant."""
+        if isinstance(view, dict | list) and not shapes.is_json(checked):
+            stored = self.store(checked)
+            if _has_more(view, notes.plain(stored)):
+                self._validate(view, extra="forbid")
 
     def packed(self, value: Any) -> Any:
         """What of a returned value is stored. An adapter unwraps its framework's replies here."""
@@ -240,13 +248,13 @@ class Codec:
                 return self._validate(value)
         return value
 
-    def _validate(self, view: Json, strict: bool | None = None) -> Any:
+    def _validate(self, view: Json, strict: bool | None = None, extra: str | None = None) -> Any:
         try:
             if (made := sdk.of_annotation(self._annotation, view)) is not None:
                 return made
-            return self._adapter.validate_json(to_json([view]), strict=strict)[0]
+            return self._adapter.validate_json(to_json([view]), strict=strict, extra=extra)[0]
         except Exception as error:  # a validator may raise anything at data that it has changed
-            problem, cause = shorten(" ".join(str(error).split()), 300), error
+            problem, cause = shorten(_problems(error), 300), error
         if self._secret:
             found = cause.errors() if isinstance(cause, ValidationError) else []
             kinds = ", ".join(dict.fromkeys(item["type"] for item in found))
@@ -273,6 +281,22 @@ _SECRET_LOST = (
     "type, or leave it out with omit="
 )
 _PLAIN_ANNOTATIONS = (str, int, bool, type(None), Any)
+
+
+def _has_more(given: Json, kept: Json) -> bool:
+    if isinstance(given, dict) and isinstance(kept, dict):
+        return any(name not in kept or _has_more(item, kept[name]) for name, item in given.items())
+    both_lists = isinstance(given, list) and isinstance(kept, list)
+    return both_lists and any(map(_has_more, given, kept))
+
+
+def _problems(error: Exception) -> str:
+    """Each with its place in the value, which is validated as the only item of a tuple."""
+    if not isinstance(error, ValidationError):
+        return " ".join(str(error).split())
+    found = ((".".join(map(str, item["loc"][1:])), item["msg"]) for item in error.errors())
+    problems = "; ".join(f"{place}: {what}" if place else what for place, what in found)
+    return f"{problems} (for {error.title.removeprefix('tuple[').removesuffix(']')})."
 
 
 def _looks_noted(view: Json) -> bool:

@@ -6,12 +6,13 @@ import uuid
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
 from functools import partial
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 from .._core import secrets
 from .._core.contract import Contract
 from .._core.errors import Held, Invalid, Unavailable
-from .._core.identity import digest, given
+from .._core.identity import Guess, digest, given
 from .._core.profiles import Policy
 from .._core.records import Json
 from .._runtime.opening import Opening
@@ -118,7 +119,11 @@ class Declared:
         values, stored, defaulted, key, former_keys = self._signature.bind(args, kwargs)
         tenant = self._tenancy.of(values)
         start = f"{name}@{tenants.escaped(tenant)}:" if tenant else f"{name}:"
-        ownerless = [f"{name}:{one}" for one in (key, *former_keys) if tenant and key]
+        ownerless = [
+            f"{name}:{one}"
+            for one in (key, *former_keys)
+            if tenant and key and not isinstance(one, Guess)
+        ]
         key = key or within.next_key(f"workflow:{name}")
         id = start + (key or uuid.uuid4().hex)
         policy = Policy(self.policy.require)
@@ -131,7 +136,7 @@ class Declared:
             policy=policy,
             secret=self._signature.secret,
             tenant=tenant,
-            former_ids=[start + former for former in former_keys],
+            former_ids=[type(former)(start + former) for former in former_keys],
             ownerless_ids=ownerless,
         )
         return opening, values
@@ -244,8 +249,8 @@ class Declared:
             elif error is None:
                 try:
                     ending = Ending("returned", self._answer(value))
-                except Held as held:  # it returned a result that a person has yet to give
-                    ending = Ending("raised", error=held)
+                except (Held, Invalid) as unfinished:
+                    ending = Ending("raised", error=unfinished)
             elif job.started and isinstance(error, Exception):
                 ending = Ending("raised", error=error)
             else:
@@ -261,7 +266,13 @@ class Declared:
         return job.cancel
 
     def _answer(self, value: Any) -> Answer:
-        """Its effects are done, so a result that cannot be kept is no reason to undo them."""
+        """Its effects are done, so a result that cannot be kept is no reason to undo them.
+
+        Raises if that is a call which was not awaited, or a result that a person has yet to give.
+        """
+        if type(value) is CoroutineType:
+            value.close()
+            raise Invalid(f"{self.name} returned {value.__qualname__}() without awaiting it.")
         stored, unstorable = self._signature.result.try_store(value)
         return Answer(stored, unstorable, (value,))
 

@@ -18,7 +18,7 @@ Span = str | tuple[str, str]  # text, or text and its style
 
 WIDEST = 100
 
-_WORD = re.compile(r"(?:`onceward resolve .*? --[\w -]+`|`onceward [\w -]+`|\S)+")
+_WORD = re.compile(r"(?:`onceward (?:'[^']*'|\"'\"|[^`'])+`|\S)+")
 _STATE_STYLES = {
     **dict.fromkeys(("committed", "confirmed"), "green"),
     **dict.fromkeys(("held", "unknown", "disputed", "parked", "verifying"), "yellow"),

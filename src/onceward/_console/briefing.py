@@ -110,6 +110,7 @@ class Briefing:
     values: list[tuple[str, Json]] = field(default_factory=list)
     result: list[Json] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    traceback: str = ""
     left_out: int = 0  # earlier attempts
     search: Search | None = None
     fields: list[forms.Field] = field(default_factory=list)
@@ -147,8 +148,7 @@ def of(item: Item) -> Briefing:
         told.events = [Event(item.message.created, "Sent")]
     elif item.own and item.own.args:
         told.values = list(secrets.args_of(item.own).items())
-    if hold.traceback:
-        told.values.append(("traceback", hold.traceback))
+    told.traceback = hidden.text(hold.traceback)
     told.known = [hidden.text(sentence) for sentence in told.known]
     return told
 
@@ -157,7 +157,9 @@ def _subject(item: Item) -> str:
     if effect := item.effect:
         key = "" if effect.key is None else f" for “{shorten(effect.key, 80)}”"
         undoes = f", the undo of {item.original.contract.tool}," if item.original else ""
-        return f"{effect.contract.tool}{undoes}{key}"
+        return (
+            f"{effect.contract.tool}{undoes}{key}{f' of {effect.tenant}' if effect.tenant else ''}"
+        )
     if item.hold.tool:
         return f"A message to {item.hold.tool}"
     return shorten(next(iter(item.hold.workflow_ids), item.hold.effect_id or item.stream), 80)

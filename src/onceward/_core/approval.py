@@ -73,5 +73,5 @@ def _require_correctable(effect: Effect, name: str, value: Json) -> None:
         old, value = secrets.of(effect).value([old, value])
         raise Invalid(
             f"{name} is {shorten(canonical(old))}, and {shorten(repr(value))} is a value of "
-            "another type."
+            f"another type.{' Put it in quotes.' if isinstance(old, str) else ''}"
         )

@@ -41,6 +41,14 @@ class ReadFailed(Error):
     nature: Nature = "passing"
 
 
+class ErrorResponse(Error):
+    """A step has returned a response that tells of a passing failure."""
+
+    def __init__(self, message: str, response: object) -> None:
+        super().__init__(message)
+        self.response = response
+
+
 class Unusable(Error):
     """An effect has happened, and its result cannot be handed over."""
 
@@ -91,12 +99,18 @@ def retry_after(error: BaseException) -> float:
 
 
 def _is_passing(error: BaseException) -> bool:
-    if isinstance(error, NotSent) or any(k.__name__ in _PASSING for k in type(error).__mro__):
+    if isinstance(error, NotSent | ErrorResponse) or any(
+        k.__name__ in _PASSING for k in type(error).__mro__
+    ):
         return True
     reason = getattr(error, "reason", None) if isinstance(error, OSError) else None
     if isinstance(reason, OSError) and _is_passing(reason):  # as urllib wraps it
         return True
-    return any(status in (408, 429) or 500 <= status < 600 for status in _statuses(error))
+    return any(map(is_passing_status, _statuses(error)))
+
+
+def is_passing_status(status: int) -> bool:
+    return status in (408, 429) or 500 <= status < 600
 
 
 def _statuses(error: BaseException) -> list[int]:

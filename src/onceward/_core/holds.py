@@ -253,7 +253,7 @@ def of_mishap(workflow: Workflow, mishap: Mishap) -> Hold:
     go_on, abort = _about(workflow, "continue"), _abort(workflow)
     if mishap.kind == "diverged":
         action = (
-            "It goes on under the code that it began with. Or an operator runs "
+            "Deploy code that asks for the same again, and it goes on. Or an operator runs "
             f"{go_on}, and {mishap.then}; or undoes all with {abort}."
         )
     elif workflow.name is None:

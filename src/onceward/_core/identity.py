@@ -26,6 +26,10 @@ _NAME = re.compile(r"[\w.\-/ ]{1,128}")
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
+class Guess(str):
+    """A former key that is this one only if the arguments stored under it are the same."""
+
+
 class Request(NamedTuple):
     """One call of a tool, in its stored form."""
 

@@ -1,5 +1,6 @@
 """What holds a workflow although nobody has decided anything: a bug, a deploy or a failure."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from .records import Json
@@ -14,6 +15,7 @@ class Mishap(NamedTuple):
     reason: str
     then: str = ""  # what an operator's word to go on will cause
     slots: tuple[str, ...] = ()  # what that word releases a re-run from asking for again
+    renamed: Mapping[str, str] = {}  # and the earlier tool that it lets a tool stand for
     traceback: str = ""
     since: float = 0.0
 

@@ -70,6 +70,13 @@ def of_unfinished(value: Any) -> Reply | None:
     return Reply("unknown", f"it returned {causes[0]}") if causes else None
 
 
+def status_of(value: Any) -> int | None:
+    """That of an HTTP response of a common client."""
+    names = (_STATUS_ATTRIBUTES[kind] for kind in _classes(value) if kind in _STATUS_ATTRIBUTES)
+    status = next((getattr(value, name) for name in names), None)
+    return status if isinstance(status, int) else None
+
+
 def of_failure(value: Any) -> Reply | None:
     """The reply for a returned value that reports a failure, which is no proof of absence."""
     cause = next(filter(None, map(_failure, _items(value))), None)
@@ -115,13 +122,11 @@ def _unfinished(value: Any) -> str | None:
 def _failure(value: Any) -> str | None:
     if isinstance(value, BaseException):
         return f"an exception ({of_error(value).note}). Raise it. {_IF_REFUSED}"
-    for kind in _classes(value):
-        if kind == ("subprocess", "CompletedProcess") and value.returncode:
-            return f"a process that ended with code {value.returncode}. {_IF_REFUSED}"
-        status = getattr(value, _STATUS_ATTRIBUTES[kind]) if kind in _STATUS_ATTRIBUTES else None
-        if isinstance(status, int) and status >= 400:
-            return (
-                f"an HTTP response with status {status}. {_IF_REFUSED}, or return a value of "
-                "your own where it means success"
-            )
+    if ("subprocess", "CompletedProcess") in _classes(value) and value.returncode:
+        return f"a process that ended with code {value.returncode}. {_IF_REFUSED}"
+    if (status := status_of(value) or 0) >= 400:
+        return (
+            f"an HTTP response with status {status}. {_IF_REFUSED}, or return a value of your "
+            "own where it means success"
+        )
     return None

@@ -105,6 +105,7 @@ class Workflow:
     code = ""  # the version of the code that has the claim, unless this is its first run
     lost: tuple[tuple[float, str], ...] = ()  # the runs in a row that died: when, and their code
     let_go: frozenset[str] = frozenset()  # slots that a person has freed re-runs from matching
+    renamed: Mapping[str, str] = {}  # tools that may take those of an earlier tool for their own
     seen: frozenset[str] = frozenset()  # slots whose outcome a block's earlier turns were given
     spent: frozenset[str] = frozenset()  # those of them that are not to be replayed
     excused: frozenset[str] = frozenset()  # slots that do not stand in the way of the commit
@@ -245,6 +246,7 @@ class Workflow:
                 self._suspend_for(body, fact)
             case "continued":
                 self.let_go |= frozenset(body["slots"])
+                self.renamed = {**self.renamed, **body.get("renamed", {})}
                 self._forget(body["slots"])
                 self.cut_short, self.resume_at = (), fact.at
                 self._resume(None, fact)

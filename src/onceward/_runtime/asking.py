@@ -56,6 +56,8 @@ async def _ask_in_slot(
         name = digest(frame.at_home(name, slot))
     if frame.replayable and slot not in run.workflow.asks and is_derived(call.request.key):
         slot = divergence.earlier_slot(run, frame, call.request) or slot
+    if run.workflow.renamed and slot not in run.workflow.asks:
+        slot = divergence.slot_before_rename(run, call.request) or slot
     if slot != taken:
         name = run.workflow.asks[slot].effect_id[:32]
         frame.slots.used.add(slot)

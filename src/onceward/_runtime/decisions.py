@@ -161,8 +161,8 @@ def continued(workflow: Workflow, by: str) -> Record:
     if not (workflow.mishap or workflow.stall):
         message = f"No mishap holds the workflow {workflow.id}. Nothing was recorded."
         raise Conflict(message, workflow_id=workflow.id)
-    slots = workflow.mishap.slots if workflow.mishap else ()
-    return Record("continued", "", {"slots": list(slots), "by": by})
+    slots, renamed = (m.slots, m.renamed) if (m := workflow.mishap) else ((), {})
+    return Record("continued", "", {"slots": list(slots), "renamed": dict(renamed), "by": by})
 
 
 def require_abortable(workflow: Workflow) -> None:

@@ -30,6 +30,23 @@ def earlier_slot(run: Run, frame: Frame, request: Request) -> str | None:
     return None
 
 
+def slot_before_rename(run: Run, request: Request) -> str | None:
+    """That of the earlier effect which a person has let this request take for its own."""
+    workflow = run.workflow
+    old = workflow.renamed.get(request.contract.tool)
+    for slot, ask in _asks(run, workflow.let_go).items() if old else ():
+        effect = run.effect(ask.effect_id)
+        if slot not in run.asked and effect.contract.tool == old and _is_twin(effect, request):
+            return slot
+    return None
+
+
+def _is_twin(effect: Effect, request: Request) -> bool:
+    same_key = effect.key in (request.key, *request.former_keys)
+    ours = same_key and effect.tenant in (None, request.tenant)
+    return ours and not sharing.differences(effect, request)
+
+
 def earlier_staging(run: Run, frame: Frame, request: Request) -> str | None:
     """The same for a call with no key that a block has staged in a turn that was cut short."""
     for slot, (_, earlier, part) in run.workflow.staged.items():
@@ -65,21 +82,31 @@ async def before_new(run: Run, frame: Frame, request: Request, in_branch: bool) 
     """Why a request that no earlier run made cannot go out, if it cannot."""
     if not frame.outstanding:
         return None
-    concurrent = in_branch or any(ask.in_branch for ask in _asks(run, frame.outstanding))
+    concurrent = in_branch or any(ask.in_branch for ask in _asks(run, frame.outstanding).values())
     patience = max(REORDERING, request.contract.wait if concurrent else 0)
     if not (missing := await catch_up(run, frame, patience)):
         return None
     tool, earlier = request.contract.tool, _effects(run, missing)
-    twin = next((e for e in earlier if e.contract.tool == tool), None)
-    changes = twin and sharing.differences(twin, request)
+    slots, start = tuple(sorted(missing)), f"An earlier run of {run.id} asked for"
+    for effect in earlier:
+        old = effect.contract.tool
+        if _is_twin(effect, request) and (old == tool or not run.effects.has_tool(old)):
+            how = "from another nested workflow" if old == tool else f"of {tool}"
+            reason = (
+                f"{start} {_named([effect])}, and this run asks the same {how}. Nothing new was "
+                "sent. If that was renamed, give it its old name with name=: an undo needs it."
+            )
+            then = "the earlier effect is taken for this one, which is not sent"
+            return run.diverged(Mishap("diverged", reason, then, slots, {tool: old}))
+    like = next((e for e in earlier if e.contract.tool == tool), None)
+    changes = like and sharing.differences(like, request)
     how = f"where {changes}" if changes else "instead"
     reason = (
-        f"An earlier run of {run.id} asked for {_named(earlier)}, and this run asks for {tool} "
-        f"{how}. Nothing was sent. Record values that vary with @app.step, and give a renamed "
-        "tool its old name with name=."
+        f"{start} {_named(earlier)}, and this run asks for {tool} {how}. Nothing new was sent. "
+        "Record values that vary with @app.step."
     )
-    then = f"{tool} is sent as well, while what was done earlier stays"
-    return run.diverged(Mishap("diverged", reason, then, tuple(sorted(missing))))
+    then = f"{tool} is sent too, on top of what has already happened"
+    return run.diverged(Mishap("diverged", reason, then, slots))
 
 
 async def before_abort(run: Run, frame: Frame, told: str, replayed: bool) -> Mishap | None:
@@ -87,7 +114,7 @@ async def before_abort(run: Run, frame: Frame, told: str, replayed: bool) -> Mis
 
     A branch that meets an outcome which was `replayed` may well get there before the others.
     """
-    asks = _asks(run, frame.expected)
+    asks = _asks(run, frame.expected).values()
     if asks and all(ask.in_branch for ask in asks):
         if replayed:
             return None
@@ -114,20 +141,25 @@ def of_step(run: Run, slot: str, name: str, why: str) -> Error:
     return run.diverged(Mishap("diverged", reason, then, slots))
 
 
-def _asks(run: Run, slots: Collection[str]) -> list[Ask]:
+def _asks(run: Run, slots: Collection[str]) -> dict[str, Ask]:
     """Those in these slots, or in the parts that they stand for."""
     parts = run.workflow.parts
-    return [
-        ask
+    return {
+        slot: ask
         for slot, ask in (run.workflow.kept().items() if slots else ())
         if slot in slots or any(part in slots for part in parts.path(ask.part))
-    ]
+    }
 
 
 def _effects(run: Run, slots: Collection[str]) -> list[Effect]:
-    return [run.effect(ask.effect_id) for ask in _asks(run, slots)]
+    return [run.effect(ask.effect_id) for ask in _asks(run, slots).values()]
 
 
 def _named(effects: list[Effect]) -> str:
     more = f" and {len(effects) - MOST_NAMED} more" if len(effects) > MOST_NAMED else ""
-    return ", ".join(map(sharing.describe, effects[:MOST_NAMED])) + more
+    return ", ".join(map(_told, effects[:MOST_NAMED])) + more
+
+
+def _told(effect: Effect) -> str:
+    state = "has happened" if effect.state == "confirmed" else f"is {effect.state}"
+    return f"{sharing.describe(effect)}, which {state}"

@@ -44,6 +44,9 @@ class Effects:
         # Like calls with no key share one ever longer stream, which is costly to read again.
         self._recent: deque[Stream[Key]] = deque(maxlen=32)
 
+    def has_tool(self, tool: str) -> bool:
+        return tool in self._code.tools
+
     def needs_caller(self, tool: str) -> bool:
         """Whether this process has the tool, and it or a hook takes what is not stored."""
         code = self._code.tools.get(tool)

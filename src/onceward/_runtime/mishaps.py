@@ -1,6 +1,7 @@
 """Decides whether the way in which a run has ended is a decision, or a mishap that holds it."""
 
 import traceback
+from pathlib import Path
 
 from .._core import failures
 from .._core.errors import Refused
@@ -11,6 +12,8 @@ from .frame import Frame
 from .run import MishapHold, Run
 
 LONGEST_TRACEBACK = 4000
+
+_OURS = f"{Path(__file__).parents[1]}/"
 
 
 async def require_decision(run: Run, frame: Frame, error: BaseException) -> None:
@@ -25,6 +28,7 @@ async def require_decision(run: Run, frame: Frame, error: BaseException) -> None
     if id(error) not in of_steps:
         natures |= {failures.nature(leaf) for leaf in leaves if id(leaf) not in of_steps}
     keeps_trying = not run.is_block and any(e.nature == "passing" for e in of_steps.values())
+    keeps_trying = keeps_trying or not (run.has_caller or natures == {"deliberate"})
     # What a part does is no guide to the effects of its siblings, which its abort could undo.
     if frame is run.root and not (keeps_trying or _has_effects(run)):
         return
@@ -58,6 +62,13 @@ def _handled(run: Run, error: BaseException) -> tuple[str, ...]:
     )
 
 
+def note_dropped_call(run: Run, frame: Frame, what: str) -> None:
+    """Holds the workflow, whatever its code does next, since a call in it was never made."""
+    if not run.over:
+        reason = f"The workflow {run.id} has a bug ({what}). Nothing more was sent, or undone."
+        run.miss(frame, "unawaited", MishapHold(run.workflow, Mishap("bug", reason)))
+
+
 def require_no_crash_loop(run: Run, code: str) -> None:
     """Raises a hold if this code has taken its worker down too often, and no effect is to blame."""
     lost = run.workflow.lost
@@ -80,6 +91,8 @@ def _has_effects(run: Run) -> bool:
 
 
 def _traceback(run: Run, error: BaseException) -> str:
-    """Its end, where the cause is."""
-    text = run.masked("".join(traceback.format_exception(error)))
+    """Its end, where the cause is, without the runtime's own frames."""
+    whole = traceback.TracebackException.from_exception(error)
+    whole.stack[:] = [frame for frame in whole.stack if not frame.filename.startswith(_OURS)]
+    text = run.masked("".join(whole.format()))
     return shorten(text[-LONGEST_TRACEBACK:], LONGEST_TRACEBACK)

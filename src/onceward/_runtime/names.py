@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 
 from .._core import sharing
-from .._core.identity import Request, digest, formerly_given, given
+from .._core.identity import Guess, Request, digest, formerly_given, given
 from .store import Store
 
 REMEMBERED = 10_000
@@ -59,12 +59,21 @@ class Names:
         ownerless = [other._replace(tenant=None) for other in spellings if request.tenant]
         named = {self.of(other): other for other in (*spellings, *ownerless)}
         asked = own()
-        if known := next((other for name, other in named.items() if name in asked), None):
+        if known := next(
+            (
+                other
+                for name, other in named.items()
+                if name in asked and not isinstance(other.key, Guess)
+            ),
+            None,
+        ):
             return known
         keys = {name: self._store.key(name) for name in named}
         await self._store.refresh(keys.values())
         for name, other in named.items():
             if (effect := keys[name].state.latest) and not sharing.is_free(keys[name].state):
+                if isinstance(other.key, Guess) and sharing.differences(effect, request):
+                    continue
                 if other.tenant == request.tenant:
                     return other
                 doubt = (

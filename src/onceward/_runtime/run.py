@@ -82,6 +82,7 @@ class Run:
 
     tenant: str | None = None
     is_rerun = False
+    has_caller = True  # who would be told of an abort
     keeps_failures = True  # a re-run meets the exception of a step again
 
     def __init__(

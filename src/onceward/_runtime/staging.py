@@ -103,7 +103,8 @@ def _is_staged(run: Run, workflow: Workflow, slot: str, item: Staged) -> bool:
     for first in (*same, *(other for other in others if other.name == item.name)):
         if parts.dropped(first.part) or parts.alternatives(item.part, first.part):
             continue
-        if changes := secrets.changed(first.request, request):
+        # With no key, only the same arguments lead to the same slot.
+        if request.key is not None and (changes := secrets.changed(first.request, request)):
             raise Conflict(
                 f"{request.contract.tool} is already staged for {request.key!r} with other "
                 f"arguments: {changes}. If this is a different operation, give it another key.",

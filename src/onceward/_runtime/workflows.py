@@ -8,8 +8,9 @@ import functools
 import math
 from typing import Any
 
+from .._core import secrets
 from .._core.errors import Conflict, Error, Held, Unavailable
-from .._core.identity import workflow_stream
+from .._core.identity import Guess, workflow_stream
 from .._core.mishap import CRASHES
 from .._core.records import Json, Record
 from .._core.workflow import Workflow
@@ -59,10 +60,12 @@ class Workflows:
         parts = parent.workflow.parts.all.items() if parent else ()
         entered = parent.frames if parent and opening.tenant else ()
         own = {part.id for name, part in parts if part.id in streams or name not in entered}
-        if known := next((id for id in (*streams, *ownerless) if id in own), None):
+        if known := next(
+            (id for id in (*streams, *ownerless) if id in own and not isinstance(id, Guess)), None
+        ):
             return opening._replace(id=known)
         await self._store.refresh([*streams.values(), *ownerless.values()])
-        if known := next((id for id, s in streams.items() if s.state.phase != "new"), None):
+        if known := next((id for id, s in streams.items() if _is_same(id, s.state, opening)), None):
             opening = opening._replace(id=known)
         standing = (id for id, s in ownerless.items() if s.state.phase not in ("new", "aborted"))
         return opening._replace(namesake=next(standing, None))
@@ -330,6 +333,7 @@ class Workflows:
                 return Ending("raised", error=Error("nobody came back to it before its deadline"))
             return Ending("idle")
         mishaps.require_no_crash_loop(run, self._code.version())
+        run.has_caller = live is not None
         ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         done = functools.partial(settle, ended)
         cancel = self._code.workflows[workflow.name].start(run, workflow.args, live, done)
@@ -340,3 +344,11 @@ class Workflows:
             run.interrupt = None
             if ended.cancelled() or not ended.done() or ended.result().how == "interrupted":
                 cancel()
+
+
+def _is_same(id: str, workflow: Workflow, opening: Opening) -> bool:
+    if workflow.phase == "new" or not isinstance(id, Guess):
+        return workflow.phase != "new"
+    return not secrets.changes(
+        workflow.args, opening.args, opening.defaulted, (), workflow.defaulted
+    )

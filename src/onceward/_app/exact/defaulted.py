@@ -21,6 +21,7 @@ class Place(NamedTuple):
     view: Json
     is_default: bool = False  # it has its default, passed or not
     is_unpassed: bool = False  # as far as its record can tell
+    is_optional: bool = False
 
 
 def listed(value: Any, view: Json, path: str) -> Iterator[str]:
@@ -60,7 +61,7 @@ def _inside(value: Any, view: Json, path: str) -> Iterator[Place]:
             yield from _inside(part.value, shown, inner)
 
 
-def _flags(record: Any, view: Json) -> dict[str, tuple[bool, bool]]:
+def _flags(record: Any, view: Json) -> dict[str, tuple[bool, bool, bool]]:
     kind, state, unset = type(record), records.state(record), records.unset(record)
     hidden = records.private(kind)
     declared = hidden if records.is_root(kind) else records.fields(kind) | hidden
@@ -71,7 +72,7 @@ def _flags(record: Any, view: Json) -> dict[str, tuple[bool, bool]]:
         if name in unset and field.default is not MISSING and _cannot_change(item):
             is_default = True  # the default that it had when it was stored
         is_unpassed = name in unset if is_model(kind) and name not in hidden else is_default
-        flags[steps[name]] = is_default, is_unpassed
+        flags[steps[name]] = is_default, is_unpassed, field.default is not MISSING
     return flags
 
 
