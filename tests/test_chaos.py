@@ -22,6 +22,7 @@ import pytest
 import onceward as ow
 from onceward._chaos import disk, judge, script, server, terms
 from onceward._chaos.bus.plan import UNWANTED
+from onceward._chaos.mishaps.plan import HARMLESS, Mishap
 from onceward._chaos.outcomes import BACKOFF, Truth
 from onceward._chaos.plan import KEY_EXPIRY, OUTAGE, OVERDUE, UNTIL_EXPIRY, Call, Plan, Records
 from onceward._chaos.provider import Fault, Provider, Request, Terms
@@ -57,7 +58,7 @@ def seed_of(blow):
     return list(Blow).index(blow)
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 def test_every_fault_once_shows_no_anomaly_and_no_loss(scratch, monkeypatch):
     monkeypatch.setenv("ONCEWARD_DATABASE_URL", f"postgresql:///theirs?host={scratch}")
     monkeypatch.setenv("ONCEWARD_KEY_FILE", str(scratch / "theirs.json"))
@@ -66,7 +67,8 @@ def test_every_fault_once_shows_no_anomaly_and_no_loss(scratch, monkeypatch):
 
     report = json.loads(done.stdout)
     assert (report["failures"], done.returncode) == ([], 0)
-    assert report["anomalies"] == {f"A{n}": 0 for n in range(1, 9)}
+    anomalies = [*(f"A{n}" for n in range(1, 9)), "unasked_undo", "needless_hold"]
+    assert report["anomalies"] == dict.fromkeys(anomalies, 0)
     assert report["anomalies_exercised"] == list(report["anomalies"])
     assert not any(report["violations"].values())
     assert all(scene["workflows"] for scene in report["scenes"].values())
@@ -78,6 +80,11 @@ def test_every_fault_once_shows_no_anomaly_and_no_loss(scratch, monkeypatch):
     for kind, numbers in report["providers"].items():
         assert numbers["committed"]
         assert bool(numbers["held_as"]["unknown"]) == (kind == terms.BLACK_BOX)
+    mishaps = report["mishaps"]
+    assert all(numbers["struck"] for numbers in mishaps.values())
+    assert [mishaps[name]["share_held"] for name in HARMLESS] == [0, 0, 0]
+    assert all(mishaps[name]["held"] for name in (Mishap.NO_RESULT, Mishap.STEP_KILLS))
+    assert all(report["deploys"].values())
     bus = report["bus"]
     assert not any(bus["violations"].values())
     for kind, numbers in bus["messages"].items():
@@ -183,7 +190,7 @@ def test_the_text_claims_nothing_of_anomalies_that_had_no_case(capsys):
     text = capsys.readouterr().out
     assert "A4 0" in text
     assert "A5" not in next(line for line in text.splitlines() if line.startswith("Anomalies"))
-    assert "Not exercised by this run: A5, A6, A7, A8." in text
+    assert "Not exercised by this run: A5, A6, A7, A8, unasked_undo, needless_hold." in text
 
 
 class Scene:

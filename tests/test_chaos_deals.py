@@ -27,7 +27,7 @@ DEAR = 2 * terms.NEEDS_APPROVAL
 
 
 def test_the_same_deals_without_their_protections_show_a5_to_a8(monkeypatch):
-    seed = 261
+    seed = 294
     cast = {deal.id: deal for deal in deals.draw(seed, 2, 0)}
     # These meet, so each anomaly comes about at any speed.
     assert "crossing-0" in cast

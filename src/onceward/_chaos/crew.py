@@ -16,6 +16,7 @@ import psutil
 from . import appends, worker
 from .database import Database
 from .link import Link
+from .mishaps.plan import Release
 from .script import WORKERS, Script
 
 PATIENCE = 60.0
@@ -53,7 +54,9 @@ class Member:
 
     def check(self) -> None:
         if not self.killed and not self._process.is_alive():
-            raise RuntimeError(f"A worker ended by itself, with {self._process.exitcode}.")
+            if "dying" not in self.said:
+                raise RuntimeError(f"A worker ended by itself, with {self._process.exitcode}.")
+            self.killed = True
 
     def freeze(self) -> None:
         self._pipe.send("freeze")
@@ -64,6 +67,13 @@ class Member:
 
     def thaw(self) -> None:
         os.kill(self.pid, signal.SIGCONT)
+
+    async def stop(self) -> None:
+        """Lets it drain, as a deploy does."""
+        self.killed = True
+        self._process.terminate()
+        if not await until(lambda: not self._process.is_alive(), PATIENCE):
+            raise RuntimeError("A worker did not stop on SIGTERM.")
 
     def kill(self) -> None:
         self.killed = True
@@ -79,6 +89,7 @@ class Crew:
     ) -> None:
         self.members: dict[int, Member] = {}
         self.acknowledged: set[appends.Written] = set()
+        self.release = Release.OLD  # of the workers that start from now on
         self.links = [
             Link(database.cluster, self._note, within=gettempdir()) for _ in range(WORKERS)
         ]
@@ -86,7 +97,7 @@ class Crew:
         self._everyone: list[Member] = []
         self._script = script
         self._url = database.worker_url
-        self._brief = worker.Brief("", port, log, [], False, None, plain, guarded, [], [])
+        self._brief = worker.Brief("", port, log, [], False, None, plain, guarded, [], [], [])
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -110,6 +121,11 @@ class Crew:
     def said(self) -> dict[str, str]:
         return {about: word for member in self._everyone for about, word in member.said.items()}
 
+    @property
+    def deaths(self) -> int:
+        """How many workers a step has killed."""
+        return sum("dying" in member.said for member in self._everyone)
+
     async def fill(self) -> None:
         """Starts a worker in each place that has none, and waits until all are at work."""
         for place, link in enumerate(self.links):
@@ -122,6 +138,8 @@ class Crew:
                 orders=[order for order in self._script.orders if place in order.callers],
                 deals=[deal for deal in self._script.deals if place in deal.callers],
                 errands=[e for e in self._script.errands if place in e.callers],
+                jobs=self._script.jobs,
+                release=self.release,
                 successor=before is not None,
                 freezes=self._script.freezes if place == 0 and not before else None,
             )
@@ -132,7 +150,7 @@ class Crew:
 
     def _ready(self) -> bool:
         self.check()
-        return all("ready" in member.said for member in self.members.values())
+        return all("ready" in member.said or member.killed for member in self.members.values())
 
     def check(self) -> None:
         for member in self.members.values():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .._core.history import workflow_name
 from .._runtime.desk import Status
-from . import audit, judge, terms
+from . import audit, judge, terms, undos
 from .blows import Dealer
 from .books import Books
 from .bus import verdict
@@ -22,6 +22,10 @@ from .crew import Crew, until
 from .database import Database
 from .deals import NESTED
 from .judge import Evidence, Result
+from .mishaps import verdict as mishaps
+from .mishaps.duty import Operator
+from .mishaps.marks import Marks
+from .mishaps.rollout import Rollout
 from .outcomes import Truth, flagged
 from .reader import Reader
 from .script import Blow, Order, Script
@@ -52,12 +56,15 @@ class Cycle:
         self._log, self._plain, self._keep_in = log, plain, keep_in
         self._crew = Crew(script, database, provider.port, log, plain, guarded)
         self._journal = Journal(log.parent)
+        self._marks = Marks(log.parent)
+        self._facts = mishaps.Facts()
         self._dealer = Dealer(script, self._crew, database, provider)
 
     async def run(self) -> Result:
         self._log.write_text("")
         self._provider.reset(self._script.plan)
         self._journal.clear()
+        self._marks.clear()
         result = Result(self._script.seed)
         async with self._crew:
             evidence = await (self._play_plain() if self._plain else self._play(result))
@@ -68,6 +75,8 @@ class Cycle:
         judge.anomalies(result, truth, history)
         judge.workflows(result, truth, evidence)
         audit.deals(result, books, evidence, self._dealer.dealt)
+        mishaps.judge(result, self._facts, truth.records, evidence)
+        undos.judge(result, self._script.orders, books, self._facts)
         judge.faults(result, truth, self._dealer.dealt)
         if not self._plain:
             judge.losses(result, truth, evidence, self._crew.acknowledged)
@@ -79,12 +88,17 @@ class Cycle:
     async def _play(self, result: Result) -> Evidence:
         async with Reader(self._database) as reader:
             messages = Round(self._script, self._database, reader.host, self._journal)
+            jobs, url = self._script.jobs, self._database.cluster.url()
+            operator = Operator(jobs, reader, self._provider, self._marks, url)
+            rollout = Rollout(self._script, self._crew, reader, operator, self._marks)
             try:
                 await messages.prepare()
                 await self._crew.fill()
                 messages.begin(self._crew, self._dealer)
                 await asyncio.gather(self._outage(), self._blows())
-                evidence = await self._evidence(reader, messages)
+                await rollout.play()
+                evidence = await self._evidence(reader, messages, operator)
+                self._facts = rollout.facts()
             finally:
                 messages.end()
             verdict.judge(result, await messages.facts(), self._dealer.dealt)
@@ -109,11 +123,12 @@ class Cycle:
     def _truth(self) -> Truth:
         return Truth(self._script, self._provider.records(), self._crew.said)
 
-    async def _evidence(self, reader: Reader, messages: Round) -> Evidence:
+    async def _evidence(self, reader: Reader, messages: Round, operator: Operator) -> Evidence:
         """Lets the workers finish, and reads the ledger once nothing can change any more."""
         deals = self._script.deals
         ids = [o.workflow_id for o in self._script.orders] + [d.workflow_id for d in deals]
         ids += [f"{NESTED}:{deal.id}" for deal in deals if deal.function == "party"]
+        ids += [job.workflow_id for job in self._script.jobs]
         calm_at = time.monotonic()
         # A ledger that has lost records has failed already, and may never come to rest.
         deadline = calm_at + (0 if self._has_lost_records() else STUCK_AFTER)
@@ -122,6 +137,7 @@ class Cycle:
             while busy and time.monotonic() < deadline:
                 await asyncio.sleep(POLL)
                 self._crew.check()
+                await operator.answer()
                 if not (self._database.sql(_AT_WORK) or messages.is_busy()):
                     found = await reader.statuses([order.workflow_id for order in waiting])
                     waiting = self._unsettled(waiting, found, calm_at)
@@ -187,6 +203,7 @@ class Cycle:
         _write(folder / "ledger.jsonl", evidence.log)
         _write(folder / "requests.jsonl", map(asdict, truth.records.calls))
         _write(folder / "faults.jsonl", (dealt._asdict() for dealt in self._dealer.dealt))
+        _write(folder / "commands.jsonl", (word._asdict() for word in self._facts.words))
         shutil.copy(self._log, folder / "workers.log")
         shutil.copy(self._journal.path, folder)
         return folder

@@ -39,6 +39,7 @@ class Scene(enum.StrEnum):
     DIRTY_READ = "dirty read"
     HOLLOW_UNDO = "hollow undo"
     SHARED = "shared effect"
+    SWAP = "swap"
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,10 @@ class Deal:
     def workflow_id(self) -> str:
         return f"{self.workflow}:{self.id}"
 
+    @property
+    def partners_cart(self) -> str:
+        return f"{self.partner}/cart"
+
     def item(self, name: str) -> str:
         return f"{self.id}/{name}"
 
@@ -80,9 +85,12 @@ class Deal:
             "tip": [(terms.TIP, account) for account in self.accounts],
             "lead": [(terms.ROOM, "hall")],
             "follow": [],
+            "swap": [(terms.ROOM, "cart")],
         }[self.function]
         confirms = [(terms.follower(s, terms.CONFIRM), name) for s, name in own if s == seat]
         needs = [(step, self.item(name)) for step, name in (*own, *confirms, (terms.PAY, "bill"))]
+        if self.scene is Scene.SWAP:
+            needs.append((terms.ROOM, self.partners_cart))
         return [*needs, (terms.ROOM, VAN)] if self.scene is Scene.SHARED else needs
 
 
@@ -104,7 +112,7 @@ def draw(seed: int, workers: int, spread: float) -> list[Deal]:
                     deal,
                     id=f"{scene.name.lower()}-{number}",
                     partner=f"{scene.name.lower()}-{1 - number}" if len(cast) > 1 else "",
-                    kind=kinds[0 if scene is Scene.SHARED else number],
+                    kind=kinds[0 if scene in (Scene.SHARED, Scene.SWAP) else number],
                     at=at,
                     callers=tuple(dice.sample(range(workers), 2 if dice.random() < 0.15 else 1)),
                 )
@@ -140,5 +148,7 @@ def _cast(dice: random.Random, scene: Scene) -> list[Deal]:
             return [deal("lead", EAGER, declined=0.5), deal("follow", STRICT, declined=0)]
         case Scene.SHARED:
             return [deal("lead", EAGER, declined=0.5), deal("follow", EAGER)]
+        case Scene.SWAP:
+            return [deal("swap", EAGER, declined=0) for _ in range(2)]
         case Scene.HOLLOW_UNDO:
             return [deal("lead", LAX, declined=1)]

@@ -30,7 +30,7 @@ class Market:
         self._wares = Wares(app, supplier, guarded)
         self._nested = self._declare(NESTED, self._cater, ())
         self.workflows: dict[str, Any] = {}
-        for function in ("trip", "party", "hire", "post", "tip", "lead", "follow"):
+        for function in ("trip", "party", "hire", "post", "tip", "lead", "follow", "swap"):
             for manner, profiles in PROFILES.items():
                 name, body = f"{function}.{manner}", getattr(self, f"_{function}")
                 self.workflows[name] = self._declare(name, body, profiles if guarded else ())
@@ -132,6 +132,13 @@ class Market:
         if deal.function == "follow":
             await self._wait(deal, deal.id, _HEAD_START)
         await self._wares.tools[deal.kind, terms.ROOM](VAN)
+        await self._meet(deal, "asked")
+
+    async def _swap(self, deal: Deal) -> None:
+        """Each sends its own cart and then shares the other's, so they must commit together."""
+        await self._send(deal, terms.ROOM, "cart")
+        await self._meet(deal, "written")
+        await self._wares.tools[deal.kind, terms.ROOM](deal.partners_cart)
         await self._meet(deal, "asked")
 
     async def _be_seen(self, deal: Deal) -> None:

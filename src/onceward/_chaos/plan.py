@@ -54,6 +54,7 @@ class Call:
     dropped: bool = False  # it would have landed after its `lands_by`
     status: str | None = None  # of the reply, if one was written
     ended: float | None = None  # when it was answered, or either side closed the connection
+    cents: int = 0
 
 
 @dataclass

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._checker import ANOMALIES
-from . import audit, books, terms
+from . import audit, books, terms, undos
 from .bus import verdict
 from .bus.plan import Kind
 from .deals import Scene
 from .judge import Result
+from .mishaps import verdict as mishaps
+from .mishaps.plan import Mishap, Stage
 from .outcomes import ENDED, FAILURES, HELD
 from .plan import KEY_EXPIRY, OUTAGE, OVERDUE, UNTIL_EXPIRY
 from .provider import Fault
@@ -35,23 +37,34 @@ def document(
         ends = row(f"scenes/{name}", ("committed", "aborted", "held", *FAILURES))
         return {"workflows": sum(ends.values()), **ends}
 
+    def mishap(name: str) -> dict[str, Any]:
+        ends, struck = row(f"mishaps/{name}", mishaps.OUTCOMES), counts[f"mishaps/{name}/struck"]
+        held = counts[f"mishaps/{name}/held"]
+        share = round(held / struck, 3) if struck else None
+        met = {"struck": struck, "held": held, "share_held": share}
+        return {"workflows": sum(ends.values()), **met, **ends}
+
     providers = {kind: provider(kind) for kind in terms.KINDS}
     scenes = {str(name): scene(name) for name in Scene}
-    cases = row("cases", audit.CASES)
+    jobs = {str(name): mishap(name) for name in Mishap}
+    own = (undos.UNASKED_UNDO, mishaps.NEEDLESS_HOLD)
+    anomalies, cases = (*ANOMALIES, *own), row("cases", (*audit.CASES, *own))
     totals = {
         name: sum(numbers[name] for numbers in (*providers.values(), *scenes.values()))
         for name in ("workflows", "held", *FAILURES)
     }
+    for name in ("workflows", *FAILURES):  # no job is left held
+        totals[name] += sum(numbers[name] for numbers in jobs.values())
     failures = [failure(r) for r in sorted(results, key=lambda r: r.seed) if r.problems]
     return {
         "ok": not failures,
         "seed": seed,
         "cycles": counts["cycles"],
         **totals,
-        "anomalies": row("anomalies", ANOMALIES),
-        "anomalies_exercised": [name for name in ANOMALIES if cases.get(name, True)],
+        "anomalies": row("anomalies", anomalies),
+        "anomalies_exercised": [name for name in anomalies if cases.get(name, True)],
         "cases": cases,
-        "violations": row("violations", audit.VIOLATIONS),
+        "violations": row("violations", (*audit.VIOLATIONS, *mishaps.VIOLATIONS)),
         **{n: counts[n] for n in ("effects", "acknowledged", "lost", "bad_seals", "dropped")},
         "power_cuts": counts[f"faults/{Blow.POWER_CUT}/injected"],
         "no_power_cuts_because": obstacle,
@@ -60,6 +73,9 @@ def document(
         "deals_aborted": row("deals_aborted", books.ABORTED),
         "deals_held": row("deals_held", books.HELD),
         "features": row("features", audit.FEATURES),
+        "mishaps": jobs,
+        "deploys": row("deploys", (*map(str, Stage), *mishaps.REMEDIES.values())),
+        **{name: counts[name] for name in ("bystanders_held", "commands")},
         "faults": {
             str(fault): row(f"faults/{fault}", ("injected", "in_flight"))
             for fault in (*Fault, OUTAGE, KEY_EXPIRY, UNTIL_EXPIRY, *Blow)

@@ -45,6 +45,8 @@ async def _serve(setup: Setup, database: Database, provider: Client) -> None:
         if setup.plain:
             plan.deals.clear()
             plan.errands.clear()
+        if setup.plain or not (setup.durable and setup.guarded):
+            plan.jobs.clear()  # these controls are about something else
         cycle = asyncio.create_task(
             Cycle(plan, database, provider, log, setup.plain, setup.guarded, setup.keep_in).run()
         )

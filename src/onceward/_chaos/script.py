@@ -8,6 +8,7 @@ from typing import NamedTuple
 from . import deals, terms
 from .bus import plan as messages
 from .deals import Deal
+from .mishaps import plan as mishaps
 from .plan import Plan
 from .provider import Fault, operation
 
@@ -58,6 +59,7 @@ class Script:
     freezes: Order | None  # its caller freezes just before it sends the first step
     deals: list[Deal] = field(default_factory=list)
     errands: list[messages.Errand] = field(default_factory=list)
+    jobs: list[mishaps.Job] = field(default_factory=list)
 
 
 def write(seed: int, power_cuts: bool) -> Script:
@@ -89,9 +91,10 @@ def write(seed: int, power_cuts: bool) -> Script:
     outage = (dice.uniform(0, SPREAD), dice.uniform(0.1, 0.6)) if dice.random() < 0.25 else None
 
     batches = tuple(terms.tool(kind, terms.BATCH) for kind in terms.KINDS)
-    plan = Plan(seed, terms.TERMS, _RATES, terms.LATE_BY, 0.3, batches, tuple(expiring), overdue)
+    tools = terms.TERMS | mishaps.TERMS
+    plan = Plan(seed, tools, _RATES, terms.LATE_BY, 0.3, batches, tuple(expiring), overdue)
     drawn = deals.draw(seed, WORKERS, SPREAD), messages.draw(seed, WORKERS, SPREAD)
-    return Script(seed, orders, plan, blows, outage, freezes, *drawn)
+    return Script(seed, orders, plan, blows, outage, freezes, *drawn, mishaps.draw(seed))
 
 
 def _order(dice: random.Random, kind: str, name: int | str) -> Order:

@@ -92,6 +92,7 @@ class _Service:
         """None if there is to be no reply. `gone` is done once the caller has hung up."""
         request = Request(*body["request"])
         call = Call(verb, request.tool, request.id, request.order, body["pid"], time.monotonic())
+        call.cents = request.cents
         self._calls.append(call)
         gone.add_done_callback(lambda _: _end(call))
         answer: Answer | None

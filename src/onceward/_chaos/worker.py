@@ -23,6 +23,9 @@ from .bus.plan import Errand
 from .client import Client, NoReply
 from .deals import Deal
 from .market import Market
+from .mishaps.depot import Depot
+from .mishaps.marks import Marks
+from .mishaps.plan import Job, Release
 from .provider import Answer, Request
 from .saga import Shop
 from .script import Order
@@ -52,6 +55,8 @@ class Brief(NamedTuple):
     guarded: bool
     deals: list[Deal]
     errands: list[Errand]
+    jobs: list[Job]
+    release: Release = Release.OLD
 
 
 def main(brief: Brief, rig: Connection) -> None:
@@ -69,6 +74,8 @@ class _Worker:
         self._app, self._shop, self._market, self._office = declared
         self._office.url, self._office.journal = brief.url, Journal(brief.log.parent)
         _supplier.provider, _supplier.detour = Client(brief.port), self._send_after_freeze
+        marks = Marks(brief.log.parent)
+        self._depot = Depot(self._app, _supplier, brief.jobs, brief.release, marks, self._die)
 
     async def run(self) -> None:
         asyncio.get_running_loop().add_reader(self._rig, self._obey)
@@ -83,7 +90,8 @@ class _Worker:
             self._rig.send(("ready", ""))
             orders, deals = self._brief.orders, self._brief.deals
             sends = (self._office.run(errand, successor) for errand in errands)
-            await asyncio.gather(*sends, *map(self._take, orders), *map(self._attend, deals))
+            jobs = map(self._depot.begin, self._brief.jobs)
+            await asyncio.gather(*sends, *map(self._take, orders), *map(self._attend, deals), *jobs)
             await asyncio.Future()
 
     def _obey(self) -> None:
@@ -94,6 +102,10 @@ class _Worker:
         # From the loop that runs the tools, so never between a lease check and its tool's first
         # line. That freeze breaks a contract, and is made on purpose below.
         os.kill(os.getpid(), signal.SIGSTOP)
+
+    def _die(self) -> None:
+        self._rig.send(("dying", ""))
+        os.kill(os.getpid(), signal.SIGKILL)
 
     async def _take(self, order: Order) -> None:
         if not self._brief.successor:

@@ -75,7 +75,9 @@ def _table(title: str, rows: dict[str, dict[str, Any]], *columns: str) -> None:
     say()
 
 
-def _cell(number: int | None) -> str:
+def _cell(number: float | None) -> str:
+    if isinstance(number, float):
+        return f"{number:.0%}"
     return "" if number is None else f"{number:,}"
 
 
@@ -94,6 +96,7 @@ def _print_tables(report: dict[str, Any]) -> None:
     _table("Broken contract", report["broken_contracts"], *counted)
     _table("Scene", report["scenes"], *("aborted" if end == "refused" else end for end in ends))
     _table("Feature", {name: {"times": n} for name, n in report["features"].items()}, "times")
+    _table("Mishap", report["mishaps"], "struck", "held", "share_held", "committed", "aborted")
     _table("Message", bus["messages"], "sent", "applied")
     _table("Fault of the bus", {f: {"injected": n} for f, n in bus["faults"].items()}, "injected")
 
@@ -121,6 +124,7 @@ def _print_verdict(report: dict[str, Any]) -> None:
     )
     if total := (black_box := report["providers"]["black_box"])["workflows"]:
         say(f"Held on the black box: {black_box['held'] / total:.0%} of its sagas.")
+    say(f"Held as crashed through no fault of their own: {report['bystanders_held']:,}.")
     say(f"Requests dropped as too late for their contract: {report['dropped']:,}.")
     if why := report["no_power_cuts_because"]:
         prose(f"No power cut was made, and the database was killed instead: {why}.")

@@ -1,0 +1,1 @@
+"""Ordinary mishaps as faults: deploys, bugs, failing steps and careless operators."""
