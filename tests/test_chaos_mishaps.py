@@ -178,6 +178,17 @@ def test_a_deal_is_undone_only_where_its_plan_has_a_cause(cast, kept, undone, as
     assert cycle.faults() == (set() if asked else {"unasked_undo"})
 
 
+def test_a_party_may_undo_its_losers_and_later_its_winner():
+    cycle = Cycle(deals=[party := replace(PARTY, twists=("declined",))])
+    seat, pay = (terms.tool(party.kind, step) for step in (terms.SEAT, terms.PAY))
+    receipts = {room: cycle.send(seat, party.item(room)) for room in ROOMS}
+    for room in ROOMS:
+        if room == ROOMS[-1]:
+            cycle.send(pay, party.item("bill"), declined=True)
+        cycle.send(f"{seat}.undo", party.item(room), undoes=receipts[room])
+    assert cycle.faults() == set()
+
+
 @pytest.mark.parametrize(
     ("mishap", "kind", "needless"),
     [

@@ -47,7 +47,7 @@ def _asked_at(deal: Deal, undo: Call, books: Books) -> float:
     """From when this undo was called for. Zero where only the plan shows that it was."""
     calls, part = books.records.calls, undo.order.partition("/")[2]
     times = [_aborts_at(deal, books)]
-    if deal.function == "party" and part in ROOMS and _keeps_a_room(deal, calls):
+    if deal.function == "party" and part in ROOMS and _keeps_a_room(deal, calls, undo.arrived):
         times.append(0)  # a branch that lost
     elif deal.function == "party" and part not in ROOMS and "no food" in deal.twists:
         times.append(_first(calls, terms.tool(deal.kind, terms.SEAT), deal.item("cook")))
@@ -67,10 +67,10 @@ def _aborts_at(deal: Deal, books: Books) -> float:
     return min(times)
 
 
-def _keeps_a_room(deal: Deal, calls: list[Call]) -> bool:
+def _keeps_a_room(deal: Deal, calls: list[Call], at: float) -> bool:
     taken = {deal.item(ROOMS[0])} if "room taken" in deal.twists else set()
     rooms = {call.order for call in calls} & {*map(deal.item, ROOMS)} - taken
-    return bool(rooms - {call.order for call in calls if _is_undo(call)})
+    return bool(rooms - {call.order for call in calls if _is_undo(call) and call.arrived <= at})
 
 
 def _has_rival(deal: Deal, deals: list[Deal]) -> bool:
