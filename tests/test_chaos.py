@@ -58,6 +58,7 @@ def seed_of(blow):
     return list(Blow).index(blow)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_every_fault_once_shows_no_anomaly_and_no_loss(scratch, monkeypatch):
     monkeypatch.setenv("ONCEWARD_DATABASE_URL", f"postgresql:///theirs?host={scratch}")
