@@ -29,6 +29,9 @@ def go_on(
             "--all", metavar="KIND", help=f"All holds of one kind: {', '.join(mishap.KINDS)}."
         ),
     ] = None,
+    only: Annotated[
+        Kind | None, typer.Option(metavar="KIND", help="Only if it is still held as this kind.")
+    ] = None,
     by: By = None,
     app: OnlyApp = None,
     database_url: DatabaseUrl = None,
@@ -46,7 +49,7 @@ def go_on(
             refusal = None
             try:
                 owner = await accounts.app_of(id, owner)
-                await worker.decisions.go_on(owner, id, name)
+                await worker.decisions.go_on(owner, id, name, only=every or only)
             except (Conflict, Invalid) as error:
                 refusal = str(error)
             outcomes.append({"id": id, "app": owner, "refusal": refusal})

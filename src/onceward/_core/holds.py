@@ -250,7 +250,7 @@ def of_stall(workflow: Workflow) -> Hold:
 
 
 def of_mishap(workflow: Workflow, mishap: Mishap) -> Hold:
-    go_on, abort = _about(workflow, "continue"), _abort(workflow)
+    go_on, abort = _about(workflow, "continue", "--only", mishap.kind), _abort(workflow)
     if mishap.kind == "diverged":
         action = (
             "Deploy code that asks for the same again, and it goes on. Or an operator runs "

@@ -107,16 +107,20 @@ class Decisions:
 
         await decide_on(seen, self._store, [key, *snagged], decide)
 
-    async def go_on(self, app: str | None, id: str, by: str, seen: Seen | None = None) -> None:
-        """Lets a workflow or an effect that a mishap holds go on."""
+    async def go_on(
+        self, app: str | None, id: str, by: str, seen: Seen | None = None, only: str | None = None
+    ) -> None:
+        """Lets a workflow or an effect that a mishap holds go on, or `only` one of that kind."""
         require_name(by)
         stream = None if app is None else await self._desk.workflow(app, id)
         if stream is None:
             _, id = await self._effect(app, id, by, "workflow or effect")
+            if only not in (None, "crashed"):
+                raise Conflict(f"The effect {id} is not held as {only}. Nothing was recorded.")
             return await self._record(app, id, by, lambda e, _: evidence.continued(e, by), seen)
 
         def decide(draft: Draft) -> None:
-            draft.add(stream, continued(draft.state(stream), by))
+            draft.add(stream, continued(draft.state(stream), by, only))
 
         await decide_on(seen, self._store, [stream], decide)
 
@@ -157,9 +161,12 @@ def draft_resolution(
             draft.add(key, sharing.undo_if_abandoned(draft.state(key)[id]))
 
 
-def continued(workflow: Workflow, by: str) -> Record:
+def continued(workflow: Workflow, by: str, only: str | None = None) -> Record:
     if not (workflow.mishap or workflow.stall):
         message = f"No mishap holds the workflow {workflow.id}. Nothing was recorded."
+        raise Conflict(message, workflow_id=workflow.id)
+    if only not in (None, kind := workflow.mishap.kind if workflow.mishap else "stalled"):
+        message = f"The workflow {workflow.id} is held as {kind}, not {only}. Nothing was recorded."
         raise Conflict(message, workflow_id=workflow.id)
     slots, renamed = (m.slots, m.renamed) if (m := workflow.mishap) else ((), {})
     return Record("continued", "", {"slots": list(slots), "renamed": dict(renamed), "by": by})
