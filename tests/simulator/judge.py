@@ -44,6 +44,8 @@ class Judge:
         return any(e.request.tool == step.tool and e.request.order == step.order for e in entries)
 
     def sending(self, tool, order):
+        if order.undoes and not self._world.grounds.cover(tool, order.args["order"]):
+            self.problems.append(f"unasked undo: no decision led to {tool} {order.args['order']}")
         effect = self.stored(effect_id_in(order.sent_id))
         if not effect or len(effect.attempts) < order.attempt:
             self.problems.append(f"write first: {tool} was sent before its attempt was durable")
@@ -126,7 +128,7 @@ class Judge:
             self.problems.append(f"the checker cannot tell: {report.verdicts}")
         for stream, facts in self._world.database.log.items():
             if is_workflow(stream):
-                self._check_ending(self._world.jobs[stream.split(":")[2]], facts)
+                self._check_ending(self._world.jobs[stream.split(":", 2)[2]], facts)
                 self._check_nothing_held(stream, facts)
         self._note_mutual_sharing()
 

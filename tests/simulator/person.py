@@ -28,13 +28,19 @@ async def abort(site, job):
     if job.form == "bare":
         request = site.world.program.request(site.world, job.steps[0])
         id = site.worker.effects.name(request) + "-1"
-    with contextlib.suppress(Conflict, Invalid):  # it has ended, or has yet to begin
+    too_late_or_early = contextlib.suppress(Conflict, Invalid)
+    with too_late_or_early, site.world.grounds.deciding(job.id):
         await site.worker.decisions.abort(site.worker.app, id, "operator")
+
+
+async def give_up(world, desk, hold):
+    with world.grounds.deciding(hold.workflow_ids[0]):
+        await desk.abort("shop", hold.workflow_ids[0], "operator")
 
 
 async def decide(world, desk, hold):
     if hold.kind == "refused":
-        return await desk.abort("shop", hold.workflow_ids[0], "operator")
+        return await give_up(world, desk, hold)
     if hold.kind in ("unsent", "dependency") or world.judge.flagged:
         return
     provider, now, effect = world.provider, world.clock.now, world.judge.stored(hold.effect_id)

@@ -15,6 +15,7 @@ LEASE = 1.0
 TIMEOUT = 0.3
 SETTLES_IN = 0.6
 LAG = 0.2
+DEADLINE = 1.0  # of a block that is abandoned
 LONG, SHORT = 3600.0, 2.0  # a provider's memory: an outage outlasts the short one
 
 

@@ -10,6 +10,8 @@ from onceward._runtime.opening import Opening
 from onceward._runtime.ports import Answer, Call, Caller, Ending
 from onceward._runtime.staging import stage
 
+from .plan import DEADLINE
+
 LIVE = object()
 COME_BACK_IN = 0.7
 
@@ -50,6 +52,7 @@ async def _body(site, run, job):
             for step in job.steps:
                 await _do(site, run, job, step)
         if job.gives_up and job.id not in site.world.retrying:
+            site.world.grounds.decide(job.id)
             raise ValueError("as planned")
     except Exception as error:
         return Ending("raised", error=error)
@@ -103,7 +106,7 @@ async def _started(site, job):
 
 
 async def _block(site, job):
-    opening = Opening(job.id, None, deadline=1.0 if job.abandoned else 3600.0)
+    opening = Opening(job.id, None, deadline=DEADLINE if job.abandoned else 3600.0)
     run = await site.worker.workflows.enter(Caller(), opening)
     await site.worker.workflows.leave(Caller(), run, await _body(site, run, job))
 

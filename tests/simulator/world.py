@@ -19,6 +19,7 @@ from onceward._runtime.worker import Worker
 from . import person, program
 from .database import Database
 from .faults import Faults
+from .grounds import Grounds
 from .judge import Judge
 from .loop import START, Clock, Process
 from .plan import LEASE, plan
@@ -54,11 +55,14 @@ class Site:
         self.jobs = []  # whose clients are here
         on_write = partial(world.faults.for_write, self) if works else None
         self.wire = Wire(self.process, world.database, world.latency, on_write)
-        self.tools = {t: Tool(self, world.plan.contract(t)) for t in world.plan.tools if works}
-        code = Code(self.tools, {"book": world.program.Function(self)} if works else {})
+        code = self._code() if works else Code({}, {})
         booted = world.clock.now - world.random.uniform(0, 1000)
         self.worker = Worker("shop", self.wire, code, LEASE, lambda: world.clock.now - booted)
         self._started = self.process.create_task(self.worker.start(sweep=works))
+
+    def _code(self):
+        tools = {tool: Tool(self, self.world.plan.contract(tool)) for tool in self.world.plan.tools}
+        return Code(tools, {"book": self.world.program.Function(self)})
 
     def spawn(self, work, *args):
         async def once_started():
@@ -87,7 +91,7 @@ class World(logging.Handler):
     program = program
     make_plan = staticmethod(plan)
     decide = person.decide
-    Call, Judge = Call, Judge
+    Site, Call, Faults, Grounds, Judge = Site, Call, Faults, Grounds, Judge
 
     def __init__(self, seed, tells):
         super().__init__(logging.ERROR)
@@ -103,18 +107,28 @@ class World(logging.Handler):
         self.retrying = set()
         self.met = set()
         self.story = [] if tells else None
-        self.faults, self.judge = Faults(self), self.Judge(self)
+        self.faults, self.grounds = self.Faults(self), self.Grounds(self)
+        self.judge = self.Judge(self)
         self._restarting = 0
-        self._sites = [Site(self, f"worker {n + 1}") for n in range(self.plan.workers)]
+        self._sites = []
+        self._populate()
+
+    def _populate(self):
+        for _ in range(self.plan.workers):
+            self.add_site()
         for job in self.plan.jobs:
             for _ in range(job.callers):
                 self.random.choice(self._sites).serve(job)
-        self._operator = Site(self, "operator", works=False)
+        self._operator = self.Site(self, "operator", works=False)
         self._operator.spawn(person.attend)
         for job in self.plan.jobs:
             if job.aborted_at is not None:
                 self._operator.spawn(person.abort, job)
         self.clock.after(0, self._look)
+
+    def add_site(self):
+        self._sites.append(self.Site(self, f"worker {len(self._sites) + 1}"))
+        return self._sites[-1]
 
     def latency(self):
         return 0.0005 + 0.004 * self.random.random() ** 4
@@ -143,7 +157,7 @@ class World(logging.Handler):
     def kill(self, site):
         def restart():
             self._restarting -= 1
-            self._sites.append(new := Site(self, f"worker {len(self._sites) + 1}"))
+            new = self.add_site()
             for job in site.jobs:
                 new.serve(job)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .. import person
 
-END_BY_THEMSELVES = ("resource", "unverified_undo")
+END_BY_THEMSELVES = ("resource", "unverified_undo", "failing")
 
 
 class Consent(NamedTuple):
@@ -19,7 +19,7 @@ async def decide(world, desk, hold):
         await _review(world, desk, hold)
     elif hold.kind in ("refused", "expired", "residue"):
         await _unsnag(world, desk, hold)
-    elif hold.kind in ("unasked", "stalled"):
+    elif hold.kind in ("unasked", "stalled", "bug", "diverged"):
         world.judge.problems.append(f"needless hold: {hold.reason}")
     elif hold.kind not in END_BY_THEMSELVES:
         await person.decide(world, desk, hold)
@@ -29,6 +29,7 @@ async def _review(world, desk, hold):
     id, roll, judge = hold.effect_id, world.random.random(), world.judge
     judge.reviewing(effect := judge.stored(id))
     if roll < 0.2:
+        world.grounds.denied.add((hold.tool, effect.args["order"]))
         await desk.deny(None, id, "operator", "no")
         world.met.add("denied")
         return
@@ -48,7 +49,7 @@ async def _review(world, desk, hold):
 
 async def _unsnag(world, desk, hold):
     if world.random.random() < 0.5:
-        return await desk.abort("shop", hold.workflow_ids[0], "operator")
+        return await person.give_up(world, desk, hold)
     accepts = hold.kind == "residue"  # otherwise it is to be tried again
     world.judge.accepted.update([hold.effect_id] * accepts)
     await desk.resolve(None, hold.effect_id, accepts, [], "operator")

@@ -35,7 +35,7 @@ from .plan import (
     amount_of,
 )
 
-AS_IT_IS = SimpleNamespace(store=lambda value: value, restore=lambda value: value)
+AS_IT_IS = SimpleNamespace(try_store=lambda value: (value, None), restore=lambda value: value)
 
 
 class Host:
@@ -80,6 +80,7 @@ class Scene(NamedTuple):
     policies: tuple
     trace: dict
     given: list | None  # the receipts of the outermost workflow's undoable calls; None in a part
+    racing: bool = False  # it is in a branch, which may lose
 
     def part(self, **changes):
         return self._replace(trace=_trace(), given=None, **changes)
@@ -100,8 +101,14 @@ async def _play(scene, steps):
 
 
 async def _workflow(scene):
-    await _play(scene, scene.job.steps)
+    grounds, outermost = scene.site.world.grounds, scope.get().run.id
+    try:
+        await _play(scene, scene.job.steps)
+    except Exception as error:
+        grounds.raised(outermost, scene.job.id, error)
+        raise
     if scene.job.gives_up:
+        grounds.decide(scene.job.id)
         raise ValueError("as planned")
     if scene.job.budget is not None:
         await _check(scene)
@@ -120,11 +127,13 @@ async def _check(scene):
         world.judge.checked(scene, shown)
     if sum(amount_of(order) for _, order in shown) > scene.job.budget:
         world.met.add("veto")
+        world.grounds.decide(scene.job.id)
         raise Refused("the check vetoed the commit")
 
 
 async def _read(scene, step):
     inside, contract = scope.get(), scene.site.world.plan.contract(step.tool)
+    scene.site.world.grounds.touching(inside.run.id, step.account)
     args = {"order": step.account}
     call = Call(Request(contract, None, args, resource=contract.resource and step.account), LIVE)
     call.frame = inside.frame
@@ -163,6 +172,8 @@ async def _ask(scene, step, base):
     if not step.staged:
         call.branch = branch_out(inside, step.tool, call.request.args)
     world.judge.asking(inside.run, scene, step)
+    world.grounds.asking(inside.run.id, scene, step)
+    world.grounds.touching(inside.run.id, account_of(step.order))
     with contextlib.suppress(*[Refused] * step.optional):
         work = staging.stage if step.staged else asking.ask
         answer = await inside.host.ask(lambda _: work(inside.run, call), call)
@@ -189,6 +200,7 @@ async def _depend(scene, step):
     other = world.jobs.get(step.job)
     if other is None or other.form == "bare" or other.id == inside.run.id:
         return
+    world.grounds.touching(inside.run.id, step.job)
     while not world.judge.workflow(step.job).number:
         await asyncio.sleep(0.1)
     caller = inside.caller()
@@ -199,6 +211,7 @@ async def _depend(scene, step):
 
 async def _nest(scene, step):
     job, ran = step.job, []
+    scene.site.world.grounds.nesting(scope.get().run.id, scene.job.id, step)
     part = scene.part(job=job, policies=(*scene.policies, job.policy))
 
     def body(_):
@@ -212,7 +225,16 @@ async def _nest(scene, step):
 
 
 async def _race(scene, step):
-    branches = [partial(_play, scene.part(), steps) for steps in step.branches]
+    grounds, outermost = scene.site.world.grounds, scope.get().run.id
+
+    async def branch(part, number):
+        try:
+            return await _play(part, step.branches[number])
+        except Exception as error:
+            grounds.branch_raised(outermost, scene.job.id, step, number, error)
+            raise
+
+    branches = [partial(branch, scene.part(racing=True), n) for n in range(len(step.branches))]
     choose = (lambda traces: traces[-1]) if step.chooses else None
     scene.absorb(await nesting.speculate(scope.get(), branches, choose))
     scene.site.world.met.add("branch won")
@@ -299,6 +321,7 @@ async def _bare(site, job):
     step, judge = job.steps[0], site.world.judge
     call = Call(request(site.world, step), LIVE)
     judge.calling(job, step)
+    site.world.grounds.calling(job, step)
     answer = await site.worker.effects.call(call)
     judge.answered(step, call.effect_id, answer.result)
 

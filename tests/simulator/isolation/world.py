@@ -6,6 +6,7 @@ from onceward import Conflict
 
 from .. import world
 from . import person, program
+from .grounds import Grounds
 from .judge import Judge
 from .plan import plan
 from .tools import Call, own_args
@@ -14,7 +15,7 @@ from .tools import Call, own_args
 class World(world.World):
     family = "isolation"
     make_plan, decide = staticmethod(plan), person.decide
-    program, Call, Judge = program, Call, Judge
+    program, Call, Grounds, Judge = program, Call, Grounds, Judge
 
     def __init__(self, seed, tells):
         super().__init__(seed, tells)
