@@ -1,0 +1,70 @@
+"""Deploys, bugs, failing steps and careless operators, under virtual time."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+from simulator.bugs import planted
+from simulator.mishaps.bugs import BUGS
+from simulator.mishaps.plan import CHANGES, DEADLY, MOMENTS
+from simulator.mishaps.world import World
+from simulator.world import simulate
+
+play = partial(simulate, family=World)
+
+COVERED = {
+    *(f"deploy: {change}" for change in (*CHANGES, "rollback", "mended")),
+    *(f"deploy under {moment} work" for moment in MOMENTS),
+    *(f"worker killed: {change}" for change in DEADLY),
+    *(f"hold: {kind}" for kind in ("bug", "failing", "diverged", "crashed", "result_lost")),
+    *(f"{what} raised: {how}" for what in ("step", "read") for how in ("timeout", "no", "bug")),
+    *("function raised: passing bug", "fallback taken", "replayed: a value", "replayed: an error"),
+    *("operator: no result", "operator: a result that does not fit", "operator: the wrong hold"),
+    *("operator: a correction that does not fit", "operator: a decision repeated"),
+    *("operator: continued diverged", "keyless call retried: gave up"),
+}
+
+
+def test_no_mishap_undoes_repeats_or_strands_an_effect():
+    outcomes = [play(seed) for seed in range(10 * len(CHANGES))]
+
+    assert [str(outcome) for outcome in outcomes if outcome.problems] == []
+    assert COVERED - {name for outcome in outcomes for name in outcome.met} == set()
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(243, id="a keyless caller is held for a result, and tries again"),
+        pytest.param(460, id="it gives up while that result is being turned down"),
+        pytest.param(1098, id="an old worker holds a workflow after the new ones have started"),
+    ],
+)
+def test_a_rare_schedule(seed):
+    assert play(seed).problems == []
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught(name):
+    bug = BUGS[name]
+
+    with planted(bug):
+        outcomes = map(play, range(bug.seed, bug.seed + 1000))
+        caught = next((o for o in outcomes if any(bug.shows_as in p for p in o.problems)), None)
+
+    assert caught, f"no schedule shows {bug.shows_as}"
+    assert play(caught.seed).problems == []
+
+
+def test_a_seed_replays_alike_in_another_process():
+    told = subprocess.check_output(
+        [sys.executable, "-m", "simulator", "--family", "mishaps", "--replay", "4"],
+        cwd=Path(__file__).parent,
+        env={**os.environ, "PYTHONHASHSEED": "1"},
+        text=True,
+    )
+
+    assert told.splitlines()[:-1] == play(4, tells=True).story
