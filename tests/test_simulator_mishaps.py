@@ -38,9 +38,10 @@ def test_no_mishap_undoes_repeats_or_strands_an_effect():
 @pytest.mark.parametrize(
     "seed",
     [
-        pytest.param(243, id="a keyless caller is held for a result, and tries again"),
+        pytest.param(1950, id="a keyless caller is held for a result, and tries again"),
         pytest.param(460, id="it gives up while that result is being turned down"),
         pytest.param(1098, id="an old worker holds a workflow after the new ones have started"),
+        pytest.param(236, id="a late reply arrives for a workflow that is held for its crashes"),
     ],
 )
 def test_a_rare_schedule(seed):

@@ -51,12 +51,14 @@ class Wire:
     async def wake_deferred(self, app):
         """They come due by themselves."""
 
+    async def retry_mishaps(self, app, codes):
+        """Where no code changes, they come due by themselves."""
+
     read = partialmethod(_patiently, "read")
     expiry = partialmethod(_patiently, "expiry")
     sweep = partialmethod(_patiently, "sweep")
     postpone = partialmethod(_patiently, "postpone")
     revisit = partialmethod(_patiently, "revisit")
-    retry_mishaps = partialmethod(_patiently, "retry_mishaps")
     held = partialmethod(_patiently, "held")
     renew = partialmethod(_once, "renew")
     end_lease = partialmethod(_once, "end_lease")

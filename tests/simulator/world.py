@@ -54,7 +54,7 @@ class Site:
         self.calls = {}  # under way, each with the id that it is about
         self.jobs = []  # whose clients are here
         on_write = partial(world.faults.for_write, self) if works else None
-        self.wire = Wire(self.process, world.database, world.latency, on_write)
+        self.wire = world.Wire(self.process, world.database, world.latency, on_write)
         code = self._code() if works else Code({}, {})
         booted = world.clock.now - world.random.uniform(0, 1000)
         self.worker = Worker("shop", self.wire, code, LEASE, lambda: world.clock.now - booted)
@@ -91,7 +91,8 @@ class World(logging.Handler):
     program = program
     make_plan = staticmethod(plan)
     decide = person.decide
-    Site, Call, Faults, Grounds, Judge = Site, Call, Faults, Grounds, Judge
+    Site, Wire, Call = Site, Wire, Call
+    Faults, Grounds, Judge = Faults, Grounds, Judge
 
     def __init__(self, seed, tells):
         super().__init__(logging.ERROR)

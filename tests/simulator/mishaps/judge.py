@@ -21,7 +21,8 @@ class Judge(judge.Judge):
         self.effects = {}  # each one's order at the provider, by id
         self._sent = defaultdict(list)  # effect ids, by tool and order
         self._seen = {}  # by job and step
-        self._kills = Counter()  # by job
+        self._kills = Counter()  # by job, since its count last began
+        self._running = defaultdict(set)  # the sites that have run each job since then
         self._reached = {}  # how far each job had come at its last kill
         self._escaped = set()  # the holds that a job's exceptions call for, each with the job
         self._lacking = set()  # effects whose result the operator has left out or garbled
@@ -64,24 +65,28 @@ class Judge(judge.Judge):
             elif type(one) in (KeyError, TypeError, ValueError):
                 self._escaped.add(("bug", id))
 
-    def running(self, id, release):
+    def running(self, site, id, release):
         if release.change not in DEADLY:
             self.starting_over(id)
+        self._running[id].add(site)
 
-    def killing(self, id):
+    def killing(self, site, id):
+        self._world.met.add(f"worker killed: {self._plan.change}")
+        if self._plan.change != "effect kills" and site not in self._running[id]:
+            return  # by a run from before the count began
         facts = self._world.database.log.get(workflow_stream("shop", id), ())
         records = (fact.record for fact in facts if "failure" not in fact.record.body)
         reached = sum(record.kind in ("asked", "step") for record in records)
         if self._reached.get(id) != reached:
             self._reached[id], self._kills[id] = reached, 0
         self._kills[id] += 1
-        self._world.met.add(f"worker killed: {self._plan.change}")
         if self._kills[id] > MOST_KILLS:
             self.problems.append(f"crash loop: {id} has killed {self._kills[id]} workers in a row")
 
     def starting_over(self, id):
         """A person, other code or an orderly stop has come between two deaths."""
         self._kills.pop(id, None)
+        self._running.pop(id, None)
 
     def resolving(self, id, result):
         if not (result and isinstance(result[0], int)):

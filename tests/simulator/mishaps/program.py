@@ -95,7 +95,7 @@ class Run:
 
     async def play(self):
         job, release = self._job, self._shop.release
-        self._judge.running(job.id, release)
+        self._judge.running(here(), job.id, release)
         try:
             for step in self._world.plan.steps_under(self._change, job):
                 with contextlib.suppress(*[Held] * job.swallows):
@@ -174,6 +174,8 @@ async def client(site, job):
             return
         except Unavailable:
             await asyncio.sleep(COME_BACK_IN)
+        if site.host.stopping:
+            await asyncio.Future()  # the app takes no more calls, so the next worker gets this one
 
 
 async def _insist(site, job):

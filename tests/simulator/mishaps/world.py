@@ -5,7 +5,7 @@ from collections import Counter
 
 from onceward._runtime.ports import Code
 
-from .. import faults, world
+from .. import faults, wire, world
 from ..plan import LEASE, MISHAPS, WRITE_FAULTS
 from . import person, program
 from .deploys import Deploys
@@ -35,6 +35,11 @@ class Site(world.Site):
         self.world.clock.after(0.005, self.world.database.end_lease, self.worker.lease.epoch)
 
 
+class Wire(wire.Wire):
+    async def retry_mishaps(self, app, codes):
+        await self._patiently("retry_mishaps", app, codes)
+
+
 class Faults(faults.Faults):
     def for_write(self, site, write):
         self._world.deploys.writing(site, write)
@@ -44,7 +49,8 @@ class Faults(faults.Faults):
 class World(world.World):
     family = "mishaps"
     make_plan, decide = staticmethod(plan), person.decide
-    program, Site, Faults, Grounds, Judge = program, Site, Faults, Grounds, Judge
+    program, Site, Wire = program, Site, Wire
+    Faults, Grounds, Judge = Faults, Grounds, Judge
 
     def _populate(self):
         self.deploys = Deploys(self)
@@ -87,7 +93,7 @@ class World(world.World):
         """The job's own code kills its worker."""
         if not (site.process.dead or self.clock.stopped):
             self.note(f"{site.process.name}: killed by {id}")
-            self.judge.killing(id)
+            self.judge.killing(site, id)
             self.kill(site)
 
     def kill(self, site, orderly=False):
