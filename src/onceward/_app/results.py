@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from .._core import holds
 from .._core.errors import Held, Invalid
 from .._core.failures import Unusable
-from .._runtime.ports import Answer
+from .._runtime.ports import Answer, Call
 from .._runtime.worker import Worker
 from .calling import Ask, Script
 from .scope import InWorkflow
@@ -40,13 +40,23 @@ def restored(answer: Answer, codec: Codec) -> Any:
 
 
 def of_effect(
-    answer: Answer, codec: Codec, name: str, effect_id: str, host: "Host", inside: InWorkflow | None
+    answer: Answer, codec: Codec, name: str, call: Call, host: "Host", inside: InWorkflow | None
 ) -> Script[Any]:
     """`value_of`, where a result that is missing or does not fit is asked of a person."""
+    effect_id = call.effect_id or ""
+
+    def unheard(held: Held) -> Held:
+        """Outside a workflow, a caller that is held has missed the outcome, so its retry joins."""
+        if not inside:
+            host.mailbox.post(call.leave)
+        return held
+
+    if answer.vouched and answer.unstorable:  # an earlier caller has found that it does not fit
+        raise unheard(_held(name, effect_id, answer.unstorable, inside.run.id if inside else None))
     if answer.value or answer.unstorable:
         return value_of(answer, codec, name, effect_id)
     if answer.vouched == "missing" and not _stands_for_none(codec, inside):
-        return Missing(lambda: _needed(name, effect_id, inside))
+        return Missing(lambda: unheard(_needed(name, effect_id, inside)))
     try:
         return restored(answer, codec)
     except Invalid as error:
@@ -57,9 +67,9 @@ def of_effect(
         if inside:
             raise inside.run.lacks_result(inside.frame or inside.run.root, effect_id, why)
 
-    yield Ask(host, reject, inside and inside.caller())
+    yield Ask(host, reject, inside.caller() if inside else call)
     if answer.vouched:
-        raise _held(name, effect_id, why, None)
+        raise unheard(_held(name, effect_id, why, None))
     return value_of(answer, codec, name, effect_id)
 
 

@@ -215,8 +215,7 @@ class Declared:
             answer = yield Ask(host, lambda w: w.effects.call(call), call)
         if answer.value:
             return answer.value[0]
-        id = call.effect_id or ""
-        return (yield from results.of_effect(answer, self.result, name, id, host, inside))
+        return (yield from results.of_effect(answer, self.result, name, call, host, inside))
 
     def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Script[Any]:
         step = scope.get()

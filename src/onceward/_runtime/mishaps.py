@@ -75,7 +75,7 @@ def require_no_crash_loop(run: Run, code: str) -> None:
     if len(lost) < CRASHES or not code or code not in (version for _, version in lost):
         return
     for effect in map(run.effect, run.workflow.effect_ids):
-        if any(a.seen is None or a.seen_at > lost[-CRASHES + 1][0] for a in effect.attempts):
+        if any(a.ended is None or a.ended > lost[-CRASHES + 1][0] for a in effect.attempts):
             return
     reason = (
         f"The last {len(lost)} runs of the workflow {run.id} each ended with the death of their "

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable
 
 from .._core.identity import is_resource, is_workflow
@@ -21,6 +22,10 @@ log = logging.getLogger("onceward")
 SWEEP_PAUSE = 0.25
 SWEEP_SIZE = 100
 MOST_RESUMED = 500  # workflows, and as many effects, that one worker takes on at a time
+# Old workers can hold work for as long as a deploy takes. So a worker has such holds tried again
+# after so many leases, and then whenever its age has doubled, until a deploy is surely over.
+FIRST_RETRY_IN = 4
+LONGEST_DEPLOY = 3600.0
 
 
 class Worker:
@@ -47,6 +52,7 @@ class Worker:
         self._hurry: asyncio.Future[None] | None = None
         self._revisited: set[str] = set()
         self._retried: set[str] = set()
+        self._born, self._retry_at = elapsed(), FIRST_RETRY_IN * lease
         self._advertised: tuple[int, list[str]] | None = None
 
     async def start(self, sweep: bool = True) -> None:
@@ -87,6 +93,10 @@ class Worker:
             if new := sorted({*offer[1]} - self._retried - {"", "loss"}):
                 await self._ledger.retry_mishaps(self.app, new)
                 self._retried.update(new)
+        age = self.lease.elapsed() - self._born
+        if self._retry_at <= age and self._code.version():
+            await self._ledger.retry_mishaps(self.app, sorted(self._retried))
+            self._retry_at = 2 * age if age < LONGEST_DEPLOY else math.inf
         codes = of_effects if len(self.dispatcher.driven) < MOST_RESUMED else []
         codes += of_workflows if len(self._resumed) < MOST_RESUMED else []
         due = await self._ledger.sweep(self.app, codes, self.lease.seconds, SWEEP_SIZE)
