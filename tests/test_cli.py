@@ -279,7 +279,7 @@ async def test_work_goes_on_after_the_index_was_emptied(ledger):
         shop = Shop(app, "lose_reply", "lose_reply")
         decided, waiting = [(await held(shop.book(order))).effect_id for order in ("a", "b")]
         await asyncio.gather(*(shop.mail(f"filler {number}") for number in range(PAGE)))
-    await run("resolve", decided, "--happened")
+    await run("resolve", decided, "--happened", "--result", '{"receipt": 1}')
     before = await report("list", "--limit", "500")
     ((streams,),) = ledger.sql("SELECT count(*) FROM onceward.streams")
     ledger.sql("TRUNCATE onceward.streams")

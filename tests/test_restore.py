@@ -256,6 +256,8 @@ async def test_a_call_with_no_key_does_not_get_the_id_of_a_lost_one(ledger, back
         await until(lambda: len(provider.acts) == 2)
         await reaches(app, hold.effect_id, "committed")
         await command("quarantine", "release")
+        await tip("7")  # the retry of the call that was held
+        assert provider.acts == ["7"] * 2
         await tip("7")
     assert provider.acts == ["7"] * 3
 

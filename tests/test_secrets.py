@@ -199,10 +199,11 @@ async def test_a_corrected_secret_is_sent_and_neither_value_is_told(app):
     await app.approve(held.value.effect_id, by="al", args=args)
     await until(lambda: leaky.got)
     await reaches(app, held.value.effect_id, "committed")
-    with pytest.raises(ow.Held, match="al corrected it") as told:
-        await leaky.grant(login, 1)
+    for kind in (ow.Conflict, ow.Held):  # the retry of the call that was held, and a new one
+        with pytest.raises(kind, match="al corrected it") as told:
+            await leaky.grant(login, 1)
+        assert_clean(str(told.value))
     assert leaky.got == [(canary(1), 1)]
-    assert_clean(str(told.value))
 
 
 async def test_a_mark_that_comes_later_hides_what_still_waits_and_what_conflicts(ledger):

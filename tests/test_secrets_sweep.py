@@ -69,7 +69,7 @@ async def plant(app, leaky):
         await failure(ow.Held, leaky.grant(login, 1)),
         await failure(ow.Held, leaky.grant(login.model_copy(update={"user": "gus"}), 1)),
         await failure(ow.Held, leaky.book("hal", canary(9))),
-        await failure(ow.Aborted, leaky.think("ida", canary(10), reads=True)),
+        await failure(ow.Held, leaky.think("ida", canary(10), reads=True)),
         await failure(ow.Aborted, leaky.think("jo", canary(11), reads=False)),
     ]
     with pytest.raises(ow.Conflict) as staged:
@@ -150,7 +150,11 @@ async def test_a_secret_is_in_no_error_command_page_log_or_repr(
     # The ledger has the values themselves, and no note or cause that repeats one.
     bodies = [json.loads(bytes(p)) for (p,) in ledger.sql("SELECT payload FROM onceward.log")]
     assert TELLTALE in json.dumps(bodies)
-    words = [body.get(name) for body in bodies for name in ("note", "cause", "reason", "residue")]
+    words = [
+        body.get(name)
+        for body in bodies
+        for name in ("note", "cause", "reason", "residue", "mishap", "failure")
+    ]
     assert "declined" in json.dumps(words)
     assert_clean(json.dumps(words), "A stored note")
 

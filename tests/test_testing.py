@@ -253,7 +253,7 @@ def test_dead_code_sends_nothing_and_its_objects_are_gone(app, provider, run, ma
 
     def check(trial):
         assert (trial.state, provider.effects) == ("committed", ["pick", "pick"])
-        assert seen == [{"pick": (1, 1)}, {"pick": [1, 1]}]
+        assert seen == [{"pick": (1, 1)}] * 2 and seen[1] is not seen[0]
 
     workflow = app.workflow(in_a_thread if plain else on_the_loop)
     run(workflow, check, only="crash_after:pick#2" if plain else "crash_after:slow")

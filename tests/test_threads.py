@@ -161,10 +161,12 @@ def test_a_step_a_tool_and_a_block_reach_their_threads(app, charge, bank, refund
     def mail():
         in_thread(bank.send, "mail")  # which asks for the current effect's id
 
-    with pytest.raises(ow.Invalid, match="inside the step draft"), app.begin("chat"):
+    with pytest.raises(ValueError, match="regret"), app.begin("chat"):
         mail()
         in_thread(charge, "7")
-        draft()
+        with pytest.raises(ow.Invalid, match="inside the step draft"):
+            draft()
+        raise ValueError("regret")
     assert (bank.acts, refunds.acts) == (["mail", "7"], ["7"])
 
 

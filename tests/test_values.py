@@ -152,7 +152,7 @@ async def test_self_and_omitted_parameters_are_not_stored_but_reach_the_hooks(ap
     class Billing:
         bank = Provider("lose_reply")
 
-        @app.tool(key="order", omit="token")
+        @app.tool(key="order", omit="token", tenant=ow.SHARED)
         async def charge(self, token, order: str) -> dict:
             return self.bank.send(order)
 
@@ -173,12 +173,12 @@ async def test_an_undo_gets_what_was_sent_whatever_was_changed_since(app):
 
     reserve.undo(name="release")(lambda result, seats: undone.append((result, seats)))
 
-    with pytest.raises(KeyError):
+    with pytest.raises(ValueError):
         async with app.begin("chat"):
             seats = [1, 2]
             (await reserve(seats)).clear()
             seats.append(3)
-            raise KeyError
+            raise ValueError
     assert undone == [([1, 2], [1, 2])]
 
 
