@@ -17,6 +17,7 @@ class Grounds:
     def __init__(self, world):
         self._world = world
         self._decided = []  # jobs
+        self.unseen = set()  # blocks with a step whose hold they swallowed, and went on
 
     def decide(self, id):
         """Its code has given up on purpose."""
@@ -52,7 +53,8 @@ class Grounds:
     def _is_doomed(self, id):
         """By a refusal that it does not catch, or by its deadline."""
         world, job = self._world, self._world.jobs[id]
-        refused = any(step[:2] in world.refused and not step.optional for step in job.steps)
+        uncaught = (step for step in job.steps if not step.optional or (id, step) in self.unseen)
+        refused = any(step[:2] in world.refused for step in uncaught)
         return refused or (job.abandoned and world.clock.now >= START + job.starts + DEADLINE)
 
     def _rests_on(self, id):

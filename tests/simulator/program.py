@@ -38,7 +38,12 @@ async def _do(site, run, job, step):
     call = _call(site, step)
     caught = [Refused] * step.optional + [Held] * job.swallows
     with contextlib.suppress(*caught):
-        answer = await served((stage if step.staged else ask)(run, call), call)
+        try:
+            answer = await served((stage if step.staged else ask)(run, call), call)
+        except Held:
+            if job.swallows and job.form == "block":
+                site.world.grounds.unseen.add((job.id, step))
+            raise
         if answer:
             site.world.judge.answered(step, call.effect_id, answer.result)
 

@@ -19,6 +19,7 @@ class Grounds(grounds.Grounds):
     def __init__(self, world):
         super().__init__(world)
         self.denied = set()  # tools with an order
+        self.corrected = set()  # likewise. A commit refuses one that its checks saw otherwise.
         self._asked = defaultdict(set)  # the innermost jobs, by tool and order
         self._raced = set()  # tools with an order
         self._requests = defaultdict(set)  # the steps, by outermost job
@@ -90,7 +91,7 @@ class Grounds(grounds.Grounds):
 
     def _cannot_be_released(self, step):
         contract = self._world.plan.contract(step.tool)
-        if step.staged and self._was_refused(step):
+        if step.staged and (self._was_refused(step) or step[:2] in self.corrected):
             return True
         return bool(contract.confirm) and (
             contract.expires_in < LONG / 10

@@ -34,6 +34,8 @@ async def _review(world, desk, hold):
         world.met.add("denied")
         return
     changes = {"amount": effect.args["amount"] + 1} if roll < 0.35 else {}
+    if changes:
+        world.grounds.corrected.add((effect.contract.tool, effect.args["order"]))
     life = world.random.choice([0.01, 0.3]) if roll > 0.75 else None
     if judge.consents[id]:
         world.met.add("approved again after an expiry")
