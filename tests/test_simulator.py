@@ -162,3 +162,8 @@ async def test_the_simulated_database_answers_as_postgresql_does(ledger):
     assert both.answers >= {("append", verdict) for verdict in (True, "conflict", "fenced")}
     for name in ("renew", "expiry", "sweep", "held"):
         assert both.answers >= {(name, True), (name, False)}
+
+
+@pytest.mark.parametrize("seed", [20857, 27795])
+def test_a_refusal_that_a_block_never_saw_is_grounds_for_its_undo(seed):
+    assert simulate(seed).problems == []

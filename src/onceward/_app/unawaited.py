@@ -26,7 +26,7 @@ def install() -> None:
             inside = inside.within if isinstance(inside, InStep) else inside
             if isinstance(inside, Attempt):
                 inside._dropped.append(what)
-            elif type(inside) is InWorkflow:
+            elif type(inside) is InWorkflow and hasattr(inside.run, "root"):  # an engine's may not
                 frame = inside.frame or inside.run.root
                 inside.host.mailbox.post(mishaps.note_dropped_call, inside.run, frame, what)
         warn(coroutine)

@@ -13,7 +13,8 @@ from .._core.workflow import Snag, Staged
 from . import crossing, divergence, leftovers, ordering
 from .frame import Frame
 from .ports import Answer, Call
-from .run import Run, Snagged
+from .run import Run
+from .workflow_holds import Snagged
 
 
 async def ask(run: Run, call: Call) -> Answer:

@@ -11,8 +11,9 @@ from .._core.workflow import Snag, Staged
 from . import circle, dependencies, ending, outlook, outstanding, undo
 from .opening import cause_of
 from .outlook import Outlook
-from .run import Run, Snagged, Superseded
+from .run import Run, Superseded
 from .store import Draft
+from .workflow_holds import Snagged
 
 
 async def commit(run: Run) -> None:

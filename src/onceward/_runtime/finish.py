@@ -11,10 +11,11 @@ from . import leftovers, mishaps, undo
 from .commit import commit
 from .ending import leave_queues
 from .ports import Ending
-from .run import MishapHold, Run, Snagged
+from .run import Run
 from .staging import staged_record
 from .store import Draft, Untrusted
 from .waiting import Waiting
+from .workflow_holds import MishapHold, Snagged
 
 LONGEST_RETRY = 60.0
 FIRST_RETRY = 1.0  # after a mishap

@@ -6,7 +6,8 @@ from .._core.records import Json, Record
 from .._core.workflow import Snag
 from . import ending, undo
 from .frame import Frame
-from .run import Run, Snagged
+from .run import Run
+from .workflow_holds import Snagged
 
 
 async def settle(run: Run, frame: Frame) -> set[str]:

@@ -9,7 +9,8 @@ from .._core.identity import shorten
 from .._core.mishap import CRASHES, Mishap
 from . import divergence
 from .frame import Frame
-from .run import MishapHold, Run
+from .run import Run
+from .workflow_holds import MishapHold
 
 LONGEST_TRACEBACK = 4000
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .._core import holds, secrets, sharing
+from .._core import secrets, sharing
 from .._core.effect import Effect
 from .._core.errors import Aborted, Conflict, Error, Held, Invalid, Refused, Unavailable
 from .._core.failures import Nature
@@ -22,48 +22,16 @@ from .._core.secrets import Secrets
 from .._core.workflow import Snag, Staged, Workflow
 from .effects import Effects
 from .frame import Frame
+from .joining import Joining, Unread
 from .opening import cause_of
 from .ports import Answer, Call, Caller, Rider
 from .races import Races
 from .store import Draft, Store, Stream, Untrusted
+from .workflow_holds import MishapHold, Snagged
 
 
 class Superseded(Unavailable):
     """Another run has claimed the workflow since."""
-
-
-class _Unread(Exception):
-    """A decision needs the workflow with this id."""
-
-
-class Snagged(Held):
-    """A hold of the workflow's own."""
-
-    def __init__(self, workflow: Workflow, snag: Snag, effect: Effect) -> None:
-        error = holds.as_error(holds.of_snag(workflow, snag, effect), workflow.id)
-        super().__init__(str(error), reason=error.reason, kind=snag.kind, effect_id=effect.id)
-        self.workflow_id = workflow.id
-        self.snag = snag
-
-
-class MishapHold(Held):
-    """A hold for a mishap. The steps in `forget` are to be tried again when it is run again.
-
-    What was asked for only because they failed is in `let_go`, and need not be asked for again.
-    """
-
-    def __init__(
-        self,
-        workflow: Workflow,
-        mishap: Mishap,
-        forget: Collection[str] = (),
-        let_go: Collection[str] = (),
-    ) -> None:
-        error = holds.as_error(holds.of_mishap(workflow, mishap), workflow.id)
-        super().__init__(str(error), reason=error.reason, kind=mishap.kind, workflow_id=workflow.id)
-        self.mishap = mishap
-        self.forget = forget
-        self.let_go = let_go
 
 
 class StepError(NamedTuple):
@@ -364,7 +332,7 @@ class Run:
     ) -> tuple[Effect, bool]:
         """Records the request in the workflow, its effect and its resource, in one write."""
         name, request, _ = item
-        entry = _Entry(self, slot, item, admit, park, after, send_by)
+        entry = Joining(self, slot, item, admit, park, after, send_by)
         entry.in_branch = in_branch
         others: list[Stream[Any]] = [self.stream]
         if entry.resource:
@@ -384,7 +352,7 @@ class Run:
                     send,
                     rider,
                 )
-            except _Unread as unread:
+            except Unread as unread:
                 keeper = self.other(str(unread))
                 entry.keepers += (keeper,)
                 await self.store.refresh([keeper])
@@ -429,76 +397,3 @@ class Run:
         self.receive(caller)
         if self.token:
             await self.record(caller, Record("step", "", {"slot": slot, "value": value, **more}))
-
-
-class _Entry:
-    """Drafts what a request adds to its workflow, its effect and its resource."""
-
-    keepers: tuple[Stream[Workflow], ...] = ()  # other workflows that were read for it
-    in_branch = False
-
-    def __init__(
-        self,
-        run: Run,
-        slot: str,
-        item: Staged,
-        admit: Callable[[Draft], Workflow],
-        park: bool,
-        after: int | None,
-        send_by: float | None,
-    ) -> None:
-        self.stream = run.key(item.name)
-        name = item.request.resource
-        self.resource = run.effects.resources.stream(name) if name else None
-        self._run, self._slot, self._item, self._admit = run, slot, item, admit
-        self._park, self._after = park, after
-        self._limit = {} if send_by is None else {"send_by": send_by}
-
-    def __call__(self, draft: Draft, join: Callable[[], Record]) -> str:
-        run, stream, resource, park = self._run, self.stream, self.resource, self._park
-        workflow, (_, request, part) = self._admit(draft), self._item
-        if ask := workflow.asks.get(self._slot):
-            effect = draft.state(stream)[ask.effect_id]
-            sharing.require_same(effect, request)
-            if park or effect.members.get(run.id, True) is not None:
-                return ask.effect_id
-            id = ask.effect_id
-            draft.add(stream, Record("joined", id, {"by": run.id, **self._limit}))
-            draft.add(run.stream, Record("released", id, {}))
-        else:
-            if resource and workflow.phase == "open":
-                run.require_no_rival(workflow, request, part)
-            record = sharing.parked(join(), workflow.checked) if park else join()
-            record.body.update(self._limit)
-            id, body = record.effect_id, _asked(workflow, self._slot, self._item, self._after)
-            if self.in_branch:
-                body["in_branch"] = True
-            if record.kind == "joined" and workflow.phase == "open":
-                self._rest_on_keeper(draft, draft.state(stream)[id])
-            draft.add(stream, record)
-            if park and workflow.checked:
-                sharing.require_as_asked(draft.state(stream)[id], request)
-            draft.add(run.stream, Record("asked", id, body))
-        if resource and not park and workflow.party in draft.state(resource).holders:
-            draft.add(resource, Record("wrote", id, {"by": workflow.party}))
-        return id
-
-    def _rest_on_keeper(self, draft: Draft, effect: Effect) -> None:
-        run = self._run
-        if keeper := sharing.keeper(effect):
-            if (theirs := run.other(keeper)) not in (run.stream, *self.keepers):
-                raise _Unread(keeper)
-            ours = draft.state(run.stream)
-            for record in sharing.premises(effect, theirs.state, ours, self._item.part):
-                draft.add(run.stream, record)
-
-
-def _asked(workflow: Workflow, slot: str, item: Staged, after: int | None) -> dict[str, Json]:
-    body: dict[str, Json] = {"slot": slot, "keyless": item.request.key is None}
-    if item.request.contract.undo:
-        body["undoable"] = True
-    if item.part:
-        body["part"] = item.part
-    if after is not None and after < len(workflow.asks):
-        body["after"] = after
-    return body

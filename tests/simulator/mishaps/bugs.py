@@ -11,12 +11,24 @@ from ..bugs import Bug
 BUGS = {
     "abort on a bug": Bug(
         "unasked undo",
-        [(mishaps.require_decision, '== {"deliberate"}', '<= {"deliberate", "bug"}')],
+        [
+            (
+                mishaps.require_decision,
+                'if natures == {"deliberate"}',
+                'if natures <= {"deliberate", "bug"}',
+            )
+        ],
         seed=28,
     ),
     "abort on a passing failure": Bug(
         "unasked undo",
-        [(mishaps.require_decision, '== {"deliberate"}', '<= {"deliberate", "passing"}')],
+        [
+            (
+                mishaps.require_decision,
+                'if natures == {"deliberate"}',
+                'if natures <= {"deliberate", "passing"}',
+            )
+        ],
         seed=1,
     ),
     "abort when new code raises early": Bug(
