@@ -42,6 +42,8 @@ def test_no_mishap_undoes_repeats_or_strands_an_effect():
         pytest.param(460, id="it gives up while that result is being turned down"),
         pytest.param(1098, id="an old worker holds a workflow after the new ones have started"),
         pytest.param(236, id="a late reply arrives for a workflow that is held for its crashes"),
+        pytest.param(3779, id="a keyless caller gives up and tries again with the database away"),
+        pytest.param(3148, id="another worker sends an effect of a workflow that kills its own"),
     ],
 )
 def test_a_rare_schedule(seed):

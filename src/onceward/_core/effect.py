@@ -47,6 +47,7 @@ class Effect:
     tenant: str | None = None
     defaulted: Collection[str] | None = None  # what its call left to a default, if on record
     missed: Collection[str] = ()  # its calls with no key whose callers never got the outcome
+    retried: Collection[str] = ()  # those of them whose place a later call has taken
     code = ""  # the version of the code that made the last attempt, unless that was the first
     losses: tuple[str, ...] = ()  # the same for each attempt in a row whose worker died
     reprieved = False  # it may have one more attempt all the same
@@ -244,11 +245,13 @@ class Effect:
         self._weigh(body, fact)
 
     def _lose(self, attempt: Attempt) -> None:
-        """The callers that were in its worker are gone with it."""
+        """Any of its callers may have been in that worker. One that was not says so."""
         self.losses = (*self.losses, self.code) if attempt.seen is None else ()
         if self.key is None:
-            there = (m for m in self.members if m.startswith(f"{BARE}{attempt.epoch}."))
-            self.missed = list(dict.fromkeys((*self.missed, *there)))
+            self._miss(*(member for member in self.members if member.startswith(BARE)))
+
+    def _miss(self, *members: str) -> None:
+        self.missed = [m for m in dict.fromkeys((*self.missed, *members)) if m not in self.retried]
 
     def _take_correction_back(self, approval: Approval, why: str) -> None:
         reason = f"the correction by {approval.corrected_by} was not sent. {why.removesuffix('.')}"
@@ -322,7 +325,7 @@ class Effect:
         self.reprieved, self.troubled = True, fact.at
 
     def _on_missed(self, body: dict[str, Json], fact: Fact) -> None:
-        self.missed = list(dict.fromkeys((*self.missed, body["by"])))
+        self._miss(body["by"])
 
     def _on_heard(self, body: dict[str, Json], fact: Fact) -> None:
         self.missed = [member for member in self.missed if member != body["by"]]
@@ -334,6 +337,7 @@ class Effect:
         by, self.accepted_by = body["by"], None
         self._limit(body)
         if "retries" in body:
+            self.retried = (*self.retried, body["retries"])
             self.missed = [member for member in self.missed if member != body["retries"]]
         if "secret" in body:
             self.contract = self.contract.hiding(body["secret"])

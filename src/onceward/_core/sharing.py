@@ -52,6 +52,15 @@ def join(
     return Record("intent", f"{name}-{len(key.effects) + 1}", body)
 
 
+def caller_note(key: Key, member: str, kind: str) -> Record | None:
+    """Says that a keyless call's caller has `missed` the outcome or `heard` it, if that is news."""
+    effect = key.latest
+    if not effect or member not in effect.members or member in effect.retried:
+        return None
+    is_news = (member in effect.missed) != (kind == "missed")
+    return Record(kind, effect.id, {"by": member}) if is_news else None
+
+
 def parked(joining: Record, checked: bool = False) -> Record:
     """The same share in an effect, which is not to be sent on its behalf yet."""
     body = {name: value for name, value in joining.body.items() if name != "until"}

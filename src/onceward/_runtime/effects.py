@@ -43,6 +43,7 @@ class Effects:
         self._serial = itertools.count(1)
         # Like calls with no key share one ever longer stream, which is costly to read again.
         self._recent: deque[Stream[Key]] = deque(maxlen=32)
+        self._gone: dict[str, None] = {}  # callers who have left, until the ledger has that
 
     def has_tool(self, tool: str) -> bool:
         return tool in self._code.tools
@@ -79,6 +80,8 @@ class Effects:
             for earlier in draft.state(stream).effects.values() if call.drafted else ():
                 if member in earlier.members:
                     return earlier.id  # its reply was lost, and a prune took what would show that
+            for other in self._gone if keyless else ():
+                draft.add(stream, sharing.caller_note(draft.state(stream), other, "missed"))
             record = join()
             effect = draft.state(stream).find(record.effect_id)
             if effect and effect.resolved:
@@ -93,6 +96,7 @@ class Effects:
             return record.effect_id
 
         def miss() -> None:
+            self._gone[member] = None  # its retry may reach the ledger before this note does
             self._tasks.spawn(self._note_caller(stream, member, "missed"))
 
         if keyless:
@@ -126,15 +130,10 @@ class Effects:
         """A keyless call whose caller has `missed` the outcome is joined by the next like it."""
 
         def decide(draft: Draft) -> None:
-            effect = draft.state(stream).latest
-            if (
-                effect
-                and member in effect.members
-                and (member in effect.missed) != (kind == "missed")
-            ):
-                draft.add(stream, Record(kind, effect.id, {"by": member}))
+            draft.add(stream, sharing.caller_note(draft.state(stream), member, kind))
 
         await self._store.change([stream], decide, fenced=False)
+        self._gone.pop(member, None)
 
     async def reject_result(self, effect_id: str, result: Json, why: str) -> None:
         """Asks again for the result of an effect, since the one that a person gave is of no use."""

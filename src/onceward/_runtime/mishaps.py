@@ -76,7 +76,8 @@ def require_no_crash_loop(run: Run, code: str) -> None:
     if len(lost) < CRASHES or not code or code not in (version for _, version in lost):
         return
     for effect in map(run.effect, run.workflow.effect_ids):
-        if any(a.ended is None or a.ended > lost[-CRASHES + 1][0] for a in effect.attempts):
+        unanswered = (a for a in effect.attempts if a.seen in (None, "unknown"))
+        if any(a.ended is None or a.ended > lost[-CRASHES + 1][0] for a in unanswered):
             return
     reason = (
         f"The last {len(lost)} runs of the workflow {run.id} each ended with the death of their "
