@@ -44,6 +44,7 @@ def test_no_mishap_undoes_repeats_or_strands_an_effect():
         pytest.param(236, id="a late reply arrives for a workflow that is held for its crashes"),
         pytest.param(3779, id="a keyless caller gives up and tries again with the database away"),
         pytest.param(3148, id="another worker sends an effect of a workflow that kills its own"),
+        pytest.param(5094, id="a run that was taken over long ago kills its worker too"),
     ],
 )
 def test_a_rare_schedule(seed):

@@ -68,12 +68,12 @@ class Judge(judge.Judge):
     def running(self, site, id, release):
         if release.change not in DEADLY:
             self.starting_over(id)
-        self._running[id].add(site)
+        self._running[id] = {site}
 
     def killing(self, site, id):
         self._world.met.add(f"worker killed: {self._plan.change}")
         if self._plan.change != "effect kills" and site not in self._running[id]:
-            return  # by a run from before the count began
+            return  # by a run from before the count began, or one cut off from the ledger
         facts = self._world.database.log.get(workflow_stream("shop", id), ())
         records = (fact.record for fact in facts if "failure" not in fact.record.body)
         reached = sum(record.kind in ("asked", "step") for record in records)
