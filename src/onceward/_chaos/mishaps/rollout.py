@@ -97,7 +97,8 @@ class Rollout:
         if job.begins_on is Release.NEW:
             return self._is_waiting(job, status)
         kinds = {hold.kind for hold in status.holds}
-        if job.mishap is Mishap.RENAMED_TOOL and ("unsent" in kinds or status.state == "aborting"):
+        needs_tool = kinds & {"unsent", "unknown"} or status.state == "aborting"
+        if job.mishap is Mishap.RENAMED_TOOL and needs_tool:
             self._held.add(job.id)  # no worker has its tool
             return True
         kills = job.mishap is Mishap.STEP_KILLS and self._marks.has(job, STRUCK)
