@@ -31,9 +31,9 @@ from onceward._runtime import mishaps
 async def any_exception_decides(*_):
     pass
 
-def differences(effect, request, replayed=False, original=sharing.differences):
+def differences(effect, request, original=sharing.differences):
     ours = effect.contract.tool.startswith("changed_default") and effect.args != request.args
-    return "a default differs" if ours and replayed else original(effect, request, replayed)
+    return "a default differs" if ours else original(effect, request)
 
 mishaps.require_decision, sharing.differences = any_exception_decides, differences
 """
