@@ -80,6 +80,8 @@ class Effects:
             for earlier in draft.state(stream).effects.values() if call.drafted else ():
                 if member in earlier.members:
                     return earlier.id  # its reply was lost, and a prune took what would show that
+            if keyless and call.gone and not call.drafted and draft.state(stream).latest:
+                raise Unavailable("Its caller has left, and a retry may have overtaken it.")
             for other in self._gone if keyless else ():
                 draft.add(stream, sharing.caller_note(draft.state(stream), other, "missed"))
             record = join()
