@@ -2,6 +2,7 @@
 
 import multiprocessing
 import sys
+import time
 from multiprocessing.synchronize import Barrier
 
 import pretend
@@ -34,6 +35,7 @@ def add(page: str, both: Barrier) -> None:
             publish([*read_site(), page])
         if not PROTECTED:
             both.wait()  # nothing keeps either out while the other is undecided
+            time.sleep(1)  # an overlap shorter than the error of the workers' clocks cannot show
 
 
 def main() -> None:

@@ -187,6 +187,9 @@ class Postgres:
         name = "open_lease" if epoch is None else "renew_lease"
         (row,) = await self._leases.once(SQL[name], {"epoch": epoch, "seconds": seconds})
         self._lineage.renewed(row, epoch)
+        if epoch is None:
+            # Opening waits for the disk, so its time is stale. Records would be dated by that.
+            return await self.renew(row[0], seconds)
         return (row[0], row[1], row[2]) if row[0] else None
 
     async def examine(self) -> Examination | None:

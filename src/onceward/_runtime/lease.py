@@ -44,6 +44,12 @@ class Lease:
         earliest = self.elapsed() + offset
         return Now(earliest, earliest + slack)
 
+    def passed(self, time: float) -> None:
+        """Takes note of the time of a record, so that what follows from it is not dated earlier."""
+        offset, slack, read = self._reading
+        if 0 < (behind := time - self.elapsed() - offset) <= slack:
+            self._reading = (offset + behind, slack - behind, read)
+
     async def held(self) -> None:
         while not self.holds(self.epoch):
             self._renewed.clear()

@@ -316,6 +316,7 @@ class Store:
                 stream.fault = f"{stream.name} holds what this version cannot read ({error!r})"
             else:
                 stream.state, stream.head = state, tail.head
+                self.lease.passed(facts[-1].at)
                 stream.notify()
 
     async def distrust(self, stream: Stream[Any], fault: str) -> Untrusted:
