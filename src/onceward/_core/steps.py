@@ -28,12 +28,12 @@ WAIT = Step("wait")
 HOLD = Step("hold")
 
 
-def next_step(key: Key, effect: Effect, now: Now) -> Step | None:
-    """None once nothing more is to be done for the effect."""
+def next_step(key: Key, effect: Effect, now: Now, new_code: bool = False) -> Step | None:
+    """None once nothing more is to be done. `new_code` is code that it has not taken down."""
     step = _next_step(key, effect, now)
-    if step and step.action == "send" and (effect.crashed or lacks_result(key, effect)):
-        return HOLD
-    return step
+    if not step or step.action != "send":
+        return step
+    return HOLD if (effect.crashed and not new_code) or lacks_result(key, effect) else step
 
 
 def lacks_result(key: Key, effect: Effect) -> bool:

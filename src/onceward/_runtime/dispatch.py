@@ -107,9 +107,8 @@ class Dispatcher:
             if code and effect.contract.under(code.contract) != effect.contract:
                 await self._amend(stream, effect.id, code)
                 continue
-            if code and effect.crashed and self._code.version() not in effect.losses:
-                await self._reprieve(stream, effect.id)
-                continue
+            if code and self._is_new_to(effect):
+                step = steps.next_step(stream.state, effect, now, new_code=True) or step
             if step.at == math.inf:
                 break
             delay, hook = step.at - now.earliest, step.action
@@ -119,7 +118,7 @@ class Dispatcher:
                 # Workers that lack the tool altogether are not handed its effects again.
                 original = stream.state.undone_by(effect) or effect
                 return delay > NEAR or original.contract.tool not in self._code.tools
-            if delay > NEAR and code.can(hook, None):
+            if delay > NEAR and code.can(hook, None) and not self._is_new_to(effect):
                 break
             if delay > 0:
                 await self._store.changed(stream, max(delay, 0.001))
@@ -141,15 +140,9 @@ class Dispatcher:
         last_try = len(effect.losses) >= CRASHES - 1 and self._code.version()
         return self.suspects.alone() if last_try else contextlib.nullcontext()
 
-    async def _reprieve(self, stream: Stream[Key], effect_id: str) -> None:
-        """Code that it has not taken down yet gets one try."""
-
-        def decide(draft: Draft) -> None:
-            effect = draft.state(stream)[effect_id]
-            if effect.crashed and self._code.version() not in effect.losses:
-                draft.add(stream, Record("continued", effect_id, {}))
-
-        await self._store.change([stream], decide)
+    def _is_new_to(self, effect: Effect) -> bool:
+        """Code that it has not taken down yet gets one try, which no other worker may use."""
+        return effect.crashed and self._code.version() not in effect.losses
 
     def _code_for(self, key: Key, effect: Effect) -> ToolCode | None:
         original = key.undone_by(effect)
@@ -218,13 +211,15 @@ class Dispatcher:
             for record in sharing.too_late(draft.state(stream)[effect_id], draft.now):
                 draft.add(stream, record)
             key = draft.state(stream)
-            step = steps.next_step(key, key[effect_id], draft.now)
+            step = steps.next_step(key, key[effect_id], draft.now, self._is_new_to(key[effect_id]))
             if not step or step.action != "send" or step.at > draft.now.earliest:
                 return None
             if (later := self.pauses.admit(draft, stream, key[effect_id])) is not None:
                 return later
             until = min(step.by, self.until(draft.now, key[effect_id].contract.timeout))
             body: dict[str, Any] = {"until": until}
+            if key[effect_id].crashed:
+                draft.add(stream, Record("continued", effect_id, {}))
             if key[effect_id].losses:
                 body["code"] = self._code.version()
             draft.add(stream, Record("attempt", effect_id, body))
