@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import subprocess
+import sys
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 
@@ -231,11 +233,46 @@ async def test_a_call_whose_caller_gave_up_is_joined_by_its_retry_in_any_process
         call = asyncio.create_task(mail("ann"))
         await (asyncio.sleep(0) if early else until(lambda: sent))
         call.cancel()
-        await until(lambda: sent)
+        await asyncio.wait([call])
         may_end.set()
 
     async with deployed(slow_mail, sent, may_end) as (_, mail):
         assert [await mail("ann"), await mail("ann")] == [1, 2]
+
+
+NEVER_GETS_THROUGH = """
+import onceward as ow
+
+with ow.App("shop", lease=1) as app:
+
+    @app.tool(idempotent=True)
+    def mail(to: str) -> int:
+        raise ow.NotSent("refused", retry_after=2)
+
+    mail("ann")
+"""
+
+
+async def test_a_caller_that_died_between_attempts_is_joined_by_its_retry(ledger):
+    with subprocess.Popen([sys.executable, "-c", NEVER_GETS_THROUGH]) as caller:
+        await until(
+            lambda: ledger.sql("SELECT 1 FROM onceward.log WHERE route_status = 'observed'")
+        )
+        caller.kill()
+    sent = []
+
+    def declare(app):
+        @app.tool(idempotent=True)
+        def mail(to: str) -> int:
+            sent.append(ow.current().effect_id)
+            return len(sent)
+
+        return mail
+
+    async with deployed(declare):
+        await until(lambda: sent)
+    async with deployed(declare) as (_, mail):
+        assert [await asyncio.to_thread(mail, "ann") for _ in range(2)] == [1, 2]
 
 
 async def test_a_call_that_was_held_is_joined_by_its_retry(app):

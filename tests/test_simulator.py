@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from simulator.bugs import BUGS, planted
+from simulator.bugs import BUGS, assert_caught
 from simulator.database import Database
 from simulator.plan import GRID
 from simulator.world import simulate
@@ -50,14 +50,8 @@ def test_a_planted_bug_is_caught(name):
 
     aimed = range(len(GRID)) if bug.kind or bug.fault else ()
     seeds = filter(is_likely, [*aimed, *range(len(GRID), 3 * len(GRID))])
-    with planted(bug):
-        caught = next(
-            (o for o in map(simulate, seeds) if any(bug.shows_as in p for p in o.problems)), None
-        )
 
-    assert caught, f"no schedule shows {bug.shows_as}"
-    assert f"--replay {caught.seed}" in str(caught)
-    assert simulate(caught.seed).problems == []
+    assert_caught(bug, simulate, seeds)
 
 
 def test_a_seed_replays_alike_in_another_process():

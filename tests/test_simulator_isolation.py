@@ -3,7 +3,7 @@
 from functools import partial
 
 import pytest
-from simulator.bugs import planted
+from simulator.bugs import assert_caught
 from simulator.isolation.bugs import BUGS
 from simulator.isolation.world import World
 from simulator.world import simulate
@@ -32,10 +32,6 @@ def test_no_anomaly_occurs_where_its_profile_is_required():
 def test_a_planted_bug_is_caught(name):
     bug = BUGS[name]
 
-    with planted(bug):
-        outcomes = map(play, range(bug.seed, bug.seed + 3000))
-        caught = next((o for o in outcomes if any(bug.shows_as in p for p in o.problems)), None)
+    caught = assert_caught(bug, play, range(bug.seed, bug.seed + 3000))
 
-    assert caught, f"no schedule shows {bug.shows_as}"
-    assert f"--family isolation --replay {caught.seed}" in str(caught)
-    assert play(caught.seed).problems == []
+    assert "--family isolation" in str(caught)

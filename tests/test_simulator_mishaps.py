@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from simulator.bugs import planted
+from simulator.bugs import assert_caught
 from simulator.mishaps.bugs import BUGS
 from simulator.mishaps.plan import CHANGES, DEADLY, MOMENTS
 from simulator.mishaps.world import World
@@ -46,26 +46,21 @@ def test_no_mishap_undoes_repeats_or_strands_an_effect():
         pytest.param(5094, id="a run that was taken over long ago kills its worker too"),
         pytest.param(5950, id="an abandoned keyless call reaches the ledger after its retry"),
         pytest.param(10298, id="the same, once the retry has its outcome"),
+        pytest.param(3779, id="old code is still running when new code comes for a deadly effect"),
+        pytest.param(5529, id="the same, with three workflows"),
     ],
 )
 def test_a_rare_schedule(seed):
     assert play(seed).problems == []
 
 
-def test_a_keyless_retry_while_the_database_is_away_sends_nothing_twice():
-    assert [problem for problem in play(3779).problems if problem.startswith("A1")] == []
-
-
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name):
     bug = BUGS[name]
 
-    with planted(bug):
-        outcomes = map(play, range(bug.seed, bug.seed + 1000))
-        caught = next((o for o in outcomes if any(bug.shows_as in p for p in o.problems)), None)
+    caught = assert_caught(bug, play, range(bug.seed, bug.seed + 1000))
 
-    assert caught, f"no schedule shows {bug.shows_as}"
-    assert play(caught.seed).problems == []
+    assert "--family mishaps" in str(caught)
 
 
 def test_a_seed_replays_alike_in_another_process():

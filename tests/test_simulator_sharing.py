@@ -3,7 +3,7 @@
 from functools import partial
 
 import pytest
-from simulator.bugs import Bug, planted
+from simulator.bugs import Bug, assert_caught
 from simulator.isolation.sharing import World
 from simulator.world import simulate
 
@@ -45,9 +45,6 @@ def test_rings_commit_or_abort_as_one():
 def test_a_planted_bug_is_caught(name):
     bug = BUGS[name]
 
-    with planted(bug):
-        outcomes = map(play, range(bug.seed, bug.seed + 1000))
-        caught = next((o for o in outcomes if any(bug.shows_as in p for p in o.problems)), None)
+    caught = assert_caught(bug, play, range(bug.seed, bug.seed + 1000))
 
-    assert caught, f"no schedule shows {bug.shows_as}"
-    assert play(caught.seed).problems == []
+    assert "--family sharing" in str(caught)

@@ -134,3 +134,15 @@ def planted(bug):
     finally:
         for function, code in sound.items():
             function.__code__ = code
+
+
+def assert_caught(bug, play, seeds):
+    """Some schedule shows the bug, and is sound without it. Returns what the first one showed."""
+    with planted(bug):
+        outcomes = map(play, seeds)
+        caught = next((o for o in outcomes if any(bug.shows_as in p for p in o.problems)), None)
+
+    assert caught, f"no schedule shows {bug.shows_as}"
+    assert f"--replay {caught.seed}" in str(caught)
+    assert play(caught.seed).problems == []
+    return caught

@@ -46,7 +46,10 @@ class Effect:
     send_by: Mapping[str, float] = {}  # members that want it only if it can be sent by then
     tenant: str | None = None
     defaulted: Collection[str] | None = None  # what its call left to a default, if on record
-    missed: Collection[str] = ()  # its calls with no key whose callers never got the outcome
+    waiting: Mapping[
+        str, int
+    ] = {}  # its calls with no key that await the outcome, and their leases
+    missed: Collection[str] = ()  # those whose callers never got it, as far as is known
     retried: Collection[str] = ()  # those of them whose place a later call has taken
     code = ""  # the version of the code that made the last attempt, unless that was the first
     losses: tuple[str, ...] = ()  # the same for each attempt in a row whose worker died
@@ -207,13 +210,15 @@ class Effect:
         if "defaulted" in body:
             self.defaulted = body["defaulted"]
         if "until" in body:
-            self._limit(body)
+            self._enrol(body, fact)
             self._on_attempt(body, fact)
         else:
             self.members.clear()
             self._on_joined(body, fact)
 
-    def _limit(self, body: dict[str, Json]) -> None:
+    def _enrol(self, body: dict[str, Json], fact: Fact) -> None:
+        if "waits" in body:
+            self.waiting = {**self.waiting, body["by"]: fact.epoch}
         if "send_by" in body or self.send_by:
             self.send_by = {**self.send_by, body["by"]: body.get("send_by", math.inf)}
 
@@ -237,18 +242,17 @@ class Effect:
         new = Attempt(*old[:5], *seen, body.get("retry_after", 0.0), old.proof)
         self.attempts = (*earlier, new, *later)
         if "lost" in body:
-            self._lose(old)
+            self.losses = (*self.losses, self.code) if old.seen is None else ()
         elif self.losses and not later:
             self.losses = ()
         if "misfit" in body and self.approval:
             self._take_correction_back(self.approval, new.note)
         self._weigh(body, fact)
 
-    def _lose(self, attempt: Attempt) -> None:
-        """Any of its callers may have been in that worker. One that was not says so."""
-        self.losses = (*self.losses, self.code) if attempt.seen is None else ()
-        if self.key is None:
-            self._miss(*(member for member in self.members if member.startswith(BARE)))
+    def _tell_callers(self, fact: Fact) -> None:
+        """A caller in another worker may have died. One that gets the outcome says so."""
+        self._miss(*(member for member, epoch in self.waiting.items() if epoch != fact.epoch))
+        self.waiting = {}
 
     def _miss(self, *members: str) -> None:
         self.missed = [m for m in dict.fromkeys((*self.missed, *members)) if m not in self.retried]
@@ -335,7 +339,7 @@ class Effect:
 
     def _on_joined(self, body: dict[str, Json], fact: Fact) -> None:
         by, self.accepted_by = body["by"], None
-        self._limit(body)
+        self._enrol(body, fact)
         if "retries" in body:
             self.retried = (*self.retried, body["retries"])
             self.missed = [member for member in self.missed if member != body["retries"]]

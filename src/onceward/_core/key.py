@@ -81,6 +81,8 @@ class Key:
             return self._restart(id, fact)
         else:
             raise Impossible(f"a record of the unknown kind {kind!r}")
+        if effect.waiting and effect.outcome:
+            effect._tell_callers(fact)
         self.effects[id] = effect
         if id not in self._busy:
             self._busy += (id,) if effect.busy else ()

@@ -27,8 +27,9 @@ def join(
     body: dict[str, Json] = {"by": member}
     if request.approval:
         body |= {"approval": request.approval, "fixed": sorted(request.fixed)}
+    if is_keyless_call := request.key is None and member.startswith(BARE):
+        body["waits"] = True
     if effect and not is_free(key):
-        is_keyless_call = request.key is None and member.startswith(BARE)
         if is_keyless_call and effect.missed:
             body["retries"] = next(iter(effect.missed))
         if not (is_keyless_call and effect.resolved and not effect.missed):

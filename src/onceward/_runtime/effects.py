@@ -43,7 +43,6 @@ class Effects:
         self._serial = itertools.count(1)
         # Like calls with no key share one ever longer stream, which is costly to read again.
         self._recent: deque[Stream[Key]] = deque(maxlen=32)
-        self._gone: dict[str, None] = {}  # callers who have left, until the ledger has that
 
     def has_tool(self, tool: str) -> bool:
         return tool in self._code.tools
@@ -80,10 +79,8 @@ class Effects:
             for earlier in draft.state(stream).effects.values() if call.drafted else ():
                 if member in earlier.members:
                     return earlier.id  # its reply was lost, and a prune took what would show that
-            if keyless and call.gone and not call.drafted and draft.state(stream).latest:
+            if keyless and call.gone:
                 raise Unavailable("Its caller has left, and a retry may have overtaken it.")
-            for other in self._gone if keyless else ():
-                draft.add(stream, sharing.caller_note(draft.state(stream), other, "missed"))
             record = join()
             effect = draft.state(stream).find(record.effect_id)
             if effect and effect.resolved:
@@ -93,12 +90,9 @@ class Effects:
                 record = self.resources.queue_call(draft, call.request, record)
             call.drafted = True
             draft.add(stream, record)
-            if keyless and call.gone:
-                draft.add(stream, Record("missed", record.effect_id, {"by": member}))
             return record.effect_id
 
         def miss() -> None:
-            self._gone[member] = None  # its retry may reach the ledger before this note does
             self._tasks.spawn(self._note_caller(stream, member, "missed"))
 
         if keyless:
@@ -118,7 +112,7 @@ class Effects:
             if keyless and not stream.fault:
                 await self._note_caller(stream, member, "missed")
             raise
-        if member in effect.missed and not call.gone:  # its worker was taken for dead
+        if member in effect.missed and not call.gone:  # another worker recorded the outcome
             await self._note_caller(stream, member, "heard")
         if resources:
             await self.resources.tidy(resources[0])
@@ -135,7 +129,6 @@ class Effects:
             draft.add(stream, sharing.caller_note(draft.state(stream), member, kind))
 
         await self._store.change([stream], decide, fenced=False)
-        self._gone.pop(member, None)
 
     async def reject_result(self, effect_id: str, result: Json, why: str) -> None:
         """Asks again for the result of an effect, since the one that a person gave is of no use."""

@@ -64,7 +64,7 @@ BUGS = {
         seed=12,
     ),
     "no crash limit for an effect": Bug(
-        "crash loop", [(Effect._lose, "if attempt.seen is None", "if False")], seed=41
+        "crash loop", [(Effect._on_observed, "if old.seen is None", "if False")], seed=41
     ),
     "leave holds alone when new code starts": Bug(
         "stuck", [(Workflow.row, "TOPIC if code and", "TOPIC if False and")], seed=11
