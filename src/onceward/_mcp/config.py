@@ -1,12 +1,10 @@
 """Which servers to front, from a command or from the `mcpServers` JSON that clients use."""
 
-import hashlib
 import itertools
 import json
 import os
 import re
 import shutil
-import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -20,34 +18,21 @@ from .._core.errors import Invalid
 from .._core.identity import checked_name, shorten
 from .._core.profiles import PROFILES
 from .._core.records import Json
-from . import dialects
+from . import dialects, identity
+from .identity import LONGEST_NAME
+from .identity import Endpoint as Endpoint
+from .identity import Program as Program
 from .ports import Rules
 
-LONGEST_NAME = 60
 MOST_SERVERS = 100
 
 _OURS = "ONCEWARD_"
-_INCIDENTAL = re.compile(r"_|SHLVL|PWD|OLDPWD|TERM.*")
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
-_SECRET = re.compile(r"-.*(key|token|secret|pass|auth|header)[^=]*$", re.IGNORECASE)
-_LAUNCHER = re.compile(r"env|npx|bunx|uvx?|pipx|run|node|deno|docker|python[\d.]*|(ba)?sh")
 _DEFAULTS = Rules()
 _LOCAL = ("stdio", "local")
 _Transport = Literal[
     "stdio", "local", "http", "streamable-http", "streamable_http", "streamableHttp", "sse"
 ]
-
-
-class Program(NamedTuple):
-    command: Sequence[str]
-    env: Mapping[str, str]
-    cwd: str
-
-
-class Endpoint(NamedTuple):
-    url: str
-    headers: Mapping[str, str]
-    sse: bool
 
 
 class Entry(NamedTuple):
@@ -136,10 +121,8 @@ def from_command(command: Sequence[str], settings: Mapping[str, Json]) -> Entry:
         raise Invalid(f"{shorten(command[0])} is no program that can be run. Check it and $PATH.")
     own = files.validated(_Settings, settings, "The command line")
     env = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
-    telling = {name: value for name, value in env.items() if not _INCIDENTAL.fullmatch(name)}
-    name = f"{_word(command)}-{_digest(command)[:8]}"
-    place = _digest([os.getcwd(), socket.gethostname(), telling])
-    return _entry(Program(command, env, os.getcwd()), "", name, place, own, Path())
+    program = Program(command, env, os.getcwd())
+    return _entry(program, "", identity.of_command(program, own.id), own, Path())
 
 
 def from_file(path: Path) -> tuple[list[Entry], dict[str, Json]]:
@@ -158,11 +141,10 @@ def from_file(path: Path) -> tuple[list[Entry], dict[str, Json]]:
                     "It starts a gateway on this same file, which would never end. "
                     "Keep the servers in a file of their own."
                 )
-            host = socket.gethostname() if isinstance(source, Program) else None
             # A disabled server counts, so that switching one off renames no other's tools.
-            prefix = _fit(key) if len(file.servers) > 1 else ""
-            place = _digest([source, host])
-            entry = _entry(source, prefix, _fit(key), place, server.onceward, path.parent)
+            prefix = identity.fit(key) if len(file.servers) > 1 else ""
+            known = identity.of_configured(key, source, server.onceward.id)
+            entry = _entry(source, prefix, known, server.onceward, path.parent)
             entry = entry._replace(only=server.only, without=server.without)
             for other, earlier in entries.items():
                 if entry.name == earlier.name or entry.prefix == earlier.prefix:
@@ -178,16 +160,14 @@ def from_file(path: Path) -> tuple[list[Entry], dict[str, Json]]:
 
 
 def _entry(
-    source: Program | Endpoint, prefix: str, name: str, place: str, own: _Settings, folder: Path
+    source: Program | Endpoint, prefix: str, known: identity.Identity, own: _Settings, folder: Path
 ) -> Entry:
     contracts: Mapping[str, ToolContract] = {}
     if isinstance(own.contracts, str):
         contracts = files.load(own.contracts, folder).tools
     elif own.contracts is not None:
         contracts = files.validated(ContractFile, own.contracts, "Its contracts").tools
-    if own.id is not None:
-        name, place = checked_name("a server", own.id), ""
-    return Entry(source, prefix, name, place, contracts, own.timeout)
+    return Entry(source, prefix, known.name, known.place, contracts, own.timeout)
 
 
 def _fronts(program: Program, config: Path) -> bool:
@@ -236,28 +216,3 @@ def _checked_url(url: str) -> str:
     except ValueError:
         pass
     raise Invalid("Its url must be http:// or https://, a host, and a valid port if any.")
-
-
-def _fit(name: str) -> str:
-    """Fit for a tool's name with any client, and with no `__`, which ends a prefix."""
-    words = re.findall(r"[A-Za-z0-9-]+", name)
-    return "_".join(words)[:LONGEST_NAME].rstrip("_") or f"server-{_digest(name)[:8]}"
-
-
-def _word(command: Sequence[str]) -> str:
-    """It goes into logs and the ledger, so it must not come from where a secret may be."""
-    previous = ""
-    for argument in command:
-        hidden = "://" in argument or _SECRET.match(previous)
-        previous = argument
-        if hidden:
-            continue
-        argument = argument.strip().partition(" ")[0]  # it may be a shell's command line
-        word = re.split("[@.:]", argument.rpartition("/")[2])[0]
-        if word and word[0] != "-" and "=" not in argument and not _LAUNCHER.fullmatch(word):
-            return _fit(word)[:30]
-    return "server"
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
