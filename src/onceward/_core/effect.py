@@ -268,6 +268,8 @@ class Effect:
             body["hook"], body["seen"], body["began"], fact.at, len(self.attempts), note
         )
         self._weigh(body, fact)
+        if self.outcome == "uncertain" and not self.erred:
+            self.outcome = "refused"
 
     def _on_reported(self, body: dict[str, Json], fact: Fact) -> None:
         said = (body["round"], body["seen"], body.get("result"), body.get("note", ""))

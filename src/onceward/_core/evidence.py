@@ -137,6 +137,8 @@ def looked(before: Effect, effect: Effect, hook: str, reply: Reply, span: Now) -
     None if the question has been overtaken, so that the answer may speak of something else.
     """
     body = {"hook": hook, "began": span.earliest, **_seen(effect, reply)}
+    if before.state == "uncertain":
+        return _looked_after_error(effect, body, span)
     asked = [effect.attempts[attempt.number - 1] for attempt in before.doubts]
     if reply.seen in ("confirmed", "partial") and (denial := _denial(effect, asked)):
         body["dispute"] = f"the {hook} found it, but {denial} that it did not happen"
@@ -161,6 +163,18 @@ def looked(before: Effect, effect: Effect, hook: str, reply: Reply, span: Now) -
         proof = "absent"
     if proof:
         body |= {"closes": [attempt.number for attempt in doubts], "proof": proof}
+    return Record("looked", effect.id, body)
+
+
+def _looked_after_error(effect: Effect, body: dict[str, Json], span: Now) -> Record | None:
+    """Nobody seeks proof after a tool's own error, until its caller asks for the same again."""
+    if effect.state != "uncertain" or not (erred := effect.erred):
+        return None
+    is_absent = settles(effect, erred) <= span.earliest and span.latest < forgotten_at(effect)
+    if body["seen"] == "confirmed":
+        body |= {"closes": [erred.number], "proof": "found"}
+    elif body["seen"] == "absent" and is_absent:
+        body |= {"closes": [erred.number], "proof": "absent"}
     return Record("looked", effect.id, body)
 
 

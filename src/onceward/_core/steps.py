@@ -177,7 +177,9 @@ def settles(effect: Effect, attempt: Attempt) -> float:
 def forgotten_at(effect: Effect) -> float:
     """The time from which the provider may have forgotten an attempt that is in doubt."""
     retained = effect.contract.retained_for
-    return math.inf if retained is None else effect.doubts[0].started + retained
+    if retained is None:
+        return math.inf
+    return next(a.started for a in effect.attempts if a.open or a.erred) + retained
 
 
 def settled_at(effect: Effect) -> float | None:

@@ -337,9 +337,29 @@ class Dispatcher:
                 draft.add(stream, Record("voiding", effect_id, {}))
             return draft.state(stream)[effect_id]
 
-        before = await self._store.change([stream], prepare)
-        if before is None:
-            return
+        if before := await self._store.change([stream], prepare):
+            await self._ask_hook(stream, before, hook, code)
+
+    async def inquire(self, stream: Stream[Key], effect_id: str) -> Effect:
+        """Asks the lookup, if there is one, whether a tool had acted before its own error."""
+        effect = stream.state[effect_id]
+        code, give_up = self._code_for(stream.state, effect), self._lease.now().earliest
+        give_up += effect.contract.wait
+        while code and effect.contract.lookup and not effect.pruned and (erred := effect.erred):
+            if not self._can(stream, effect, code, "lookup"):
+                break
+            began, settled = self._lease.now().earliest, steps.settles(effect, erred)
+            await self._ask_hook(stream, effect, "lookup", code)
+            effect = stream.state[effect_id]
+            if not (effect.erred and began < settled <= give_up):
+                break
+            await asyncio.sleep(max(settled - self._lease.now().earliest, 0) + 0.001)
+        return effect
+
+    async def _ask_hook(
+        self, stream: Stream[Key], before: Effect, hook: str, code: ToolCode
+    ) -> None:
+        effect_id = before.id
         began = self._lease.now().earliest
         call = Invocation(before.contract.timeout, lambda: True)
         reply, value = await call.first(
