@@ -49,5 +49,6 @@ def test_a_configs_servers(tmp_path, folder):
 
 
 def test_a_command():
+    del os.environ["PYTEST_CURRENT_TEST"]
     entry = config.from_command(["sh", "-c", "shop --key sesame"], {})
     assert (entry.name, entry.place) == ("shop-37524fb7", "f0c1cab1fe96")
