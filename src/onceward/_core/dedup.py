@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from .effect import Effect
+from .errors import Error
 from .identity import digest
 from .records import Json
 
@@ -45,6 +46,15 @@ class Verdict(NamedTuple):
 
     action: Action
     effect_id: str = ""
+
+
+class Stopped(Error):
+    """Nothing was sent, because of an earlier write."""
+
+    def __init__(self, action: Action, earlier: Effect | None) -> None:
+        super().__init__(action, effect_id=earlier.id if earlier else None)
+        self.action = action
+        self.earlier = earlier
 
 
 class Nature(NamedTuple):

@@ -7,6 +7,7 @@ and by its place among the others.
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
+from .dedup import Verdict
 from .effect import Effect
 from .message import Plain
 from .records import Fact, Json, Now, Record
@@ -28,20 +29,6 @@ class Entry(NamedTuple):
     parallel: bool
 
 
-class Mention(NamedTuple):
-    """A point in an agent's conversation at which a call was bound to an effect."""
-
-    effect_id: str
-    tool: str
-    fingerprint: str
-    turn: str
-    step: int
-    said: str  # a digest of the call as the model wrote it
-    how: str  # asked for; heard of its outcome; or told of it, instead of being sent
-    call: str = ""  # a digest of its id and its wording
-    inner: tuple[tuple[str, int, str], ...] = ()  # the turn, step and wording in each sub-agent
-
-
 class Series(Plain):
     """Its last record has the latest write, and those that were unresolved by then."""
 
@@ -49,11 +36,6 @@ class Series(Plain):
     latest: Mapping[str, float] = {}  # when each client last began one
     count = 0  # of the records that this process has read. The next is known only to it, too.
     left: tuple[tuple[int, str, Entry], ...] = ()  # each with the count at which it left
-    mentions: tuple[Mention, ...] = ()  # all that a conversation's series holds
-
-    def _on_mentioned(self, body: dict[str, Json], fact: Fact) -> None:
-        mention = Mention(fact.record.effect_id, **body)
-        self.mentions += (mention._replace(inner=tuple((a, b, c) for a, b, c in mention.inner)),)
 
     def _on_written(self, body: dict[str, Json], fact: Fact) -> None:
         writes = {id: Entry(*entry) for id, entry in body["writes"].items()}
@@ -95,17 +77,6 @@ class Callers(NamedTuple):
     epoch: int
     waiting: Collection[str]  # effects whose caller is still there
     unheard: Mapping[str, Entry]  # those whose caller left, or was sent away, with no outcome
-
-
-class Verdict(NamedTuple):
-    """Each but `go` is about an earlier write.
-
-    `join` it; `wait` for it; `hold` this one, which may be a rewording of it; `tell` the caller,
-    who has yet to hear that it happened; or the series is `full`.
-    """
-
-    action: Literal["go", "join", "wait", "hold", "tell", "full"]
-    effect_id: str = ""
 
 
 _WEIGHT = ("go", "full", "wait", "tell", "hold", "join")

@@ -9,6 +9,7 @@ from .._core.contract import POST, Contract
 from .._core.effect import BARE, Effect
 from .._core.identity import effect_stream, workflow_stream
 from .._core.key import Key
+from .._core.mentions import Mentions
 from .._core.message import Lane, Message, message_stream
 from .._core.records import Head
 from .._core.resource import Resource
@@ -105,8 +106,9 @@ def mentions(state: Any) -> Iterator[str]:
         claims = state.holders.values()
         yield from (effect_stream(id) for claim in claims for id in (*claim.wrote, *claim.lingers))
     elif isinstance(state, Series):
-        ids = (*state.writes, *(id for _, id, _ in state.left))
-        yield from map(effect_stream, (*ids, *(mention.effect_id for mention in state.mentions)))
+        yield from map(effect_stream, (*state.writes, *(id for _, id, _ in state.left)))
+    elif isinstance(state, Mentions):
+        yield from (effect_stream(mention.effect_id) for mention in state.mentions)
     elif isinstance(state, Lane) and state.last:
         yield message_stream(state.last)
     elif isinstance(state, Message) and state.after and state.decided_by:

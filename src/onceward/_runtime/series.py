@@ -6,11 +6,12 @@ import functools
 from collections.abc import Awaitable, Callable, Iterable
 
 from .._core import series, sharing
+from .._core.dedup import Stopped, Verdict
 from .._core.effect import Effect
 from .._core.errors import Conflict, Error, Held, NotSent, Refused, Unavailable
 from .._core.identity import Request, difference, digest
 from .._core.key import Key
-from .._core.series import Arrival, Callers, Entry, Series, Sighting, Verdict
+from .._core.series import Arrival, Callers, Entry, Series, Sighting
 from . import asking
 from .ports import Call, Rider
 from .run import Run
@@ -38,15 +39,6 @@ class Write(Call):
     @property
     def entry(self) -> Entry:
         return self.arrival.entry
-
-
-class Stopped(Error):
-    """Nothing was sent, because of an earlier write."""
-
-    def __init__(self, action: str, earlier: Effect | None) -> None:
-        super().__init__(action, effect_id=earlier.id if earlier else None)
-        self.action = action
-        self.earlier = earlier
 
 
 class _Overtaken(Error):

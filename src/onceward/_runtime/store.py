@@ -14,6 +14,7 @@ from .._core.errors import Error, Held, Unavailable
 from .._core.holds import ABANDONED
 from .._core.identity import effect_stream, is_workflow
 from .._core.key import Key
+from .._core.mentions import CONVERSATION, Mentions
 from .._core.message import Forgotten, Lane, Message, Plain
 from .._core.producer import Producer
 from .._core.records import Fact, Head, Impossible, Now, Part, Record, Row, Tail, Write
@@ -26,7 +27,7 @@ from .tasks import Tasks, settle
 
 log = logging.getLogger("onceward")
 
-S = TypeVar("S", Key, Workflow, Resource, Message, Lane, Producer, Series, Brakes)
+S = TypeVar("S", Key, Workflow, Resource, Message, Lane, Producer, Series, Mentions, Brakes)
 T = TypeVar("T")
 
 POLL = 0.05
@@ -149,6 +150,8 @@ class Store:
     def named(self, name: str) -> Stream[Any]:
         if is_workflow(name):
             return self.workflow(name)
+        if name.startswith(CONVERSATION):
+            return self._stream(name, Mentions)
         if empty := _KINDS.get(name.partition(":")[0]):
             return self._stream(name, empty)
         return self.key(name.removeprefix("effect:"))

@@ -3,12 +3,13 @@
 from ..._contracts.calls import is_reply
 from ..._contracts.expressions import text_of
 from ..._core import secrets
+from ..._core.dedup import Stopped
 from ..._core.effect import Effect
 from ..._core.errors import Error, Held, NotSent, Unavailable
 from ..._core.identity import canonical, shorten
 from ..._core.records import Json
 from ..._core.series import MOST_OPEN
-from ..._runtime.series import Stopped, Write
+from ..._runtime.series import Write
 from .catalog import Tool
 
 EFFECT, REPLAY, STATE = "onceward/effect", "onceward/replay", "onceward/state"

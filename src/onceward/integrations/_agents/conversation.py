@@ -5,18 +5,18 @@ from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple
 
 from ..._core import sharing, steps
+from ..._core.dedup import Stopped, Verdict
 from ..._core.effect import Effect
 from ..._core.errors import Aborted, Conflict, Error, Held, Unavailable
 from ..._core.identity import Request, canonical, digest
 from ..._core.key import Key
+from ..._core.mentions import CONVERSATION, Mention, Mentions
 from ..._core.records import Json
-from ..._core.series import Mention, Series, Verdict
 from ..._runtime import asking
 from ..._runtime.dispatch import local
 from ..._runtime.opening import Opening
 from ..._runtime.ports import Answer, Call, Caller, Ending, Rider
 from ..._runtime.run import Run
-from ..._runtime.series import Stopped
 from ..._runtime.store import Draft, Stream
 from ..._runtime.worker import Worker
 from . import places
@@ -50,8 +50,8 @@ class Conversation:
         self._store = worker.store
         self._effects = worker.effects
         self._block = block
-        name = f"series:agents:{digest(worker.app, canonical(id))}"
-        self._stream: Stream[Series] = self._store.named(name)
+        name = CONVERSATION + digest(worker.app, canonical(id))
+        self._stream: Stream[Mentions] = self._store.named(name)
         self._keys: dict[str, Stream[Key]] = {}
 
     async def ask(

@@ -16,6 +16,7 @@ from ..._app.tool import Declared, Live
 from ..._app.tool_types import Duration
 from ..._core import secrets
 from ..._core.contract import LONGEST, seconds
+from ..._core.dedup import Stopped
 from ..._core.errors import Error, Held, Invalid, Misconfigured, Refused, Unavailable
 from ..._core.identity import digest, given, shorten, workflow_stream
 from ..._core.no_result import of_error
@@ -23,7 +24,6 @@ from ..._core.records import Json
 from ..._runtime.decisions import LONGEST_NOTE
 from ..._runtime.opening import Opening
 from ..._runtime.ports import Answer, Caller
-from ..._runtime.series import Stopped
 from ..._runtime.worker import Worker
 from . import checks, nesting, words
 from .conversation import Conversation, Decision, ModelCall

@@ -8,10 +8,11 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from ..._core.dedup import Verdict
 from ..._core.effect import Effect
 from ..._core.identity import canonical, digest
+from ..._core.mentions import Mention
 from ..._core.records import Record
-from ..._core.series import Mention, Verdict
 
 PAUSED = "its tool paused the run before acting"  # a refusal that is never replayed
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from ..._core import secrets
+from ..._core.dedup import Stopped
 from ..._core.effect import Effect
 from ..._core.errors import Error, Held
 from ..._core.identity import canonical, shorten
-from ..._runtime.series import Stopped
 
 
 def said(text: str) -> str:
