@@ -5,7 +5,7 @@ An old client or server has a session, from the `initialize` handshake. A new on
 
 import asyncio
 import contextlib
-import itertools
+import secrets
 from collections import deque
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
@@ -27,8 +27,10 @@ Params = Mapping[str, Json] | None
 GATEWAY = {"name": "onceward", "version": version("onceward")}
 LEVELS: tuple[str, ...] = get_args(types.LoggingLevel)
 LOG, PROGRESS, ROOTS = "notifications/message", "notifications/progress", "roots/list"
-NEEDS = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling", ROOTS: "roots"}
+ELICIT = "elicitation/create"
+NEEDS = {ELICIT: "elicitation", "sampling/createMessage": "sampling", ROOTS: "roots"}
 MOST_UNSENT = 1000
+PATIENCE = 600.0  # for a client to answer
 
 _APPS = "io.modelcontextprotocol/ui"
 _Notification = types.Notification[dict[str, Any] | None, str]
@@ -61,6 +63,12 @@ class Profile(NamedTuple):
     @property
     def name(self) -> str:
         return "unnamed" if self.info is GATEWAY else self.info["name"] or "unnamed"
+
+    @property
+    def shows_forms(self) -> bool:
+        """A client that names no mode of elicitation has forms."""
+        modes = self.capabilities.get("elicitation")
+        return isinstance(modes, dict) and ("form" in modes or "url" not in modes)
 
 
 class Channel:
@@ -119,7 +127,6 @@ class Asker:
         self.questions: dict[str, tuple[Json, asyncio.Future[Json]]] = {}
         self.asked: Callable[[], None] | None = None  # set where a new client can be asked
         self.channel: Channel | None = None
-        self._numbers = itertools.count(1)
         self._left = False
         meta = self.attach(context)
         self.profile = (
@@ -166,7 +173,7 @@ class Asker:
             self.asked()
         else:
             raise refusal("the client is not there to be asked")
-        key = str(next(self._numbers))
+        key = secrets.token_hex(8)  # or an answer could come before its question
         self.questions[key] = {"method": method, "params": dict(params or {})}, answer
         try:
             await asyncio.wait([answer])
@@ -176,6 +183,18 @@ class Asker:
         if answer.cancelled():
             raise refusal("the client has left")
         return answer.result()
+
+    async def show_form(self, message: str, schema: Json) -> Json | None:
+        """The gateway's own question. Gives what the person accepted, or None."""
+        try:
+            async with asyncio.timeout(PATIENCE):
+                answer = await self.ask(ELICIT, {"message": message, "requestedSchema": schema})
+        except (MCPError, TimeoutError, ValueError):
+            return None
+        if not isinstance(answer, dict) or answer.get("action") != "accept":
+            return None
+        content = answer.get("content") or {}
+        return content if isinstance(content, dict) else None
 
 
 def _logs(level: str | None, entry: Mapping[str, Json]) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 import mcp_types as types
@@ -28,7 +28,7 @@ from .upstream import FAILURES, Upstream
 MOST_SUBSCRIPTIONS = 1000  # of one client
 
 T = TypeVar("T")
-Work = Callable[[Json], Awaitable[Json]]  # takes the answers to pass on
+Work = Callable[[Json], Coroutine[Any, Any, Json]]  # takes the answers to pass on
 
 
 class Front:
@@ -146,6 +146,7 @@ class Front:
         state = answers.get("requestState") or ""
         if state.startswith(self._parking.mark):
             return await self._parking.resume(ctx, owner, params)
+        parks = not asker.session and ctx.method == "tools/call"
         if upstream and not asker.session:
             with contextlib.suppress(Error):  # the gate may have a reply without the server
                 await upstream.connected()
@@ -160,6 +161,8 @@ class Front:
                     return await self._parking.run(
                         asker, owner, self._rooted(asker, upstream, work)
                     )
+        if parks:
+            return await self._parking.run(asker, owner, work(answers or None))
         try:
             result = await work(answers or None)
             if asker.channel:
@@ -186,6 +189,8 @@ class Front:
         if tool not in self._catalog.own:
             upstream, tool = self._catalog.named(tool, "tool")
         client = _token_name(ctx) or asker.profile.name
+        # Over HTTP, whoever answers may be any program with a token.
+        ask = asker.show_form if asker.profile.shows_forms and not self._audience.shared else None
 
         async def work(answers: Json) -> Json:
             async def send(arguments: dict[str, Json], meta: dict[str, Json]) -> Json:
@@ -194,7 +199,7 @@ class Front:
                 return await upstream.call(tool, arguments, meta, asker, answers)
 
             arguments, meta = params.get("arguments") or {}, shapes.own_meta(params)
-            incoming = Incoming(client, tool, arguments, meta, send, answers)
+            incoming = Incoming(client, tool, arguments, meta, send, answers, ask=ask)
             return await self._gate.call(upstream.entry.name if upstream else None, incoming)
 
         self.calls += 1

@@ -17,12 +17,11 @@ from mcp_types.methods import is_input_required
 from .._core.errors import NotSent
 from .._core.records import Json
 from .._runtime.tasks import settle
-from .clients import Asker, Context
+from .clients import PATIENCE, Asker, Context
 from .link import Link
 
 MOST_ROUNDS = 10
 PAUSE = 0.1  # before a round that brings no answers
-PATIENCE = 600.0  # for a new client to come back with its answers
 MOST_PARKED = 1000
 
 
@@ -85,7 +84,7 @@ class _Parked:
 
 
 class Parking:
-    """Keeps a new client's call waiting at an old server while the client is asked."""
+    """Keeps a new client's call waiting while the client is asked."""
 
     def __init__(self) -> None:
         self.mark = f"onceward-{secrets.token_hex(4)}:"  # starts the `requestState` that it gives
