@@ -54,8 +54,10 @@ def write(path: Path, report: Report, written: Mapping[str, ToolContract]) -> li
 
 
 def _entry(tool: Audited, written: ToolContract | None) -> Json:
+    if tool.choice.source == "shipped":
+        return tool.choice.contract.model_dump(mode="json", exclude_unset=True)
     if known := written or published(tool.definition):
-        entry = known.model_dump(mode="json", exclude_defaults=True)
+        entry = known.model_dump(mode="json", exclude_unset=True)
         if not written:
             entry["note"] = f"{_COPIED} {known.note or ''}".strip()
         # A pin that it has is kept, or the copy would hide that the tool has changed.

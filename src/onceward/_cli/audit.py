@@ -159,7 +159,7 @@ def _document(name: str, report: "Report", required: list[str]) -> dict[str, Any
 
 
 def _tool(tool: "Audited") -> dict[str, Any]:
-    stated = tool.choice.source in ("file", "server")
+    stated = tool.choice.source in ("file", "server", "shipped")
     contract = tool.choice.contract.model_dump(mode="json", exclude_defaults=True)
     return {
         "name": tool.name,

@@ -3,24 +3,44 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from .._core.dedup import is_named_like_a_read
 from .._core.errors import Invalid
 from .._core.records import Json
-from .files import published
+from .files import published, shipped_contracts
 from .format import ToolContract
 from .pins import pin
 
 NONE = ToolContract()
 READ = ToolContract(read_only=True)
 
+Source = Literal["file", "server", "shipped", "hint", "none"]
+
 
 class Choice(NamedTuple):
     contract: ToolContract
-    source: Literal["file", "server", "hint", "none"]
+    source: Source
     misfit: str | None = None  # why the contract cannot be relied on, so that calls are held
+    harmless: bool = False  # to repeat: it is called idempotent, or named like a read
+    closed_world: bool = False  # its error cannot hide a request to somebody else
 
 
 def choose(name: str, listed: Mapping[str, Json], written: Mapping[str, ToolContract]) -> Choice:
-    """`listed` has the server's definitions, and `written` the user's contracts, which win."""
+    """`listed` has the server's definitions, and `written` the user's contracts, which win.
+
+    Next comes the contract that the tool publishes, then a shipped one, then its hints.
+    """
+    choice, hints = _chosen(name, listed, written), _hints(listed[name])
+    contract = choice.contract
+    if "idempotent" in contract.model_fields_set:  # a stated or probed "no" outweighs a guess
+        harmless = contract.idempotent
+    else:
+        harmless = hints.get("idempotentHint") is True or is_named_like_a_read(name)
+    ours = any(contract == tools.get(name) for tools in shipped_contracts())
+    closed_world = ours or hints.get("openWorldHint") is False
+    return choice._replace(harmless=harmless, closed_world=closed_world)
+
+
+def _chosen(name: str, listed: Mapping[str, Json], written: Mapping[str, ToolContract]) -> Choice:
     definition = listed[name]
     if name in written:
         return Choice(
@@ -32,9 +52,40 @@ def choose(name: str, listed: Mapping[str, Json], written: Mapping[str, ToolCont
         return Choice(NONE, "server", str(error).removesuffix("."))
     if own:
         return Choice(own.trusted(), "server", _misfit(name, own, listed, written))
-    hints = given if isinstance(given := definition.get("annotations"), dict) else {}
+    if shipped := _shipped(name, listed):
+        return Choice(shipped, "shipped")
+    hints = _hints(definition)
     reads = hints.get("readOnlyHint") is True and hints.get("destructiveHint") is not True
     return Choice(READ, "hint") if reads else Choice(NONE, "none")
+
+
+def _hints(definition: Json) -> dict[str, Json]:
+    return given if isinstance(given := definition.get("annotations"), dict) else {}
+
+
+def _shipped(name: str, listed: Mapping[str, Json]) -> ToolContract | None:
+    """Nobody has asked for it, so one that does not fit is left out, and holds nothing."""
+    for tools in shipped_contracts():
+        if name in tools and _is_server(tools, listed):
+            own = tools[name]
+            if all(_is_tool(tool, tools, listed) for tool in (name, *own.hook_tools())):
+                return own
+    return None
+
+
+def _is_server(tools: Mapping[str, ToolContract], listed: Mapping[str, Json]) -> bool:
+    """Most of both lists must agree. Unrelated servers can have a simple tool or two in common."""
+    agreeing = sum(_is_tool(name, tools, listed) for name in tools)
+    return 2 * agreeing > max(len(tools), len(listed))
+
+
+def _is_tool(name: str, tools: Mapping[str, ToolContract], listed: Mapping[str, Json]) -> bool:
+    """The same schemas, and no hint that it does more than the tool which we know."""
+    if name not in listed or pin(listed[name]) != tools[name].pin:
+        return False
+    hints = _hints(listed[name])
+    writes = hints.get("readOnlyHint") is False or hints.get("destructiveHint") is True
+    return hints.get("openWorldHint") is not True and not (writes and tools[name].read_only)
 
 
 def _misfit(

@@ -1,5 +1,6 @@
 """Reads contracts and other JSON that people write. A mistake gets its place and cause."""
 
+import functools
 import json
 from collections import Counter
 from pathlib import Path
@@ -80,6 +81,12 @@ def validated(model: type[M], data: Json, where: str) -> M:
 
 def shipped() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.json"))
+
+
+@functools.cache
+def shipped_contracts() -> list[dict[str, ToolContract]]:
+    """For each shipped file, its contracts by tool."""
+    return [load(name).tools for name in shipped()]
 
 
 def load(source: str, folder: Path = Path()) -> ContractFile:

@@ -41,7 +41,7 @@ def declared(sandbox: Sandbox, written: Mapping[str, ToolContract]) -> dict[str,
     }
     found = {}
     for name, definition in listed.items():
-        contract, source, misfit = choose(name, listed, whole)
+        contract, source, misfit, *_ = choose(name, listed, whole)
         if source == "file":
             contract = written[name]
         elif source == "server" and not misfit:
