@@ -14,7 +14,7 @@ MORE_PAGES = {"stream_names": 500}
 STATEMENTS = {
     "read": {"heads": json.dumps(dict.fromkeys(FEW, 0)), "most": None},
     "places": {"heads": json.dumps(dict.fromkeys(FEW, 1))},
-    "last_but_one": {"stream": "9000"},
+    "before_last": {"stream": "9000", "last": 1},
     "has_record": {"stream": "9000", "log_id": 1, "seal": "seal"},
     "indexed": {"streams": FEW},
     "named": {"start": "9000"},

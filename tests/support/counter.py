@@ -60,7 +60,7 @@ class Counter:
         self.values[name] = self.values.get(name, 0) + amount
         return self._act("add", name, amount)
 
-    def mail(self, to, ref=None):
+    def mail(self, to, ref=None, idempotency_key=None):
         return self._act("mail", to, *[ref] * bool(ref))
 
     def get(self, name):
@@ -104,13 +104,15 @@ class Counter:
 
 
 class Client:
+    ask = None  # the person at it
+
     def __init__(self, gate, server, name):
         self.gate, self.server, self.name = gate, server, name
 
     async def __call__(self, tool, client="editor", key=None, answers=None, **arguments):
         meta = {} if key is None else {"onceward/key": key}
         send = functools.partial(self.server.call, tool)
-        incoming = Incoming(client, tool, arguments, meta, send, answers)
+        incoming = Incoming(client, tool, arguments, meta, send, answers, ask=self.ask)
         return await self.gate.call(None if tool.startswith("onceward_") else self.name, incoming)
 
     async def begin(self):
@@ -129,12 +131,12 @@ async def front(ledger, counter):
     """Opens a gate with these contracts, each pinned to the tool as it is now."""
     async with contextlib.AsyncExitStack() as stack:
 
-        async def open(contracts=(), server=counter, name="counter", place="", **rules):
+        async def open(contracts=(), server=counter, name="counter", place="", program="", **rules):
             written = {
                 tool: ToolContract.model_validate({"pin": pin(server.listed[tool]), **terms})
                 for tool, terms in dict(contracts).items()
             }
-            fronted = Fronted(server, name, place, written)
+            fronted = Fronted(server, name, place, written, program=program)
             gate = Gate([fronted], Rules(**rules), ledger.url)
             return Client(await stack.enter_async_context(gate), server, name)
 

@@ -20,6 +20,7 @@ from . import (
     go_on,
     history,
     mcp,
+    mcp_servers,
     messages,
     operators,
     probe,
@@ -46,7 +47,7 @@ for group in (
     *(demo, setup, worker, report, decide, go_on, verify, checkpoint, explain, history, chaos),
     *(doctor, brakes, prune),
     *(serve, operators, producers, relay, reap, messages),
-    *(mcp, audit, census, probe),
+    *(mcp, mcp_servers, audit, census, probe),
 ):
     cli.add_typer(group.commands)
 

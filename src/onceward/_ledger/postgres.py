@@ -144,8 +144,8 @@ class Postgres:
             raise Invalid("tx is connected to another database than the app's ledger.")
         return batch.verdict(sealed, rows[0][0])
 
-    async def last_but_one(self, stream: str) -> Head:
-        rows = await self._query(SQL["last_but_one"], {"stream": stream})
+    async def before_last(self, stream: str, last: int) -> Head:
+        rows = await self._query(SQL["before_last"], {"stream": stream, "last": last})
         return Head(*rows[0]) if rows else Head()
 
     async def read(self, heads: Mapping[str, Head]) -> dict[str, Tail]:

@@ -8,9 +8,9 @@ FROM onceward.ledger WHERE id = %(ledger)s::uuid
 -- name: read
 SELECT * FROM onceward.read(%(heads)s::jsonb, %(most)s::bigint)
 
--- name: last_but_one
+-- name: before_last
 SELECT log_id, payload_digest FROM onceward.log WHERE destination = %(stream)s
-ORDER BY log_id DESC OFFSET 1 LIMIT 1
+ORDER BY log_id DESC OFFSET %(last)s LIMIT 1
 
 -- name: open_lease
 INSERT INTO onceward.leases (expires_at)

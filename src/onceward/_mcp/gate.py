@@ -3,18 +3,22 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from .._app.host import Host
 from .._app.values import Codec
 from .._contracts.format import KEY
-from .._core import secrets
+from .._core import dedup, secrets
+from .._core.dedup import AGAIN, TOKEN, Stopped
+from .._core.effect import Effect
 from .._core.errors import Error, Held, Invalid, NotSent
-from .._core.identity import LONGEST_ID, checked_name, key_text, shorten
+from .._core.identity import LONGEST_ID, checked_name, shorten
 from .._core.no_result import of_error
 from .._core.records import Json
 from .._core.series import Arrival, Entry, Identity
+from .._core.servers import tool_in
 from .._runtime.ports import Call, Caller, Code, ToolCode
 from .._runtime.series import Write
 from .._runtime.worker import Worker
@@ -23,10 +27,14 @@ from .writes import code, own, words
 from .writes.catalog import WORKFLOW, Catalog, Tool
 from .writes.code import Live, Turns
 from .writes.desk import Desk
+from .writes.kin import MayBeOne
+from .writes.person import Person
 
 IN_WORKFLOW = "onceward/workflow"  # in a call's _meta, in place of the argument
 OUTSIDE = "none"
-AGAIN = "again-"  # starts the key of a write that is repeated on purpose
+LOOK_FOR_ALIASES = 2.0  # seconds
+LAST_NOTES = 2.0  # for which a stop waits for a database that may be away
+MOST_QUESTIONS = 2  # to a person, in one call
 
 _INVALID_PARAMS = -32602
 _ARGUMENTS = Codec("The arguments", Any, code.MAX_BYTES, replayed=False)
@@ -46,12 +54,16 @@ class Gate:
         self._turns = {name: Turns(functools.partial(self._note, name)) for name in self._catalogs}
         self._known: dict[str, Mapping[str, Tool]] = {}
         self._code: dict[str, ToolCode] = {}
+        self._aliases: Mapping[str, frozenset[str]] = {}
         self._own = own.definitions(rules.workflows)
         self._starting: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
         async def open_desk(worker: Worker) -> None:
-            self._desk = Desk(worker, self._catalogs, rules, self._host.ledger.named)
+            servers = [catalog.fronted for catalog in self._catalogs.values()]
+            desk = Desk(worker, servers, rules, self._host.ledger.named)
+            await desk.open()
+            self._desk = desk
 
         rules = self._rules
         self._host = Host(rules.app, self._url, True, rules.lease, Code(self._code, {}))
@@ -61,12 +73,30 @@ class Gate:
         except BaseException:
             await self.__aexit__()
             raise
+        self._starting.append(asyncio.create_task(self._follow_aliases()))
         return self
 
     async def __aexit__(self, *_: object) -> None:
         for task in self._starting:
             task.cancel()
+        if hasattr(self, "_desk"):
+            with contextlib.suppress(Error, TimeoutError):
+                await asyncio.wait_for(self._host.ask(lambda _: self._desk.close()), LAST_NOTES)
         await asyncio.wrap_future(self._host.stop())
+
+    async def _follow_aliases(self) -> None:
+        """Takes on what was left undone under a server's other names, once a person has said."""
+        while True:
+            with contextlib.suppress(Error):
+                await self._learn_aliases()
+            await asyncio.sleep(LOOK_FOR_ALIASES)
+
+    async def _learn_aliases(self) -> None:
+        if (aliases := await self._host.ask(lambda _: self._desk.aliases())) != self._aliases:
+            self._aliases = aliases
+            self._known.clear()
+            for server in self._catalogs:
+                self._tools(server)
 
     async def _start(self, server: str) -> None:
         """What an earlier gateway left undone goes on before any client has called."""
@@ -81,7 +111,10 @@ class Gate:
         catalog = self._catalogs[server]
         if (tools := catalog.tools) is not self._known.get(server):
             self._known[server] = tools
-            self._host.mailbox.post(self._code.update, code.codes(catalog, self._turns[server]))
+            others = (alias.partition("@") for alias in self._aliases.get(server, ()))
+            known_as = (catalog.fronted._replace(name=n, place=place) for n, _, place in others)
+            for one in (catalog, *(Catalog(fronted, self._rules) for fronted in known_as)):
+                self._host.mailbox.post(self._code.update, code.codes(one, self._turns[server]))
         return tools
 
     def listed(self, server: str) -> list[Json]:
@@ -127,22 +160,48 @@ class Gate:
 
         args.pop(tool.terms.id_argument or WORKFLOW, None)
         args = _ARGUMENTS.store(args)
-        given = _key_in(tool, incoming.meta)
-        key = again or given or tool.business_key(args)
-        identity: Identity = "again" if again else "key" if key else "fingerprint"
         entry = tool.entry(args, incoming.answers, shorten(incoming.client), workflow)
+        keys = (again,) if again else tool.keys(args, _key_in(incoming.meta))
+        identity: Identity = "again" if again else "key" if keys else "fingerprint"
+        key = keys[0] if keys else TOKEN + entry.token if entry.token else None
+        request = tool.request(args, key)._replace(former_keys=tuple(keys[1:]))
         own_window = tool.terms.replay_window
         window = self._rules.replay_window if own_window is None else own_window
-        write = Write(tool.request(args, key), live, Arrival(entry, identity, 0.0, window))
-        write.final_errors, write.unreachable = bool(again or given), away
+        arrival = Arrival(entry, identity, tool.nature, window)
+        person = Person(self._host, incoming.ask, incoming.client) if incoming.ask else None
+        for questions in itertools.count():
+            write = Write(request, live, arrival)
+            write.unreachable = away
+            try:
+                return await self._write(server, tool, write, unsaid=named is None)
+            except (Held, Stopped) as error:
+                may_ask = person and questions < MOST_QUESTIONS
+                if not (person and may_ask and (outcome := await self._ask(person, error))):
+                    is_own = write.effect_id or isinstance(error, Stopped | MayBeOne)
+                    if isinstance(error, Held) and not is_own:
+                        return words.of_obstacle(tool.name, error)
+                    raise
+                if outcome.state == "dropped" and write.effect_id:
+                    return words.of_effect(tool, write, outcome)
+
+    async def _write(self, server: str, tool: Tool, write: Write, unsaid: bool) -> Json:
         try:
             return await self._host.ask(
-                lambda _: self._desk.write(server, tool, write, unsaid=named is None), write
+                lambda _: self._desk.write(server, tool, write, unsaid), write
             )
-        except Held as held:
-            if write.effect_id:
-                raise
-            return words.of_obstacle(tool.name, held)
+        except asyncio.CancelledError:
+            self._host.tell(lambda _: self._desk.note_missed(server, write))
+            raise
+
+    async def _ask(self, person: Person, error: Held | Stopped) -> Effect | None:
+        """The effect that stopped a call, if the person has said something of it."""
+        id = error.effect_id
+        if not id or (isinstance(error, Stopped) and error.action != "hold"):
+            return None
+        if not await person.settles(error, await self._host.ask(lambda _: self._desk.effect(id))):
+            return None
+        await self._learn_aliases()
+        return await self._host.ask(lambda _: self._desk.effect(id))
 
     def _workflow_of(self, incoming: Incoming) -> str | None:
         given = (incoming.meta.get(IN_WORKFLOW), incoming.arguments.get(WORKFLOW))
@@ -183,35 +242,38 @@ class Gate:
 
     async def _repeat(self, incoming: Incoming, id: str, more: dict[str, str]) -> Json:
         effect = await self._host.ask(lambda _: self._desk.effect(id))
-        if effect.state != "confirmed":
-            raise Invalid(f"The effect {id} is {effect.state}. Only a success can be repeated.")
+        if effect.state not in ("confirmed", "uncertain"):
+            raise Invalid(
+                f"The effect {id} is {effect.state}. Only a success or an error can be repeated."
+            )
         if effect.pruned:
             raise Invalid(
                 f"The effect {id} was pruned, and its arguments with it, so this call sent "
                 "nothing. If you have asked for this repeat before, that one may have happened."
             )
-        server = effect.contract.tool.rpartition("/")[0]
+        server = await self._host.ask(lambda _: self._desk.server_for(effect))
         tools = {}
         if catalog := self._catalogs.get(server):
             await catalog.fronted.server.ready()
-            tools = {tool.contract.tool: tool for tool in catalog.tools.values()}
-        if not (catalog and (tool := tools.get(effect.contract.tool))):
+            tools = {tool_in(tool.contract): tool for tool in catalog.tools.values()}
+        if not (catalog and (tool := tools.get(tool_in(effect.contract)))):
             raise Invalid(f"The effect {id} is not a write to a server of this gateway.")
         if tool.terms.key:
             raise Invalid(f"{tool.name} happens only once for each {', '.join(tool.terms.key)}.")
         send = functools.partial(catalog.fronted.server.call, tool.name)
-        call = Incoming(incoming.client, tool.name, effect.args | more, incoming.meta, send)
+        args = dedup.with_new_tokens(effect.args, effect.id) | more
+        call = Incoming(incoming.client, tool.name, args, incoming.meta, send, ask=incoming.ask)
         reply = await self._call(server, call, AGAIN + effect.id)
         return words.without(secrets.of(effect), reply)  # an id is all that this client gave
 
 
-def _key_in(tool: Tool, meta: dict[str, Json]) -> str | None:
+def _key_in(meta: dict[str, Json]) -> str | int | None:
     if (key := meta.get(KEY)) is None:
         return None
     text = str(key)
     if type(key) not in (str, int) or shorten(text, LONGEST_ID) != text:
         raise Invalid(f"{KEY} must be text of at most {LONGEST_ID} characters. Nothing was sent.")
-    return key_text(tool.name, [key])
+    return key if isinstance(key, int) else text
 
 
 def _no_such_tool(name: str) -> Json:

@@ -6,12 +6,24 @@ import re
 import socket
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from .._core.identity import checked_name
+from .._core.servers import ref
 
 LONGEST_NAME = 60
 
 _INCIDENTAL = re.compile(r"_|SHLVL|PWD|OLDPWD|TERM.*")
+# What editors, terminals and desktops set anew at each start. None of it chooses an account.
+_OF_THE_SESSION = re.compile(
+    r"(VSCODE|CURSOR|ELECTRON|ZED|WINDSURF|CLAUDE_CODE|CODEX_SANDBOX|CHROME|GIO|GNOME|KDE|KONSOLE"
+    r"|KITTY|ITERM|WEZTERM|ALACRITTY|GHOSTTY|WT|VTE|XPC|DBUS|XDG_SESSION|XDG_ACTIVATION|FNM|LC"
+    r"|__MISE|DIRENV|ATUIN|STARSHIP|npm)_.*|.*_P?PID|__CF.*|TMUX.*|(MAN|INFO)?PATH|STY|WINDOWID"
+    r"|SSH_(AUTH_SOCK|CLIENT|CONNECTION|TTY)|GPG_(AGENT_INFO|TTY)|(WAYLAND_)?DISPLAY|XAUTHORITY"
+    r"|XDG_VTNR|INVOCATION_ID|JOURNAL_STREAM|MANAGERPID|SESSION_MANAGER|DESKTOP_STARTUP_ID"
+    r"|SECURITYSESSIONID|LaunchInstanceID|WSL_INTEROP|GIT_ASKPASS|TMPDIR|LANG|COLORTERM|COLUMNS"
+    r"|LINES|LS_COLORS|CLAUDECODE|CODEX_THREAD_ID"
+)
 _SECRET = re.compile(r"-.*(key|token|secret|pass|auth|header)[^=]*$", re.IGNORECASE)
 _LAUNCHER = re.compile(r"env|npx|bunx|uvx?|pipx|run|node|deno|docker|python[\d.]*|(ba)?sh")
 
@@ -48,6 +60,27 @@ def of_configured(key: str, source: Program | Endpoint, given_id: str | None) ->
         return _of_id(given_id)
     host = socket.gethostname() if isinstance(source, Program) else None
     return Identity(fit(key), _digest([source, host]))
+
+
+class Recognised(NamedTuple):
+    place: str
+    program: str
+    formerly: tuple[str, ...]
+
+
+def recognised(source: Program | Endpoint, known: Identity) -> Recognised:
+    """Where a server runs, less what it has inherited from its client's session.
+
+    Writes may be on record under the digest of the whole environment, so that is kept beside it.
+    """
+    if isinstance(source, Endpoint):
+        return Recognised(known.place, fit(urlsplit(source.url).hostname or ""), ())
+    program = _word(source.command)
+    if known != of_command(source, None):
+        return Recognised(known.place, program, ())
+    env = {key: value for key, value in source.env.items() if not _OF_THE_SESSION.fullmatch(key)}
+    place = of_command(source._replace(env=env), None).place
+    return Recognised(place, program, (ref(*known),))
 
 
 def _of_id(given_id: str) -> Identity:

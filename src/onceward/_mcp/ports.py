@@ -43,6 +43,8 @@ class Fronted(NamedTuple):
     place: str  # a digest of all that says which server it really is; empty if the user named it
     contracts: Mapping[str, ToolContract]
     timeout: float = TIMEOUT
+    program: str = ""  # a word for its program or host. Two servers with the same may be one.
+    formerly: Sequence[str] = ()  # what else the ledger may have this very server under
 
 
 class Incoming(NamedTuple):

@@ -13,6 +13,7 @@ from .clients import Audience
 from .config import Entry
 from .front import Front
 from .gate import Gate
+from .identity import Identity, recognised
 from .ports import Fronted, Rules
 from .upstream import Upstream
 
@@ -29,10 +30,7 @@ async def run(
     """Until `serve` ends or a signal comes. `shared` says that there can be several clients."""
     audience, signalled = Audience(shared), _signalled()
     upstreams = [Upstream(entry, audience) for entry in entries]
-    fronted = [
-        Fronted(upstream, entry.name, entry.place, entry.contracts, entry.timeout)
-        for upstream, entry in zip(upstreams, entries, strict=True)
-    ]
+    fronted = list(map(_fronted, upstreams, entries))
     serving = None
     try:
         async with Gate(fronted, rules, database_url) as gate:
@@ -49,6 +47,11 @@ async def run(
             serving.cancel()
             await asyncio.wait([serving], timeout=LAST_REPLIES * 3)
         await asyncio.gather(*(upstream.stop() for upstream in upstreams))
+
+
+def _fronted(upstream: Upstream, entry: Entry) -> Fronted:
+    place, program, formerly = recognised(entry.source, Identity(entry.name, entry.place))
+    return Fronted(upstream, entry.name, place, entry.contracts, entry.timeout, program, formerly)
 
 
 def _signalled() -> "asyncio.Future[None]":

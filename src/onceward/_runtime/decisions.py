@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .._core import approval, evidence, holds, sharing
+from .._core import approval, evidence, holds, servers, sharing
 from .._core.effect import BARE, Effect
 from .._core.errors import Conflict, Invalid
 from .._core.identity import shorten
@@ -61,6 +61,16 @@ class Decisions:
         """Records that residue may stay."""
         _require_text("The note", note)
         await self._record(app, text, by, lambda e, _: evidence.accepted(e, by, note), seen)
+
+    async def compare_servers(self, app: str, one: str, other: str, same: bool, by: str) -> None:
+        """Records whether two of the gateway's servers are one."""
+        require_name(by)
+        stream: Stream[servers.Servers] = self._store.named(servers.stream_of(app))
+
+        def decide(draft: Draft) -> None:
+            draft.add(stream, draft.state(stream).compared(one, other, same, by))
+
+        await self._store.change([stream], decide, fenced=False)
 
     async def _record(
         self,

@@ -24,8 +24,8 @@ class Ledger(Protocol):
 
     async def read(self, heads: Mapping[str, Head]) -> dict[str, Tail]: ...
 
-    async def last_but_one(self, stream: str) -> Head:
-        """Where to read from for the stream's last record. It is not verified."""
+    async def before_last(self, stream: str, last: int) -> Head:
+        """Where to read from for so many of the stream's last records. It is not verified."""
 
     async def renew(self, epoch: int | None, seconds: float) -> tuple[int, float, str] | None:
         """Extends or opens a lease. Gives its epoch, the time and the footing; None if it ended.

@@ -1,20 +1,24 @@
-"""Takes writes to one provider in their turn, and gives a repeat the outcome of the first."""
+"""Takes a gateway's writes to one server in their turn, and gives a repeat what is due to it."""
 
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol
 
-from .._core import series, sharing
+from .._core import dedup, series, sharing
 from .._core.dedup import Stopped, Verdict
 from .._core.effect import Effect
 from .._core.errors import Conflict, Error, Held, NotSent, Refused, Unavailable
-from .._core.identity import Request, difference, digest
+from .._core.identity import Request, digest
 from .._core.key import Key
-from .._core.series import Arrival, Callers, Entry, Series, Sighting
+from .._core.records import Now
+from .._core.series import Arrival, Elsewhere, Entry, Gateway, Series
+from .._core.servers import Kinship
 from . import asking
 from .ports import Call, Rider
 from .run import Run
+from .series_log import Overtaken, SeriesLog
 from .store import Draft, Stream
 from .worker import Worker
 
@@ -28,107 +32,198 @@ class Write(Call):
 
     is_repeat = True
     overtaken = False  # other writes have begun since the one that it repeats
-    final_errors = False  # its key stands for its tool's error too
-    unreachable: NotSent | None = None  # its provider is away, so it can only be a repeat
+    unreachable: NotSent | None = None  # its server is away, so it can only be a repeat
     sighting: "asyncio.Task[None] | None" = None
+    log: SeriesLog | None = None  # where its effect is entered, once it has one
+    bound_to = ""  # that effect
+    noted = False  # that its client has missed the outcome
 
     def __init__(self, request: Request, live: object, arrival: Arrival) -> None:
         super().__init__(request, live)
         self.arrival = arrival
+        self.shelved: dict[SeriesLog, int] = {}  # the count at which it looked at its shelf
 
     @property
     def entry(self) -> Entry:
         return self.arrival.entry
 
 
-class _Overtaken(Error):
-    """The series has moved on."""
+class Server(Protocol):
+    """Which earlier writes were, or may have been, for the server that is called."""
+
+    def names(self) -> Sequence[str]:
+        """Its own, and then those of the servers that it is or may be."""
+
+    def kinship(self, effect: Effect) -> Kinship: ...
+
+    def require_own(self, effect: Effect) -> None:
+        """Raises unless the effect's outcome is this server's."""
 
 
 class _Answered(Error):
-    """Its key has an outcome, which is not to be replaced by a new generation."""
+    """Its key has had an error, which is not to be replaced by a new generation."""
+
+
+class Logs:
+    """The series of all of an app's servers, and the callers who wait in this process."""
+
+    def __init__(self, worker: Worker, named: Named) -> None:
+        self.callers: set[Write] = set()
+        self.started = worker.store.lease.now().latest
+        self._worker = worker
+        self._named = named
+        self._family = f"series:{digest(worker.app)}:"
+        self._logs: dict[str, SeriesLog] = {}
+
+    def of(self, server: str) -> SeriesLog:
+        return self._log(self._family + digest(server))
+
+    def _log(self, name: str) -> SeriesLog:
+        if name not in self._logs:
+            self._logs[name] = SeriesLog(self._worker.store, self._worker.dispatcher, name)
+        return self._logs[name]
+
+    def waiting(self) -> set[str]:
+        return {write.bound_to for write in self.callers if not write.gone}
+
+    async def elsewhere(self, own: SeriesLog, new: Arrival, here: Gateway) -> Elsewhere:
+        """What a client has written to other servers can change what the same call does here."""
+        client, times = new.entry.client or "", [0.0]
+        tasks: list[series.Span] = []
+        for log in map(self._log, await self._named(self._family)):
+            while log is not own:
+                await log.read(None, again=True)
+                if (effects := log.known(log.state.writes)) is not None:
+                    times.append(log.state.latest.get(client, 0.0))
+                    tasks += series.tasks(log.state, effects, new, here)
+                    break
+        return Elsewhere(max(at for at in times if at < new.at.latest), tasks)
 
 
 class Writes:
-    def __init__(self, worker: Worker, provider: str, named: Named) -> None:
+    def __init__(self, worker: Worker, logs: Logs, server: Server) -> None:
         self._store = worker.store
         self._effects = worker.effects
         self._tasks = worker.tasks
         self._dispatcher = worker.dispatcher
-        self._family = f"series:{digest(worker.app)}:"
-        self._named = named
-        self._stream: Stream[Series] = self._store.named(self._family + digest(provider))
-        self._keys: dict[str, Stream[Key]] = {}
+        self._logs = logs
+        self._server = server
         self._queue = asyncio.Lock()
-        self._callers: dict[Write, str] = {}
-        self._unheard: dict[str, Entry] = {}
+        self.log = logs.of(server.names()[0])
 
     async def arrive(self, write: Write) -> Effect | None:
         """The outcome of the write that it repeats, if that can be told at once."""
-        write.arrival = write.arrival._replace(at=self._store.lease.now().latest)
-        action, id = await self._clear(write, wait=False)
-        if action == "join":
-            return await self._attended(write, self._join(write, id))
+        arrival = write.arrival = write.arrival._replace(at=self._store.lease.now())
+        kin = self._server.names()[1:] if arrival.identity != "key" else ()
+        for log in map(self._logs.of, kin):
+            await log.catch_up()
+            action, id = await self._clear(write, log, wait=True)
+            write.arrival = arrival
+            if action == "join":
+                return await self._attended(write, self._join(write, log, id))
+        # One that is queued may come between, which a repeat that harms nothing should follow.
+        if not (self._queue.locked() and arrival.nature.harmless):
+            action, id = await self._clear(write, self.log, wait=False)
+            if action == "join":
+                return await self._attended(write, self._join(write, self.log, id))
         if not write.arrival.saw and (write.entry.workflow or self._queue.locked()):
             # It notes what it may have to wait behind, without losing its place for that.
-            write.sighting = self._tasks.spawn(self._read(write, again=True))
+            write.sighting = self._tasks.spawn(self._read(write, self.log, again=True))
         return None
 
     async def call(self, write: Write, run: Run | None = None) -> Effect:
         """After `arrive`: the effect, once it has any outcome. `run` is a turn of its workflow."""
-        if write.arrival.identity == "fingerprint":
+        if write.request.key is None:
             key = f"{write.entry.fingerprint[:12]}-{self._effects.token()}"
             write.request = write.request._replace(key=key)
         return await self._attended(write, self._in_turn(write, run))
 
-    async def note(self, effect_id: str, entry: Entry) -> None:
-        """Enters a write that is about to go out, and that has not just come through `call`."""
-
-        def decide(draft: Draft) -> None:
-            state = self._stream.state
-            if (effects := self._known(state.writes)) is None:
-                raise _Overtaken()
-            draft.add(self._stream, series.written(state, effects, effect_id, entry, draft.now))
-
-        while True:
-            await self._read(None, again=True)
-            with contextlib.suppress(_Overtaken):
-                return await self._store.change([self._stream], decide)
-
     async def recent(self, client: str) -> list[str]:
-        """A client's writes that are unresolved, and its latest if none has followed that."""
-        await self._read(None, again=True)
-        writes = self._stream.state.writes.items()
+        """A client's writes that are unresolved or in doubt, and the latest if that is its own."""
+        await self.log.read(None, again=True)
+        writes = self.log.state.writes.items()
         return [id for id, entry in writes if entry.tool and entry.client in (client, None)]
 
-    def hear(self, effect_id: str) -> None:
-        self._unheard.pop(effect_id, None)
+    async def shown(self, effects: Sequence[Effect], client: str) -> None:
+        """Notes that a client has looked these outcomes up."""
+
+        def change(state: Series, now: Now) -> dict[str, Entry]:
+            known = (e for e in effects if e.resolved and e.id in state.writes)
+            return {e.id: series.heard(state.writes[e.id], e, client, now, False) for e in known}
+
+        await self.log.catch_up()
+        await self.log.amend(change)
+
+    async def close(self) -> None:
+        """Notes that the last reply was passed on, which a gateway that is killed cannot."""
+        log, epoch = self.log, self._store.lease.epoch
+
+        def change(state: Series, now: Now) -> dict[str, Entry]:
+            return series.delivered(state, log.known(state.writes) or {}, epoch)
+
+        if change(log.state, self._store.lease.now()):
+            await log.amend(change)
 
     async def _attended(self, write: Write, work: Awaitable[Effect]) -> Effect:
-        heard = False
         try:
             effect = await work
-            heard = not write.gone
-        except Conflict:
-            heard = True
+        except BaseException as error:
+            if write.bound_to and isinstance(error, Conflict):
+                await self._note_heard(write, self._store.key(write.bound_to).state)
+            elif write.bound_to and isinstance(error, Exception):
+                await self.note_missed(write)
             raise
+        else:
+            await self._note_heard(write, self._store.key(effect.id).state)
         finally:
-            if id := self._callers.pop(write, None):
-                self.hear(id)
-            if id and not heard:
-                self._unheard[id] = write.entry
-                if len(self._unheard) > series.REMEMBERED:
-                    self.hear(next(iter(self._unheard)))
+            self._logs.callers.discard(write)
         sharing.require_as_asked(effect, write.request)
         return effect
 
-    async def _join(self, write: Write, id: str) -> Effect:
+    async def note_missed(self, write: Write) -> None:
+        """Its client never got the outcome, so the same call again is to get that."""
+        id, client = write.bound_to, write.entry.client or ""
+
+        def change(state: Series, now: Now) -> dict[str, Entry]:
+            return {id: series.missed(entry, client)} if (entry := state.find(id)) else {}
+
+        if write.log and id and not write.noted:
+            write.noted = True  # a second note could follow the answer to its retry
+            with contextlib.suppress(Held):
+                await write.log.amend(change)
+
+    async def _note_heard(self, write: Write, key: Key) -> None:
+        id, client, log = write.bound_to, write.entry.client or "", write.log
+
+        def change(state: Series, now: Now) -> dict[str, Entry]:
+            entry, effect = state.writes.get(id), key.find(id)
+            if not (entry and effect and effect.resolved) or write.gone:
+                return {}
+            new = series.heard(entry, effect, client, now)
+            return {} if new is entry else {id: new}
+
+        if write.gone:
+            await self.note_missed(write)
+        # The note that an earlier caller has left may still be on its way to the ledger.
+        elif log and (write.is_repeat or change(log.state, self._store.lease.now())):
+            await log.amend(change)
+
+    def _bind(self, write: Write, log: SeriesLog, id: str) -> None:
+        write.log, write.bound_to = log, id
+        self._logs.callers.add(write)
+
+    def _unbind(self, write: Write) -> None:
+        write.bound_to = ""
+        self._logs.callers.discard(write)
+
+    async def _join(self, write: Write, log: SeriesLog, id: str) -> Effect:
         stream = self._store.key(id)
         await self._store.refresh([stream])
-        require_same_place(stream.state[id], write.request)
-        self._callers[write] = write.effect_id = id
-        write.is_repeat, write.patience = True, max(write.patience, write.request.contract.wait)
-        write.overtaken = list(self._stream.state.writes)[-1:] != [id]
+        self._server.require_own(stream.state[id])
+        self._bind(write, log, id)
+        write.effect_id, write.is_repeat = id, True
+        write.patience = max(write.patience, write.request.contract.wait)
+        write.overtaken = not (entry := log.state.find(id)) or entry.overtaken
         return await self._effects.outcome(stream, id, None)
 
     async def _in_turn(self, write: Write, run: Run | None) -> Effect:
@@ -138,16 +233,18 @@ class Writes:
                 place.callback(self._queue.release)
             if write.sighting:
                 await write.sighting
-            write.rider = Rider(self._stream, functools.partial(self._enter, write, place.close))
+            await self.log.shelve()
+            write.rider = Rider(self.log.stream, functools.partial(self._enter, write, place.close))
             try:
-                while (verdict := await self._clear(write, wait=True)).action != "join":
-                    with contextlib.suppress(_Overtaken):
-                        return await self._ask(write, run)
-            except _Answered as answered:
-                verdict = Verdict("join", answered.effect_id or "")
+                while (verdict := await self._clear(write, self.log, wait=True)).action != "join":
+                    with contextlib.suppress(Overtaken):
+                        try:
+                            return await self._ask(write, run)
+                        except _Answered as answered:
+                            await self._require_proof(write, answered.effect_id or "")
             finally:
                 write.rider = None
-        return await self._join(write, verdict.effect_id)
+        return await self._join(write, self.log, verdict.effect_id)
 
     async def _ask(self, write: Write, run: Run | None) -> Effect:
         try:
@@ -187,117 +284,102 @@ class Writes:
         is_new: bool,
     ) -> None:
         """Enters a write in its series, in the same transaction as its intent."""
-        self._callers.pop(write, None)
-        earlier = key.state.latest if is_new and write.final_errors else None
-        if earlier and earlier.erred and not difference(earlier.args, write.request.args, ()):
+        self._unbind(write)
+        log, identity, earlier = self.log, write.arrival.identity, key.state.latest
+        if is_new and earlier and earlier.erred and identity != "fingerprint":
             raise _Answered(effect_id=earlier.id)
-        require_same_place(effect, write.request)
+        self._server.require_own(effect)
         if is_new:
-            state, effects = self._stream.state, self._known(self._stream.state.writes)
-            clear = not write.gone and self._admit(write) == Verdict("go")
+            effects = log.known(log.state.writes)
+            clear = not write.gone and self._admit(write, log) == Verdict("go")
             if write.unreachable or effects is None or not clear:
                 write.drafted = False
-                raise write.unreachable or _Overtaken()
-            record = series.written(state, effects, effect.id, write.entry, draft.now)
-            draft.add(self._stream, record)
-        self._callers[write], write.is_repeat = effect.id, not is_new
-        self._keys[effect.id] = key  # or the next write would have to read it again
+                raise write.unreachable or Overtaken()
+            draft.add(
+                log.stream, series.written(log.state, effects, effect.id, write.entry, draft.now)
+            )
+        elif identity == "again" and dedup.stands(effect):
+            entry = log.state.writes.get(effect.id)
+            if not (entry and write.entry.client in series.missed_by(entry, effect)):
+                raise Stopped("decline", effect)
+        write.is_repeat = not is_new
+        self._bind(write, log, effect.id)
+        log.keys[effect.id] = key  # or the next write would have to read it again
         leave_queue()
 
-    async def _clear(self, write: Write, wait: bool) -> Verdict:
+    async def _clear(self, write: Write, log: SeriesLog, wait: bool) -> Verdict:
         """Raises `Stopped` if it is not to go out. What is final rests on a state just read."""
         fresh = False
         while True:
-            await self._read(write, fresh)
+            await self._read(write, log, fresh)
             if write.gone:
                 raise Unavailable("Its caller has left, so nothing was sent.")
-            verdict = self._admit(write)
+            verdict = self._admit(write, log)
             waits = verdict and verdict.action == "wait" and (write.arrival.saw or not wait)
             if verdict is None or not (fresh or waits or verdict.action == "go"):
                 fresh = True
+            elif await self._look_around(write, log):
                 continue
-            action, id = verdict
-            if action in ("hold", "tell", "full"):
-                if action == "tell":
-                    self.hear(id)
-                raise Stopped(action, self._keys[id].state[id] if id else None)
-            if action == "join" and not write.arrival.moved_on:
-                await self._look_around(write)
-            elif action != "wait" or not wait:
+            elif verdict.action == "doubt":
+                await self._require_proof(write, verdict.effect_id)
+            elif verdict.action == "decline" and not wait and self._queue.locked():
+                return Verdict("wait")  # for a write that may come between
+            elif verdict.action not in ("go", "join", "wait"):
+                raise await self._stopped(write, log, verdict)
+            elif verdict.action != "wait" or not wait:
                 return verdict
             else:
-                if not self._dispatcher.awaits_reply(self._keys[id].state[id]):
-                    self._dispatcher.drive(self._keys[id])  # which notices if its worker is gone
-                await self._store.changed(self._keys[id], LOOK_AGAIN)
+                key = log.keys[verdict.effect_id]
+                if not self._dispatcher.awaits_reply(key.state[verdict.effect_id]):
+                    self._dispatcher.drive(key)  # which notices if its worker is gone
+                await self._store.changed(key, LOOK_AGAIN)
                 fresh = False
 
-    async def _look_around(self, write: Write) -> None:
-        """What its client has written elsewhere can change what the same call does here."""
-        arrival, times = write.arrival, [-1.0]
-        for name in await self._named(self._family):
-            if name != self._stream.name:
-                await self._catch_up(other := self._store.named(name))
-                times.append(other.state.latest.get(arrival.entry.client, -1.0))
-        write.arrival = arrival._replace(moved_on=max(at for at in times if at < arrival.at))
+    async def _stopped(self, write: Write, log: SeriesLog, verdict: Verdict) -> Stopped:
+        earlier = log.effect(verdict.effect_id) if verdict.effect_id else None
+        if verdict.action in ("tell", "warn"):
+            await log.amend(lambda state, _: series.told(state, write.entry))
+        return Stopped(verdict.action, earlier)
 
-    async def _catch_up(self, stream: Stream[Series]) -> None:
-        await (self._store.refresh([stream]) if stream.head.log_id else self._store.skim(stream))
+    async def _require_proof(self, write: Write, id: str) -> None:
+        """Returns once a lookup has shown what became of a write that ended in an error."""
+        stream = self._store.key(id)
+        await self._store.refresh([stream])
+        effect = stream.state[id]
+        if effect.erred and not write.unreachable and self._server.kinship(effect) == "same":
+            effect = await self._dispatcher.inquire(stream, id)
+        if effect.erred:
+            raise Stopped("doubt", effect)
 
-    async def _read(self, write: Write | None, again: bool) -> None:
-        if again or self._stream.fault or not self._stream.head.log_id:
-            await self._catch_up(self._stream)
-        state = self._stream.state
-        ids = series.concerned(state, write.arrival, self._present()) if write else state.writes
-        keys = {id: self._store.key(id) for id in ids}
-        behind = [
-            key
-            for id, key in keys.items()
-            if again or key.fault or not (effect := key.state.find(id)) or self._may_move(effect)
-        ]
-        if behind:
-            await self._store.refresh(behind)
-        for id, key in keys.items():
-            if key.state.find(id) is None:
-                raise await self._store.distrust(key, f"{key.name} lacks the effect {id}")
-            if write and id in self._unheard and series.is_stale(key.state[id], write.arrival):
-                self.hear(id)
-        if write and again and not write.arrival.saw:
-            over = (id for id in state.writes if keys[id].state[id].resolved)
-            write.arrival = write.arrival._replace(saw=Sighting(state.count, frozenset(over)))
-        needed = {*self._stream.state.writes, *self._callers.values()}
-        self._keys = {id: key for id, key in self._keys.items() if id in needed} | keys
+    async def _look_around(self, write: Write, log: SeriesLog) -> bool:
+        """Whether it has just learnt what bears on the repeat of a success."""
+        new = write.arrival
+        effects = None if new.elsewhere else log.known(series.concerned(log.state, new))
+        same = effects and series.repeated(log.state, effects, new, self._here(log))
+        if not (effects and same and new.window and dedup.stands(effects[same])):
+            return False
+        elsewhere = await self._logs.elsewhere(log, new, self._here(log))
+        write.arrival = write.arrival._replace(elsewhere=elsewhere)
+        return True
 
-    def _may_move(self, effect: Effect) -> bool:
-        """Whether it can have got an outcome that this process has not seen."""
-        ours = effect.state == "sending" and self._dispatcher.awaits_reply(effect)
-        return not (effect.resolved or ours)
+    async def _read(self, write: Write, log: SeriesLog, again: bool) -> None:
+        saw = await log.read(write.arrival, again)
+        if again and not write.arrival.saw:
+            write.arrival = write.arrival._replace(saw=saw)
+        while (count := log.state.shelved) != write.shelved.get(log, 0):
+            back = await log.unshelve(write.entry)
+            await log.read(write.arrival, False)
+            write.shelved[log] = count
+            if seen := write.arrival.saw:  # what comes off a shelf was over long before
+                write.arrival = write.arrival._replace(saw=seen._replace(over=seen.over | back))
 
-    def _known(self, ids: Iterable[str]) -> dict[str, Effect] | None:
-        """None if one is yet to be read."""
-        found = {}
-        for id in ids:
-            if (effect := self._keys.setdefault(id, self._store.key(id)).state.find(id)) is None:
-                return None
-            found[id] = effect
-        return found
+    def _here(self, log: SeriesLog) -> Gateway:
+        epoch, logs = self._store.lease.epoch, self._logs
+        return Gateway(epoch, logs.started, logs.waiting(), self._server.kinship, log is self.log)
 
-    def _present(self) -> Callers:
-        waiting = {id for write, id in self._callers.items() if not write.gone}
-        return Callers(self._store.lease.epoch, waiting, self._unheard)
-
-    def _admit(self, write: Write) -> Verdict | None:
-        state, callers = self._stream.state, self._present()
-        effects = self._known(series.concerned(state, write.arrival, callers))
-        return None if effects is None else series.admit(state, effects, write.arrival, callers)
-
-
-def require_same_place(effect: Effect, request: Request) -> None:
-    """Two providers may go by one name. An outcome at one says nothing of the other."""
-    if effect.contract.tool != request.contract.tool:
-        raise Conflict(
-            f"This looks like a repeat of {sharing.describe(effect)}, which is {effect.state}, but "
-            "that went to a server of the same name with another command, folder or environment. "
-            "Nothing was sent. An operator gives each server an id of its own (`--id`), and keeps "
-            "it when its settings change.",
-            effect_id=effect.id,
-        )
+    def _admit(self, write: Write, log: SeriesLog) -> Verdict | None:
+        """None if something is yet to be read."""
+        effects = log.known(series.concerned(log.state, write.arrival))
+        if effects is None or log.state.shelved != write.shelved.get(log, 0):
+            return None
+        return series.admit(log.state, effects, write.arrival, self._here(log))

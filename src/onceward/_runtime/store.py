@@ -16,10 +16,12 @@ from .._core.identity import effect_stream, is_workflow
 from .._core.key import Key
 from .._core.mentions import CONVERSATION, Mentions
 from .._core.message import Forgotten, Lane, Message, Plain
+from .._core.open_blocks import OPEN_BLOCKS, OpenBlocks
 from .._core.producer import Producer
 from .._core.records import Fact, Head, Impossible, Now, Part, Record, Row, Tail, Write
 from .._core.resource import Resource
 from .._core.series import Series
+from .._core.servers import SERVERS, Servers
 from .._core.workflow import Workflow
 from .lease import Lease
 from .ports import Ledger
@@ -27,7 +29,7 @@ from .tasks import Tasks, settle
 
 log = logging.getLogger("onceward")
 
-S = TypeVar("S", Key, Workflow, Resource, Message, Lane, Producer, Series, Mentions, Brakes)
+S = TypeVar("S", bound=Key | Workflow | Resource | Plain)
 T = TypeVar("T")
 
 POLL = 0.05
@@ -42,6 +44,9 @@ _KINDS = {
     "lane": Lane,
     "producer": Producer,
     "series": Series,
+    CONVERSATION: Mentions,
+    OPEN_BLOCKS: OpenBlocks,
+    SERVERS: Servers,
     "forgotten": Forgotten,
 }
 
@@ -150,9 +155,7 @@ class Store:
     def named(self, name: str) -> Stream[Any]:
         if is_workflow(name):
             return self.workflow(name)
-        if name.startswith(CONVERSATION):
-            return self._stream(name, Mentions)
-        if empty := _KINDS.get(name.partition(":")[0]):
+        if empty := _KINDS.get(name[: name.rfind(":") + 1]) or _KINDS.get(name.partition(":")[0]):
             return self._stream(name, empty)
         return self.key(name.removeprefix("effect:"))
 
@@ -294,9 +297,9 @@ class Store:
                     del self._streams[stream.name]
         self.brakes = self.named(BRAKES)
 
-    async def skim(self, stream: Stream[Lane] | Stream[Series]) -> None:
-        """Reads only the last record, whose seal vouches for its place and for the seal before."""
-        start = await self.ledger.last_but_one(stream.name)
+    async def skim(self, stream: Stream[Any], last: int = 1) -> None:
+        """Reads only the last records. Each seal vouches for its place and for the seal before."""
+        start = await self.ledger.before_last(stream.name, last)
         tail = (await self.ledger.read({stream.name: start}))[stream.name]
         if tail.fault:
             raise await self.distrust(stream, tail.fault)

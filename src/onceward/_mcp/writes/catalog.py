@@ -1,16 +1,17 @@
 """A server's tools, each with the contract that counts for it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
 from ..._contracts import expressions
 from ..._contracts.choice import Choice, choose
 from ..._contracts.format import CONTRACT, ToolContract
-from ..._core import secrets
+from ..._core import dedup, secrets
 from ..._core.contract import Contract
+from ..._core.dedup import Nature
 from ..._core.errors import Invalid
-from ..._core.identity import LONGEST_ID, Request, canonical, digest, key_text, shorten
+from ..._core.identity import LONGEST_ID, Request, canonical, digest, key_forms, shorten
 from ..._core.profiles import breach
 from ..._core.records import Json
 from ..._core.series import Entry
@@ -39,15 +40,25 @@ class Tool(NamedTuple):
     def joins_workflows(self) -> bool:
         return not self.terms.read_only or self.terms.resource is not None
 
-    def business_key(self, args: dict[str, Json]) -> str | None:
-        return (
-            key_text(self.name, [args.get(n) for n in self.terms.key]) if self.terms.key else None
-        )
+    @property
+    def nature(self) -> Nature:
+        return Nature(self.choice.harmless, self.choice.closed_world)
+
+    def keys(self, args: dict[str, Json], given: str | int | None) -> Sequence[str]:
+        """Its business key, if it has one, and then the other spellings of that."""
+        values = [args.get(name) for name in self.terms.key] if given is None else [given]
+        if not values:
+            return ()
+        key, others = key_forms(self.name, values)
+        return (key, *others)
 
     def entry(self, args: Json, answers: Json, client: str | None, workflow: str | None) -> Entry:
         given = "" if answers is None else digest(canonical(answers))
-        fingerprint, name = digest(canonical([self.name, args])), shorten(self.name)
-        return Entry(fingerprint, given, name, client, workflow, self.terms.parallel)
+        bare, tokens = dedup.without_tokens(args)
+        fingerprint, name = digest(canonical([self.name, bare])), shorten(self.name)
+        entry = Entry(fingerprint, given, name, client, workflow, self.terms.parallel)
+        token = digest(fingerprint, canonical(tokens)) if tokens else ""
+        return entry._replace(token=token, hides_acts=self.nature.hides_acts)
 
     def request(self, args: dict[str, Json], key: str | None) -> Request:
         found = secrets.in_args(args, self.contract.secret)

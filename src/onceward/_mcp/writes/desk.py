@@ -1,6 +1,7 @@
 """What the gate has the runtime do. All of it runs on the runtime's loop."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Sequence
 
 from ..._core.effect import Effect
 from ..._core.errors import Held
@@ -8,23 +9,54 @@ from ..._core.records import Json
 from ..._core.series import Entry
 from ..._runtime import ordering
 from ..._runtime.ports import Call, Caller
-from ..._runtime.series import Named, Write, Writes
+from ..._runtime.series import Logs, Named, Write, Writes
 from ..._runtime.worker import Worker
-from ..ports import Rules
+from ..ports import Fronted, Rules
 from . import own, turns, words
 from .catalog import WORKFLOW, Tool
+from .kin import Kin, MayBeOne
 from .turns import PREFIX, Workflows
 
 
 class Desk:
-    def __init__(self, worker: Worker, servers: Iterable[str], rules: Rules, named: Named) -> None:
+    def __init__(
+        self, worker: Worker, servers: Sequence[Fronted], rules: Rules, named: Named
+    ) -> None:
+        logs = Logs(worker, named)
+        self.kin = {fronted.name: Kin(worker, fronted) for fronted in servers}
         self._worker = worker
-        self._writes = {name: Writes(worker, name, named) for name in servers}
+        self._writes = {name: Writes(worker, logs, kin) for name, kin in self.kin.items()}
         self._workflows = Workflows(worker, rules)
+
+    async def open(self) -> None:
+        for kin in self.kin.values():
+            await kin.enter([other.ref for other in self.kin.values()])
+
+    async def close(self) -> None:
+        await asyncio.gather(*(writes.close() for writes in self._writes.values()))
+
+    async def aliases(self) -> dict[str, frozenset[str]]:
+        """What else each server has been known as."""
+        await next(iter(self.kin.values())).refresh()
+        return {name: kin.aliases() for name, kin in self.kin.items()}
+
+    async def server_for(self, effect: Effect) -> str:
+        """The name of the server that an effect was for or, failing that, may have been."""
+        found = {kin.kinship(effect): name for name, kin in self.kin.items()}
+        return found.get("same") or found.get("maybe", "")
 
     async def write(self, server: str, tool: Tool, write: Write, unsaid: bool) -> Json:
         """`unsaid` is whether the call leaves open if it is in a workflow."""
+        try:
+            return await self._write(server, tool, write, unsaid)
+        except MayBeOne:
+            await self.kin[server].refresh()  # a person may just have said
+        return await self._write(server, tool, write, unsaid)
+
+    async def _write(self, server: str, tool: Tool, write: Write, unsaid: bool) -> Json:
         writes, workflow = self._writes[server], write.entry.workflow
+        if write.arrival.identity == "key" or write.entry.token:
+            write.request = await self.kin[server].locate(write.request)
         if first := await writes.arrive(write):
             return words.of_effect(tool, write, first)
         if workflow is None:
@@ -34,11 +66,14 @@ class Desk:
         async with self._workflows.turn(workflow) as run:
             if not tool.staged:
                 return words.of_effect(tool, write, await writes.call(write, run))
-            quote = await turns.stage(run, write)
+            quote = await turns.stage(run, write, self.kin[server])
             return words.of_staging(tool, workflow, quote, write.is_repeat)
 
     async def note(self, server: str, effect_id: str, entry: Entry) -> None:
-        await self._writes[server].note(effect_id, entry)
+        await self._writes[server].log.enter(effect_id, entry)
+
+    async def note_missed(self, server: str, write: Write) -> None:
+        await self._writes[server].note_missed(write)
 
     async def read(self, workflow: str, call: Call) -> None:
         """Notes what the workflow has seen, so that a write on an old reading is stale."""
@@ -77,9 +112,7 @@ class Desk:
         statuses = [await desk.status(app, id) for id in ids]
         effects = [await self.effect(id) for status in statuses for id in status.effect_ids]
         for writes in self._writes.values():
-            for effect in effects:
-                if effect.resolved:
-                    writes.hear(effect.id)
+            await writes.shown(effects, client)
         return own.report(statuses, effects, [] if id else await self._workflows.open_for(client))
 
     async def effect(self, text: str) -> Effect:

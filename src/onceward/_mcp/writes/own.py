@@ -32,10 +32,10 @@ def definitions(workflows: bool) -> dict[str, Json]:
         ),
         _tool(
             REPEAT,
-            "Makes a write that has succeeded once more, on purpose, with the same arguments. Use "
-            "it only after a result said that it was a replay, and only if you want the effect "
-            "twice.",
-            {"effect_id": "The id that the replay gave."},
+            "Sends an earlier write once more, on purpose, with the same arguments. Use it only if "
+            "you want the effect twice, or have found that a write which gave an error did not "
+            "happen.",
+            {"effect_id": "The id from the result that turned your call back."},
             {WORKFLOW: which["workflow"]} if workflows else {},
         ),
         _tool(

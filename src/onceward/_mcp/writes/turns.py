@@ -6,22 +6,25 @@ from collections.abc import AsyncIterator
 
 from ..._core import sharing
 from ..._core.errors import Aborted, Conflict, Error, Invalid
-from ..._core.identity import shorten
+from ..._core.identity import digest, shorten
+from ..._core.open_blocks import OPEN_BLOCKS, OpenBlocks
 from ..._core.profiles import PROFILES, UNKNOWN_SAFE, Policy
-from ..._core.records import Json
+from ..._core.records import Json, Record
 from ..._core.workflow import Workflow
 from ..._runtime import staging
 from ..._runtime.opening import Opening, cause_of
 from ..._runtime.ports import Call, Caller, Ending
 from ..._runtime.run import Run
-from ..._runtime.series import Write, require_same_place
-from ..._runtime.store import Stream
+from ..._runtime.series import Write
+from ..._runtime.store import Draft, Stream
 from ..._runtime.undo import abort_from_outside
 from ..._runtime.worker import Worker
 from ..ports import Rules
 from .catalog import WORKFLOW
+from .kin import Kin
 
 PREFIX = "mcp-"
+MOST_CLIENTS = 1000  # whose lists are kept in memory
 
 
 class Workflows:
@@ -33,23 +36,51 @@ class Workflows:
         self._policy = Policy(
             tuple(p for p in PROFILES if p in rules.require and p != UNKNOWN_SAFE)
         )
-        self._begun: dict[str, list[str]] = {}  # by client
+        self._enabled = rules.workflows
+        self._lists: dict[str, Stream[OpenBlocks]] = {}  # by client
 
     async def begin(self, client: str, caller: Caller) -> str:
         id = PREFIX + secrets.token_hex(10)
         run = await self._worker.workflows.enter(Caller(), self._opening(id))
         await self._worker.workflows.leave(Caller(), run, Ending("suspended"))
         if not caller.gone:
-            self._begun.setdefault(client, []).append(id)
+            await self._relist(client, await self._read(client), id)
         return id
 
     async def open_for(self, client: str) -> list[str]:
-        """Those that this process has begun for the client."""
-        for id in list(self._begun.get(client, ())):
-            stream = await self._worker.desk.workflow(self._worker.app, id)
-            if (stream is None or stream.state.phase != "open") and id in self._begun[client]:
-                self._begun[client].remove(id)
-        return self._begun.get(client, [])
+        """Those that any gateway has begun for the client."""
+        if not self._enabled:
+            return []
+        listed = await self._read(client)
+        if not all(listed.values()):
+            await self._relist(client, listed)
+        return [id for id, is_open in listed.items() if is_open]
+
+    def _list(self, client: str) -> Stream[OpenBlocks]:
+        name = OPEN_BLOCKS + digest(self._worker.app, client)
+        if len(self._lists) >= MOST_CLIENTS:
+            self._lists.clear()
+        return self._lists.setdefault(client, self._worker.store.named(name))
+
+    async def _read(self, client: str) -> dict[str, bool]:
+        """Each workflow on the client's list, and whether it is still open."""
+        store, stream, found = self._worker.store, self._list(client), {}
+        await (store.refresh([stream]) if stream.head.log_id else store.skim(stream))
+        for id in stream.state.ids:
+            workflow = await self._worker.desk.workflow(self._worker.app, id)
+            found[id] = workflow is not None and workflow.state.phase == "open"
+        return found
+
+    async def _relist(self, client: str, listed: dict[str, bool], *new: str) -> None:
+        stream = self._list(client)
+
+        def decide(draft: Draft) -> None:
+            before = draft.state(stream).ids
+            ids = [*(id for id in before if listed.get(id, True)), *new]
+            if tuple(ids) != before:
+                draft.add(stream, Record("listed", "", {"ids": ids}))
+
+        await self._worker.store.change([stream], decide, fenced=False)
 
     async def require_outside(self, client: str, tool: str) -> None:
         """A write that was meant for a workflow, and made outside it, would outlast its abort."""
@@ -111,7 +142,7 @@ class Workflows:
         return Opening(id, None, deadline=self._deadline, policy=self._policy)
 
 
-async def stage(run: Run, write: Write) -> Json:
+async def stage(run: Run, write: Write, kin: Kin) -> Json:
     """Gives its quote, if it has one. Unless it has a key, it repeats only what was staged last."""
     request, staged = write.request, [item.request.key for item in run.workflow.staged.values()]
     if request.key is None:
@@ -122,7 +153,7 @@ async def stage(run: Run, write: Write) -> Json:
     stream = run.key(run.effects.name(request))
     await run.store.refresh([stream])
     if stream.state.latest and not sharing.is_free(stream.state):
-        require_same_place(stream.state.latest, request)
+        kin.require_own(stream.state.latest)
     quote = None
     if request.contract.quote:
         quote = (await staging.quote(run, Call(request, None))).result.get("reply")

@@ -2,10 +2,11 @@
 
 from ..._contracts.calls import is_reply
 from ..._contracts.expressions import text_of
-from ..._core import secrets
+from ..._core import dedup, secrets, sharing
 from ..._core.dedup import Stopped
 from ..._core.effect import Effect
 from ..._core.errors import Error, Held, NotSent, Unavailable
+from ..._core.holds import moment
 from ..._core.identity import canonical, shorten
 from ..._core.records import Json
 from ..._core.series import MOST_OPEN
@@ -68,10 +69,10 @@ def of_effect(tool: Tool, write: Write, effect: Effect) -> Json:
     answered = effect.attempts and effect.attempts[-1].seen == effect.outcome
     reply = own if answered and own is not None else reply_of(effect)
     if effect.state in ("refused", "uncertain"):
+        then = "It did not happen." if effect.state == "refused" else "It may have acted first."
         if reply and write.is_repeat:
             note = "This is a replay of the first call's answer. The call was not sent again."
-            return noted(reply, {EFFECT: effect.id, REPLAY: True}, note)
-        then = "It did not happen." if effect.state == "refused" else "It may have acted first."
+            return noted(reply, {EFFECT: effect.id, REPLAY: True}, f"{note} {then}")
         text = f"{tool.name} failed: {effect.refusal.removesuffix('.')}. {then}"
         return reply or said(text, effect.state, effect.id)
     if effect.state != "confirmed":
@@ -86,16 +87,21 @@ def of_effect(tool: Tool, write: Write, effect: Effect) -> Json:
         return noted(
             reply, {EFFECT: effect.id}, _once_more(effect) * (write.arrival.identity == "again")
         )
-    how = "To do it once more on purpose, use another key."
     note = (
-        "This is a replay: the same call had already been made, so it was not sent again, and this "
-        f"is its result. {'Other writes have been made since. ' * write.overtaken}"
-        f"{how if write.arrival.identity == 'key' else _once_more(effect)}"
+        f"This is a replay: the same call had already been made at {_time(effect)}, so it was not "
+        f"sent again, and this is its result. "
+        f"{'Other writes have been made since. ' * write.overtaken}{_once_more(effect)}"
     )
     return noted(reply, {EFFECT: effect.id, REPLAY: True}, note)
 
 
+def _time(effect: Effect) -> str:
+    return f"{moment(effect.created):%Y-%m-%d %H:%M:%S}Z"
+
+
 def _once_more(effect: Effect) -> str:
+    if dedup.is_business_key(effect.key):
+        return "To do it once more on purpose, use another key."
     if effect.pruned:
         return "It was pruned, so onceward_repeat cannot repeat it."
     return f'To do it once more on purpose, call onceward_repeat with effect_id "{effect.id}".'
@@ -136,15 +142,34 @@ def _of_stop(name: str, stop: Stopped) -> Json:
         return said(f"{text} An operator sees to them with `onceward holds`. {_ASK}", "held")
     args = shorten(canonical(secrets.args_of(earlier)), 500)
     before = f"An earlier call of {name}, with {args},"
-    if stop.action == "tell":
-        result = quoted(earlier, reply, 2000) if (reply := reply_of(earlier)) else ""
-        return said(
-            f"This call was not sent. {before} has succeeded, though its reply did not reach you. "
-            "If you were trying that again, it is done. If this call is for something else, make "
-            f"it again. The earlier result: {result}",
-            "not_sent",
-            earlier.id,
+    result = quoted(earlier, reply, 2000) if (reply := reply_of(earlier)) else "It is not at hand."
+    anew = "If this call is for something else, make it again."
+    if stop.action == "decline":
+        corrected = f", after {told}" if (told := sharing.correction(earlier)) else ""
+        text = (
+            f"This call was not sent, and has done nothing. The same call succeeded at "
+            f"{_time(earlier)}{corrected}. If you were only trying that again, it is done. "
+            f"{_once_more(earlier)} The first result: {result}"
         )
+        return said(text, "repeat", earlier.id)
+    if stop.action == "tell":
+        text = (
+            f"This call was not sent. {before} has succeeded, though its reply did not reach you. "
+            f"If you were trying that again, it is done. {anew} The earlier result: {result}"
+        )
+        return said(text, "not_sent", earlier.id)
+    if stop.action in ("doubt", "warn"):
+        then = f"If it did, do not do it again in other words. {anew}"
+        if stop.action == "doubt":
+            then = f"If it did not: {_once_more(earlier)}"
+        if stop.action == "doubt" and dedup.is_business_key(earlier.key):
+            then = f"Tell the user: an operator says so with `onceward resolve {earlier.id}`."
+        text = (
+            f"This call was not sent. {before} was answered with an error, and may have acted "
+            f"before that. Find out whether it did. {then} The error: "
+            f"{secrets.of(earlier).text(earlier.refusal)}"
+        )
+        return said(text, "uncertain", earlier.id)
     return said(
         f"This call is held, and was not sent. {before} has no known outcome yet (effect "
         f"{earlier.id}), and this one could do the same thing twice. Do not repeat it, in this or "

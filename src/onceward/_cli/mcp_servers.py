@@ -1,0 +1,69 @@
+"""`servers`: the MCP servers that gateways have fronted, and a person's word on which are one."""
+
+from typing import Annotated
+
+import typer
+
+from .._core import servers
+from .._core.holds import moment
+from .._core.identity import checked_name
+from .._core.servers import Servers
+from .._runtime.store import Stream
+from .._runtime.worker import Worker
+from . import ledger, terminal
+from .documents import Document
+from .options import AsJson, By, DatabaseUrl, decider
+
+commands = typer.Typer()
+
+Pair = tuple[str, str] | None
+
+
+@commands.command("servers")
+def list_servers(
+    same: Annotated[
+        Pair,
+        typer.Option(metavar="ONE OTHER", help="They are one server, as after a new token."),
+    ] = None,
+    different: Annotated[
+        Pair, typer.Option(metavar="ONE OTHER", help="They are two servers, or two accounts.")
+    ] = None,
+    app: Annotated[str, typer.Option(metavar="NAME", help="The gateway's app.")] = "mcp",
+    by: By = None,
+    database_url: DatabaseUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the MCP servers that the ledger knows, or say whether two of them are one."""
+    if same and different:
+        raise typer.BadParameter("give either --same or --different.")
+    checked_name("an app", app)
+
+    async def work(worker: Worker) -> Servers:
+        if pair := same or different:
+            await worker.decisions.compare_servers(app, *pair, bool(same), decider(by))
+        stream: Stream[Servers] = worker.store.named(servers.stream_of(app))
+        await worker.store.refresh([stream])
+        return stream.state
+
+    with ledger.operator(database_url) as host:
+        known = host.wait(work)
+    listed = [_described(known, server) for server in known.programs]
+    if as_json:
+        return terminal.emit({"app": app, "servers": listed})
+    if not listed:
+        return terminal.say(f"No gateway of the app {app} has fronted a server.")
+    rows = [
+        (s["server"], terminal.when(s["first_seen"]), " ".join(s["same"]), " ".join(s["may_be"]))
+        for s in listed
+    ]
+    terminal.table(("Server", "First seen", "Is also", "May be"), rows)
+
+
+def _described(known: Servers, server: str) -> Document:
+    kin = [other for other in known.kin(server) if other in known.programs]
+    return {
+        "server": server,
+        "first_seen": moment(known.seen_at[server]),
+        "same": [other for other in kin if known.kinship(server, other) == "same"],
+        "may_be": [other for other in kin if known.kinship(server, other) == "maybe"],
+    }
