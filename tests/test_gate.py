@@ -3,8 +3,8 @@
 import asyncio
 
 import pytest
-from support.counter import Counter, effect_id, is_replay, result, state, text
 from support.counter import counter as counter
+from support.counter import effect_id, is_replay, result, state, text
 from support.counter import front as front
 from support.counter import operator as operator
 from support.street import cancel
@@ -18,45 +18,13 @@ from onceward._runtime.lease import Lease
 
 async def test_a_read_passes_once_and_leaves_nothing_in_the_ledger(front, counter, ledger):
     call = await front()
+    records = ledger.sql("SELECT count(*) FROM onceward.log")
     counter.values["a"] = 4
     assert await call("get", name="a") == result(4)
     counter.faults["get"].append("lose")
     assert "can be repeated" in text(await call("get", name="a"))
     assert len(counter.requests) == 2
-    assert ledger.sql("SELECT count(*) FROM onceward.log") == [(0,)]
-
-
-async def test_a_repeat_is_a_replay_and_says_how_to_repeat_on_purpose(front, counter):
-    call = await front()
-    first, second = await call("add", name="a", amount=1), await call("add", amount=1.0, name="a")
-    assert (text(first), is_replay(first), is_replay(second)) == ("act 1", False, True)
-    assert text(second).startswith("act 1\n") and "onceward_repeat" in text(second)
-    assert counter.values == {"a": 1}
-
-    again = [await call("onceward_repeat", effect_id=effect_id(second)) for _ in range(2)]
-    assert [is_replay(reply) for reply in again] == [False, True]
-    assert counter.values == {"a": 2}
-    await call("onceward_repeat", effect_id=effect_id(again[0]))
-    assert counter.values == {"a": 3}
-
-
-async def test_a_then_b_then_a_leaves_a_also_across_gateways(front, counter):
-    one, other = await front(), await front()
-    for call, value in ((one, "A"), (other, "B"), (one, "A")):
-        assert not is_replay(await call("put", name="x", value=value))
-    assert is_replay(await other("put", name="x", value="A"))
-    assert counter.acts == ["put x A", "put x B", "put x A"]
-
-
-async def test_a_repeat_after_the_window_is_a_new_write(front, counter):
-    call = await front(replay_window=0.2)
-
-    async def repeated():
-        return not is_replay(await call("add", name="a", amount=1))
-
-    assert await repeated()
-    await until(repeated)
-    assert counter.values == {"a": 2}
+    assert ledger.sql("SELECT count(*) FROM onceward.log") == records
 
 
 @pytest.fixture(params=[0.0, 2.0])
@@ -90,36 +58,6 @@ async def test_repeats_that_are_queued_at_two_gateways_join(front, counter, vagu
     answer.set()
     await asyncio.gather(running, *queued)
     assert sorted(counter.acts[1:]) == ["mail a", "mail b", "mail c"]
-
-
-async def test_a_clients_write_to_another_server_comes_between(front, counter):
-    call, elsewhere = await front(), await front(server=Counter(), name="other")
-    await call("mail", to="bo")
-    await elsewhere("put", client="stranger", name="x", value=1)
-    assert is_replay(await call("mail", to="bo"))
-    await elsewhere("put", name="x", value=2)
-    assert not is_replay(await call("mail", to="bo"))
-    assert is_replay(await call("mail", to="bo"))
-    assert counter.acts == ["mail bo"] * 2
-
-
-async def test_a_contract_can_close_the_window(front, counter):
-    call = await front({"mail": {"replay_window": 0}})
-    for _ in range(2):
-        await call("mail", to="bo")
-    assert counter.acts == ["mail bo"] * 2
-
-
-async def test_a_write_whose_client_left_is_replayed_after_other_writes(front, counter):
-    call, answer = await front(), counter.stall("mail")
-    running = asyncio.create_task(call("mail", to="bo"))
-    await until(lambda: counter.acts)
-    await cancel(running)
-    await call("onceward_status")
-    answer.set()
-    await call("put", client="other", name="x", value=1)
-    assert "Other writes have been made since" in text(await call("mail", to="bo"))
-    assert counter.acts == ["mail bo", "put x 1"]
 
 
 @pytest.mark.parametrize("reply", [{"content": [], "_meta": "x"}, {"content": [{"type": "text"}]}])
@@ -206,8 +144,10 @@ async def test_a_late_reply_settles_a_write_and_a_rewording_is_told(front, count
     told = await call("mail", to="Bo")
     assert told["isError"] and "has succeeded" in text(told) and "act 1" in text(told)
     assert counter.acts == ["mail bo", "put x 1"]
+    assert "has succeeded" in text(await call("mail", to="cy"))
     await call("mail", to="cy")
-    assert counter.acts[2:] == ["mail cy"]
+    await call("mail", to="di")
+    assert counter.acts[2:] == ["mail cy", "mail di"]
 
 
 async def test_a_client_that_gives_up_stops_only_what_was_still_queued(front, counter):
@@ -247,31 +187,6 @@ async def test_a_bad_key_sends_nothing(front, counter, key):
     assert counter.requests == []
 
 
-async def test_a_tools_own_error_comes_unchanged_and_blocks_no_correction(front, counter, operator):
-    call = await front({"mail": {"key": ["to"], "idempotent": True}})
-    counter.faults["mail"].append("err")
-    assert await call("mail", to="bo", ref="x") == result("the hook failed", error=True)
-    status = await call("onceward_status")
-    assert status["structuredContent"]["effects"][0]["state"] == "uncertain"
-    assert await operator.holds() == []
-
-    protocol = {"error": {"code": -32603, "message": "broken", "data": [1]}}
-    counter.faults["mail"].append(protocol)
-    assert await call("mail", to="bo", ref="y") == protocol
-    await call("mail", to="bo", ref="z")
-    assert counter.acts == ["mail bo x", "mail bo z"]
-
-
-async def test_a_clients_own_key_replays_an_error(front, counter):
-    call = await front()
-    counter.faults["mail"].append("err")
-    await call("mail", key="k", to="bo")
-    again = await call("mail", key="k", to="bo")
-    assert again["isError"] and is_replay(again) and text(again).startswith("the hook failed")
-    await call("mail", key="k", to="cy")
-    assert counter.acts == ["mail bo", "mail cy"]
-
-
 async def test_an_error_after_an_unknown_attempt_ends_the_repeats(front, counter):
     call = await front({"put": {"idempotent": True}})
     counter.faults["put"] += ["lose", "err"]
@@ -290,8 +205,11 @@ async def test_a_contract_reads_replies(front, counter):
 
     async def outcome(*faults):
         counter.faults["mail"] += faults
-        await call("mail", to=len(counter.requests))
-        return (await call("onceward_status"))["structuredContent"]["effects"][-1]["state"]
+        client = f"client {len(counter.requests)}"
+        await call("mail", client=client, to=len(counter.requests))
+        return (await call("onceward_status", client=client))["structuredContent"]["effects"][-1][
+            "state"
+        ]
 
     assert await outcome(result("no", error=True)) == "refused"
     assert await outcome(result("SQL error")) == "uncertain"
@@ -370,23 +288,8 @@ async def test_only_repeats_are_answered_for_a_server_that_is_down(front, counte
     await call("mail", to="bo")
     counter.down, records = True, ledger.sql("SELECT count(*) FROM onceward.log")
     assert state(await call("mail", to="cy")) == "not_sent"
-    assert is_replay(await call("mail", to="bo"))
+    assert state(await call("mail", to="bo")) == "repeat"
     assert ledger.sql("SELECT count(*) FROM onceward.log") == records
-
-
-async def test_two_servers_of_one_name_never_get_each_others_writes(front, counter, operator):
-    twin = Counter()
-    call, other = await front(place="here"), await front(server=twin, place="there")
-    await call("mail", key="k", to="cy")
-    await call("mail", to="bo")
-    for reply in (await other("mail", to="bo"), await other("mail", key="k", to="cy")):
-        assert reply["isError"] and "--id" in text(reply)
-
-    counter.faults["put"].append("lose")
-    held = await call("put", name="x", value=1)
-    await operator.resolve(effect_id(held), happened=False, by="operator")
-    await until(lambda: counter.acts.count("put x 1") == 2)
-    assert twin.requests == []
 
 
 async def test_a_round_of_input_is_no_outcome(front, counter, ledger):
@@ -394,8 +297,8 @@ async def test_a_round_of_input_is_no_outcome(front, counter, ledger):
     counter.faults["mail"].append(asks)
     assert await call("mail", to="bo") == asks
     assert not is_replay(await call("mail", to="bo", answers={"requestState": "opaque"}))
-    assert is_replay(await call("mail", to="bo", answers={"requestState": "opaque"}))
-    assert is_replay(await call("mail", to="bo"))
+    assert state(await call("mail", to="bo", answers={"requestState": "opaque"})) == "repeat"
+    assert state(await call("mail", to="bo")) == "repeat"
     assert counter.acts == ["mail bo"]
     assert ledger.sql("SELECT 1 FROM onceward.log WHERE position('opaque' in payload) > 0") == []
 

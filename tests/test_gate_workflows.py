@@ -90,6 +90,7 @@ async def test_a_tools_error_is_never_undone_and_leaves_residue(call, counter, o
     inside, id = await call.begin()
     counter.faults["add"].append("err")
     assert await call("add", name="a", amount=1, **inside) == result("the hook failed", True)
+    assert state(await call("add", name="b", amount=1, **inside)) == "uncertain"
     await call("add", name="b", amount=1, **inside)
     reply = await call("onceward_abort", workflow=id)
     assert state(reply) == "residue" and "may have acted" in text(reply)
@@ -288,3 +289,18 @@ async def test_a_bad_call_names_its_cause(call, counter, tool, arguments, cause)
     reply = await call(tool, **arguments)
     assert reply["isError"] and cause in text(reply)
     assert counter.requests == []
+
+
+async def test_every_gateway_knows_that_a_client_has_a_workflow_open(front, counter):
+    first = await front(workflows=True)
+    _, id = await first.begin()
+    await first.gate.__aexit__()
+    second = await front(workflows=True)
+
+    assert id in text(await second("mail", to="bo"))
+    assert id in text(await second("onceward_status"))
+    await second("mail", client="other", to="cy")
+    await second("onceward_abort", workflow=id)
+    await second("mail", to="di")
+
+    assert counter.acts == ["mail cy", "mail di"]
