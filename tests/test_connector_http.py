@@ -76,7 +76,7 @@ def test_a_status_proves_only_what_http_says(service):
         **dict.fromkeys((200, 201, 204)),
         202: ow.PENDING,
         **dict.fromkeys((401, 412), ow.Refused),
-        **dict.fromkeys((408, 421, 425), ow.NotSent),
+        **dict.fromkeys((421, 425), ow.NotSent),
     }
 
 
@@ -290,3 +290,41 @@ async def test_a_lookup_that_posts_has_no_key_and_proves_no_refusal(app, service
     service.answers = [None, (402, None), (200, {"id": 7})]
     assert await asyncio.to_thread(charge, "7") == {"id": 7}
     assert ["idempotency-key" in r.headers for r in service.requests] == [True, False, False]
+
+
+async def test_a_408_from_a_handler_that_runs_on_is_held_after_one_request(app, service):
+    service.answers, http = [(408, None)], AsyncHTTP(client(service.url, httpx.AsyncClient))
+
+    @app.tool(key="order")
+    async def charge(order: str) -> dict:
+        return await http.request("POST", "/charges")
+
+    with pytest.raises(ow.Held) as held:
+        await charge("7")
+    assert (held.value.kind, len(service.requests)) == ("unknown", 1)
+
+
+async def test_a_401_refuses_a_lone_call_but_ends_no_workflow_and_no_undo(app, service):
+    http = AsyncHTTP(client(service.url, httpx.AsyncClient))
+
+    @app.tool(key="order")
+    async def charge(order: str) -> dict:
+        service.answers = [(401, None)] * (ow.current().number == 1)
+        return await http.request("POST", "/charges")
+
+    @charge.undo
+    async def refund(result: dict) -> dict:
+        service.answers = [(401, None)] * (ow.current().number == 1)
+        return await http.request("POST", "/refunds")
+
+    @app.workflow
+    async def sell() -> None:
+        await charge("7")
+        raise ValueError("sold out")
+
+    with pytest.raises(ow.Refused, match="401"):
+        await charge("lone")
+    with pytest.raises(ow.Aborted, match="sold out") as aborted:
+        await sell()
+    assert not aborted.value.residue
+    assert [r.path for r in service.requests] == ["/charges"] * 3 + ["/refunds"] * 2

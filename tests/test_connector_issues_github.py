@@ -23,7 +23,7 @@ class GitHub:
     def __init__(self):
         self.posts, self.requests, self.times = [], [], []
         self.answers = {"POST": [], "GET": [], "DELETE": []}
-        self.is_app = self.loses_reply = self.blind = False
+        self.is_app = self.loses_reply = self.blind = self.are_old = False
         self.between_pages = lambda: None
 
     def add(self, body=None, login="Bot"):
@@ -52,6 +52,8 @@ class GitHub:
             return (403, {"message": "Not accessible"}) if self.is_app else (200, {"login": "Bot"})
         if (id := request.path.rpartition("/")[2]).isdigit():
             return 200, next(post for post in self.posts if post["id"] == int(id))
+        if "since" in request.query and self.are_old:
+            return 200, []
         if start := int(request.query.get("after", 0)):
             self.between_pages()
         # As on GitHub, the link has a cursor and another path.
@@ -99,6 +101,7 @@ SPENT = {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": str(PAST + 1)}
         (429, None, {"Retry-After": "1"}),
         (403, None, {"Retry-After": "1"}),
         (403, None, SPENT | {"Date": formatdate(PAST, usegmt=True)}),
+        (422, {"errors": [{"code": "abuse"}]}, {"Retry-After": "1"}),
     ],
 )
 async def test_a_rate_limit_is_waited_out(github, connect, answer):
@@ -252,3 +255,42 @@ async def test_a_host_that_never_answers_the_connect_is_not_sent(app):
         with pytest.raises(ow.Held) as caught:
             await Issues(app, url, "secret", timeout=1.5, wait=0.2).open(REPO, "a", "Title")
     assert caught.value.kind == "unsent"
+
+
+@pytest.mark.parametrize(
+    ("error", "ends_in"),
+    [
+        ({"code": "custom", "message": "was submitted too quickly"}, ow.Held),
+        ("was submitted too quickly", ow.Held),
+        ({"code": "missing_field", "field": "abuse"}, ow.Aborted),
+    ],
+)
+async def test_a_422_that_throttles_undoes_nothing(app, github, connect, error, ends_in):
+    issues = connect(wait=0.2)
+
+    @app.workflow
+    async def report() -> None:
+        await issues.open(REPO, "a", "Title")
+        github.answers["POST"] = [(422, {"message": "Validation Failed", "errors": [error]})]
+        await issues.comment(REPO, 1, "a", "Details")
+
+    with pytest.raises(ends_in):
+        await report()
+    assert github.posts[0]["state"] == ("open" if ends_in is ow.Held else "closed")
+
+
+async def test_an_apps_token_proves_absence_among_many_old_issues(github, connect):
+    github.is_app = github.are_old = True
+    for _ in range(30):
+        github.add(login="someone")
+    github.answers["POST"] = [(502, None)]
+    assert (await connect(settles_in=0, author="bot").open(REPO, "a", "Title"))["number"] == 31
+
+
+@pytest.mark.parametrize(("status", "method"), [(401, "GET"), (401, "PATCH"), (403, "PATCH")])
+async def test_an_undo_outlasts_a_token_that_is_turned_away(app, github, connect, status, method):
+    def expire():
+        github.answers[method] = [(status, {"message": "Resource not accessible"})]
+
+    assert not (await aborted(app, connect(), expire)).residue
+    assert github.posts[0]["state"] == "closed"

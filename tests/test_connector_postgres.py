@@ -341,3 +341,28 @@ async def test_an_undo_in_doubt_is_not_made_again_after_it_is_renamed(ledger, sh
     db.close()
 
     assert [cents for *_, cents in shop.rows()] == [900, -900]
+
+
+@pytest.mark.parametrize("fault", ["SELECT missing_column", "SELECT %s, %s"])
+async def test_a_bug_ends_no_workflow_and_no_undo_but_bad_data_does(app, shop, db, fault):
+    @db.write(key="order")
+    async def charge(tx, order: str, cents: str) -> None:
+        if order == "7" and ow.current().number == 1:
+            await tx.execute(fault, [])
+        await tx.execute(INSERT, [order, cents])
+
+    @charge.undo
+    async def refund(result: None, tx) -> None:
+        if ow.current().number == 1:
+            raise KeyError("a setting")
+        await tx.execute(INSERT, ["refund", -900])
+
+    @app.workflow
+    async def book():
+        await charge("7", "900")
+        await charge("8", "no number")
+
+    with pytest.raises(ow.Aborted, match="no number") as aborted:
+        await book()
+    assert not aborted.value.residue
+    assert [cents for *_, cents in shop.rows()] == [900, -900]

@@ -13,7 +13,7 @@ from support.mail_servers import PASSWORD, USER, scripted
 from support.mail_servers import shared_mailpit as shared_mailpit
 from support.programs import need
 from support.proxy import Fault, Proxy
-from support.waiting import until
+from support.waiting import reaches, until
 
 import onceward as ow
 from onceward.connectors.smtp import SMTP, Attachment
@@ -57,7 +57,7 @@ def sent(proxy):
 async def test_a_mail_stored_with_no_250_is_one_copy_and_unknown(app, mailpit, fault):
     """freescout 5457"""
     async with Proxy(once(("MESSAGE", fault))) as proxy:
-        mail = connect(app, await proxy.smtp(mailpit.port), timeout=2)
+        mail = connect(app, await proxy.smtp(mailpit.port), reply_timeout=2)
         for _ in range(2):
             with pytest.raises(ow.Held) as held:
                 await mail.send("7", **NOTE)
@@ -101,7 +101,8 @@ async def test_a_lookup_ends_the_doubt_with_one_copy(app, mailpit, fault, sends)
     async with Proxy(once(("MESSAGE", fault)), lag=0.2) as proxy:
         lookup, settles_in = (has, 30) if sends == 1 else (mailpit.has, 0.5)
         port = await proxy.smtp(mailpit.port)
-        mail = connect(app, port, timeout=2, lookup=lookup, settles_in=settles_in)
+        options = {"lookup": lookup, "settles_in": settles_in, "keeps_message_id": True}
+        mail = connect(app, port, reply_timeout=2, **options)
         message_id = await mail.send("7", **NOTE)
 
     assert [message_id.encode() in each.body for each in sent(proxy)] == [True] * sends
@@ -345,3 +346,50 @@ async def test_the_how_to_mails_on_its_first_run_only(ledger, certificate):
 
     (message,) = server.messages
     assert [file.get_filename() for file in message.iter_attachments()] == ["receipt.csv"]
+
+
+async def test_the_reply_to_the_dot_is_awaited_beyond_the_timeout(app):
+    async with scripted() as server:
+        server.script = {"SCAN": [1.5]}
+        await connect(app, server.port, timeout=1).send("7", **NOTE)
+
+    assert len(server.envelopes) == 1
+
+
+@pytest.mark.parametrize("replaces_ids", [True, False])
+async def test_absence_is_proof_only_where_the_lookup_finds_our_other_mails(
+    app, mailpit, replaces_ids
+):
+    asked = []
+
+    def has(message_id):
+        asked.append(message_id)
+        return not replaces_ids and mailpit.has(message_id)
+
+    fault = Fault.DROP_REPLY if replaces_ids else Fault.DROP_REQUEST
+    async with Proxy(once(("MESSAGE", fault))) as proxy:
+        mail = connect(app, await proxy.smtp(mailpit.port), lookup=has, settles_in=0, wait=0.5)
+        with pytest.raises(ow.Held) as held:
+            await mail.send("7", **NOTE)
+        other = await mail.send("8", **NOTE)
+        if replaces_ids:
+            await until(lambda: asked.count(other) > 1)
+        await reaches(app, held.value.effect_id, "held" if replaces_ids else "committed")
+
+    assert len(mailpit.mails()) == 2
+
+
+async def test_a_login_that_is_turned_away_aborts_no_workflow(app, certificate):
+    cert, context = certificate
+    async with scripted(tls_context=context) as server:
+        trust = ssl.create_default_context(cafile=cert)
+        mail = connect(app, server.port, tls=trust, user=USER, password=PASSWORD)
+        server.script = {"AUTH": ["535 expired"], "MAIL": ["530 log in first"]}
+
+        @app.workflow
+        async def book():
+            await mail.send("7", **NOTE)
+
+        await book()
+
+    assert (server.connections, len(server.envelopes)) == (3, 1)

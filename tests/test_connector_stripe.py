@@ -191,10 +191,11 @@ async def test_a_refund_that_fails_later_is_disputed(app, payments, bank, as_und
 
 async def test_a_webhook_settles_what_no_lookup_can(app, impatient, bank):
     app.inbox("payments")(lambda message: impatient.settle_sync(message))
-    bank.script, bank.readable = ["500 after"], False
+    bank.script, bank.lists = ["500 after"], False
     hold = await held(impatient.pay("7", *CARD))
     intent = bank.records["pi_0"]
-    for other in ({}, intent | {"object": "charge"}, intent | {"status": "processing"}):
+    foreign = intent | {"id": "pi_of_another_account_or_mode"}
+    for other in ({}, foreign, intent | {"object": "charge"}, intent | {"status": "processing"}):
         await webhook(app, other)
     assert (await app.status(hold.effect_id)).state == "held"
 
@@ -342,3 +343,28 @@ async def test_no_argument_can_drop_out_of_a_request(payments, bank):
         with pytest.raises(ow.Invalid, match="must be"):
             await payments.pay("8", *CARD[:place], nothing, *CARD[place + 1 :])
     assert len(bank.writes) == 1
+
+
+@pytest.mark.parametrize("status", [401, 403])
+async def test_a_key_that_is_turned_away_ends_no_refund_capture_or_cancel(
+    app, payments, bank, status
+):
+    @app.workflow(key="order")
+    async def sell(order: str) -> None:
+        bank.script = [None, status]
+        payment = await (payments.pay if order == "refund" else payments.authorize)(order, *CARD)
+        if order != "capture":
+            sold_out(payment)
+
+    await sell("capture")
+    for order in ("cancel", "refund"):
+        with pytest.raises(ow.Aborted) as caught:
+            await sell(order)
+        assert not caught.value.residue
+    statuses = [intent["status"] for intent in bank.all("payment_intent")]
+    assert (statuses, len(bank.all("refund"))) == (["succeeded", "canceled", "succeeded"], 1)
+
+
+async def test_a_408_is_unknown(impatient, bank):
+    bank.script = [408] * 50
+    assert (await held(impatient.pay("7", *CARD))).kind == "unknown"

@@ -59,7 +59,10 @@ def shared_mailpit(tmp_path_factory):
 
 
 class Scripted:
-    """`script` maps a command, `RCPT address`, GREETING or DOT to its next replies."""
+    """`script` maps a command, `RCPT address`, GREETING or DOT to its next replies.
+
+    SCAN maps to the seconds that the server takes over a mail before it accepts it.
+    """
 
     def __init__(self):
         self.script, self.envelopes, self.logins, self.connections = {}, [], [], 0
@@ -84,6 +87,7 @@ class Scripted:
         if reply := self.next("DOT"):
             return reply
         self.envelopes.append(envelope)
+        await asyncio.sleep(self.next("SCAN") or 0)
         return "250 OK"
 
     def authenticate(self, server, session, envelope, mechanism, given):

@@ -27,7 +27,7 @@ class StandIn:
         self.records = {}
         self.writes = []
         self.reads = []
-        self.readable = True
+        self.readable = self.lists = True
         self.hold_for = 7 * DAY
         self.finish = threading.Event()
         self._saved = {}
@@ -40,12 +40,15 @@ class StandIn:
             return error(401, "invalid_request_error", f"Invalid API Key provided: {given}")
         if request.method == "GET":
             self.reads.append(request)
-            return self._read(request) if self.readable else error(503, "api_error", "away")
+            shown = self.readable and (self.lists or request.path.count("/") > 2)
+            return self._read(request) if shown else error(503, "api_error", "away")
         key = request.headers["idempotency-key"]
         self.writes.append((request.path, key))
         fate = self.script.pop(0) if self.script else None
         if fate == "rate limit":
             return error(429, "invalid_request_error", "Too many requests")
+        if fate in (401, 403, 408):
+            return error(fate, "invalid_request_error", "Turned away")
         if fate == "invalid":
             return error(400, "invalid_request_error", "Invalid integer")
         if fate == "other arguments" or self._saved.get(key, [request.body])[0] != request.body:
@@ -98,6 +101,8 @@ class StandIn:
     def _read(self, request):
         _, _, kind, *rest = request.path.split("/")
         query = dict(request.query)
+        if rest and rest[0] not in self.records:
+            return error(404, "invalid_request_error", "No such record")
         if rest:
             card = {"type": "card", "card": {"capture_before": 1000 + self.hold_for}}
             charge = {"payment_method_details": card} if query else "ch_1"

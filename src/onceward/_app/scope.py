@@ -35,6 +35,8 @@ class Attempt:
     _dropped: list[str] = field(default_factory=list, repr=False, compare=False)  # unawaited calls
     # Gives the key of the next call with no key that is made inside it.
     _next_key: Callable[[str], str] | None = field(default=None, repr=False, compare=False)
+    # Whether it is sent for a caller outside any workflow, so that a refusal undoes nothing.
+    _is_lone: bool = field(default=True, repr=False, compare=False)
 
 
 class InWorkflow(NamedTuple):

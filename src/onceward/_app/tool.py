@@ -294,7 +294,9 @@ class Declared:
             nonlocal span
             span = spans.of_call(self._app.name, self.contract.tool, self.role, order)
             own = order.tenant, order.hook == "send", dropped, within.keys_for(order)
-            scope.set(Attempt(order.sent_id, order.attempt, order.key, *own))
+            called = live is not None and (self.role, order.hook) == ("tool", "send")
+            is_lone = called and scope.get() is None
+            scope.set(Attempt(order.sent_id, order.attempt, order.key, *own, is_lone))
             tenants.ambient.set(order.tenant)
             stored, result = self._given(order, fit)
             if order.replaced and order.hook == "send":

@@ -17,6 +17,7 @@ from .._app.calling import Do, Script
 from .._app.replies import Found
 from .._app.values import Codec
 from .._core.contract import LONGEST
+from .._core.failures import nature
 from .._core.identity import shorten
 from .._core.records import Json
 from ..kit import _schema
@@ -28,16 +29,21 @@ from ..kit._sessions import (
     Session,
     Sessions,
     Unconfirmed,
+    _comes_of,
     _cut_off_after,
     is_passing,
 )
 from ..kit._table import Place
+from ._setup_faults import not_carried_out
 
 log = logging.getLogger("onceward")
 
 GRACE = 2.0  # for the barrier's own statements and the COMMIT, beyond a function's timeout
 QUEUE = 5.0  # the longest wait for a connection's turn
 _SPARE = 2  # connections for voids, which must not queue behind writes
+# The SQLSTATEs with which a database says no: to a value, by a constraint or a view's check, or by
+# a RAISE. Others, such as that of a missing column or grant, tell of a bug or a deploy.
+_DECLINED = ("22", "23", "44", "P0")
 
 
 class Database:
@@ -155,4 +161,8 @@ class Write(Operation):
         # Its message may quote a secret argument, which only the runtime can take out.
         where = "".join(traceback.format_tb(error.__traceback__)) if error else ""
         log.error("%s was rolled back after %s.\n%s", self._tool, type(error).__name__, where)
-        return f"It was rolled back after {why}"
+        why = f"It was rolled back after {why}"
+        is_answer = error and (_comes_of(error, _DECLINED) or nature(error) == "deliberate")
+        if not is_answer and isinstance(fault := not_carried_out(why), NotSent):
+            raise fault
+        return why

@@ -22,7 +22,10 @@ Post = dict[str, Any]
 _SEGMENT = re.compile(r"(?!\.+$)[A-Za-z0-9_.-]{1,100}")
 _MARKER = re.compile(r"\s*<!-- onceward:(\S+) -->")
 # Both redirect a request for a renamed repository, and carry nothing out.
-_REFUSALS = (301, 307, 308, 400, 403, 404, 410, 413, 422, 423)
+_REFUSALS = (301, 307, 308, 400, 404, 410, 413, 422, 423)
+_THROTTLED = re.compile("rate limit|abuse detection", re.IGNORECASE)
+_TOO_QUICK = "was submitted too quickly"
+_READ_ONLY = re.compile(r"\b(archived|locked)\b", re.IGNORECASE)
 
 
 def issues_of(repo: str, number: int | None = None) -> str:
@@ -64,16 +67,38 @@ def _message(response: httpx.Response) -> str:
     return str(response.json()["message"]).replace(token, "…")
 
 
+def _is_throttled(response: httpx.Response) -> bool:
+    """GitHub reports its rate limits as 429, as 403, or as a 422 for new content."""
+    status, headers = response.status_code, response.headers
+    if status == 403:
+        spent = headers.get("x-ratelimit-remaining") == "0"
+        return spent or "retry-after" in headers or bool(_THROTTLED.search(response.text))
+    if status == 422:
+        try:
+            errors = response.json()["errors"]
+        except (ValueError, LookupError, TypeError):
+            return False
+        listed = errors if isinstance(errors, list) else []
+        told = (error if isinstance(error, dict) else {"message": error} for error in listed)
+        return any(e.get("code") == "abuse" or _TOO_QUICK in str(e.get("message")) for e in told)
+    return status == 429
+
+
+def _forbidden(response: httpx.Response) -> str:
+    """The meaning of a 403 that is no rate limit."""
+    if response.request.url.path.endswith("/user"):
+        return "confirmed"  # it is all that an App's token is told of itself
+    return "refused" if _READ_ONLY.search(response.text) else "no_access"
+
+
 class _Limited(HTTP):
     def _meaning(self, response: httpx.Response) -> tuple[str | None, float]:
-        """GitHub reports its rate limits as 429 or as 403, and names the pause in three ways."""
-        status, headers = response.status_code, response.headers
+        """GitHub names the pause of a rate limit in three ways."""
+        if not _is_throttled(response):
+            forbidden = response.status_code == 403
+            return (_forbidden(response), 0) if forbidden else super()._meaning(response)
+        headers = response.headers
         spent = headers.get("x-ratelimit-remaining") == "0"
-        said = status == 403 and (
-            spent or "retry-after" in headers or "rate limit" in response.text.lower()
-        )
-        if not (said or status == 429):
-            return super()._meaning(response)
         if "retry-after" in headers:
             return "not_sent", retry_after(response)
         reset, now = headers.get("x-ratelimit-reset", ""), _server_time(response)
@@ -164,13 +189,11 @@ class Forge:
 
     def _account(self) -> tuple[str | None, dict[str, str]]:
         """The token's login if the service tells it, and a filter by the service's own clock."""
-        try:
-            response = self.call("GET", "user", lambda response: response)
-        except Rejected as refusal:
-            if self._author and refusal.status == 403:
-                return None, {}
-            raise Unknown(f"{refusal}. Let the token read its user, or give author=") from None
-        login, now = response.json()["login"], _server_time(response)
+        response = self.call("GET", "user", lambda response: response)
+        if not (response.is_success or self._author):
+            raise Unknown("the token may not read its user. Let it, or give author=")
+        login = response.json()["login"] if response.is_success else None
+        now = _server_time(response)
         if now is None:
             return login, {}
         since = datetime.fromtimestamp(now, UTC) - RETAINED - timedelta(days=1)

@@ -13,9 +13,11 @@ from .._core.errors import NotSent, Refused
 from .._core.identity import shorten
 from ..kit._sessions import _cut_off_after
 from ._mail import Mail
+from ._setup_faults import not_carried_out
 
 FAREWELL = 2.0  # the longest wait for the reply to QUIT, which changes nothing
 _AFTER_4XX = 1.0
+_NO_ACCESS = (530, 534, 535, 538)  # RFC 4954's replies about authentication
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Server:
     implicit_tls: bool
     login: tuple[str, str] | None = field(repr=False)
     timeout: float
+    reply_timeout: float  # for the reply to the final dot
 
 
 class Dialogue:
@@ -56,7 +59,7 @@ class Dialogue:
                 self._time_left()
             except ssl.SSLCertVerificationError as error:
                 why = f"The server's certificate is not trusted: {error.verify_message}"
-                raise Refused(f"{why.removesuffix('.')}. Nothing was sent.") from None
+                raise not_carried_out(f"{why.removesuffix('.')}. Nothing was sent.") from None
             except OSError as error:  # smtplib's errors too
                 self._smtp.close()
                 late = time.monotonic() >= self._deadline
@@ -65,6 +68,13 @@ class Dialogue:
             self._finish()
 
     def _greet(self) -> None:
+        """The server has seen nothing of the mail yet, so what it refuses is the set-up."""
+        try:
+            self._open_session()
+        except Refused as refusal:
+            raise not_carried_out(refusal.reason) from None
+
+    def _open_session(self) -> None:
         server = self._server
         if server.implicit_tls:
             self._secure()
@@ -130,12 +140,13 @@ class Dialogue:
         if declined:
             permanent = {to: reply for to, reply in declined.items() if reply[0] // 100 == 5}
             named = "; ".join(f"{to} ({_said(r)})" for to, r in (permanent or declined).items())
-            raise _failure(bool(permanent), f"Nobody got the mail. The server declined {named}")
+            code = next(iter((permanent or declined).values()))[0]
+            raise _failure(code, f"Nobody got the mail. The server declined {named}")
 
     def _finish(self) -> None:
         self._phase = "the final dot"
         try:
-            with self._within(self._server.timeout):
+            with self._within(self._server.reply_timeout):
                 self._smtp.send(b".\r\n")
                 reply = self._smtp.getreply()
         except OSError:  # also the 500 that smtplib makes up for a line that is too long
@@ -158,7 +169,7 @@ class Dialogue:
     def _expect(self, reply: tuple[int, bytes], wanted: int | None = None) -> None:
         if not (reply[0] == wanted if wanted else reply[0] // 100 == 2):
             why = f"Nobody got the mail. At {self._phase} the server said {_said(reply)}"
-            raise _failure(reply[0] // 100 == 5, why)
+            raise _failure(reply[0], why)
 
     def _require(self, extension: str, why: str) -> None:
         if not self._smtp.has_extn(extension):
@@ -177,8 +188,10 @@ class Dialogue:
         return _cut_off_after(seconds, sock)
 
 
-def _failure(permanent: bool, why: str) -> Exception:
-    return Refused(why) if permanent else NotSent(why, retry_after=_AFTER_4XX)
+def _failure(code: int, why: str) -> Exception:
+    if code in _NO_ACCESS:
+        return not_carried_out(why)
+    return Refused(why) if code // 100 == 5 else NotSent(why, retry_after=_AFTER_4XX)
 
 
 def _said(reply: tuple[int, bytes]) -> str:

@@ -8,6 +8,7 @@ import stripe
 
 from .. import ABSENT, PARTIAL, PENDING, Invalid, NotSent, Refused, current
 from ._exchange import Unknown
+from ._setup_faults import not_carried_out
 
 MARK = "onceward_effect"
 PAGES = 10
@@ -17,7 +18,6 @@ Record = dict[str, Any]
 _ONCE: stripe.RequestOptions = {"max_network_retries": 0}
 # Of urllib3 and of httpx, by name: the SDK runs on whichever is installed.
 _NEVER_LEFT = {"ConnectTimeoutError", "ConnectError", "ConnectTimeout", "PoolTimeout"}
-_NO_ACCESS = (401, 403, 404)
 _CREDENTIAL = re.compile(r"\b[sr]k_\S+|\S+_secret_\S+")
 
 
@@ -73,7 +73,7 @@ class Api:
             try:
                 record = _read(self._intents.retrieve, intent)
             except _Unread as unread:
-                raise refusal if unread.status in _NO_ACCESS else unread from None
+                raise refusal if unread.status == 404 else unread from None
             if _ended(record, goal) is ABSENT:
                 raise
         ended = _ended(record, goal)
@@ -81,6 +81,17 @@ class Api:
 
     def find_end(self, intent: str, goal: str) -> Any:
         return _ended(_read(self._intents.retrieve, intent), goal)
+
+    def has(self, record: Record) -> bool:
+        """Whether it is in this client's account and mode. Another can have the same effect id."""
+        service = self._refunds if record["object"] == "refund" else self._intents
+        try:
+            _read(service.retrieve, record["id"])
+        except _Unread as unread:
+            if unread.status != 404:
+                raise
+            return False
+        return True
 
     def _create(self, service: Any, params: Record) -> Record:
         marked = params | {"metadata": {MARK: current().effect_id}}
@@ -157,8 +168,10 @@ def _proved_by(error: stripe.StripeError) -> Exception:
         return NotSent(why, retry_after=1)
     if isinstance(error, stripe.CardError):
         return Refused(why, stored=True)  # a decline comes from execution, so it is always saved
-    refusals = (stripe.InvalidRequestError, stripe.AuthenticationError, stripe.PermissionError)
-    if isinstance(error, refusals):
+    no_access = isinstance(error, stripe.AuthenticationError | stripe.PermissionError)
+    if no_access and not _is_replay(error.headers):
+        return not_carried_out(why)
+    if no_access or isinstance(error, stripe.InvalidRequestError):
         return Refused(why, stored=_is_replay(error.headers))
     return Unknown(why)
 

@@ -10,6 +10,7 @@ import httpx
 from .. import PENDING, Invalid, NotSent
 from ..client._link import retry_after
 from ._exchange import Exchange, Rejected, Unknown
+from ._setup_faults import not_carried_out
 
 __all__ = ["HTTP", "AsyncHTTP"]
 
@@ -21,8 +22,10 @@ _READS = ("GET", "HEAD", "OPTIONS")
 _BY_SPECIFICATION = {
     **dict.fromkeys((200, 201, 203, 204, 205, 206), "confirmed"),
     202: "pending",
-    **dict.fromkeys((401, 412), "refused"),
-    **dict.fromkeys((408, 421, 425), "not_sent"),
+    401: "no_access",
+    412: "refused",
+    # Not 408, which a framework's time limit gives while the handler runs on.
+    **dict.fromkeys((421, 425), "not_sent"),
 }
 
 
@@ -110,6 +113,8 @@ class _Service(Generic[_C]):
         why = f"a {exchange.name} got {response.status_code}{self._words(response)}"
         if meaning == "not_sent":
             raise exchange.answered(NotSent(why, retry_after=pause), response)
+        if meaning == "no_access":
+            raise exchange.answered(not_carried_out(why), response)
         if meaning in ("refused", "stored"):
             # The answer to a read, or to a hook, is no recorded outcome of the effect.
             writes = response.request.method not in _READS and exchange.attempt._sends

@@ -1,10 +1,15 @@
 """Mail over SMTP, which is sent again only if it is known not to have been accepted."""
 
 import asyncio
+import contextvars
+import functools
 import inspect
 import re
 import ssl
+import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -19,6 +24,7 @@ from ._smtp_dialogue import FAREWELL, Dialogue, Server
 __all__ = ["SMTP", "Attachment"]
 
 _PORTS = {"smtp": 587, "smtps": 465}
+_AT_ONCE = 32
 
 
 class SMTP:
@@ -26,7 +32,9 @@ class SMTP:
 
     `url` is `smtp://host:587` for STARTTLS, or `smtps://host:465`. `tls` can be a context of your
     own, or False for plain text. `lookup` takes a Message-ID, and says whether the server accepted
-    that mail. Its False is proof only with `settles_in`, and within `retained_for`.
+    that mail. Its False is proof only with `settles_in`, within `retained_for`, and once it has
+    found another mail of ours: some servers replace the Message-ID. `keeps_message_id` promises
+    that this one does not.
     """
 
     send: Tool[..., Any]
@@ -42,18 +50,24 @@ class SMTP:
         password: str | None = None,
         tls: bool | ssl.SSLContext = True,
         timeout: Duration = 30,
+        reply_timeout: Duration = 600,
         wait: Duration = 60,
         lookup: Callable[[str], bool | Awaitable[bool]] | None = None,
         settles_in: Duration | None = None,
         retained_for: Duration | None = None,
+        keeps_message_id: bool = False,
         approval: bool | Callable[..., bool] = False,
         blocking: bool = False,
     ) -> None:
-        server = _server(url, user, password, tls, seconds("timeout", timeout))
+        server = _server(url, user, password, tls, timeout, reply_timeout)
         author = Mailbox.read("sender", sender)
         self._domain = author.address.rpartition("@")[2]
         if not callable(lookup) and (lookup, settles_in, retained_for) != (None, None, None):
             raise Invalid("lookup must be a function, and settles_in and retained_for need one.")
+        is_open = settles_in is not None and not keeps_message_id
+        self._samples = _Samples(seconds("settles_in", settles_in or 0)) if is_open else None
+        # Not the loop's own pool, which a slow server would take from the rest of the program.
+        threads = ThreadPoolExecutor(_AT_ONCE, "onceward-smtp")
 
         def prepare(
             key: str,
@@ -74,6 +88,8 @@ class SMTP:
 
         def deliver(dialogue: Dialogue, *key: str, **fields: Any) -> str:
             dialogue.deliver(prepare(*key, **fields), message_id := self._message_id())
+            if self._samples:
+                self._samples.add(message_id)
             return message_id
 
         def plain(*key: str, **fields: Any) -> str:
@@ -81,7 +97,8 @@ class SMTP:
 
         async def asynchronous(*key: str, **fields: Any) -> str:
             # Its time runs from here, so a wait for a thread cannot end as an unknown outcome.
-            return await asyncio.to_thread(deliver, Dialogue(server), *key, **fields)
+            work = functools.partial(deliver, Dialogue(server), *key, **fields)
+            return await asyncio.wrap_future(threads.submit(contextvars.copy_context().run, work))
 
         send: Any = plain if blocking else asynchronous
         send.__name__ = send.__qualname__ = re.sub(r"\W", "_", f"{name}_send")
@@ -94,7 +111,7 @@ class SMTP:
             key="key",
             visible=True,
             # The dialogue ends itself first, since only it knows whether the dot went out.
-            timeout=2 * server.timeout + FAREWELL + 5,
+            timeout=server.timeout + server.reply_timeout + FAREWELL + 5,
             wait=wait,
             settles_in=settles_in,
             approval=approval,
@@ -108,12 +125,24 @@ class SMTP:
         return f"<{current().effect_id}@{self._domain}>"
 
     def _finder(self, lookup: Callable[[str], Any]) -> Callable[[], Any]:
-        def find() -> Script[Any]:
-            message_id = self._message_id()
+        def has(message_id: str) -> Script[bool]:
             found = yield Do(lambda: lookup(message_id))
             if not isinstance(found, bool):
                 raise Invalid(f"lookup must give True or False, not a {type(found).__name__}.")
-            return message_id if found else ABSENT
+            return found
+
+        def find() -> Script[Any]:
+            if (yield from has(message_id := self._message_id())):
+                return message_id
+            if self._samples is None:
+                return ABSENT
+            for accepted in self._samples.ids():
+                if (yield from has(accepted)):
+                    return ABSENT
+            raise LookupError(
+                "the lookup has found neither this mail nor one that is known to be accepted, so "
+                "the server may replace Message-IDs. If it does not, give keeps_message_id=True"
+            )
 
         async def asynchronous() -> Any:
             return await play_async(find())
@@ -121,8 +150,35 @@ class SMTP:
         return asynchronous if is_async(lookup) else lambda: play(find())
 
 
+class _Samples:
+    """The Message-IDs of two accepted mails, of which the first has had its time to show."""
+
+    def __init__(self, settles_in: float) -> None:
+        self._settles_in = settles_in
+        self._taken: deque[tuple[float, str]] = deque(maxlen=2)
+
+    def add(self, message_id: str) -> None:
+        now = time.monotonic()
+        if not self._taken or now - self._taken[-1][0] >= self._settles_in:
+            self._taken.append((now, message_id))
+
+    def ids(self) -> list[str]:
+        return [message_id for _, message_id in self._taken.copy()]
+
+
+def _limit(name: str, given: Duration) -> float:
+    if not 0 < (limit := seconds(name, given)) <= 86400:
+        raise Invalid(f"{name} must be more than zero, and at most a day.")
+    return limit
+
+
 def _server(
-    url: str, user: str | None, password: str | None, tls: bool | ssl.SSLContext, timeout: float
+    url: str,
+    user: str | None,
+    password: str | None,
+    tls: bool | ssl.SSLContext,
+    timeout: Duration,
+    reply_timeout: Duration,
 ) -> Server:
     try:
         parts = urlsplit(url)
@@ -142,7 +198,6 @@ def _server(
         raise Invalid("tls must be True, False or an ssl.SSLContext.")
     if tls is False and (password or implicit):
         raise Invalid("tls=False goes with neither smtps:// nor a password.")
-    if not 0 < timeout <= 86400:
-        raise Invalid("timeout must be more than zero, and at most a day.")
+    limits = _limit("timeout", timeout), _limit("reply_timeout", reply_timeout)
     context = ssl.create_default_context() if tls is True else tls or None
-    return Server(host, port, context, implicit, (user, password) if user else None, timeout)
+    return Server(host, port, context, implicit, (user, password) if user else None, *limits)

@@ -1,5 +1,6 @@
 """Payments, refunds and card holds on Stripe's SDK."""
 
+import asyncio
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -48,7 +49,7 @@ class Stripe:
         if not isinstance(client, stripe.StripeClient):
             raise Invalid(f"{name} takes a stripe.StripeClient, not {type(client).__name__}.")
         self._app = app
-        api = Api(client, seconds("expires_in", expires_in))
+        api = self._api = Api(client, seconds("expires_in", expires_in))
         terms: dict[str, Any] = {"timeout": timeout, "wait": wait, **self._contract}
 
         def declare(function: Callable[..., Any], **options: Any) -> Tool[..., Any]:
@@ -104,13 +105,17 @@ class Stripe:
 
     async def settle(self, message: Message) -> bool:
         """Passes on what a webhook proves. False if it is no outcome of this app's effects."""
-        effect_id, report = _report(message.payload)
+        effect_id, report = await asyncio.to_thread(self._own_report, message.payload)
         return bool(report) and await self._app.settle(effect_id, **report)
 
     def settle_sync(self, message: Message) -> bool:
         """As `settle`, for a plain handler."""
-        effect_id, report = _report(message.payload)
+        effect_id, report = self._own_report(message.payload)
         return bool(report) and self._app.settle_sync(effect_id, **report)
+
+    def _own_report(self, event: Any) -> tuple[str | None, dict[str, Any]]:
+        effect_id, report = _report(event)
+        return effect_id, report if report and self._api.has(event["data"]["object"]) else {}
 
 
 def _id(found: Any) -> str:
