@@ -4,14 +4,14 @@ from types import SimpleNamespace
 
 import psycopg
 import pytest
-from dbos import DBOS, SetWorkflowID
+from dbos import DBOS, SetWorkflowAttributes, SetWorkflowID
 from dbos import error as errors
 from support.dbos_worker import configure, saga
 from support.engine_shop import Shop, Workers, hold_of, run_howto
 from support.waiting import reaches, until
 
 import onceward as ow
-from onceward.integrations import _engines
+from onceward.integrations import _engine_watch, _engines
 from onceward.integrations.dbos import Onceward
 
 RETRIES = {"retries_allowed": True, "interval_seconds": 0.01}
@@ -33,7 +33,8 @@ def launched(system_url):
 
 
 @pytest.fixture
-def site(launched, app, tmp_path):
+def site(launched, app, tmp_path, monkeypatch):
+    monkeypatch.setattr(_engine_watch, "PERIOD", 0.3)
     return SimpleNamespace(once=Onceward(app), shop=Shop(tmp_path, app))
 
 
@@ -276,7 +277,7 @@ async def test_calls_that_would_not_be_protected_are_refused(site):
         site.once.step(retries=3)
 
 
-async def test_a_result_that_dbos_cannot_store_commits_nothing(site):
+async def test_a_result_that_dbos_cannot_store_commits_nothing(site, app):
     @site.once.step()
     async def reserve(order):
         await site.shop.reserve(order)
@@ -288,10 +289,11 @@ async def test_a_result_that_dbos_cannot_store_commits_nothing(site):
 
     with pytest.raises(Exception, match="pickle"):
         await run(book, "unstorable")
-    assert site.shop.did("unstorable") == ["reserve", "release"]
+    assert site.shop.did("unstorable") == ["reserve"]
+    assert (await app.status("unstorable")).state == "held"
 
 
-async def test_a_recovery_that_goes_another_way_fails_and_is_undone(site):
+async def test_a_recovery_that_goes_another_way_fails_and_is_held(site, app):
     runs = []
 
     @site.once.step()
@@ -302,7 +304,7 @@ async def test_a_recovery_that_goes_another_way_fails_and_is_undone(site):
     async def book(order):
         runs.append(order)
         if len(runs) > 1:
-            raise KeyError("a setting\x00")
+            raise ValueError("a setting\x00")
         await reserve(order)
         runs.append("reserved")
         await until(lambda: "over" in runs, 60)  # it stays pending, as after a crash
@@ -313,7 +315,8 @@ async def test_a_recovery_that_goes_another_way_fails_and_is_undone(site):
     with pytest.raises(Exception, match=r"a setting|onceward\.end"):
         await result("astray")
     runs.append("over")
-    assert site.shop.did("astray") == ["reserve", "release"]
+    assert site.shop.did("astray") == ["reserve"]
+    assert (await app.status("astray")).state == "held"
 
 
 async def test_a_cancellation_while_the_ledger_is_away_commits_nothing(site, app, monkeypatch):
@@ -348,3 +351,118 @@ async def test_a_plain_step_may_not_block_an_event_loop(site):
     with pytest.raises(ow.Invalid, match="to_thread"):
         await run(book, "mixed")
     assert site.shop.did("mixed") == ["mail"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "options"),
+    [("int", "bug", {}), ("timeout", "failing", RETRIES), ("refusal", None, RETRIES)],
+)
+async def test_only_a_decision_undoes_and_a_rewind_finishes_the_rest(
+    site, app, fault, kind, options
+):
+    faults = [fault]
+
+    @site.once.step(**options)
+    async def step(order):
+        await site.shop.reserve(order)
+        await site.shop.charge(order)
+        if "timeout" in faults:
+            raise TimeoutError
+        if "refusal" in faults:
+            raise ValueError("sold out")
+        return int("x" if faults else "7")
+
+    @site.once.workflow(name=fault)
+    async def book(order):
+        return await step(order)
+
+    with pytest.raises((ValueError, errors.DBOSMaxStepRetriesExceeded)):
+        await run(book, fault)
+    if kind:
+        assert (await hold_of(app, fault)).kind == kind
+        faults.clear()
+        await apart(DBOS.rewind_workflow, fault)
+        assert await result(fault) == 7
+    assert site.shop.did(fault) == ["reserve", "charge"] + ["release"] * (not kind)
+    assert (await app.status(fault)).state == ("committed" if kind else "residue")
+
+
+class Death(BaseException):
+    """Leaves a workflow pending, with nobody running it, as a crash does."""
+
+
+def mortal(site, id, *tools):
+    """A workflow whose run dies in its step, until that has another name."""
+    names, died = ["first"], []
+
+    def step(order):
+        results = [tool(order) for tool in tools]
+        if not died:
+            died.append(order)
+            raise Death
+        return results
+
+    book = site.once.workflow(name=id)(lambda order: site.once.step(name=names[0])(step)(order))
+    return book, names, died
+
+
+@pytest.mark.parametrize("fate", ["cancelled", "deleted", "given up"])
+async def test_a_workflow_that_closes_while_nobody_runs_it_does_not_stay_open(
+    site, app, system_url, fate
+):
+    book, _, died = mortal(site, fate, site.shop.mail)
+    await start(book, fate)
+    await until(lambda: died)
+    if fate == "given up":
+        with psycopg.connect(system_url, autocommit=True) as connection:
+            connection.execute(
+                "UPDATE dbos.workflow_status SET status = 'MAX_RECOVERY_ATTEMPTS_EXCEEDED' "
+                "WHERE workflow_uuid = 'given up'"
+            )
+    else:
+        await apart(DBOS.cancel_workflow if fate == "cancelled" else DBOS.delete_workflow, fate)
+
+    await reaches(app, fate, "residue" if fate == "cancelled" else "held")
+    if fate == "given up":
+        await apart(DBOS.resume_workflow, fate)
+        assert await result(fate) == ["mail 1"]
+    elif fate == "deleted":
+        async with app.begin(fate):
+            pass
+    assert (await app.status(fate)).state == ("residue" if fate == "cancelled" else "committed")
+
+
+async def test_a_step_that_was_renamed_while_cut_short_is_held_and_repeats_nothing(site, app):
+    book, names, died = mortal(site, "renamed", site.shop.mail)
+    await start(book, "renamed")
+    await until(lambda: died)
+    names[0] = "second"
+    await apart(DBOS.resume_workflow, "renamed")
+
+    assert (await hold_of(app, "renamed")).kind == "diverged"
+    assert site.shop.did("renamed") == ["mail"]
+    await app.abort("renamed", by="ops")
+    with pytest.raises(ow.Aborted):
+        await result("renamed")
+
+
+async def test_a_tenant_outlasts_a_queue_and_a_rewind(site, app):
+    charged = []
+
+    @app.tool(key="order")
+    def bill(order: str) -> str:
+        charged.append(ow.current().tenant)
+        return charged[-1]
+
+    step = site.once.step(name="tenants")(lambda: bill("7"))
+    book = site.once.workflow(name="tenants")(lambda: step())
+
+    def enqueue(tenant):
+        queue = DBOS.register_queue("tenants")
+        with ow.tenant(tenant), SetWorkflowID(tenant), SetWorkflowAttributes({"own": 1}):
+            return queue.enqueue(book).get_status().attributes["own"]
+
+    assert [await apart(enqueue, tenant) for tenant in ("acme", "bolt")] == [1, 1]
+    assert [await result("acme"), await result("bolt")] == ["acme", "bolt"]
+    await apart(DBOS.rewind_workflow, "acme")
+    assert (await result("acme"), sorted(charged)) == ("acme", ["acme", "bolt"])

@@ -161,21 +161,16 @@ async def test_a_workflow_that_gave_up_on_an_activity_cannot_succeed_while_it_is
     assert await site.state("unknown") == "committed"
 
 
-async def test_refusals_and_conflicts_are_not_retried_and_keep_their_words(site):
+async def test_a_refusal_is_not_retried_and_keeps_its_words(site):
     runs = []
 
     async def decline(order: str) -> None:
         runs.append(order)
         await site.shop.decline(order)
 
-    async def wanders(order: str) -> None:
-        await site.shop.charge(f"{order}-{activity.info().attempt}")
-        raise RuntimeError("after its call")
-
-    async with site.worker(decline, wanders):
+    async with site.worker(decline):
         refused = await failure(site.run("refused", "reserve", "notify", "decline"))
         caught = await site.run("caught", "reserve", "try decline")
-        conflict = await failure(site.run("conflict", "wanders"))
 
     assert (refused.type, refused.non_retryable) == ("Refused", True)
     assert "card declined" in refused.message and "card declined" in caught[1]
@@ -183,7 +178,6 @@ async def test_refusals_and_conflicts_are_not_retried_and_keep_their_words(site)
     assert site.shop.did("refused") == ["reserve", "mail", "decline", "release"]
     assert [item.tool for item in (await site.app.status("refused")).residue] == ["mail"]
     assert await site.state("caught") == "committed"
-    assert conflict.type == "Conflict" and site.shop.did("conflict-2") == []
 
 
 async def test_only_temporal_ends_a_sleeping_workflow_and_a_cancellation_aborts(site):

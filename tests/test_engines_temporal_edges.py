@@ -84,7 +84,8 @@ async def test_a_signal_that_was_first_to_end_the_workflow_outranks_a_cancellati
 async def test_a_result_that_temporal_cannot_store_commits_nothing(site):
     async with site.worker(workflow_failure_exception_types=[Exception]):
         await failure(site.run("unstorable", "reserve", "unstorable"))
-    assert site.shop.did("unstorable") == ["reserve", "release"]
+    assert site.shop.did("unstorable") == ["reserve"]
+    assert await site.state("unstorable") == "held"
 
 
 @pytest.mark.parametrize("kind", ["", "local "])
@@ -137,19 +138,6 @@ async def test_an_activity_of_another_app_is_refused_since_nothing_would_commit_
     async with flows, site.worker(workflows=[]):
         error = await failure(site.run("foreign", "charge"))
     assert error.type == "Invalid" and site.shop.did("foreign") == []
-
-
-async def test_a_retry_cannot_stage_a_second_version_of_a_call(site):
-    async def stage(order: str) -> None:
-        attempt = activity.info().attempt
-        await site.shop.charge.on_commit(f"{order}-{attempt}")
-        if attempt == 1:
-            raise RuntimeError("after its call")
-
-    async with site.worker(stage):
-        error = await failure(site.run("wordy", "stage"))
-    assert error.type == "Conflict"
-    assert site.shop.did("wordy-1") == site.shop.did("wordy-2") == []
 
 
 async def test_a_zombie_and_its_retry_agree_on_a_steps_value(site):

@@ -29,9 +29,9 @@ async def send(path, **arguments):
     match reply.is_error and reply.json().get("onceward"):
         case "refused" | "failed" | "voided":
             raise ow.Refused(reply.json()["detail"], stored=True)
-        case "rejected" | "conflict":
+        case "rejected" | "conflict" if reply.status_code != 401:
             raise ow.Refused(reply.json()["detail"])
-        case "retry":
+        case "retry" | "rejected":  # a 401 can pass, and must not end an undo
             raise ow.NotSent(reply.json()["detail"])
     return {"key": key, **reply.raise_for_status().json()}
 

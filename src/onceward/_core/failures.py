@@ -31,6 +31,7 @@ _PASSING = frozenset(
 _STATUS_FIELDS = ("status_code", "http_status", "status", "code")
 # Where a future or a mock raises an exception that was made elsewhere.
 _PASSES_ON = ("__get_result", "result", "_execute_mock_call")
+_RUNTIMES = ("onceward", "temporalio", "dbos")  # which call the program
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _LONGEST_CHAIN = 20
 
@@ -135,7 +136,9 @@ def _was_raised_by_choice(error: BaseException) -> bool:
         return True
     packages = (_package(frame) for frame, _ in traceback.walk_tb(last))
     # The program may be installed as well. It is the first to be called by the runtime.
-    own = next((name for name in packages if name != "onceward" and not _is_standard(name)), None)
+    own = next(
+        (name for name in packages if name not in _RUNTIMES and not _is_standard(name)), None
+    )
     while last.tb_next:
         last = last.tb_next
     code, package = last.tb_frame.f_code, _package(last.tb_frame)

@@ -235,6 +235,11 @@ class Postgres:
     async def held(self, app: str | None) -> list[tuple[str, str | None, float]]:
         return await self._reads.patiently(SQL["held"], {"app": app})
 
+    async def due_after(self, app: str, time: float, after: str, most: int) -> list[str]:
+        """The next open workflows for which nothing is due until then."""
+        values = {"app": app, "time": time, "after": after, "most": most}
+        return [stream for (stream,) in await self._reads.once(SQL["due_after"], values)]
+
     async def listing(
         self, app: str | None, state: str | None, most: int
     ) -> list[tuple[str, str, str, float]]:

@@ -118,6 +118,12 @@ WHERE held_at IS NOT NULL AND (%(app)s::text IS NULL OR app = %(app)s) AND app N
   ))
 ORDER BY held_at, stream
 
+-- name: due_after
+SELECT stream FROM onceward.streams
+WHERE app = %(app)s AND due_at > to_timestamp(%(time)s) AND place IS NULL AND state = 'open'
+  AND stream || '' > %(after)s  -- an expression, so that no plan walks the primary key
+ORDER BY stream || '' LIMIT %(most)s
+
 -- name: listing
 SELECT * FROM (
     SELECT app, label,

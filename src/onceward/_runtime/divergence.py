@@ -69,6 +69,17 @@ def require_same(run: Run, slot: str, effect: Effect, request: Request) -> None:
         raise run.diverged(Mishap("diverged", reason, then, (slot,)))
 
 
+def require_same_staging(run: Run, slot: str, request: Request, changes: str) -> None:
+    """The same for a key that an earlier run has staged with other arguments."""
+    if slot not in run.workflow.let_go:
+        reason = (
+            f"An earlier run of {run.id} staged {request.contract.tool} for {request.key!r}, and "
+            f"this run stages it where {changes}. Nothing was sent."
+        )
+        then = "it stays staged with its earlier arguments"
+        raise run.diverged(Mishap("diverged", reason, then, (slot,)))
+
+
 async def catch_up(run: Run, frame: Frame, patience: float) -> set[str]:
     """Waits while other branches ask for what earlier runs did. Gives what nobody has."""
     waited = 0.0

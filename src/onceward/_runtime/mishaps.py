@@ -31,7 +31,7 @@ async def require_decision(run: Run, frame: Frame, error: BaseException) -> None
     keeps_trying = not run.is_block and any(e.nature == "passing" for e in of_steps.values())
     keeps_trying = keeps_trying or not (run.has_caller or natures == {"deliberate"})
     # What a part does is no guide to the effects of its siblings, which its abort could undo.
-    if frame is run.root and not (keeps_trying or _has_effects(run)):
+    if frame is run.root and not (keeps_trying or has_effects(run)):
         return
     cause = run.cause(error)
     told = f"{cause['type']}: {shorten(cause['message'], 500)}".removesuffix(": ")
@@ -86,7 +86,7 @@ def require_no_crash_loop(run: Run, code: str) -> None:
     raise MishapHold(run.workflow, Mishap("crashed", reason))
 
 
-def _has_effects(run: Run) -> bool:
+def has_effects(run: Run) -> bool:
     """Whether any stands, or may yet."""
     effects = (run.effect(ask.effect_id) for ask in run.workflow.kept().values())
     return any(effect.state not in ("refused", "dropped", "undone") for effect in effects)

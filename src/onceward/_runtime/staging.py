@@ -105,6 +105,11 @@ def _is_staged(run: Run, workflow: Workflow, slot: str, item: Staged) -> bool:
             continue
         # With no key, only the same arguments lead to the same slot.
         if request.key is not None and (changes := secrets.changed(first.request, request)):
+            # Of all blocks, only an engine's has code that is run again.
+            retried = run.is_block and run.root.reruns and slot not in run.staged_live
+            if retried and first is workflow.staged.get(slot):
+                divergence.require_same_staging(run, slot, request, changes)
+                continue
             raise Conflict(
                 f"{request.contract.tool} is already staged for {request.key!r} with other "
                 f"arguments: {changes}. If this is a different operation, give it another key.",

@@ -1,10 +1,5 @@
-"""An engine's workflow as one block, which its activities or steps enter call by call.
+"""What an engine's integration does with a block: try an activity in it, and end it."""
 
-A turn for a whole activity would let one that hangs shut out its siblings and its own retry. So
-the block is claimed only while a call is being served, and it has no deadline: the engine ends it.
-"""
-
-import asyncio
 import contextlib
 import math
 import time
@@ -15,191 +10,38 @@ from .._app.app import App
 from .._app.calling import Ask, Script
 from .._app.host import Host, Work
 from .._app.scope import InWorkflow, scope, strand
-from .._core.contract import LONGEST
-from .._core.errors import Aborted, Conflict, Error, Held, Invalid, Refused, Stale, Unsafe
-from .._core.identity import digest, shorten
-from .._core.mishap import Mishap
-from .._core.records import Json, Record
-from .._core.workflow import Workflow
+from .._core import failures
+from .._core.errors import Aborted, Conflict, Error, Invalid, Refused, Stale, Unsafe
+from .._core.identity import shorten
+from .._core.mishap import KINDS, Mishap
 from .._runtime.finish import pause_in
-from .._runtime.frame import Frame
-from .._runtime.opening import Opening, begun
-from .._runtime.ports import Call, Caller, Ending
+from .._runtime.mishaps import has_effects
+from .._runtime.ports import Caller, Ending
 from .._runtime.run import Run
-from .._runtime.store import Draft
 from .._runtime.tasks import within
 from .._runtime.worker import Worker
+from .._runtime.workflow_holds import MishapHold
+from ._engine_block import Execution, enter, open_block, step_out, waiting
+from ._engine_run import AttemptRun, Rerun
 
 T = TypeVar("T")
 
 # A retry would only be given the same answer again.
 FINAL = (Refused, Conflict, Stale, Unsafe, Aborted, Invalid)
 
-OWNER = "engine"  # the slot that says which execution a block belongs to
-LONGEST_ID = 400
 RECHECK = 0.25
 
 
-class Execution(NamedTuple):
-    """One start of an engine's workflow."""
+class Failure(NamedTuple):
+    """Why an engine's workflow has closed with no result. Only a decision undoes its effects."""
 
-    id: str
-    chain: str  # tells it from other starts under the same id
-    round: int = 1  # counts the engine's retries of the whole workflow
-
-
-def _require_latest(workflow: Workflow, execution: Execution) -> None:
-    if workflow.steps[OWNER]["round"] > execution.round:
-        message = f"The workflow {workflow.id} has been retried since, so this run has no say."
-        raise Aborted(message, workflow_id=workflow.id)
+    reason: str
+    mishap: str | None = None  # the kind of hold, if it was no decision
 
 
-async def _open(worker: Worker, execution: Execution) -> str:
-    """Begins the execution's block if need be, and gives its id."""
-    id = shorten(execution.id, LONGEST_ID)
-    for candidate in (id, f"{id}~{execution.chain}"):
-        if await _take(worker, execution, candidate):
-            return candidate
-    raise Conflict(f"The id {candidate} is taken by other work.", workflow_id=candidate)
-
-
-async def _take(worker: Worker, execution: Execution, id: str) -> bool:
-    stream = worker.workflows._stream(id)
-    ours = {"chain": execution.chain, "round": execution.round}
-
-    def decide(draft: Draft) -> bool:
-        workflow = draft.state(stream)
-        owner = workflow.steps.get(OWNER, {})
-        if workflow.phase != "new" and owner.get("chain") != execution.chain:
-            return False
-        if owner.get("round", 0) < execution.round:
-            opening, never = Opening(id, None, retry=True), draft.now.latest + LONGEST
-            draft.add(stream, begun(worker.app, workflow, opening, run=None, deadline=never))
-            if draft.state(stream).phase == "open":
-                draft.add(stream, Record("step", "", {"slot": OWNER, "value": ours}))
-        return True
-
-    return await worker.store.change([stream], decide)
-
-
-async def _enter(worker: Worker, execution: Execution, id: str) -> Run:
-    try:
-        turn = await worker.workflows.enter(Caller(), Opening(id, None))
-    except Conflict as busy:
-        raise _waiting(id) from busy
-    try:
-        _require_latest(turn.workflow, execution)
-    except Aborted:
-        await worker.workflows.leave(Caller(), turn, Ending("suspended"))
-        raise
-    return turn
-
-
-def _waiting(id: str, effect_id: str | None = None) -> Held:
-    reason = f"A call in the workflow {id} still waits for its turn or its outcome."
-    return Held(reason, reason=reason, kind="dependency", effect_id=effect_id, workflow_id=id)
-
-
-class _Frame(Frame):
-    """Every attempt at one activity arrives at the same slots, and no other activity does."""
-
-    def __init__(self, execution: Execution, step: str, workflow: Workflow) -> None:
-        super().__init__("", digest(execution.chain), (workflow.policy,))
-        self.path = digest(step)
-
-    def identity(self, name: str) -> str:
-        return f"{self.path}.{name}"
-
-    def owns(self, slot: str) -> bool:
-        return slot.startswith(self.identity(""))
-
-
-class _Run(Run):
-    """One attempt's run, which borrows the claim of one short turn after another."""
-
-    keeps_failures = False  # the engine's retry is there to try a failed step again
-
-    def __init__(self, execution: Execution, step: str) -> None:
-        self.id = execution.id
-        self._execution = execution
-        self._step = step
-        self._turn: Run | None = None
-        self._users = 0
-        self._begun = False
-        self._door = asyncio.Lock()
-
-    def expect(self, frame: Frame) -> None:
-        super().expect(frame)
-        if frame is self.root:
-            keyless = {slot for slot, ask in self.workflow.asks.items() if ask.keyless}
-            ours = {slot for slot in frame.expected if frame.owns(slot)}
-            frame.expected = (ours & keyless) - frame.slots.used - self.workflow.excused
-
-    def diverged(self, mishap: Mishap) -> Error:
-        """What follows from it is the engine's to decide."""
-        return Conflict(self.masked(mishap.reason), workflow_id=self.id)
-
-    def require_open(self, workflow: Workflow, caller: Caller) -> None:
-        """A block keeps what an earlier try staged, so a new version of that would go out too."""
-        super().require_open(workflow, caller)
-        if not isinstance(caller, Call) or caller.frame or caller.request.key is not None:
-            return
-        tool = caller.request.contract.tool
-        for slot, (_, earlier, _) in workflow.staged.items():
-            skipped = self.root.owns(slot) and slot not in self.root.slots.used
-            if skipped and earlier.key is None and earlier.contract.tool == tool:
-                raise Conflict(
-                    f"An earlier try in {self.id} staged {tool}, and this one calls it in another "
-                    "way. Nothing was sent. Record values that vary with @app.step.",
-                    workflow_id=self.id,
-                )
-
-    async def remember(self, caller: Caller, slot: str, value: Json, **more: Json) -> None:
-        """Two tries can be in one step at once. The later one starts over with the first value."""
-        if self.workflow.steps.get(slot, value) != value:
-            reason = f"Another try in the workflow {self.id} has recorded this step first."
-            raise Held(reason, reason=reason, kind="dependency", workflow_id=self.id)
-        await super().remember(caller, slot, value, **more)
-
-    async def serve(self, worker: Worker, work: Work[T], caller: Caller) -> T:
-        try:
-            async with self._door:
-                self._users += 1
-                if self._turn is None:
-                    await self._claim(worker)
-            if caller.gone:
-                raise _waiting(self.id)
-            return await work(worker)
-        finally:
-            async with self._door:
-                self._users -= 1
-                if not self._users and (turn := self._turn):
-                    self._turn = None
-                    await self._release(worker, turn)
-
-    async def _claim(self, worker: Worker) -> None:
-        id = self.id if self._begun else await _open(worker, self._execution)
-        turn = await _enter(worker, self._execution, id)
-        if not self._begun:
-            super().__init__(turn.store, turn.effects, turn.stream, turn.token)
-            self.root, self._begun = _Frame(self._execution, self._step, turn.workflow), True
-        self._turn, self.token = turn, turn.token
-        self._keys, self.unseen = self._keys | turn._keys, turn.unseen
-        self.expect(self.root)
-
-    async def _release(self, worker: Worker, turn: Run) -> None:
-        turn.root.slots.used |= self.caught.keys()  # a refusal that was seen is no bar to a commit
-        turn.staged_live |= self.staged_live
-        await worker.workflows.leave(Caller(), turn, Ending("suspended"))
-
-    def is_waiting(self, worker: Worker, caller: Caller) -> bool:
-        """Whether the caller waits for others or for proof, and not for its tool to return."""
-        if self._turn is None:
-            return True
-        if caller.effect_id:
-            effect = self.key(caller.effect_id).state[caller.effect_id]
-            return not (effect.resolved or worker.dispatcher.awaits_reply(effect))
-        return caller in self.waiting or bool(self.unseen)
+def mishap_in(error: BaseException) -> str | None:
+    """The kind of hold for an exception that has left an activity, unless it was on purpose."""
+    return {"bug": "bug", "passing": "failing"}.get(failures.nature_in_step(error))
 
 
 class Attempt:
@@ -214,9 +56,10 @@ class Attempt:
         execution: Execution,
         step: str,
         patience: Callable[[], float] = lambda: math.inf,
+        rerun: Rerun | None = None,
     ) -> None:
         self._app = app
-        self._run = _Run(execution, step)
+        self._run = AttemptRun(execution, step, rerun)
         self._patience = patience
         self._pause: Error | None = None
 
@@ -267,23 +110,26 @@ class Attempt:
             while not await within(RECHECK, task):
                 if time.monotonic() > give_up and self._run.is_waiting(worker, caller):
                     caller.leave()
-                    raise _waiting(self._run.id, caller.effect_id)
+                    raise waiting(self._run.id, caller.effect_id)
             return task.result()
 
         return served
 
 
-def end(app: App, execution: Execution, failure: str | None) -> Script[str]:
-    """Commits, or aborts for that failure, and tells how it ended. It can be repeated.
+def end(app: App, execution: Execution, failure: Failure | None) -> Script[str]:
+    """Commits, or aborts or holds for that failure, and tells how it ended. It can be repeated.
 
     A block is begun even if no tool was called, so that a straggler cannot begin one later.
     """
 
     async def work(worker: Worker) -> str:
-        id = await _open(worker, execution)
-        ending = Ending("returned") if failure is None else Ending("raised", error=Error(failure))
+        id = await open_block(worker, execution)
+        ending = Ending("raised", error=Error(failure.reason)) if failure else Ending("returned")
         try:
-            await worker.workflows.leave(Caller(), await _enter(worker, execution, id), ending)
+            turn = await enter(worker, execution, id)
+            if failure and failure.mishap and _has_work(turn):
+                return await _hold(worker, turn, failure)
+            await worker.workflows.leave(Caller(), turn, ending)
         except Aborted as aborted:
             if failure is None:
                 raise
@@ -294,12 +140,33 @@ def end(app: App, execution: Execution, failure: str | None) -> Script[str]:
     return told
 
 
+async def hold(worker: Worker, execution: Execution, id: str, failure: Failure) -> None:
+    """Lists an open block as held, since its engine will not come back to it unasked."""
+    if (turn := await enter(worker, execution, id)).token:
+        await _hold(worker, turn, failure)
+
+
+def _has_work(turn: Run) -> bool:
+    return bool(turn.token and (has_effects(turn) or turn.workflow.staged))
+
+
+async def _hold(worker: Worker, turn: Run, failure: Failure) -> str:
+    why = shorten(turn.masked(failure.reason), 500).removesuffix(".")
+    reason = (
+        f"The workflow {turn.id} has closed in its engine ({why}). Nothing was undone. To finish "
+        "it, reset it in Temporal, or resume or rewind it in DBOS: its calls are replayed."
+    )
+    held = MishapHold(turn.workflow, Mishap(failure.mishap or "failing", reason))
+    await step_out(worker, turn, held)
+    return str(held)
+
+
 def stands(app: App, workflow_id: str | None, effect_id: str | None) -> Script[bool]:
-    """Whether the ledger still lists a hold on that effect."""
-    if not (workflow_id and effect_id):
+    """Whether the ledger still lists a hold on that effect or, with none, a mishap."""
+    if not workflow_id:
         return False
     status = yield Ask(app._host(), lambda worker: worker.desk.status(app.name, workflow_id))
-    return any(hold.effect_id == effect_id for hold in status.holds)
+    return any(h.effect_id == effect_id if effect_id else h.kind in KINDS for h in status.holds)
 
 
 @contextlib.contextmanager

@@ -4,41 +4,90 @@ Running workflows depend on the names and the order of its commands: change them
 """
 
 import asyncio
+import builtins
 import contextlib
+import copy
 import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 from temporalio import worker, workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError
+from temporalio.exceptions import (
+    ActivityError,
+    ApplicationError,
+    CancelledError,
+    ChildWorkflowError,
+    FailureError,
+)
 from temporalio.exceptions import TimeoutError as TimedOut
 
+from .._app import tenants
 from .._core.identity import shorten
-from ._engines import barred
+from ._engines import barred, mishap_in
 
+T = TypeVar("T")
 Input = TypeVar("Input", worker.StartActivityInput, worker.StartLocalActivityInput)
 
 HEADER = PATCH = "onceward"
 END, WAIT = "onceward.end", "onceward.wait"
 HELD = "onceward.Held"
+TENANT = "onceward-tenant"
+MISHAP = "onceward_mishap"  # in the details of an activity's error that was no decision
 
 FOR_EVER = RetryPolicy(backoff_coefficient=1.2, maximum_interval=timedelta(seconds=30))
 SECOND, MINUTE, HOUR = timedelta(seconds=1), timedelta(minutes=1), timedelta(hours=1)
 IN_WORKFLOW = "in workflow code, which Temporal replays. Call it from an activity"
 
 
-def decode(headers: Mapping[str, Payload]) -> Any:
-    return json.loads(headers[HEADER].data) if HEADER in headers else None
+def decode(headers: Mapping[str, Payload], name: str = HEADER) -> Any:
+    return json.loads(headers[name].data) if name in headers else None
 
 
-def _with(headers: Mapping[str, Payload], value: Any) -> dict[str, Payload]:
+def _with(headers: Mapping[str, Payload], value: Any, name: str = HEADER) -> dict[str, Payload]:
     payload = Payload(metadata={"encoding": b"json/plain"}, data=json.dumps(value).encode())
-    return {**headers, HEADER: payload}
+    return {**headers, name: payload}
+
+
+def step_name(leg: int, number: int, activity: str) -> str:
+    return f"{leg}/{number}/{activity}"
+
+
+def with_tenant(start: T) -> T:
+    """A copy of the input that starts some work, with the caller's tenant in its headers."""
+    if (tenant := tenants.ambient.get()) is None:
+        return start
+    marked: Any = copy.copy(start)
+    marked.headers = _with(marked.headers or {}, tenant, TENANT)
+    return cast(T, marked)
+
+
+def as_tenant(headers: Mapping[str, Payload]) -> contextlib.AbstractContextManager[None]:
+    tenant = decode(headers, TENANT)
+    return tenants.tenant(tenant) if tenant else contextlib.nullcontext()
+
+
+def _mishap_in(error: BaseException) -> str | None:
+    """The kind of hold for what has failed a workflow, unless that was a decision."""
+    while isinstance(error, ActivityError | ChildWorkflowError) and error.cause:
+        error = error.cause
+    if isinstance(error, ApplicationError):
+        for detail in error.details:
+            if isinstance(detail, dict) and MISHAP in detail:
+                return str(detail[MISHAP])
+        # Of an error from a worker without the plugin, only the name of its class is known.
+        kind: Any = getattr(builtins, error.type or "", None)
+        if isinstance(kind, type) and issubclass(kind, Exception) and kind is not ExceptionGroup:
+            return mishap_in(kind.__new__(kind))
+        return None
+    # Workflow code has no I/O, so a timeout of its own is a deadline that it has set.
+    if isinstance(error, asyncio.CancelledError | CancelledError | TimeoutError):
+        return None
+    return "failing" if isinstance(error, FailureError) else mishap_in(error)
 
 
 class Inbound(worker.WorkflowInboundInterceptor):
@@ -68,7 +117,7 @@ class Inbound(worker.WorkflowInboundInterceptor):
     async def handle_update_handler(self, input: worker.HandleUpdateInput) -> Any:
         if self._is_ending:
             raise ApplicationError("The workflow's code has ended.", non_retryable=True)
-        with barred(IN_WORKFLOW):
+        with barred(IN_WORKFLOW), as_tenant(workflow.info().headers):
             return await super().handle_update_handler(input)
 
     async def handle_query(self, input: worker.HandleQueryInput) -> Any:
@@ -77,7 +126,7 @@ class Inbound(worker.WorkflowInboundInterceptor):
 
     async def _aborting(self, code: Awaitable[Any]) -> Any:
         try:
-            with barred(IN_WORKFLOW):
+            with barred(IN_WORKFLOW), as_tenant(workflow.info().headers):
                 return await code
         except workflow.ContinueAsNewError:
             await self._give_way()
@@ -86,7 +135,9 @@ class Inbound(worker.WorkflowInboundInterceptor):
             # Any other error fails only the task, and the workflow goes on once its code is mended.
             if isinstance(error, asyncio.CancelledError) or workflow.is_failure_exception(error):
                 cause = error.cause if isinstance(error, ActivityError) and error.cause else error
-                await self._end(shorten(str(cause) or type(cause).__name__, 2000))
+                await self._end(
+                    shorten(str(cause) or type(cause).__name__, 2000), _mishap_in(error)
+                )
             raise
 
     async def _give_way(self) -> None:
@@ -95,14 +146,14 @@ class Inbound(worker.WorkflowInboundInterceptor):
             with contextlib.suppress(asyncio.CancelledError):
                 await workflow.sleep(24 * HOUR)
 
-    async def _end(self, failure: str | None) -> None:
+    async def _end(self, failure: str | None, mishap: str | None = None) -> None:
         if not self._outbound.place()["used"]:
             return
         await self._give_way()
         self._is_ending = True
         ending = workflow.start_activity(
             END,
-            args=[self._outbound.place()["execution"], failure],
+            args=[self._outbound.place()["execution"], failure, mishap],
             start_to_close_timeout=24 * HOUR,
             heartbeat_timeout=10 * SECOND,
             retry_policy=FOR_EVER,
@@ -131,12 +182,17 @@ class _Outbound(worker.WorkflowOutboundInterceptor):
             # All runs of a cron workflow name the same first one, yet each is work of its own.
             cron = info.cron_schedule and info.original_execution_run_id
             execution = [info.workflow_id, cron or info.first_execution_run_id, info.attempt]
-            self._place = decode(info.headers) or {"execution": execution, "leg": 0, "used": False}
+            first = {"execution": execution, "leg": 0, "used": False, "cron": bool(cron)}
+            self._place = decode(info.headers) or first
         return self._place
 
     def continue_as_new(self, input: worker.ContinueAsNewInput) -> NoReturn:
         place = self.place() | {"leg": self.place()["leg"] + 1}
-        super().continue_as_new(replace(input, headers=_with(input.headers, place)))
+        tenant = {name: h for name, h in workflow.info().headers.items() if name == TENANT}
+        super().continue_as_new(replace(input, headers=_with(input.headers, place) | tenant))
+
+    async def start_child_workflow(self, input: worker.StartChildWorkflowInput) -> Any:
+        return await super().start_child_workflow(with_tenant(input))
 
     def start_activity(self, input: worker.StartActivityInput) -> Any:
         return self._start(super().start_activity, input)
@@ -147,16 +203,21 @@ class _Outbound(worker.WorkflowOutboundInterceptor):
     def _start(self, start: Callable[[Input], "asyncio.Task[Any]"], input: Input) -> Any:
         if input.activity in (END, WAIT):
             return start(input)
-        place = self.place()
+        place, input = self.place(), with_tenant(input)
         self._started[input.activity] += 1
-        step = f"{place['leg']}/{self._started[input.activity]}/{input.activity}"
+        step = step_name(place["leg"], self._started[input.activity], input.activity)
         if not workflow.patched(PATCH):  # its history has no room for commands of ours
             return start(replace(input, headers=_with(input.headers, {"step": step})))
         place["used"] = True
         header = {"app": self._app, "execution": place["execution"], "step": step}
-        placed = replace(input, headers=_with(input.headers, header))
-        first = start(placed)
-        task = asyncio.create_task(_through_holds(first, lambda: start(placed)))
+        header["cron"] = place.get("cron", True)  # if that is not known, no later run is ours
+
+        def schedule() -> "asyncio.Task[Any]":
+            so_far = {"leg": place["leg"], "started": self._started}
+            return start(replace(input, headers=_with(input.headers, header | so_far)))
+
+        first = schedule()
+        task = asyncio.create_task(_through_holds(first, schedule))
         task.add_done_callback(lambda _: first.done() or first.cancel())  # if it never began
         return task
 

@@ -5,7 +5,9 @@ import contextlib
 import functools
 import inspect
 import itertools
+import os
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextvars import Context, ContextVar
@@ -17,26 +19,34 @@ try:
 except ModuleNotFoundError as missing:
     raise ImportError("This needs DBOS: pip install 'onceward[dbos]'") from missing
 
+from .._app import tenants
 from .._app.app import App
 from .._app.calling import Do, Script, like, play, play_async
 from .._app.signature import is_async
+from .._app.threads import start_thread
 from .._core import steps
-from .._core.errors import Conflict, Held, Invalid, Unavailable
+from .._core.errors import Conflict, Error, Held, Invalid, Unavailable
 from .._core.identity import digest
-from . import _engines
+from . import _dbos_tenants, _engine_watch, _engines
+from ._engine_block import Execution
+from ._engine_run import Rerun
+from ._engines import Failure
 
 __all__ = ["Onceward"]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+_ENGINE = "DBOS"
+_MISHAP = "_onceward_mishap"  # on a step's exception, which DBOS stores without its traceback
 _LONGEST_PAUSE = 5.0
 _FIRST_RERUN = 60.0
 _STOPPED = (errors.DBOSWorkflowCancelledError, errors.DBOSWorkflowConflictIDError)
 
 
 class _Running(NamedTuple):
-    execution: _engines.Execution
+    execution: Execution
     started: Counter[str]  # DBOS's own step ids will not do: a durable retry has a new one
+    steps: set[str]
 
 
 _running: ContextVar[_Running | None] = ContextVar("onceward.dbos", default=None)
@@ -47,9 +57,13 @@ class Onceward:
 
     def __init__(self, app: App) -> None:
         self._app = app
+        _dbos_tenants.install()
+        watch = functools.partial(start_thread, "onceward-dbos", _watch, weakref.ref(app))
+        os.register_at_fork(after_in_child=watch)
+        watch()
 
     def workflow(self, **options: Any) -> Callable[[_F], _F]:
-        """`DBOS.workflow`, for one whose effects commit when it returns, and abort if not."""
+        """`DBOS.workflow`, for one whose effects commit if it returns, and abort if it gives up."""
 
         def declare(function: _F) -> _F:
             script = _Code(self._app, function).workflow
@@ -83,9 +97,10 @@ class _Code:
 
     def workflow(self, /, *args: Any, **kwargs: Any) -> Script[Any]:
         id = DBOS.workflow_id or ""
-        execution = _engines.Execution(
-            *(yield self._as_step({"name": "onceward.begin"}, lambda: self._begin(id)))
+        first, chain, *tenant = yield self._as_step(
+            {"name": "onceward.begin"}, lambda: self._begin(id)
         )
+        execution = Execution(first, chain, home={"engine": _ENGINE, "id": first})
         if execution.id != id:
             raise Conflict(
                 f"{id} is a fork that skips steps of {execution.id}, whose effects it cannot vouch "
@@ -93,10 +108,12 @@ class _Code:
                 workflow_id=id,
             )
 
-        def end(failure: str | None) -> Do:
+        def end(failure: Failure | None) -> Do:
             return self._as_step({"name": "onceward.end"}, lambda: self._end(execution, failure))
 
-        token = _running.set(_Running(execution, Counter()))
+        token = _running.set(_Running(execution, Counter(), set()))
+        outer = tenants.ambient.get()
+        tenants.ambient.set(tenant[0] if tenant else None)
         try:
             try:
                 with _engines.barred("outside a step that `Onceward.step` has declared"):
@@ -104,29 +121,29 @@ class _Code:
                 # A result that DBOS cannot store would fail the workflow after its commit.
                 yield self._as_step({"name": "onceward.result"}, lambda: _giving(result))
             except Exception as error:
-                error.add_note((yield end(f"{type(error).__name__}: {error}")))
+                failure = Failure(f"{type(error).__name__}: {error}", _mishap_in(error))
+                error.add_note((yield end(failure)))
                 raise
             yield end(None)
             return result
         except errors.DBOSUnexpectedStepError as error:
             # A recovery has gone another way, so DBOS fails it and has no room for our step.
-            error.add_note((yield from self._end(execution, str(error), wait=False)))
+            error.add_note((yield from self._end(execution, Failure(str(error), "bug"), False)))
             raise
         except _STOPPED:
             # Unless it was cancelled, another process has taken it over, and will end it.
             if (yield from self._is_cancelled(id)):
-                yield from self._end(execution, "it was cancelled", wait=False)
+                yield from self._end(execution, Failure("it was cancelled"), wait=False)
             raise
         finally:
+            tenants.ambient.set(outer)
             _running.reset(token)
 
     def _begin(self, id: str) -> Script[list[str]]:
         status = yield from self._status(id)
-        return [id, digest(str(status.created_at), id)]
+        return [id, _chain(status), *filter(None, [_dbos_tenants.tenant_of(status)])]
 
-    def _end(
-        self, execution: _engines.Execution, failure: str | None, wait: bool = True
-    ) -> Script[str]:
+    def _end(self, execution: Execution, failure: Failure | None, wait: bool = True) -> Script[str]:
         began = time.monotonic()
         while True:
             try:
@@ -152,22 +169,24 @@ class _Code:
         if (timeout := options.pop("timeout_seconds", None)) is not None:
             call = functools.partial(_timed, call, name, timeout)  # so that holds do not count
         options["should_retry"] = _unless_final(options.get("should_retry"))
-        execution = running.execution
-        return (yield self._as_step(options, lambda: self._through_holds(execution, step, call)))
+        running.steps.add(step)
+        return (yield self._as_step(options, lambda: self._through_holds(running, step, call)))
 
-    def _through_holds(
-        self, execution: _engines.Execution, step: str, call: Callable[[], Any]
-    ) -> Script[Any]:
-        began = time.monotonic()
+    def _through_holds(self, running: _Running, step: str, call: Callable[[], Any]) -> Script[Any]:
+        began, execution = time.monotonic(), running.execution
         for number in itertools.count():
             try:
-                with _engines.Attempt(self._app, execution, step).entered():
+                rerun = Rerun(running.steps)
+                with _engines.Attempt(self._app, execution, step, rerun=rerun).entered():
                     return (yield Do(call))
             except (Held, Unavailable) as pause:
                 ids = pause.workflow_id, pause.effect_id
+            except Exception as error:
+                vars(error)[_MISHAP] = _mishap_in(error)
+                raise
             # Some holds end only when the call is made again.
-            rerun, stands = time.monotonic() + _FIRST_RERUN * (number + 1), True
-            while stands and time.monotonic() < rerun:
+            again, stands = time.monotonic() + _FIRST_RERUN * (number + 1), True
+            while stands and time.monotonic() < again:
                 yield self._pause(began)
                 yield from self._heed_cancellation(execution.id)
                 with contextlib.suppress(Unavailable):
@@ -197,6 +216,46 @@ class _Code:
     def _heed_cancellation(self, id: str) -> Script[None]:
         if (yield from self._is_cancelled(id)):
             raise errors.DBOSWorkflowCancelledError(f"{id} is cancelled.")
+
+
+def _chain(status: Any) -> str:
+    return digest(str(status.created_at), status.workflow_id)
+
+
+def _mishap_in(error: BaseException) -> str | None:
+    if isinstance(error, errors.DBOSMaxStepRetriesExceeded) and error.errors:
+        return _mishap_in(error.errors[-1])
+    if isinstance(error, errors.DBOSStepTimeoutError):
+        return "failing"
+    mishap: str | None = vars(error).get(_MISHAP, _engines.mishap_in(error))
+    return mishap
+
+
+def _watch(app: "weakref.ref[App]") -> None:
+    """No code runs for a workflow that DBOS gives up, or that is cancelled between two runs."""
+    while app():
+        time.sleep(_engine_watch.PERIOD)
+        if host := getattr(app(), "_running", None):
+            with contextlib.suppress(Error):
+                host.wait(functools.partial(_engine_watch.look, host, _fate))
+
+
+async def _fate(execution: Execution) -> Failure | None:
+    if execution.home and execution.home["engine"] != _ENGINE:
+        return None
+    try:
+        status = await asyncio.to_thread(Context().run, DBOS.get_workflow_status, execution.id)
+    except errors.DBOSException as error:
+        if type(error) is not errors.DBOSException:
+            raise
+        return None  # this process has not launched DBOS
+    if status is None or _chain(status) != execution.chain:
+        return Failure("DBOS has no record of it", "failing") if execution.home else None
+    if status.status == "CANCELLED":
+        return Failure("it was cancelled")
+    if status.status in ("MAX_RECOVERY_ATTEMPTS_EXCEEDED", "ERROR", "SUCCESS"):
+        return Failure(f"DBOS lists it as {status.status}", "failing")
+    return None
 
 
 def _giving(value: Any) -> Script[Any]:

@@ -6,14 +6,15 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 try:
     from temporalio import activity, worker
-    from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+    from temporalio.client import Client
+    from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, FailureError
     from temporalio.plugin import SimplePlugin
     from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 except ModuleNotFoundError as missing:
@@ -24,8 +25,10 @@ from .._app.calling import play_async
 from .._app.scope import InWorkflow, scope
 from .._core.errors import Error, Held, Unavailable
 from .._core.identity import digest
-from . import _engines, _temporal_workflow
-from ._temporal_workflow import END, HELD, WAIT, decode
+from . import _engine_watch, _engines, _temporal_client, _temporal_fate, _temporal_workflow
+from ._engine_block import Execution
+from ._engine_run import Rerun
+from ._temporal_workflow import END, HELD, MISHAP, WAIT, as_tenant, decode, step_name
 
 __all__ = ["OncewardPlugin"]
 
@@ -41,7 +44,7 @@ class OncewardPlugin(SimplePlugin):
         self._app = app
         super().__init__(
             "onceward",
-            interceptors=[_Interceptor(app)],
+            interceptors=[_Interceptor(app), _temporal_client.Interceptor()],
             activities=_activities(app),
             workflow_runner=_passing_through,
         )
@@ -49,7 +52,19 @@ class OncewardPlugin(SimplePlugin):
     async def run_worker(self, worker: worker.Worker, next: Callable[[worker.Worker], Any]) -> None:
         # Not as a `run_context`, which would have a replayer open the ledger too.
         async with self._app:
-            await next(worker)
+            watch = asyncio.create_task(self._watch(lambda: worker.client))
+            try:
+                await next(worker)
+            finally:
+                watch.cancel()
+
+    async def _watch(self, client: Callable[[], Client]) -> None:
+        """Temporal runs no code for a workflow that is terminated or times out."""
+        while True:
+            await asyncio.sleep(_engine_watch.PERIOD)
+            host, fate = self._app._host(), functools.partial(_temporal_fate.fate, client())
+            with contextlib.suppress(Error):
+                await host.ask(functools.partial(_engine_watch.look, host, fate))
 
 
 def _passing_through(runner: Any) -> Any:
@@ -61,8 +76,9 @@ def _passing_through(runner: Any) -> Any:
 
 def _activities(app: App) -> list[Callable[..., Any]]:
     @activity.defn(name=END)
-    async def end(execution: list[Any], failure: str | None) -> str:
-        ending = _engines.end(app, _engines.Execution(*execution), failure)
+    async def end(execution: list[Any], failure: str | None, mishap: str | None = None) -> str:
+        why = None if failure is None else _engines.Failure(failure, mishap)
+        ending = _engines.end(app, _located(execution, cron=True), why)
         task = asyncio.ensure_future(play_async(ending))
         try:
             while not (await asyncio.wait([task], timeout=1))[0]:
@@ -77,7 +93,7 @@ def _activities(app: App) -> list[Callable[..., Any]]:
         """Fails until the hold is over, since retries add nothing to a workflow's history."""
         with _translated(retry_held=True):
             if await play_async(_engines.stands(app, workflow_id, effect_id)):
-                raise Held(f"Effect {effect_id} is held. See `onceward holds`.")
+                raise Held(f"{effect_id or workflow_id} is held. See `onceward holds`.")
         return activity.info().attempt > 1
 
     return [end, wait]
@@ -97,12 +113,35 @@ def _translated(retry_held: bool = False) -> Iterator[None]:
             category=ApplicationErrorCategory.BENIGN,
         ) from None
     except _engines.FINAL as error:
-        kind = type(error).__name__
-        raise ApplicationError(str(error), _ids(error), type=kind, non_retryable=True) from error
+        kind, details = type(error).__name__, _ids(error)
+        if mishap := _engines.mishap_in(error):
+            details[MISHAP] = mishap
+        raise ApplicationError(str(error), details, type=kind, non_retryable=True) from error
+    except Exception as error:
+        if isinstance(error, FailureError) or not (mishap := _engines.mishap_in(error)):
+            raise
+        # As the SDK would convert it, and with what only its traceback can tell.
+        marked = ApplicationError(str(error), {MISHAP: mishap}, type=type(error).__name__)
+        raise marked.with_traceback(error.__traceback__) from error.__cause__
+
+
+def _located(execution: Sequence[Any], **more: Any) -> Execution:
+    """With what is needed to ask Temporal about it."""
+    info, (id, chain, round) = activity.info(), execution
+    home = {"engine": _temporal_fate.ENGINE, "namespace": info.namespace, "id": id, **more}
+    home["run"] = info.workflow_run_id or info.activity_run_id
+    return Execution(id, chain, round, home)
 
 
 def _ids(error: Error) -> dict[str, str | None]:
     return {"workflow_id": error.workflow_id, "effect_id": error.effect_id}
+
+
+def _rerun(place: dict[str, Any], info: activity.Info) -> Rerun:
+    """A reset or a workflow's retry runs whatever code is deployed, with no history to match."""
+    leg, counts = place.get("leg", 0), place.get("started", {})
+    steps = [step_name(leg, n + 1, name) for name, count in counts.items() for n in range(count)]
+    return Rerun(steps, info.workflow_run_id, leg)
 
 
 def _patience(info: activity.Info) -> Callable[[], float]:
@@ -148,6 +187,10 @@ class _Activity(worker.ActivityInboundInterceptor):
         self._app = app
 
     async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:
+        with as_tenant(input.headers):
+            return await self._execute(input)
+
+    async def _execute(self, input: worker.ExecuteActivityInput) -> Any:
         info = activity.info()
         if info.activity_type in (END, WAIT):
             return await super().execute_activity(input)
@@ -157,8 +200,10 @@ class _Activity(worker.ActivityInboundInterceptor):
         place = decode(input.headers) or {}
         if "execution" not in place:
             return await self._alone(input, info, place.get("step"))
-        execution = _engines.Execution(*place["execution"])
-        inside = _engines.Attempt(self._app, execution, place["step"], _patience(info)).entered()
+        execution = _located(place["execution"], cron=place.get("cron", True))
+        rerun = _rerun(place, info) if info.workflow_run_id != execution.chain else None
+        attempt = _engines.Attempt(self._app, execution, place["step"], _patience(info), rerun)
+        inside = attempt.entered()
         if place["app"] != self._app.name:
             inside = _engines.barred(f"for {self._app.name} in a workflow of {place['app']}")
         with _translated(), inside:
@@ -172,7 +217,8 @@ class _Activity(worker.ActivityInboundInterceptor):
         name, when = (step, "") if step else (info.activity_id, info.scheduled_time.isoformat())
         id = f"{info.workflow_id}/{name}" if info.workflow_id else name
         run = info.workflow_run_id or info.activity_run_id or ""
-        execution = _engines.Execution(id, digest(run, name, when))
+        owner = {"workflow": info.workflow_id} if info.workflow_id else {"activity": id}
+        execution = _located((id, digest(run, name, when), 1), **owner)
         attempt = _engines.Attempt(self._app, execution, name, _patience(info))
         with _translated(retry_held=True):
             with attempt.entered():
