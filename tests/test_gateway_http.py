@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import ssl
 import subprocess
 import sys
@@ -226,3 +227,17 @@ def test_it_serves_tls_with_a_token_from_the_environment(ledger, tmp_path):
         assert gateway.url.startswith("https://")
         assert post(gateway.url, bearer("bob"), verify=trust).status_code == 401
         assert "onceward" in post(gateway.url, bearer("ann"), verify=trust).text
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+def test_with_no_token_only_its_own_user_is_served(ledger, tmp_path, host):
+    def status(user):
+        command = [need("curl"), "-q", "-s", "-g", "--noproxy", "*", "-o", os.devnull]
+        command += ["-w", "%{http_code}", "--json", json.dumps(HELLO), gateway.url]
+        command += ["-H", "accept: application/json, text/event-stream"]
+        return subprocess.check_output(command, user=user, cwd="/", text=True)
+
+    options = ("--host", host, "--", *SERVER)
+    with gateways.over_http(tmp_path / "log", *options, env=Journal(tmp_path).env) as gateway:
+        assert [status(user) for user in (0, 65534, 0)] == ["200", "403", "200"]

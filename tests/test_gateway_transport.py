@@ -214,10 +214,10 @@ async def test_the_filesystem_server_takes_the_clients_roots(ledger, tmp_path, m
         server.kill()
         await until(lambda: not server.is_running())
         await until(rooted)
+        root = given
         if mode == OLD:
-            root = given
             await client.send_roots_list_changed()
-            await until(rooted)
+        await until(rooted)
 
 
 @pytest.mark.parametrize("ending", ["end of input", "SIGTERM"])

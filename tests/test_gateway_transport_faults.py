@@ -53,10 +53,13 @@ def a_client():
 @pytest.mark.parametrize("kind", ["--http", "--sse"])
 async def test_only_a_response_that_proves_it_is_a_refusal(tmp_path, journal, kind):
     trouble, sse = tmp_path / "trouble", kind == "--sse"
-    outcomes = dict.fromkeys(("401", "408", "412", "421", "425"), Refused)
-    outcomes |= dict.fromkeys(("400", "403", "404", "409", "429", "503"), Lost)
+    outcomes = dict.fromkeys(("401", "412", "421", "425"), Refused)
+    outcomes |= dict.fromkeys(("400", "403", "404", "408", "409", "429", "503"), Lost)
     outcomes[f"401 {error('null', 'Unauthorized')}"] = Refused
     outcomes[f"404 {error('null', 'Session not found')}"] = Lost if sse else Refused
+    outcomes["404 session not found"] = Lost if sse else Refused
+    outcomes[f"400 {error('ID', 'Bad Request: Server not initialized')}"] = Lost if sse else Refused
+    outcomes |= {f"{status} {error('ID', 'From its tool')}": Lost for status in (401, 408)}
     with http_server(tmp_path, journal, kind, 0, "--old") as process:
         async with reached(Endpoint(process.url, {}, sse)) as server:
             for sent, (response, outcome) in enumerate(outcomes.items(), 1):
@@ -70,9 +73,8 @@ async def test_only_a_response_that_proves_it_is_a_refusal(tmp_path, journal, ki
                 with pytest.raises(NotSent, match="HTTP 401"):
                     await server.call("echo", {}, meta, asker)
             if not sse:
-                for status in (404, 408):
-                    trouble.write_text(f"{status} {error('ID', 'Session not found')}")
-                    assert "error" in await server.call("echo", {}, WRITE, a_client())
+                trouble.write_text(f"404 {error('ID', 'Session not found')}")
+                assert "error" in await server.call("echo", {}, WRITE, a_client())
                 trouble.write_text("200 " + " " * (65 << 20))
                 with pytest.raises(Lost, match="over the limit"):
                     await server.call("echo", {}, {})
@@ -143,8 +145,7 @@ async def test_a_round_that_asks_for_nothing_is_not_sent_again():
         sent.append(args)
         return bare
 
-    link = SimpleNamespace(modern=True, request=request)
-    assert await rounds.request(link, "tools/call", {}, a_client()) == bare
+    assert await rounds.request(request, None, a_client()) == bare
     assert len(sent) == 1
 
 
@@ -155,9 +156,9 @@ async def test_odd_replies_on_stdio_leave_no_call_waiting(journal):
 
     async with reached(program([sys.executable, "-c", PARROT], journal)) as server:
         assert await answered('{"content": [], "error": null}') == {"content": []}
-        for result in ("null", '{"half": "\\ud83d"}'):
-            with pytest.raises(Lost):
-                await answered(result)
+        assert (await answered('{"half": "\\ud83d"}'))["half"] == "\ufffd"
+        with pytest.raises(Lost):
+            await answered("null")
         with pytest.raises(Lost):
             await answered("0" * 1024, times=64 << 10)
         assert await answered("{}") == {}

@@ -145,7 +145,8 @@ def garbling(app):
             status, _, body = trouble.read_text().partition(" ")
             note("troubled", params["name"])
             body = body.replace("ID", json.dumps((await request.json())["id"]))
-            return await Response(body, int(status), JSON)(scope, receive, send)
+            kind = {"content-type": "text/plain"} if body[:1].isalpha() else JSON
+            return await Response(body, int(status), kind)(scope, receive, send)
         if (forget := trouble.with_name("forget")).exists():
             forget.unlink()
             scope["headers"] = [(k, b"old" if k == SESSION else v) for k, v in scope["headers"]]

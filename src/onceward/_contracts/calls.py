@@ -7,7 +7,7 @@ from .._core.errors import NotSent
 from .._core.evidence import Reply
 from .._core.no_result import of_error
 from .._core.records import Json
-from . import expressions, reading
+from . import exact, expressions, reading
 from .expressions import Scope, Unworkable, holds, view
 from .format import Call, Condition, Finder, Sending, Sequel, ToolContract, Verify
 
@@ -38,6 +38,13 @@ def is_reply(value: Json) -> bool:
         isinstance(b, dict) and (b.get("type") != "text" or isinstance(b.get("text"), str))
         for b in blocks
     )
+
+
+def _legible(reply: Json) -> Json:
+    """Text that was lost could be the very text that a rule looks for."""
+    if exact.is_garbled(reply):
+        raise Unworkable(f"The reply to a read proves nothing: it had {exact.mark_of(reply)}.")
+    return reply
 
 
 class Calls:
@@ -84,17 +91,21 @@ class Calls:
             # Leaving it out could widen the call, as with a filter.
             if name not in arguments and expressions.names(text) - {"args"}:
                 return Reply("refused", f"its argument {name} is not known ({text} is null)")
+            for source in expressions.names(text) & {"result", "before", "after"} & scope.keys():
+                if name in arguments and (flaws := exact.flaws_in(arguments[name], scope[source])):
+                    why = f"it comes from a reply that had {flaws}"
+                    return Reply("refused", f"its argument {name} is not known exactly: {why}")
         return await self._send(sequel.tool, arguments, sequel, scope)
 
     async def find(self, finder: Finder, scope: Scope) -> Reply:
-        reply = reading.of_finder(finder, await self.read(finder, scope), scope)
+        reply = reading.of_finder(finder, _legible(await self.read(finder, scope)), scope)
         found = reply.result if is_reply(reply.result) else None
         if reply.seen == "confirmed" or found:
             return reply._replace(result={"reply": found, "sent_as": scope["id"]})
         return reply._replace(result=None)
 
     async def verify(self, verify: Verify, scope: Scope) -> Reply:
-        return reading.of_verify(verify, await self.read(verify, scope), scope)
+        return reading.of_verify(verify, _legible(await self.read(verify, scope)), scope)
 
     async def read(self, call: Call, scope: Scope) -> Json:
         return await self._call(call.tool, expressions.arguments(call.arguments, scope), None)
@@ -102,7 +113,8 @@ class Calls:
     async def _holds(self, condition: Condition, scope: Scope) -> bool:
         if condition.tool:
             arguments = expressions.arguments(condition.arguments, scope)
-            scope = {**scope, "reply": view(await self._call(condition.tool, arguments, None))}
+            reply = _legible(await self._call(condition.tool, arguments, None))
+            scope = {**scope, "reply": view(reply)}
         return holds(condition.holds, scope)
 
     async def _send(self, tool: str, arguments: Json, terms: Sending, scope: Scope) -> Reply:
@@ -116,6 +128,6 @@ class Calls:
                 read = reading.of_send(terms.replies, reply, scope)
                 return read._replace(result={"reply": reply, "sent_as": id})
             case "input_required":
-                return Reply("refused", "the tool asked for more input first")
+                return Reply("uncertain", "it asked for input, and the call was never finished")
             case other:
                 return Reply("unknown", f"its reply is of the kind {other!r}")

@@ -235,6 +235,10 @@ class Effect:
         number = len(self.attempts) + 1
         self.attempts += (Attempt(number, self.round, fact.epoch, fact.at, body["until"]),)
 
+    def _on_extended(self, body: dict[str, Json], fact: Fact) -> None:
+        until = max(body["until"], self.attempts[body["attempt"] - 1].until)
+        self._revise(body["attempt"], until=until, idle=body["idle"])
+
     def _on_observed(self, body: dict[str, Json], fact: Fact) -> None:
         earlier, later = self.attempts[: body["attempt"] - 1], self.attempts[body["attempt"] :]
         old = self.attempts[len(earlier)]

@@ -20,6 +20,7 @@ class Attempt(NamedTuple):
     note: str = ""
     retry_after: float = 0.0
     proof: str | None = None  # what closed an unknown: absent, void, denied, stored or found
+    idle: bool = False  # in flight, but between two requests, while its caller is asked something
 
     @property
     def open(self) -> bool:

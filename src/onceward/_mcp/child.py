@@ -4,6 +4,7 @@ The SDK would read a line of any length, and leave the server running if the gat
 """
 
 import asyncio
+import codecs
 import contextlib
 import json
 import logging
@@ -19,6 +20,7 @@ from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
 from .._runtime.tasks import within
+from . import wire
 from .config import Program
 
 log = logging.getLogger("onceward")
@@ -103,7 +105,7 @@ async def _read(stdout: asyncio.StreamReader, heard: Any) -> None:
     with heard, contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
         try:
             while line := await stdout.readline():
-                if message := _parsed(line.decode("utf-8-sig", "replace")):
+                if message := _parsed(wire.from_server(line.removeprefix(codecs.BOM_UTF8))):
                     await heard.send(SessionMessage(message))
         except ValueError:
             log.warning("A server's message is over the limit of %s bytes.", f"{LARGEST_MESSAGE:,}")
@@ -111,7 +113,7 @@ async def _read(stdout: asyncio.StreamReader, heard: Any) -> None:
         pass
 
 
-def _parsed(line: str) -> types.JSONRPCMessage | None:
+def _parsed(line: bytes) -> types.JSONRPCMessage | None:
     with contextlib.suppress(ValueError):
         return types.jsonrpc_message_adapter.validate_json(line, by_name=False)
     with contextlib.suppress(ValueError, RecursionError):

@@ -127,6 +127,7 @@ class Asker:
         self.questions: dict[str, tuple[Json, asyncio.Future[Json]]] = {}
         self.asked: Callable[[], None] | None = None  # set where a new client can be asked
         self.channel: Channel | None = None
+        self.in_round = False  # it is being asked the questions of a new server
         self._left = False
         meta = self.attach(context)
         self.profile = (
@@ -162,7 +163,7 @@ class Asker:
         if wanted and self.channel:
             self.channel.tell(method, params)
 
-    async def ask(self, method: str, params: Params) -> Json:
+    async def ask(self, method: str, params: Params, key: str | None = None) -> Json:
         if NEEDS.get(method) not in self.profile.capabilities:
             raise refusal(f"the client does not support {method}")
         answer: asyncio.Future[Json]
@@ -173,7 +174,7 @@ class Asker:
             self.asked()
         else:
             raise refusal("the client is not there to be asked")
-        key = secrets.token_hex(8)  # or an answer could come before its question
+        key = key or secrets.token_hex(8)  # or an answer could come before its question
         self.questions[key] = {"method": method, "params": dict(params or {})}, answer
         try:
             await asyncio.wait([answer])
@@ -183,6 +184,24 @@ class Asker:
         if answer.cancelled():
             raise refusal("the client has left")
         return answer.result()
+
+    async def ask_round(self, questions: Json) -> dict[str, Json]:
+        """A new server's `inputRequests`. A new client gets them together, under their own keys."""
+        if not (isinstance(questions, dict) and all(map(_is_question, questions.values()))):
+            raise refusal("its questions are malformed")
+        if self.session:
+            return {key: await self.ask(*_for_old(asked)) for key, asked in questions.items()}
+        asking = {
+            key: asyncio.create_task(self.ask(asked["method"], asked.get("params"), key))
+            for key, asked in questions.items()
+        }
+        self.in_round = True
+        try:
+            return dict(zip(asking, await asyncio.gather(*asking.values()), strict=True))
+        finally:
+            self.in_round = False
+            for task in asking.values():
+                task.cancel()
 
     async def show_form(self, message: str, schema: Json) -> Json | None:
         """The gateway's own question. Gives what the person accepted, or None."""
@@ -195,6 +214,18 @@ class Asker:
             return None
         content = answer.get("content") or {}
         return content if isinstance(content, dict) else None
+
+
+def _is_question(asked: Json) -> bool:
+    named = isinstance(asked, dict) and isinstance(asked.get("method"), str)
+    return named and isinstance(asked.get("params") or {}, dict)
+
+
+def _for_old(asked: Json) -> tuple[str, Params]:
+    params = asked.get("params") or {}
+    if params.get("mode") == "url":
+        params = {"elicitationId": secrets.token_hex(8), **params}
+    return asked["method"], params
 
 
 def _logs(level: str | None, entry: Mapping[str, Json]) -> bool:

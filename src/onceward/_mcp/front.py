@@ -15,6 +15,7 @@ from mcp.shared.subscriptions import ResourceUpdated, ServerEvent, event_to_noti
 from mcp_types import methods
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
+from .._contracts import exact
 from .._core.errors import Error
 from .._core.records import Json
 from . import rounds, shapes
@@ -72,6 +73,9 @@ class Front:
             if not modern:
                 await self._notified(ctx)
             return None
+        if flaws := exact.mark_of(ctx.params or {}):
+            why = f"The request has {flaws}, so it cannot be passed on exactly. Nothing was sent."
+            raise MCPError(types.INVALID_PARAMS, why)
         if method == "initialize":
             return await self._initialize(ctx.params, await call_next(ctx))
         if method not in self._handlers or (method, revision) not in methods.CLIENT_REQUESTS:
@@ -142,11 +146,13 @@ class Front:
     ) -> Json:
         """Does the work with the client at hand for the server's progress, logs and questions."""
         answers = {} if asker.session else shapes.answers(params)
-        owner = (_token_name(ctx), ctx.method, params.get("name"), params.get("uri"))
-        state = answers.get("requestState") or ""
-        if state.startswith(self._parking.mark):
-            return await self._parking.resume(ctx, owner, params)
+        owner = rounds.Request.of(_token_name(ctx), ctx.method, params)
         parks = not asker.session and ctx.method == "tools/call"
+        state = answers.get("requestState") or ""
+        if parks and not state:
+            state = self._parking.state_for(owner, asker.profile.name) or ""
+        if state.startswith(self._parking.mark):
+            return await self._parking.resume(ctx, owner, state, answers.get("inputResponses"))
         if upstream and not asker.session:
             with contextlib.suppress(Error):  # the gate may have a reply without the server
                 await upstream.connected()
@@ -172,11 +178,13 @@ class Front:
             asker.leave()
 
     async def _rooted(self, asker: Asker, upstream: Upstream, work: Work) -> Json:
-        """An old server wants roots when it starts, but a new client gives them only in a call."""
-        if (link := upstream.link) and link.lacks_roots:
-            self._audience.roots = self._audience.roots or await asker.ask(ROOTS, None)
-            await upstream.roots_changed()
-            await link.take_in_roots()
+        """An old server is told of roots, but a new client gives them only when a call asks."""
+        if (link := upstream.link) and (link.lacks_roots or link.roots is not None):
+            self._audience.roots = roots = await asker.ask(ROOTS, None)
+            if link.lacks_roots or roots != link.roots:
+                link.lacks_roots = True  # until it has taken them in, for other calls too
+                await upstream.roots_changed()
+                await link.take_in_roots()
         return await work(None)
 
     async def _list_tools(self, ctx: Context, params: Json) -> Json:
@@ -209,14 +217,17 @@ class Front:
             self.calls -= 1
         if "error" in reply and "content" not in reply:
             raise MCPError.from_error_data(types.ErrorData.model_validate(reply["error"]))
-        return reply
+        return shapes.with_flaws_told(reply)
 
     async def _forward(self, ctx: Context, params: Json, upstream: Upstream) -> Json:
         asker = self._asker(ctx)
 
+        async def send(answers: Mapping[str, Json]) -> Json:
+            link = await upstream.connected()
+            return await link.request(ctx.method, {**shapes.bare(params), **answers}, asker)
+
         async def work(answers: Json) -> Json:
-            passed = {**shapes.bare(params), **(answers or {})}
-            return await rounds.request(await upstream.connected(), ctx.method, passed, asker)
+            return await rounds.request(send, answers, asker)
 
         return await self._on_behalf(ctx, params, asker, upstream, work)
 

@@ -19,12 +19,13 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.server.transport_security import TransportSecuritySettings
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from .._contracts.files import read_json
 from .._core.errors import Invalid
 from .._core.identity import checked_name
 from .._server.running import Tls, configured, url_of
+from . import peers, wire
 
 PATH = "/mcp"
 TOKEN_VARIABLE = "ONCEWARD_MCP_TOKEN"
@@ -57,6 +58,22 @@ def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode()).digest()
 
 
+def _inspected(receive: Receive) -> Receive:
+    """Gives a body in one piece. One that is too large is left for the SDK to refuse."""
+
+    async def whole() -> Message:
+        body = bytearray()
+        while (part := await receive())["type"] == "http.request":
+            body += part.get("body", b"")
+            if len(body) > LARGEST_BODY:
+                return {**part, "body": bytes(body)}
+            if not part.get("more_body"):
+                return {**part, "body": wire.from_client(bytes(body))}
+        return part
+
+    return whole
+
+
 class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -82,6 +99,11 @@ class Site:
             raise Invalid(
                 f"Other machines could call the servers' tools. Give --tokens or ${TOKEN_VARIABLE}."
             )
+        if not (tokens or peers.TABLES[0].exists()):
+            raise Invalid(
+                f"Other users could call the servers' tools. Give --tokens or ${TOKEN_VARIABLE}."
+            )
+        self._peers = peers.Peers()
 
     def _security(self) -> TransportSecuritySettings:
         """Keeps web pages out. Only on loopback does the gateway know its own name."""
@@ -115,7 +137,10 @@ class Site:
             elif self._tokens and not self._admit(scope):
                 challenge = {"WWW-Authenticate": "Bearer"}
                 answer = PlainTextResponse("It takes a valid bearer token.", 401, challenge)
-            await answer(scope, receive, send)
+            elif not (self._tokens or self._peers.is_ours(scope["client"], scope["server"])):
+                why = "Without --tokens, the gateway serves only the user that runs it."
+                answer = PlainTextResponse(why, 403)
+            await answer(scope, _inspected(receive), send)
 
         web = _Uvicorn(configured(app, self._tls, self._proxy))
         async with manager.run():

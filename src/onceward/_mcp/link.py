@@ -45,6 +45,7 @@ class Link:
         self.greeting: dict[str, Json] = {}  # the result of `initialize` or `server/discover`
         self.declared: Json = None  # the capabilities that an old server was told of
         self.lacks_roots = False  # it has asked for them in vain
+        self.roots: Json = None  # as it last got them from the only client, if that is new
         self._asked_for_roots = False
         self._gave_roots = asyncio.Event()
         self._name, self._source = entry.name, entry.source
@@ -53,6 +54,7 @@ class Link:
         self._revision: str | None = None
         self._numbers = itertools.count(1)
         self._calls: dict[int, Asker | None] = {}  # that a server's request may belong to
+        self._watchers: dict[int, Callable[[], None]] = {}  # of the progress of calls
         self._acknowledged: dict[str, asyncio.Future[None]] = {}
         self._waiting = 0
         self._scope = anyio.CancelScope()
@@ -152,14 +154,19 @@ class Link:
         asker: Asker | None = None,
         schema: Json = None,
         cancel_on_abandon: bool = True,
+        on_progress: Callable[[], None] | None = None,
     ) -> dict[str, Json]:
         """Raises `MCPError` only for the server's own error, else a `NotSent` or `Lost`."""
         if not self.usable:
             raise NotSent(f"The server {self._name} has gone.")
         number = next(self._numbers)
-        params = self._stamped(params, asker, number)
+        params = self._stamped(params, asker)
         options: CallOptions = {"cancel_on_abandon": cancel_on_abandon}
         options["headers"] = self._headers(method, params, schema)
+        if on_progress or (asker and asker.progress_token is not None):
+            params["_meta"]["progressToken"] = number  # two clients may have chosen the same
+        if on_progress:
+            self._watchers[number] = on_progress
         if asker or method == "tools/call":
             self._calls[number] = asker
         self._waiting += 1
@@ -180,6 +187,7 @@ class Link:
             raise failure from None
         finally:
             _call.reset(marked)
+            self._watchers.pop(number, None)
             transports.turned_away.reset(noted)
             if self._audience.shared and not ended:
                 asyncio.get_running_loop().call_later(LINGER, self._calls.pop, number, None)
@@ -193,7 +201,7 @@ class Link:
         """Holds a new server's stream of notices open. Retiring the link does not wait for it."""
         method, name = "subscriptions/listen", f"listen-{next(self._numbers)}"
         self._acknowledged[name] = acknowledged
-        params = self._stamped({"notifications": wanted}, None, 0)
+        params = self._stamped({"notifications": wanted}, None)
         options: CallOptions = {"request_id": name, "headers": self._headers(method, params, None)}
         try:
             await self._peer.send_raw_request(method, params, options)
@@ -202,10 +210,8 @@ class Link:
         finally:
             del self._acknowledged[name]
 
-    def _stamped(self, params: Mapping[str, Json], asker: Asker | None, number: int) -> Json:
+    def _stamped(self, params: Mapping[str, Json], asker: Asker | None) -> Json:
         meta = dict(params.get("_meta") or {})
-        if asker and asker.progress_token is not None:
-            meta["progressToken"] = number  # two clients may have chosen the same
         if self.modern:
             info, capabilities = asker.profile if asker else (self._audience.profile.info, {})
             meta[types.PROTOCOL_VERSION_META_KEY] = self._revision
@@ -250,6 +256,8 @@ class Link:
             return dict(await self._audience.ask(asker, method, params))
         self._asked_for_roots = True
         roots = await self._roots(asker, params)
+        if not self._audience.old_revision:
+            self.roots = roots
         self._gave_roots.set()
         return dict(roots)
 
@@ -261,6 +269,10 @@ class Link:
             self.lacks_roots = "roots" in audience.profile.capabilities
             raise refusal("the client can be asked for its roots only during a call")
         return audience.roots
+
+    async def tell_of_roots(self) -> None:
+        self._gave_roots.clear()
+        await self.notify("notifications/roots/list_changed")
 
     async def take_in_roots(self) -> None:
         """A call that overtook them would be judged by other folders than the client's."""
@@ -277,6 +289,8 @@ class Link:
             self._changed(event)
         elif method == PROGRESS:
             token = params.get("progressToken")
+            if isinstance(token, int) and (watcher := self._watchers.get(token)):
+                watcher()
             if isinstance(token, int) and (asker := self._calls.get(token)):
                 asker.tell(method, params)
         elif method in (LOG, "notifications/elicitation/complete"):

@@ -7,68 +7,98 @@ and the client calls again with the answers.
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Coroutine, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any, NamedTuple
 
 from mcp.shared.exceptions import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS
 from mcp_types.methods import is_input_required
 
-from .._core.errors import NotSent
+from .._core.errors import Error, NotSent
+from .._core.identity import same
 from .._core.records import Json
 from .._runtime.tasks import settle
-from .clients import PATIENCE, Asker, Context
-from .link import Link
+from .clients import PATIENCE, Asker, Context, refusal
+from .ongoing import Ongoing
+from .transports import Lost
 
-MOST_ROUNDS = 10
-PAUSE = 0.1  # before a round that brings no answers
+MOST_ROUNDS = 100
+PAUSE, LONGEST_PAUSE = 0.1, 2.0  # before a round that brings no answers
 MOST_PARKED = 1000
+
+Round = Callable[[Mapping[str, Json]], Awaitable[Json]]  # one request, with these answers
 
 
 async def request(
-    link: Link, method: str, params: Mapping[str, Json], asker: Asker | None, schema: Json = None
+    send: Round, answers: Json, asker: Asker | None, write: Ongoing | None = None
 ) -> Json:
-    """Goes through a new server's rounds for an old client.
+    """Goes through a new server's rounds, for an old client and for every write.
 
-    If they cannot be finished the last `input_required` stands, since that is all that happened.
+    A server can act before it asks, so all of a write's rounds are one attempt. If they cannot be
+    finished, the reply is the last `input_required`.
     """
-    reply = await link.request(method, params, asker, schema)
-    for _ in range(MOST_ROUNDS):
-        if not (link.modern and asker and asker.session and is_input_required(reply)):
+    reply = await send(answers or {})
+    for done in range(1, MOST_ROUNDS):
+        asks: bool = is_input_required(reply)
+        if not (asks and (write or (asker and asker.session))):
+            break
+        answers = {"requestState": reply["requestState"]} if reply.get("requestState") else {}
+        try:
+            if questions := reply.get("inputRequests"):
+                answers["inputResponses"] = await _answers(questions, asker, write)
+            elif answers:
+                await asyncio.sleep(min(done * PAUSE, LONGEST_PAUSE))
+            else:
+                break  # the server could not tell the next round from a second call
+            if write:
+                await write.resume()
+        except (MCPError, ValueError, TimeoutError, Error):
             break
         try:
-            answers = await _answers(asker, reply)
-        except (MCPError, ValueError):
-            break
-        if not answers:  # the server could not tell the next round from a second call
-            break
-        try:
-            reply = await link.request(method, {**params, **answers}, asker, schema)
-        except NotSent:
+            reply = await send(answers)
+        except NotSent as error:
+            if asker is None:  # an error would end an undo for good
+                raise Lost(f"A later round was not sent. {error}") from None
             break
     return reply
 
 
-async def _answers(asker: Asker, reply: Json) -> dict[str, Json]:
-    answers = {"requestState": reply["requestState"]} if reply.get("requestState") else {}
-    for key, question in (reply.get("inputRequests") or {}).items():
-        params = question.get("params") or {}
-        if params.get("mode") == "url":
-            params = {"elicitationId": secrets.token_hex(8), **params}
-        answer = await asker.ask(question.get("method"), params)
-        answers.setdefault("inputResponses", {})[key] = answer
-    if "inputResponses" not in answers:
-        await asyncio.sleep(PAUSE)
-    return answers
+async def _answers(questions: Json, asker: Asker | None, write: Ongoing | None) -> dict[str, Json]:
+    if asker is None:
+        raise refusal("no client is there to be asked")
+    if write:
+        await write.pause()
+    async with asyncio.timeout(PATIENCE):
+        return await asker.ask_round(questions)
 
 
 def unexpected() -> MCPError:
-    why = "No call waits for these answers: it has had them already, or has expired."
-    return MCPError(INVALID_PARAMS, why)
+    return MCPError(
+        INVALID_PARAMS,
+        "No call waits for these answers: it has had them already, or has expired. If it was a "
+        "write, it may have happened, and onceward_status can tell.",
+    )
+
+
+class Request(NamedTuple):
+    """What every round of one call has in common."""
+
+    token: str | None  # the name of its client's
+    method: str
+    asked: Json  # the name or the URI, the arguments, and the gateway's own entries of `_meta`
+
+    @classmethod
+    def of(cls, token: str | None, method: str, params: Mapping[str, Json]) -> "Request":
+        meta = {k: v for k, v in (params.get("_meta") or {}).items() if k.startswith("onceward/")}
+        asked = [params.get("name"), params.get("uri"), params.get("arguments") or {}, meta]
+        return cls(token, method, asked)
+
+    def matches(self, other: "Request") -> bool:
+        return self == other and same(self.asked, other.asked)  # to Python, true equals 1
 
 
 class _Parked:
-    def __init__(self, asker: Asker, owner: object, work: Coroutine[Any, Any, Json]) -> None:
+    def __init__(self, asker: Asker, owner: Request, work: Coroutine[Any, Any, Json]) -> None:
         self.asker, self.owner = asker, owner
         self.woken = asyncio.Event()
         asker.asked = self.woken.set
@@ -90,19 +120,30 @@ class Parking:
         self.mark = f"onceward-{secrets.token_hex(4)}:"  # starts the `requestState` that it gives
         self._parked: dict[str, _Parked] = {}
 
-    async def run(self, asker: Asker, owner: object, work: Coroutine[Any, Any, Json]) -> Json:
-        """Only a request with an equal `owner` may resume it."""
+    async def run(self, asker: Asker, owner: Request, work: Coroutine[Any, Any, Json]) -> Json:
+        """Only a request that matches `owner` may resume it."""
         return await self._round(_Parked(asker, owner, work))
 
-    async def resume(self, context: Context, owner: object, params: Mapping[str, Json]) -> Json:
-        parked = self._parked.get(params["requestState"])
-        if parked is None or parked.owner != owner:
+    def state_for(self, owner: Request, client: str) -> str | None:
+        """Of the write that this call repeats, if that waits between two of its rounds.
+
+        A client that has dropped a round starts again without its state, and is asked again.
+        """
+        for state, parked in self._parked.items():
+            asker = parked.asker
+            if asker.in_round and asker.profile.name == client and parked.owner.matches(owner):
+                return state
+        return None
+
+    async def resume(self, context: Context, owner: Request, state: str, responses: Json) -> Json:
+        parked = self._parked.get(state)
+        if parked is None or not parked.owner.matches(owner):
             raise unexpected()
-        del self._parked[params["requestState"]]
+        del self._parked[state]
         if parked.expiry:
             parked.expiry.cancel()
         parked.asker.attach(context)
-        for key, given in (params.get("inputResponses") or {}).items():
+        for key, given in (responses or {}).items():
             if key in parked.asker.questions:
                 settle(parked.asker.questions[key][1], given)
         return await self._round(parked)

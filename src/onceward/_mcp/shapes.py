@@ -4,6 +4,7 @@ from mcp.shared.exceptions import MCPError
 from mcp_types import INTERNAL_ERROR, SERVER_INFO_META_KEY
 from mcp_types.methods import CACHEABLE_METHODS, is_input_required
 
+from .._contracts import exact
 from .._core.records import Json
 from .clients import GATEWAY
 
@@ -31,6 +32,17 @@ def bare(params: Json) -> dict[str, Json]:
 def _result_meta(result: Json) -> dict[str, Json]:
     meta = result.get("_meta")
     return dict(meta) if isinstance(meta, dict) else {}
+
+
+def with_flaws_told(result: Json) -> Json:
+    """A model that is not told might write the changed values back."""
+    if not ((flaws := exact.mark_of(result)) and isinstance(result.get("content"), list)):
+        return result
+    note = (
+        f"[Onceward] The server's reply had {flaws}, so this is not exactly what it said. "
+        "Do not copy the changed parts into a write."
+    )
+    return {**result, "content": [*result["content"], {"type": "text", "text": note}]}
 
 
 def for_new(method: str, result: Json) -> dict[str, Json]:

@@ -4,6 +4,7 @@ The SDK would use threads for these, which are slow and cannot be stopped in the
 """
 
 import asyncio
+import codecs
 import contextlib
 import os
 import stat
@@ -15,6 +16,7 @@ from mcp.server.stdio import stdio_server
 
 from .._core.errors import Invalid
 from .._runtime.tasks import settle
+from . import wire
 from .child import LARGEST_MESSAGE
 
 CHUNK = 1 << 18
@@ -57,7 +59,8 @@ class Pipes:
                 return
             *ends, rest = chunk.split(b"\n")
             for end in ends:
-                yield (unread + end).decode("utf-8-sig", "replace")
+                line = bytes(unread + end).removeprefix(codecs.BOM_UTF8)
+                yield wire.from_client(line).decode(errors="replace")  # only junk is changed
                 unread.clear()
             unread += rest
             self._overrun = len(unread) > LARGEST_MESSAGE

@@ -14,14 +14,16 @@ from mcp_types import CONNECTION_CLOSED, PARSE_ERROR, JSONRPCError
 from pydantic import ValidationError
 
 from .._core.errors import NotSent
-from . import child
+from . import child, rejections, wire
 from .child import LARGEST_MESSAGE
 from .config import Endpoint, Program
 
 CONNECT_TIMEOUT = 10.0
 KEEP_ALIVE = 1.5  # below that of common servers: a connection that closes under a call loses it
 
-_REPLY_TYPES = ("application/json", "text/event-stream")
+_JSON, _EVENTS = "application/json", "text/event-stream"
+# An error that comes with these ends no write: the tool may run on, or a key is being rolled.
+_NO_OUTCOME = (401, 408)
 _GREETINGS = ("initialize", "server/discover")
 _NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 # The SDK marks these in no other way. The first is also how a server on it says that it is dying.
@@ -33,16 +35,6 @@ _MADE_UP = {
         child.UNREADABLE,
     ),
 }
-_NOT_APPLIED = {
-    401: "it does not accept the gateway's credentials",
-    408: "the request did not reach it in time",
-    412: "a precondition failed",
-    421: "the request is for another host",
-    425: "the request came too early",
-}
-# MCP lets a session end in the middle of a call, so a 404 alone proves nothing. The official SDKs
-# give these words only before they pass a request on.
-_NO_SESSION = ("Session not found", "Not Found: Session has been terminated")
 
 # The SDK sends a request in the context of whoever made it, and loses the cause of some failures.
 turned_away: contextvars.ContextVar[list["TurnedAway"]] = contextvars.ContextVar("turned_away")
@@ -107,6 +99,8 @@ class _Client(httpx2.AsyncClient):
         self._streamed |= request.method == "GET" and response.is_success
         if telling and response.status_code in (400, 404) and MCP_SESSION_ID in request.headers:
             self._broken()
+        if response.status_code == 200 and _kind(response).startswith(_EVENTS):
+            response = _with_body(response, stream=_Events(response))
         if request.method != "POST":
             return response
         try:
@@ -134,41 +128,44 @@ class _Client(httpx2.AsyncClient):
 
     async def _checked(self, request: httpx2.Request, response: httpx2.Response) -> httpx2.Response:
         """Raises `_NoReply` for all that the SDK would turn into an error of its own making."""
-        status, kind = response.status_code, response.headers.get("content-type", "").lower()
+        status, kind = response.status_code, _kind(response)
         if self._sse and response.is_success:
             return response
-        error = None
-        if kind.startswith("application/json") and (status == 200 or response.is_client_error):
-            response = await _whole(response)
-        if status == 200 and kind.startswith(_REPLY_TYPES):
+        error, text = None, ""
+        if kind.startswith(_JSON) and (status == 200 or response.is_client_error):
+            response = _with_body(response, content=wire.from_server(await _whole(response)))
+        if status == 200 and kind.startswith((_JSON, _EVENTS)):
             return response
         sent = json.loads(request.content)
         if not {"id", "method"} <= sent.keys():
             if response.is_success:
                 return response
         elif response.is_client_error:
-            if kind.startswith("application/json"):
+            if kind.startswith(_JSON):
                 with contextlib.suppress(ValidationError):
                     error = JSONRPCError.model_validate_json(response.content)
-            if why := _not_applied(request, status, error, sent["id"]):
+            elif status in (404, 413):
+                text = (await _whole(response)).decode(errors="replace")
+            if why := rejections.of_response(response, text, error, sent["id"]):
                 turned_away.get([]).append(TurnedAway(f"it answered HTTP {status}, as {why}"))
-            elif error and not self._sse:
+            elif error and not self._sse and status not in _NO_OUTCOME:
                 return response
         raise _NoReply(f"it answered HTTP {status}", request=request)
 
 
-def _not_applied(
-    request: httpx2.Request, status: int, error: JSONRPCError | None, id: object
-) -> str | None:
-    if error and str(error.id) == str(id):
-        return None  # it has read the request, and the status may stand for its tool's error
-    if status == 404 and MCP_SESSION_ID in request.headers:
-        forgotten = error and error.error.message in _NO_SESSION
-        return "the session had ended, and the next call opens a new one" if forgotten else None
-    return _NOT_APPLIED.get(status)
+def _kind(response: httpx2.Response) -> str:
+    return str(response.headers.get("content-type", "")).lower()
 
 
-async def _whole(response: httpx2.Response) -> httpx2.Response:
+def _with_body(response: httpx2.Response, **body: Any) -> httpx2.Response:
+    headers = {
+        k: v for k, v in response.headers.items() if k in (MCP_SESSION_ID, "www-authenticate")
+    }
+    headers["content-type"] = _kind(response).partition(";")[0]  # MCP is always UTF-8
+    return httpx2.Response(response.status_code, headers=headers, request=response.request, **body)
+
+
+async def _whole(response: httpx2.Response) -> bytes:
     """The SDK would read a body of any length."""
     body = bytearray()
     async for chunk in response.aiter_bytes():
@@ -176,10 +173,25 @@ async def _whole(response: httpx2.Response) -> httpx2.Response:
         if len(body) > LARGEST_MESSAGE:
             why = f"its reply is over the limit of {LARGEST_MESSAGE:,} bytes"
             raise _NoReply(why, request=response.request)
-    kept = {k: v for k, v in response.headers.items() if k in ("content-type", MCP_SESSION_ID)}
-    return httpx2.Response(
-        response.status_code, headers=kept, content=bytes(body), request=response.request
-    )
+    return bytes(body)
+
+
+class _Events(httpx2.AsyncByteStream):
+    """A response's stream of events, with each message as `wire` gives it."""
+
+    def __init__(self, response: httpx2.Response) -> None:
+        self._response = response
+        response.encoding = "latin-1"  # which keeps every byte, and at most doubles the size
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for event in httpx2.EventSource(self._response, 2 * LARGEST_MESSAGE):
+            fields = {"event": event.event, "id": event.id or None, "retry": event.retry}
+            head = "".join(f"{name}: {v}\n" for name, v in fields.items() if v is not None)
+            data = wire.from_server(event.data.encode("latin-1")).replace(b"\n", b"\ndata: ")
+            yield b"%bdata: %b\n\n" % (head.encode("latin-1"), data)
+
+    async def aclose(self) -> None:
+        await self._response.aclose()
 
 
 @contextlib.asynccontextmanager

@@ -15,10 +15,11 @@ from .._contracts.format import KEY
 from .._core.errors import NotSent, Refused
 from .._core.records import Json
 from .._runtime.tasks import Tasks, settle, within
-from . import rounds
+from . import rejections, rounds
 from .clients import LEVELS, Asker, Audience
 from .config import Entry, Program
 from .link import Link
+from .ongoing import ongoing
 from .transports import Lost, TurnedAway, reason
 
 log = logging.getLogger("onceward")
@@ -84,15 +85,27 @@ class Upstream:
         answers: Json = None,
     ) -> Json:
         known = self.listed.get(tool)
-        link = await self.connected()
-        if known and known != self.listed.get(tool):
-            raise NotSent(f"The server {self.entry.name} has restarted, and {tool} has changed.")
-        params = {"name": tool, "arguments": arguments, "_meta": meta, **(answers or {})}
-        schema = self.listed.get(tool, {}).get("inputSchema")
+        params = {"name": tool, "arguments": arguments, "_meta": meta}
+        write, sent = ongoing.get(), 0
+
+        async def send(given: Mapping[str, Json]) -> Json:
+            nonlocal sent
+            link = await self.connected()
+            if known and known != self.listed.get(tool):
+                raise NotSent(
+                    f"The server {self.entry.name} has restarted, and {tool} has changed."
+                )
+            schema = self.listed.get(tool, {}).get("inputSchema")
+            sent += 1
+            watcher = write.note_progress if write else None
+            return await link.request(
+                "tools/call", {**params, **given}, asker, schema, True, watcher
+            )
+
         try:
-            result = await rounds.request(link, "tools/call", params, asker, schema)
+            result: Json = await rounds.request(send, answers, asker, write)
         except MCPError as error:
-            return {"error": error.error.model_dump(exclude_unset=True)}
+            result = {"error": error.error.model_dump(exclude_unset=True)}
         except TurnedAway as error:
             # A refusal would end an undo for good, and pass for what a read has found.
             if asker is None or KEY not in meta:
@@ -101,7 +114,19 @@ class Upstream:
         # A result may have any other keys, but this one would make it a JSON-RPC error.
         if "error" in result and (result["error"] is None or result.get("isError") is True):
             del result["error"]
+        if write and sent == 1 and await self._rejected(result, tool, arguments, known):
+            write.note_rejection()
         return result
+
+    async def _rejected(self, reply: Json, tool: str, arguments: Json, known: Json) -> bool:
+        """Whether the reply provably came before the tool ran."""
+        if not rejections.says_no_such_tool(reply, tool):
+            schema = (known or {}).get("inputSchema")
+            return rejections.rejects_arguments(reply, tool, arguments, schema)
+        self._expires = 0.0
+        with contextlib.suppress(NotSent):
+            await self.ready()
+        return tool not in self.listed
 
     async def stop(self) -> None:
         self._stopped = True
@@ -306,4 +331,4 @@ class Upstream:
 
     async def roots_changed(self) -> None:
         if self.link and not self.link.modern:
-            await self.link.notify("notifications/roots/list_changed")
+            await self.link.tell_of_roots()

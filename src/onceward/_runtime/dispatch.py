@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import math
+from collections.abc import Awaitable
 from typing import Any
 
 from .._core import evidence, quarantine, sharing, steps
@@ -251,7 +252,10 @@ class Dispatcher:
         def allowed() -> bool:
             return not self.stopping and lease.holds(attempt.epoch) and lease.now()[1] <= start_by
 
-        call = Invocation(effect.contract.timeout, allowed)
+        def extend(seconds: float, idle: bool) -> Awaitable[bool]:
+            return self._extend(stream, effect.id, attempt.number, seconds, idle)
+
+        call = Invocation(effect.contract.timeout, allowed, extend)
         code = self._code_for(stream.state, effect)
         if code is None:
             raise LookupError(f"an attempt at {effect.id} was begun without its tool")
@@ -262,6 +266,26 @@ class Dispatcher:
         await self._observe(stream, effect, reply, value, ended)
         if ended is None:
             self._tasks.spawn(self._late(stream, effect, call))
+
+    async def _extend(
+        self, stream: Stream[Key], effect_id: str, number: int, seconds: float, idle: bool
+    ) -> bool:
+        """Moves an attempt's `until`, so that every process knows how long it may yet run."""
+
+        def decide(draft: Draft) -> bool:
+            effect = draft.state(stream)[effect_id]
+            attempt = effect.attempts[number - 1]
+            ours = self._lease.holds(attempt.epoch) and attempt.ended is None
+            if self.stopping or not (ours and attempt.open) or effect.quarantined:
+                return False
+            body = {"attempt": number, "until": self.until(draft.now, seconds), "idle": idle}
+            draft.add(stream, Record("extended", effect_id, body))
+            return True
+
+        try:
+            return await self._store.change([stream], decide)
+        except (Held, Unavailable):
+            return False
 
     async def _late(self, stream: Stream[Key], effect: Effect, call: Invocation) -> None:
         reply, value = await call.end()
@@ -419,4 +443,5 @@ class Dispatcher:
             len(effect.attempts) == 1 and effect.attempts[0].started == effect.created,
             not any(attempt.may_have_acted for attempt in effect.attempts[:-1]),
             effect.tenant,
+            call,
         )

@@ -70,6 +70,16 @@ class Ledger(Protocol):
         """Streams that may have a hold, each with its fault, if any, and a time."""
 
 
+class Extension(Protocol):
+    """Lets an attempt outlast its timeout for as long as it shows that it is alive."""
+
+    def note_progress(self) -> None:
+        """Its timeout starts again. Any thread may call this."""
+
+    async def set_idle(self, idle: bool) -> bool:
+        """Records that it waits for its caller, or goes on. False if it may send nothing more."""
+
+
 class Order(NamedTuple):
     """One call of a tool or of one of its hooks."""
 
@@ -85,6 +95,7 @@ class Order(NamedTuple):
     with_intent: bool = False  # this attempt was recorded together with its effect
     untouched: bool = True  # no earlier attempt can have taken effect
     tenant: str | None = None
+    extension: Extension | None = None
 
 
 class Answer(NamedTuple):

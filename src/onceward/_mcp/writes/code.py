@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+import functools
+from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any
 
+from mcp_types.methods import is_input_required
+
+from ..._app.host import Host
 from ..._app.places import Job, Origin
 from ..._app.scope import serving
 from ..._app.values import Codec
@@ -13,16 +17,18 @@ from ..._contracts.calls import Calls, scope_of
 from ..._contracts.expressions import Scope
 from ..._contracts.format import KEY, Sending, Sequel, Undo
 from ..._core.contract import Contract
+from ..._core.dedup import is_business_key
 from ..._core.errors import NotSent
 from ..._core.evidence import Reply
 from ..._core.identity import effect_id_in
 from ..._core.no_result import of_error
 from ..._core.records import Json
-from ..._core.series import Entry
-from ..._runtime.lease import Lease
-from ..._runtime.ports import Cancel, Order
+from ..._runtime.ports import Caller, Cancel, Order
+from ..ongoing import ongoing
 from ..ports import Send
 from .catalog import Catalog, Tool
+from .order import Turn
+from .order import Turns as Turns
 
 MAX_BYTES = 8 << 20  # of a write's arguments, and of what is kept of its reply
 
@@ -40,34 +46,54 @@ class Live:
         self.undoable = undoable
 
 
-class Turns:
-    """Keeps a server's writes apart, also the undos and repeats that no client asked for."""
+class _Attempt:
+    """One attempt at a write, through all of its rounds. It is the `Ongoing` of its request."""
 
-    def __init__(self, note: Callable[[str, Entry], Awaitable[None]]) -> None:
-        self.note = note  # enters such a write in its server's series
-        self._next = asyncio.Lock()
-        self._running: dict[asyncio.Future[None], bool] = {}
+    rejected = False
 
-    @contextlib.asynccontextmanager
-    async def take(self, parallel: bool, longest: float) -> AsyncIterator[None]:
-        """One that hangs keeps the others waiting only for its timeout."""
-        loop = asyncio.get_running_loop()
-        async with self._next:
-            while ahead := [turn for turn, p in self._running.items() if not (p and parallel)]:
-                await asyncio.wait(ahead)
-            turn = loop.create_future()
-            self._running[turn] = parallel
+    def __init__(
+        self,
+        order: Order,
+        host: Host,
+        turn: Turn,
+        timeout: float,
+        enter: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._extension, self._host, self._timeout = order.extension, host, timeout
+        self._turn, self._enter = turn, enter
+        self._lease = host.bus.lease
+        self._epoch, self._began = self._lease.epoch, self._lease.elapsed()
 
-        def end() -> None:
-            if self._running.pop(turn, None) is not None:
-                turn.set_result(None)
+    def require_timely(self) -> None:
+        lease = self._lease
+        if not (lease.holds(self._epoch) and lease.elapsed() < self._began + self._timeout):
+            raise NotSent("the reads before it outlasted its timeout, or its worker's lease")
 
-        timer = loop.call_later(longest, end)
-        try:
-            yield
-        finally:
-            timer.cancel()
-            end()
+    def note_progress(self) -> None:
+        if self._extension:
+            self._extension.note_progress()
+
+    def note_rejection(self) -> None:
+        self.rejected = True
+
+    async def pause(self) -> None:
+        await self._set_idle(True)
+        self._turn.give_up()
+
+    async def resume(self) -> None:
+        await self._turn.take()
+        await self._enter()
+        self._began = self._lease.elapsed()
+        await self._set_idle(False)
+        self.require_timely()
+
+    async def _set_idle(self, idle: bool) -> None:
+        extension, caller = self._extension, Caller()
+        caller.patience = max(caller.patience, self._timeout)
+        if extension is None or not await self._host.ask(
+            lambda _: extension.set_idle(idle), caller
+        ):
+            raise NotSent("the attempt has been given up")
 
 
 class Code:
@@ -91,16 +117,17 @@ class Code:
         self._tool = tool
         self._sequel = sequel
         self._terms: Sending = sequel or tool.terms
-        self._origin = Origin(asyncio.get_running_loop(), Context())
+        self._loop = asyncio.get_running_loop()
+        self._origin = Origin(self._loop, Context())
 
     def can(self, hook: str, live: Any) -> bool:
         return hook == "send" or bool(getattr(self.contract, hook))
 
     def start(self, order: Order, done: Callable[[Reply, Any], None]) -> Cancel:
-        host = serving.host
+        host, turn = serving.host, Turn(self._turns, self._tool.terms.parallel)
 
         def work() -> Awaitable[Reply]:
-            return self._write(order, job, host.bus.lease) if is_write else self._ask(order)
+            return self._write(order, job, host, turn) if is_write else self._ask(order)
 
         def ended(reply: Reply | None, error: BaseException | None) -> None:
             reply = _storable(reply) if reply else of_error(error or NotSent())
@@ -112,9 +139,14 @@ class Code:
         job = Job(work, ended)
         host.places.start(job, True, self._origin)
         # A write is left to run past its timeout, since its late reply is proof.
-        return (lambda: None) if is_write else job.cancel
+        return functools.partial(self._end, turn) if is_write else job.cancel
 
-    async def _write(self, order: Order, job: Job, lease: Lease) -> Reply:
+    def _end(self, turn: Turn) -> None:
+        """One that hangs keeps the others waiting only for its timeout."""
+        with contextlib.suppress(RuntimeError):  # the gateway's loop has closed
+            self._loop.call_soon_threadsafe(turn.end)
+
+    async def _write(self, order: Order, job: Job, host: Host, turn: Turn) -> Reply:
         server, tool, scope = self._catalog.fronted.server, self._tool, self._scope(order)
         live: Live | None = None if self._sequel else order.live
 
@@ -122,30 +154,44 @@ class Code:
             if id is None:
                 return await self._read(name, arguments, id)
             await self._require_fit()
-            if not (lease.holds(epoch) and lease.elapsed() < began + self.contract.timeout):
-                raise NotSent("the reads before it outlasted its timeout, or its worker's lease")
-            job.started = True
-            if live is None:
-                return await server.call(name, arguments, {KEY: id})
-            live.reply = None
-            live.reply = await live.send(arguments, {**live.meta, KEY: id})
-            return live.reply
+            attempt.require_timely()
+            job.started, token = True, ongoing.set(attempt)
+            try:
+                if live is None:
+                    return await server.call(name, arguments, {KEY: id})
+                live.reply = None
+                reply = await live.send(arguments, {**live.meta, KEY: id})
+            finally:
+                ongoing.reset(token)
+            live.reply = None if is_input_required(reply) else reply
+            return reply
 
-        async with self._turns.take(tool.terms.parallel, self.contract.timeout):
+        async def enter(noted: bool = False) -> None:
             await self._require_fit()
-            if not (live and order.with_intent):
+            if not noted:
                 entry = tool.entry(order.args, None, None, None)
                 if self._sequel:
                     entry = entry._replace(fingerprint="", tool="")
                 await self._turns.note(effect_id_in(order.sent_id) or "", entry)
-            epoch, began = lease.epoch, lease.elapsed()
+
+        try:
+            await turn.take()
+            await enter(noted=bool(live and order.with_intent))
+            attempt = _Attempt(order, host, turn, self.contract.timeout, enter)
             if not order.may_start():
                 raise NotSent("its worker's lease had lapsed, or the gateway was stopping")
             if self._sequel:
                 return await Calls(call).sequel(self._sequel, scope)
             # A read before a repeat could show what an earlier attempt has done.
             undoable = (live is None or live.undoable) and order.untouched
-            return await Calls(call).write(tool.name, tool.terms, scope, undoable)
+            reply = await Calls(call).write(tool.name, tool.terms, scope, undoable)
+        finally:
+            turn.end()
+        if reply.seen == "uncertain" and attempt.rejected:
+            return reply._replace(seen="refused")
+        if reply.seen == "uncertain" and is_business_key(order.key):
+            return Reply("unknown", reply.note)  # its key must not be free for a second effect
+        return reply
 
     async def _read(self, name: str, arguments: dict[str, Json], id: str | None) -> Json:
         await self._require_fit()
