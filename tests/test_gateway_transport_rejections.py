@@ -25,7 +25,7 @@ def add(n: int) -> int:
 
 @server.tool()
 def drop() -> None:
-    server.remove_tool("add")
+    server.remove_tool("drop")
 
 server.run()
 """
@@ -81,7 +81,7 @@ async def test_the_python_sdk_checks_arguments_before_and_output_after(ledger, t
         assert (await client.call_tool("add", {"n": "5"})).is_error  # which it takes for 5
         assert await latest(client) == "uncertain"
         await client.call_tool("drop")
-        assert words(await client.call_tool("add", {"n": 1})) == "Unknown tool: add"
+        assert words(await client.call_tool("drop", {"again": True})) == "Unknown tool: drop"
         assert await latest(client) == "refused"
 
 

@@ -57,8 +57,7 @@ def shop():
 
 
 def records(ledger, kind):
-    query = "SELECT count(*) FROM onceward.log WHERE position(%s in payload) > 0"
-    return ledger.sql(query, [f'"{kind}"'.encode()])[0][0]
+    return ledger.sql("SELECT count(*) FROM onceward.log WHERE route_status = %s", [kind])[0][0]
 
 
 def one_round(client, state=None, order=7, **answers):
@@ -91,6 +90,7 @@ async def test_a_round_that_cannot_be_finished_may_have_acted(ledger, shop, mode
         result = await client.call_tool("charge", {"order": 7})
         assert result.is_error and "never finished" in words(result)
         assert await latest(client) == "uncertain"
+        assert (await client.call_tool("charge", {"order": 7})).is_error
     assert shop.acts == ["charge"]
 
 
@@ -134,6 +134,17 @@ async def test_a_later_round_that_is_turned_away_proves_nothing(ledger, shop):
     async with serving(ledger, shop) as gateway, Person("ann", NEW).client(gateway) as client:
         assert (await client.call_tool("charge", {"order": 7})).is_error
         assert await latest(client) == "uncertain"
+
+
+async def test_a_gateway_that_has_lost_its_lease_sends_no_further_round(ledger, shop):
+    async with (
+        serving(ledger, shop, {"charge": QUICK}) as gateway,
+        Person("ann", NEW).client(gateway) as client,
+    ):
+        asked = await one_round(client)
+        ledger.sql("UPDATE onceward.leases SET ended = true")
+        assert (await one_round(client, asked.request_state, to=ANSWER)).is_error
+    assert shop.acts == ["charge"]
 
 
 async def test_a_person_may_take_longer_than_the_timeout(ledger, shop):

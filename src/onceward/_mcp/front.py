@@ -207,7 +207,7 @@ class Front:
                 return await upstream.call(tool, arguments, meta, asker, answers)
 
             arguments, meta = params.get("arguments") or {}, shapes.own_meta(params)
-            incoming = Incoming(client, tool, arguments, meta, send, answers, ask=ask)
+            incoming = Incoming(client, tool, arguments, meta, send, ask=ask)
             return await self._gate.call(upstream.entry.name if upstream else None, incoming)
 
         self.calls += 1
