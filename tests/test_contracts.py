@@ -60,7 +60,7 @@ def test_a_mistake_gets_its_place_and_cause(tmp_path, terms, told):
         ("[]", "at the top: it must be an object"),
         ("[" * 200 + "]" * 200, "nested deeper"),
         ("[" * 100_000, "nested deeper"),
-        (" " * (files.LARGEST + 1), "larger than the limit"),
+        (" " * ((1 << 20) + 1), "larger than the limit"),
     ],
     ids=range(8),
 )

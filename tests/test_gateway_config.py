@@ -45,7 +45,7 @@ def test_a_clients_file_is_taken_as_it_is(tmp_path, monkeypatch):
         found.append(config.from_file(path))
     assert found[0] == found[1] == found[2]
     (files, web, older), rules = found[0]
-    assert (files.name, files.prefix, files.timeout, rules) == ("my_files", "my_files", 50, {})
+    assert (files.name, files.prefix, files.timeout, rules) == ("my_files", "my_files", 60, {})
     assert files.source.env == {"N": "1", "A": "sesame"}
     assert web.source == (WEB["url"], {"Authorization": "Bearer sesame", "X": "else"}, False)
     assert older.source == ("http://localhost:9/sse", {}, True)

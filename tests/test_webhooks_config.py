@@ -29,7 +29,9 @@ def test_a_file_and_secrets_saved_on_windows_are_the_same(tmp_path, monkeypatch)
         (STRIPE.replace("sources", "source"), "'source' means nothing"),
         (STRIPE + "tolerance = five", r"not valid TOML.*line 5"),
         (STRIPE + STRIPE, r"not valid TOML.*line 5"),
-        ("a = " + "[" * 5000, "nested too deeply"),
+        ("a = " + "[" * 5000, "nested deeper"),
+        ("a" + ".a" * 100_000 + "=1", "line 1: a dotted name is past the limit"),
+        ("a=" + ("{" + "a." * 15 + "a=") * 78 + "1" + "}" * 78, "nested deeper"),
         ("#" * (2 << 20), "larger than the limit"),
         (STRIPE.replace("pay", '"a/b"'), "letters, digits"),
         (STRIPE.replace('"stripe"', '["Stripe"]'), r"\[sources.pay\]: scheme must be one of"),
@@ -79,7 +81,7 @@ def test_an_unusable_secret_is_refused(tmp_path, monkeypatch, variable, secret, 
 
 def test_a_file_that_cannot_be_read_is_named(tmp_path):
     path = tmp_path / "webhooks.toml"
-    with pytest.raises(ow.Misconfigured, match=r"Cannot read .*No such file"):
+    with pytest.raises(ow.Misconfigured, match="cannot be read: No such file"):
         load(path)
 
     path.write_text(STRIPE, "utf-16")

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from .._contracts.files import read_json
+from .._contracts.files import LARGEST, read_json
 from .._core.errors import Invalid
 from .._core.identity import shorten
 from .._core.records import Json
@@ -29,7 +29,7 @@ def shown(source: str) -> str:
 
 def from_file(path: Path) -> Listing:
     """It holds a bare list, a result of `tools/list`, or the JSON-RPC reply around one."""
-    found = read_json(path)
+    found = read_json(path, LARGEST)
     if isinstance(found, dict) and "tools" not in found:
         if error := found.get("error"):
             said = error.get("message") if isinstance(error, dict) else error

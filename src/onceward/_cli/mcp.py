@@ -23,7 +23,7 @@ def mcp(
         list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Starts the server.")
     ] = None,
     config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The servers, as `mcpServers` JSON.")
+        Path | None, typer.Option(metavar="FILE", help="The servers, as a client's JSON or TOML.")
     ] = None,
     contracts: Annotated[
         str | None, typer.Option(metavar="NAME|FILE", help="The contracts of the server's tools.")
@@ -72,7 +72,7 @@ def mcp(
 ) -> None:
     """Front MCP servers, so that each write happens once or is held."""
     extras, needed = ("mcp,server", ["fastapi"]) if http else ("mcp", [])
-    if not all(map(find_spec, ("mcp", "jmespath", *needed))):
+    if not all(map(find_spec, ("mcp", "jmespath", "dotenv", *needed))):
         raise Misconfigured(f"`onceward mcp` needs an extra: pip install 'onceward[{extras}]'.")
     from .._mcp import config as configuration
 

@@ -17,6 +17,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from .._core.errors import Invalid, Misconfigured
 from .._core.identity import shorten
+from .._files import LARGEST
 from .._keys import durable
 
 Role = Literal["viewer", "operator"]
@@ -35,16 +36,19 @@ class Operator(BaseModel, frozen=True, extra="forbid"):
 
 class _File(BaseModel, extra="forbid"):
     format: Literal[1]
-    operators: list[Operator]
+    operators: Annotated[list[Operator], Field(fail_fast=True)]
 
 
 def load(path: Path) -> dict[str, Operator]:
     """By name in lower case, since two names that differ in case alone would read as one."""
     with _using(path, "read"):
         try:
-            mode, content = path.stat().st_mode, path.read_bytes()
+            with path.open("rb") as file:
+                mode, content = path.stat().st_mode, file.read(LARGEST + 1)
         except FileNotFoundError:
             return {}
+    if len(content) > LARGEST:
+        raise _malformed(path, f"it is larger than the limit of {LARGEST:,} bytes")
     if mode & 0o022:
         raise Misconfigured(
             f"Other users can write the operator file. Run `chmod 600 {shlex.quote(str(path))}`."

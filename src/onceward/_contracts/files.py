@@ -3,36 +3,34 @@
 import functools
 import json
 from collections import Counter
+from collections.abc import Iterator
+from os.path import expanduser
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, RootModel, ValidationError
 
+from .. import _files
 from .._core.errors import Invalid
 from .._core.identity import shorten
+from .._core.near_misses import did_you_mean
 from .._core.records import Json
 from .format import CONTRACT, ContractFile, ToolContract
 
 M = TypeVar("M", bound=BaseModel)
 
-LARGEST = 16 << 20
-DEEPEST = 100
+LARGEST = 16 << 20  # of what a program has written, such as a list of tools
 SHIPPED = Path(__file__).with_name("shipped")
 
 _CAUSES = {"extra_forbidden": "there is no such setting", "missing": "it is missing"}
 
 
-def read_json(path: Path, largest: int = LARGEST) -> Json:
-    try:
-        with path.open("rb") as file:
-            return parse_json(file.read(largest + 1), str(path), largest)
-    except OSError as error:
-        raise Invalid(f"{path} cannot be read: {error.strerror}.") from None
+def read_json(path: Path, largest: int = _files.LARGEST) -> Json:
+    return parse_json(_files.read_bytes(path, largest), str(path), largest)
 
 
 def parse_json(data: bytes, where: str, largest: int = LARGEST) -> Json:
-    if len(data) > largest:
-        raise Invalid(f"{where} is larger than the limit of {largest:,} bytes.")
+    _files.require_size(data, where, largest)
     try:
         found = json.loads(data, object_pairs_hook=_once_each, parse_constant=_no_constant)
     except json.JSONDecodeError as error:
@@ -41,17 +39,9 @@ def parse_json(data: bytes, where: str, largest: int = LARGEST) -> Json:
     except ValueError as error:
         raise Invalid(f"{where} is not JSON: {error}.") from None
     except RecursionError:
-        raise _too_deep(where) from None
-    level = [found]
-    for _ in range(DEEPEST + 1):
-        nested = (v.values() if type(v) is dict else v for v in level if type(v) in (dict, list))
-        if not (level := [inner for items in nested for inner in items]):
-            return found
-    raise _too_deep(where)
-
-
-def _too_deep(where: str) -> Invalid:
-    return Invalid(f"{where} is nested deeper than the limit of {DEEPEST} levels.")
+        raise _files.too_deep(where) from None
+    _files.count_values(found, where)
+    return found
 
 
 def _once_each(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
@@ -65,18 +55,40 @@ def _no_constant(word: str) -> None:
     raise ValueError(f"{word} is no number")
 
 
-def validated(model: type[M], data: Json, where: str) -> M:
+def validated(model: type[M], data: Json, where: str, *at: str) -> M:
+    """`at` is the path to `data`, if it is a part of a file."""
+    if _files.count_values(data, where) > _files.MOST_VALUES:
+        raise Invalid(f"{where} has more values than the limit of {_files.MOST_VALUES:,}.")
     try:
         return model.model_validate(data)
     except ValidationError as error:
         mistakes = []
-        for found in error.errors()[:10]:
+        for found in error.errors(include_url=False, include_context=False)[:10]:
             # Pydantic also lists which member of a union it tried.
-            steps = (str(s) for s in found["loc"] if s != "bool" and "function-" not in str(s))
+            steps = [str(s) for s in found["loc"] if s != "bool" and "function-" not in str(s)]
             cause = _CAUSES.get(found["type"], found["msg"].removeprefix("Value error, "))
             cause = "it must be an object" if found["type"] == "model_type" else cause
-            mistakes.append(f"{where}, at {shorten('.'.join(steps)) or 'the top'}: {cause}.")
+            place = shorten(".".join([*at, *steps])) or "the top"
+            extra = found["type"] == "extra_forbidden" and steps
+            hint = did_you_mean(steps[-1], _settings_at(model, steps[:-1])) if extra else ""
+            mistakes.append(f"{where}, at {place}: {cause}.{hint}")
         raise Invalid("\n".join(mistakes)) from None
+
+
+def _settings_at(model: type[BaseModel], steps: list[str]) -> list[str]:
+    """Those of the object that `steps` lead to. A step that is no field is a name or an index."""
+    for step in ["root", *steps] if issubclass(model, RootModel) else steps:
+        if field := model.model_fields.get(step):
+            model = next(_models_in(field.annotation), model)
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _models_in(annotation: object) -> Iterator[type[BaseModel]]:
+    if get_origin(annotation):
+        for inner in get_args(annotation):
+            yield from _models_in(inner)
+    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
 
 
 def shipped() -> list[str]:
@@ -91,7 +103,7 @@ def shipped_contracts() -> list[dict[str, ToolContract]]:
 
 def load(source: str, folder: Path = Path()) -> ContractFile:
     """`source` names a shipped contract file, or is a path from `folder`."""
-    path = SHIPPED / f"{source}.json" if source in shipped() else folder / Path(source).expanduser()
+    path = SHIPPED / f"{source}.json" if source in shipped() else folder / expanduser(source)
     if not path.suffix and not path.exists():
         raise Invalid(f"{source} is no file, nor one of the shipped: {', '.join(shipped())}.")
     return validated(ContractFile, read_json(path), str(path))

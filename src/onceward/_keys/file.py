@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onceward._core.errors import Misconfigured
+from onceward._files import LARGEST
 
 from . import durable
 
@@ -128,7 +129,8 @@ def _read(path: Path) -> dict[int, bytes]:
             f"Other users can read or write the key file {path} (mode {stat.S_IMODE(mode):04o}). "
             f"Run `chmod 600 {shlex.quote(str(path))}`."
         )
-    return _parse(path, path.read_bytes())
+    with path.open("rb") as file:
+        return _parse(path, file.read(LARGEST + 1))
 
 
 def _parse(path: Path, content: bytes) -> dict[int, bytes]:
@@ -143,6 +145,8 @@ def _parse(path: Path, content: bytes) -> dict[int, bytes]:
             raise malformed("a name appears twice")
         return dict(pairs)
 
+    if len(content) > LARGEST:
+        raise malformed(f"it is larger than the limit of {LARGEST:,} bytes")
     document = None
     # The parser's errors carry the text, so they must not become the context of ours.
     with suppress(ValueError, RecursionError):

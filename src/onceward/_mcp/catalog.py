@@ -8,12 +8,13 @@ from collections.abc import Sequence
 
 from mcp.shared.exceptions import MCPError
 from mcp.shared.subscriptions import ResourcesListChanged, ServerEvent
-from mcp_types import INVALID_PARAMS
+from mcp_types import INTERNAL_ERROR, INVALID_PARAMS
 
 from .._core.errors import NotSent
 from .._core.identity import shorten
 from .._core.records import Json
 from .clients import extensions
+from .declared import Start
 from .gate import Gate
 from .upstream import FAILURES, LIST_TIMEOUT, Upstream
 
@@ -38,14 +39,16 @@ _CAPABILITIES: dict[str, Json] = {
 
 
 class Catalog:
-    def __init__(self, upstreams: Sequence[Upstream], gate: Gate) -> None:
+    def __init__(
+        self, upstreams: Sequence[Upstream], gate: Gate, start: Start | None = None
+    ) -> None:
         self.upstreams = upstreams
         self._by_prefix = {upstream.entry.prefix: upstream for upstream in upstreams}
         self.only = self._by_prefix.get("")
         self.own = {tool["name"] for tool in gate.own_tools()}
-        self._gate = gate
+        self._gate, self._start = gate, start or Start()
         self._began = time.monotonic()
-        self._owners: dict[str, dict[str, Upstream]] = {}
+        self._owners: dict[str, dict[str, list[Upstream]]] = {}
 
     async def gather(self, patience: float = PATIENCE) -> None:
         """Readies the servers. One that is late or down is announced to clients once it is up."""
@@ -53,14 +56,17 @@ class Catalog:
         async def ready(upstream: Upstream) -> None:
             # One that hangs must not slow every list for good.
             left = self._began + PATIENCE - time.monotonic() if upstream.missed else patience
+            needed = self.only or (upstream.entry.required and not self._start.over)
             try:
-                async with asyncio.timeout(None if self.only else min(left, patience)):
+                async with asyncio.timeout(None if needed else min(left, patience)):
                     await upstream.ready()
                 upstream.missed = False
             except (NotSent, TimeoutError):
                 upstream.missed = True
 
         await asyncio.gather(*map(ready, self.upstreams))
+        if self._start.refused.done():
+            raise MCPError(INTERNAL_ERROR, self._start.refused.result())
 
     async def greeting(self) -> dict[str, Json]:
         await self.gather(GREETING_PATIENCE)
@@ -93,6 +99,7 @@ class Catalog:
 
     def named(self, name: str, what: str) -> tuple[Upstream, str]:
         """The server of a tool or a prompt, and its own name for it."""
+        self._start.over = True
         if self.only:
             return self.only, name
         prefix, _, rest = name.partition(SEPARATOR)
@@ -122,12 +129,12 @@ class Catalog:
             return [_renamed(item, upstream) for item in items] if kind == "prompts" else items
 
         await self.gather()
-        offering, found, owners = self.offering(capability), [], {}
+        offering, found, owners = self.offering(capability), [], dict[str, list[Upstream]]()
         for upstream, items in zip(offering, await asyncio.gather(*map(of, offering)), strict=True):
             for item in items:
                 if item[key] not in owners:
-                    owners[item[key]] = upstream
                     found.append(item)
+                owners.setdefault(item[key], []).append(upstream)
         self._owners[method] = owners
         return {kind: found}
 
@@ -142,15 +149,26 @@ class Catalog:
         for method in ("resources/list", "resources/templates/list"):
             if method not in self._owners:
                 await self.merged(method)
-            if owner := self._owners.get(method, {}).get(uri):
-                return [owner]
-        starts = {
-            template.partition("{")[0]: upstream
-            for template, upstream in reversed(self._owners.get(method, {}).items())
-        }
+            if owners := self._owners.get(method, {}).get(uri):
+                return _sole(owners, uri)
+        starts: dict[str, list[Upstream]] = {}
+        for template, owners in self._owners.get(method, {}).items():
+            starts.setdefault(template.partition("{")[0], []).extend(owners)
         if fitting := [start for start in starts if start and uri.startswith(start)]:
-            return [starts[max(fitting, key=len)]]
+            return _sole(starts[max(fitting, key=len)], uri)
         return self.offering("resources")
+
+
+def _sole(owners: list[Upstream], uri: str) -> list[Upstream]:
+    """One server's contents must not pass for another's."""
+    if len(distinct := list(dict.fromkeys(owners))) > 1:
+        names = " and ".join(owner.entry.name for owner in distinct)
+        raise MCPError(
+            INVALID_PARAMS,
+            f"{shorten(uri)} is a resource of {names}, so it is unclear which is meant. "
+            "Give each of them a gateway of its own.",
+        )
+    return distinct
 
 
 def _renamed(item: Json, upstream: Upstream) -> Json:

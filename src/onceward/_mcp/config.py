@@ -1,38 +1,33 @@
-"""Which servers to front, from a command or from the `mcpServers` JSON that clients use."""
+"""Which servers to front, from a command or from a client's settings file."""
 
+import functools
 import itertools
 import json
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, model_validator
-
 from .._contracts import files
-from .._contracts.format import TIMEOUT, ContractFile, Part, Seconds, Span, ToolContract
+from .._contracts.format import ContractFile, ToolContract
 from .._core.errors import Invalid
 from .._core.identity import checked_name, shorten
 from .._core.profiles import PROFILES
 from .._core.records import Json
-from . import dialects, identity
-from .identity import LONGEST_NAME
+from . import dialects, identity, variables
+from .dialects import LOCAL, Server, Settings
 from .identity import Endpoint as Endpoint
 from .identity import Program as Program
+from .own_settings import OfFile, OfServer
 from .ports import Rules
-
-MOST_SERVERS = 100
+from .variables import Variables
 
 _OURS = "ONCEWARD_"
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
-_DEFAULTS = Rules()
-_LOCAL = ("stdio", "local")
-_Transport = Literal[
-    "stdio", "local", "http", "streamable-http", "streamable_http", "streamableHttp", "sse"
-]
+_OF_CODEX = ("env_vars", "http_headers", "env_http_headers", "bearer_token_env_var")
 
 
 class Entry(NamedTuple):
@@ -42,72 +37,19 @@ class Entry(NamedTuple):
     place: str
     contracts: Mapping[str, ToolContract]
     timeout: float
-    only: Sequence[str] = ("*",)  # the tools that the user has left switched on
-    without: Sequence[str] = ()
+    only: frozenset[str] | None = None  # the tools that the user has left switched on
+    without: frozenset[str] = frozenset()
+    named: Mapping[str, str] = {}  # the tools that it must have, and which setting says so
+    read_timeout: float | None = None
+    start_timeout: float | None = None
+    required: bool = False  # the gateway does not start without it
 
     def allows(self, tool: str) -> bool:
-        return ("*" in self.only or tool in self.only) and tool not in self.without
-
-
-class _Rules(Part):
-    app: str = _DEFAULTS.app
-    replay_window: Seconds = _DEFAULTS.replay_window
-    workflows: bool = _DEFAULTS.workflows
-    require: list[str] = Field(default_factory=list)
-    deadline: Span = _DEFAULTS.deadline
-    lease: Span = _DEFAULTS.lease
-
-
-class _Settings(Part):
-    contracts: Json = None
-    id: Annotated[str, Field(max_length=LONGEST_NAME)] | None = None
-    timeout: Span = TIMEOUT
-
-
-class _Server(BaseModel):
-    """Clients add keys of their own, so unknown ones pass."""
-
-    model_config = ConfigDict(strict=True)
-
-    type: _Transport | None = Field(
-        None, validation_alias=AliasChoices("type", "transport", "transportType")
-    )
-    command: str | None = None
-    args: list[str | int] = []
-    env: dict[str, Json] = {}
-    env_file: str | None = Field(None, validation_alias="envFile")
-    cwd: str | None = None
-    url: str | None = Field(None, validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
-    headers: dict[str, str] = {}
-    disabled: bool = False
-    enabled: bool = True
-    only: list[str] = Field(
-        ["*"], validation_alias=AliasChoices("includeTools", "enabledTools", "tools")
-    )
-    without: list[str] = Field([], validation_alias=AliasChoices("excludeTools", "disabledTools"))
-    onceward: _Settings = _Settings()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _what_counts(cls, given: Json) -> Json:
-        if not isinstance(given, dict):
-            return given
-        if given.get("disabled") is True or given.get("enabled") is False:
-            return {"disabled": True}
-        return {key: value for key, value in given.items() if value is not None}
-
-
-class _File(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-    servers: dict[str, _Server] = Field(
-        validation_alias=AliasChoices("mcpServers", "servers", AliasPath("mcp", "servers"))
-    )
-    onceward: _Rules = _Rules()
+        return (self.only is None or tool in self.only) and tool not in self.without
 
 
 def rules(given: Mapping[str, Json], where: str) -> Rules:
-    own = files.validated(_Rules, given, where)
+    own = files.validated(OfFile, given, where)
     checked_name("an app", own.app)
     if unknown := [profile for profile in own.require if profile not in PROFILES]:
         raise Invalid(
@@ -119,33 +61,32 @@ def rules(given: Mapping[str, Json], where: str) -> Rules:
 def from_command(command: Sequence[str], settings: Mapping[str, Json]) -> Entry:
     if not shutil.which(command[0]):
         raise Invalid(f"{shorten(command[0])} is no program that can be run. Check it and $PATH.")
-    own = files.validated(_Settings, settings, "The command line")
+    own = files.validated(OfServer, settings, "The command line")
     env = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
     program = Program(command, env, os.getcwd())
-    return _entry(program, "", identity.of_command(program, own.id), own, Path())
+    return _entry(program, "", identity.of_command(program, own.id), own, files.load)
 
 
 def from_file(path: Path) -> tuple[list[Entry], dict[str, Json]]:
     """The servers, and those rules that the file sets."""
-    file = files.validated(_File, dialects.read_json(path), str(path))
-    if len(file.servers) > MOST_SERVERS:
-        raise Invalid(f"{path} has more servers than the limit of {MOST_SERVERS}.")
-    entries: dict[str, Entry] = {}
-    for key, server in file.servers.items():
-        if server.disabled:
-            continue
+    settings, entries = dialects.read(path), dict[str, Entry]()
+    filled = Variables(settings.variables, path.parent)
+    braced = Variables(variables.BRACED, path.parent)
+    load = functools.cache(lambda name: files.load(name, path.parent))
+    for key, server in settings.servers.items():
         try:
-            source = _source(server, path.parent)
+            source = _source(server, filled)
             if isinstance(source, Program) and _fronts(source, path):
                 raise Invalid(
                     "It starts a gateway on this same file, which would never end. "
                     "Keep the servers in a file of their own."
                 )
             # A disabled server counts, so that switching one off renames no other's tools.
-            prefix = identity.fit(key) if len(file.servers) > 1 else ""
-            known = identity.of_configured(key, source, server.onceward.id)
-            entry = _entry(source, prefix, known, server.onceward, path.parent)
-            entry = entry._replace(only=server.only, without=server.without)
+            prefix = identity.fit(key) if settings.several else ""
+            telling = _known_by(server, settings, braced) or source
+            known = identity.of_configured(key, telling, server.onceward.id)
+            entry = _entry(source, prefix, known, server.onceward, load)
+            entry = _timed(_filtered(entry, key, server, settings), server, settings)
             for other, earlier in entries.items():
                 if entry.name == earlier.name or entry.prefix == earlier.prefix:
                     raise Invalid(f"Its name or id is too like that of {shorten(other)!r}.")
@@ -154,20 +95,67 @@ def from_file(path: Path) -> tuple[list[Entry], dict[str, Json]]:
         entries[key] = entry
     if not entries:
         raise Invalid(f"{path} has no server that is enabled.")
-    given = file.onceward.model_dump(exclude_unset=True)
+    given = settings.rules.model_dump(exclude_unset=True)
     rules(given, str(path))
     return list(entries.values()), given
 
 
 def _entry(
-    source: Program | Endpoint, prefix: str, known: identity.Identity, own: _Settings, folder: Path
+    source: Program | Endpoint,
+    prefix: str,
+    known: identity.Identity,
+    own: OfServer,
+    load: Callable[[str], ContractFile],
 ) -> Entry:
     contracts: Mapping[str, ToolContract] = {}
     if isinstance(own.contracts, str):
-        contracts = files.load(own.contracts, folder).tools
+        contracts = load(own.contracts).tools
     elif own.contracts is not None:
         contracts = files.validated(ContractFile, own.contracts, "Its contracts").tools
-    return Entry(source, prefix, known.name, known.place, contracts, own.timeout)
+    named = dict.fromkeys(contracts, "contract file")
+    return Entry(source, prefix, known.name, known.place, contracts, own.timeout, named=named)
+
+
+def _filtered(entry: Entry, key: str, server: Server, settings: Settings) -> Entry:
+    """Every filter counts, where a server has several."""
+    lists = [frozenset(tools) for tools in server.including.values() if "*" not in tools]
+    only = frozenset.intersection(*lists) if lists else None
+    without = frozenset(itertools.chain(*server.excluding.values()))
+    named = {
+        tool: setting
+        for setting, tools in (server.including | server.excluding).items()
+        for tool in tools
+        if tool != "*"
+    }
+    return entry._replace(
+        only=frozenset() if "*" in without else only,
+        without=without | {tool.removeprefix(f"{key}__") for tool in settings.without},
+        named=named | dict(entry.named),
+    )
+
+
+def _timed(entry: Entry, server: Server, settings: Settings) -> Entry:
+    """Our own `timeout` takes the place of the client's."""
+    start = server.startup_timeout_sec or (server.startup_timeout_ms or 0) / 1000 or None
+    entry = entry._replace(start_timeout=start, required=server.required)
+    if "timeout" in server.onceward.model_fields_set:
+        return entry
+    if (seconds := dialects.timeout_of(server, settings)) is None:
+        return entry
+    files.validated(OfServer, {"timeout": seconds}, "Its settings")
+    return entry._replace(timeout=seconds, read_timeout=seconds)
+
+
+def _known_by(server: Server, settings: Settings, braced: Variables) -> Program | Endpoint | None:
+    """The source with only what all JSON clients share, on which ledgers' stored keys hang."""
+    if settings.variables is variables.NONE:
+        return None
+    blank = Server.model_construct()
+    shared = server.model_copy(update={name: getattr(blank, name) for name in _OF_CODEX})
+    try:
+        return _source(shared, braced)
+    except Invalid:
+        return None
 
 
 def _fronts(program: Program, config: Path) -> bool:
@@ -176,36 +164,57 @@ def _fronts(program: Program, config: Path) -> bool:
     return "mcp" in words and os.path.realpath(config) in map(os.path.realpath, named)
 
 
-def _source(server: _Server, folder: Path) -> Program | Endpoint:
-    def expanded(text: str) -> str:
-        if "\0" in text:
-            raise Invalid("It has a NUL character in a setting.")
-        return dialects.expanded(text, folder)
-
-    def path(text: str) -> Path:
-        return folder / os.path.expanduser(expanded(text))
-
-    if server.command and not server.url and server.type in (None, *_LOCAL):
-        program = os.path.expanduser(expanded(server.command))
-        command = [program, *(expanded(str(word)) for word in server.args)]
-        env = dialects.read_env(path(server.env_file)) if server.env_file else {}
-        env |= {
-            name: expanded(value) if isinstance(value, str) else json.dumps(value)
-            for name, value in server.env.items()
-            if value is not None
-        }
-        return Program(command, env, os.path.abspath(path(server.cwd) if server.cwd else "."))
-    if server.url and not server.command and server.type not in _LOCAL:
-        if server.env_file:
-            raise Invalid("Its envFile would have no effect: only a command can have one.")
-        headers = {name: expanded(value).strip() for name, value in server.headers.items()}
-        for name, value in headers.items():
-            if ":" in name or not _HEADER.fullmatch(f"{name}:{value}"):
-                raise Invalid(f"The header {shorten(name)!r} has a character that HTTP forbids.")
-        url = _checked_url(expanded(server.url))
+def _source(server: Server, filled: Variables) -> Program | Endpoint:
+    if server.command and not server.url and server.type in (None, *LOCAL):
+        if server.bearer_token_env_var or server.http_headers or server.env_http_headers:
+            raise Invalid("Its token or headers would have no effect: only a url can have them.")
+        program = os.path.expanduser(filled.text(server.command))
+        command = [program, *(filled.text(str(word)) for word in server.args)]
+        cwd = os.path.abspath(filled.path(server.cwd) if server.cwd else ".")
+        return Program(command, _environment(server, filled), cwd)
+    if server.url and not server.command and server.type not in LOCAL:
+        if server.env_file or server.env_vars:
+            setting = "envFile" if server.env_file else "env_vars"
+            raise Invalid(f"Its {setting} would have no effect: only a command can have one.")
+        url = _checked_url(filled.text(server.url))
         looks_sse = urlsplit(url).path.rstrip("/").endswith("/sse")
-        return Endpoint(url, headers, server.type == "sse" if server.type else looks_sse)
+        sse = server.type == "sse" if server.type else looks_sse
+        return Endpoint(url, _headers(server, filled), sse)
     raise Invalid("It needs either a command (type stdio) or a url (type http or sse).")
+
+
+def _environment(server: Server, filled: Variables) -> dict[str, str]:
+    env = {name: os.environ[name] for name in server.env_vars if name in os.environ}
+    env |= filled.env_file(server.env_file) if server.env_file else {}
+    for name, value in server.env.items():
+        if value is not None:
+            env[name] = filled.text(value) if isinstance(value, str) else _as_text(name, value)
+    return env
+
+
+def _as_text(name: str, value: Json) -> str:
+    try:
+        return json.dumps(value)
+    except TypeError:
+        raise Invalid(f"Put the value of {shorten(name)} in quotes.") from None
+
+
+def _headers(server: Server, filled: Variables) -> dict[str, str]:
+    given = server.headers | server.http_headers
+    headers = {name: filled.text(value).strip() for name, value in given.items()}
+    secret = {
+        name: filled.variable(variable, "env_http_headers")
+        for name, variable in server.env_http_headers.items()
+    }
+    if server.bearer_token_env_var is not None:
+        token = filled.variable(server.bearer_token_env_var, "bearer_token_env_var")
+        secret["Authorization"] = f"Bearer {token}"
+    replaced = {name.lower() for name in secret}
+    headers = {name: v for name, v in headers.items() if name.lower() not in replaced} | secret
+    for name, value in headers.items():
+        if ":" in name or not _HEADER.fullmatch(f"{name}:{value}"):
+            raise Invalid(f"The header {shorten(name)!r} has a character that HTTP forbids.")
+    return headers
 
 
 def _checked_url(url: str) -> str:

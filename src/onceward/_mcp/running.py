@@ -7,15 +7,16 @@ from typing import Any
 
 from mcp.server.lowlevel.server import Server
 
+from .._core.errors import Invalid
 from .._runtime.tasks import settle
 from .catalog import Catalog
 from .clients import Audience
 from .config import Entry
+from .declared import Declared, Start
 from .front import Front
 from .gate import Gate
 from .identity import Identity, recognised
 from .ports import Fronted, Rules
-from .upstream import Upstream
 
 Serve = Callable[[Server[Any]], Coroutine[Any, Any, None]]
 
@@ -29,17 +30,22 @@ async def run(
 ) -> None:
     """Until `serve` ends or a signal comes. `shared` says that there can be several clients."""
     audience, signalled = Audience(shared), _signalled()
-    upstreams = [Upstream(entry, audience) for entry in entries]
+    start = Start()
+    upstreams = [Declared(entry, audience, start.refuse) for entry in entries]
     fronted = list(map(_fronted, upstreams, entries))
     serving = None
     try:
         async with Gate(fronted, rules, database_url) as gate:
-            front = Front(Catalog(upstreams, gate), gate, audience)
+            front = Front(Catalog(upstreams, gate, start), gate, audience)
             serving = asyncio.create_task(serve(front.server))
             asyncio.get_running_loop().call_later(FIRST_WORD, audience.awaited.set)
-            await asyncio.wait([serving, signalled], return_when=asyncio.FIRST_COMPLETED)
+            ends: list[asyncio.Future[Any]] = [serving, signalled, start.refused]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             front.stop()
-        await asyncio.wait([serving], timeout=LAST_REPLIES if front.calls else LAST_REPLIES / 10)
+        owed = front.calls or start.refused.done()
+        await asyncio.wait([serving], timeout=LAST_REPLIES if owed else LAST_REPLIES / 10)
+        if start.refused.done():
+            raise Invalid(start.refused.result())
         if serving.done():
             serving.result()
     finally:
@@ -49,7 +55,7 @@ async def run(
         await asyncio.gather(*(upstream.stop() for upstream in upstreams))
 
 
-def _fronted(upstream: Upstream, entry: Entry) -> Fronted:
+def _fronted(upstream: Declared, entry: Entry) -> Fronted:
     place, program, formerly = recognised(entry.source, Identity(entry.name, entry.place))
     return Fronted(upstream, entry.name, place, entry.contracts, entry.timeout, program, formerly)
 

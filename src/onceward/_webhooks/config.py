@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,10 @@ from typing import Any
 from .._core.errors import Invalid, Misconfigured
 from .._core.identity import shorten
 from .._core.message import checked_destination
+from .._files.toml import read_toml
 from .schemes import SCHEMES
 
-LARGEST_FILE = 1 << 20
+MOST_SOURCES = 1000
 TOLERANCE = 300
 LONGEST_TOLERANCE = 86400
 
@@ -54,11 +54,16 @@ def key_from(variable: str, scheme: str) -> bytes:
 
 def load(path: Path) -> dict[str, Source]:
     """Raises `Misconfigured` with the place and the cause of the first mistake."""
-    found = _read(path)
+    try:
+        found = read_toml(path)
+    except Invalid as error:
+        raise Misconfigured(str(error)) from None
     tables = found.pop("sources", None)
     if found or not isinstance(tables, dict) or not tables:
         strange = f"{shorten(min(found), 60)!r} means nothing here. " if found else ""
         raise Misconfigured(f"{path}: {strange}Give each source a table [sources.NAME].")
+    if len(tables) > MOST_SOURCES:
+        raise Misconfigured(f"{path} has more sources than the limit of {MOST_SOURCES:,}.")
     sources: dict[str, Source] = {}
     for name, table in tables.items():
         try:
@@ -73,23 +78,6 @@ def load(path: Path) -> dict[str, Source]:
             raise Misconfigured(f"{path}, [sources.{shorten(name, 70)}]: {error}") from None
         sources[name] = source
     return sources
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-        if len(content) > LARGEST_FILE:
-            raise Misconfigured(f"{path} is larger than the limit of {LARGEST_FILE:,} bytes.")
-        return tomllib.loads(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise Misconfigured(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise Misconfigured(f"{path} is not UTF-8, which TOML must be.") from None
-    except RecursionError:
-        raise Misconfigured(f"{path} is nested too deeply.") from None
-    except ValueError as error:
-        raise Misconfigured(f"{path} is not valid TOML: {error}.") from None
 
 
 def _source(name: str, table: Any) -> Source:
