@@ -48,6 +48,9 @@ def test_no_mishap_undoes_repeats_or_strands_an_effect():
         pytest.param(10298, id="the same, once the retry has its outcome"),
         pytest.param(3779, id="old code is still running when new code comes for a deadly effect"),
         pytest.param(5529, id="the same, with three workflows"),
+        pytest.param(18870, id="a rollback to code whose run a deploy had killed"),
+        pytest.param(20368, id="a deadly step, while an effect happens to be in flight"),
+        pytest.param(21601, id="an attempt that was not sent, between two deaths"),
     ],
 )
 def test_a_rare_schedule(seed):

@@ -247,7 +247,7 @@ class Effect:
         self.attempts = (*earlier, new, *later)
         if "lost" in body:
             self.losses = (*self.losses, self.code) if old.seen is None else ()
-        elif self.losses and not later:
+        elif self.losses and not later and new.seen != "not_sent":
             self.losses = ()
         if "misfit" in body and self.approval:
             self._take_correction_back(self.approval, new.note)

@@ -1,6 +1,6 @@
 """What holds a workflow although nobody has decided anything: a bug, a deploy or a failure."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .records import Json
@@ -8,6 +8,15 @@ from .records import Json
 KINDS = ("bug", "failing", "diverged", "crashed")
 TOPIC = "mishap"  # in the index, of the holds that new code may end
 CRASHES = 3  # so many workers lost in a row are taken to be the work's own doing
+
+
+def is_deadly(code: str, losses: Sequence[str]) -> bool:
+    """Whether a version gets no more tries. `losses` has the version at each death in a row.
+
+    One early death is not held against it, since that may have been a deploy's. Otherwise a
+    rollback would end no hold.
+    """
+    return len(losses) >= CRASHES and (losses.count(code) > 1 or code in losses[CRASHES:])
 
 
 class Mishap(NamedTuple):

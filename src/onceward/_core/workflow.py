@@ -103,7 +103,9 @@ class Workflow:
     cut_short: tuple[str, ...] = ()  # why the last few runs in a row ended for no lasting reason
     mishap: Mishap | None = None  # it stays while the function is tried again
     code = ""  # the version of the code that has the claim, unless this is its first run
-    lost: tuple[tuple[float, str], ...] = ()  # the runs in a row that died: when, and their code
+    lost: tuple[
+        tuple[int | None, str], ...
+    ] = ()  # the lease and code of each run in a row that died
     let_go: frozenset[str] = frozenset()  # slots that a person has freed re-runs from matching
     renamed: Mapping[str, str] = {}  # tools that may take those of an earlier tool for their own
     seen: frozenset[str] = frozenset()  # slots whose outcome a block's earlier turns were given
@@ -228,7 +230,7 @@ class Workflow:
                 self._begin(body, fact)
             case "claimed":
                 if body["run"] != self.run:
-                    self.lost += ((fact.at, self.code),) if self.run and self.name else ()
+                    self.lost += ((self.owner, self.code),) if self.run and self.name else ()
                     self.code = body.get("code", "")
                 self._resume(body["run"], fact)
                 self.deadline = body.get("deadline", self.deadline)

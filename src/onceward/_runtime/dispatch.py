@@ -16,7 +16,7 @@ from .._core.evidence import Reply
 from .._core.holds import ABANDONED
 from .._core.identity import sent_id
 from .._core.key import Key
-from .._core.mishap import CRASHES
+from .._core.mishap import CRASHES, is_deadly
 from .._core.records import Now, Record, Write
 from . import disputes
 from .invoke import Invocation, Timeouts
@@ -143,7 +143,7 @@ class Dispatcher:
 
     def _is_new_to(self, effect: Effect) -> bool:
         """Code that it has not taken down yet gets one try, which no other worker may use."""
-        return effect.crashed and self._code.version() not in effect.losses
+        return effect.crashed and not is_deadly(self._code.version(), effect.losses)
 
     def _code_for(self, key: Key, effect: Effect) -> ToolCode | None:
         original = key.undone_by(effect)

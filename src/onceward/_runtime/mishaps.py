@@ -6,7 +6,7 @@ from pathlib import Path
 from .._core import failures
 from .._core.errors import Refused
 from .._core.identity import shorten
-from .._core.mishap import CRASHES, Mishap
+from .._core.mishap import CRASHES, Mishap, is_deadly
 from . import divergence
 from .frame import Frame
 from .run import Run
@@ -73,12 +73,12 @@ def note_dropped_call(run: Run, frame: Frame, what: str) -> None:
 def require_no_crash_loop(run: Run, code: str) -> None:
     """Raises a hold if this code has taken its worker down too often, and no effect is to blame."""
     lost = run.workflow.lost
-    if len(lost) < CRASHES or not code or code not in (version for _, version in lost):
+    if not (code and is_deadly(code, [version for _, version in lost])):
         return
-    for effect in map(run.effect, run.workflow.effect_ids):
-        unanswered = (a for a in effect.attempts if a.seen in (None, "unknown"))
-        if any(a.ended is None or a.ended > lost[-CRASHES + 1][0] for a in unanswered):
-            return
+    attempts = (a for id in run.workflow.effect_ids for a in run.effect(id).attempts)
+    in_a_call = {attempt.epoch for attempt in attempts if attempt.seen in (None, "unknown")}
+    if in_a_call.issuperset(epoch for epoch, _ in lost[-CRASHES:]):
+        return
     reason = (
         f"The last {len(lost)} runs of the workflow {run.id} each ended with the death of their "
         "worker, at the same place. Nothing was undone."

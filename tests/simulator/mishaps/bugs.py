@@ -60,7 +60,7 @@ BUGS = {
     ),
     "no crash limit for a workflow": Bug(
         "crash loop",
-        [(mishaps.require_no_crash_loop, "if len(lost) <", "if True or len(lost) <")],
+        [(mishaps.require_no_crash_loop, "if not (code and", "if not (False and")],
         seed=12,
     ),
     "no crash limit for an effect": Bug(
