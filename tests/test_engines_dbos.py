@@ -466,3 +466,20 @@ async def test_a_tenant_outlasts_a_queue_and_a_rewind(site, app):
     assert [await result("acme"), await result("bolt")] == ["acme", "bolt"]
     await apart(DBOS.rewind_workflow, "acme")
     assert (await result("acme"), sorted(charged)) == ("acme", ["acme", "bolt"])
+
+
+async def test_a_try_that_gives_up_sooner_than_an_earlier_one_undoes_nothing(site, app):
+    @site.once.step(**RETRIES)
+    async def strict(order):
+        if site.shop.did(order):
+            raise ValueError("a new rule")
+        await site.shop.reserve(order)
+        raise ConnectionError
+
+    @site.once.workflow(name="strict")
+    async def book(order):
+        await strict(order)
+
+    with pytest.raises(errors.DBOSMaxStepRetriesExceeded):
+        await run(book, "strict")
+    assert ((await app.status("strict")).state, site.shop.did("strict")) == ("held", ["reserve"])

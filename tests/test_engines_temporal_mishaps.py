@@ -13,6 +13,7 @@ from support.waiting import reaches, until
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.common import RetryPolicy, WorkflowIDConflictPolicy
+from temporalio.exceptions import ApplicationError
 
 import onceward as ow
 from onceward.integrations import _engine_watch, _temporal_fate
@@ -226,3 +227,19 @@ async def test_a_new_start_shares_the_keys_of_a_held_one(site):
         await site.app.abort("twice", by="ops")
         await reaches(site.app, "twice", "aborted")
     assert site.shop.did("twice") == ["reserve"]
+
+
+@pytest.mark.parametrize("early", [True, False])
+async def test_a_try_that_gives_up_sooner_than_an_earlier_one_undoes_nothing(site, early):
+    async def strict(order: str) -> None:
+        if activity.info().attempt == 1 or not early:
+            await site.shop.reserve(order)
+        if activity.info().attempt == 1:
+            raise ConnectionError("as its worker is replaced")
+        raise ApplicationError("a new rule", "detail", type="Rule", non_retryable=True)
+
+    order = f"strict-{early}"
+    async with site.worker(strict):
+        error = await failure(site.run(order, "strict"))
+    assert (error.message, error.type, error.details[0]) == ("a new rule", "Rule", "detail")
+    assert await site.state(order) == ("held" if early else "aborted")

@@ -36,10 +36,21 @@ def _require_latest(workflow: Workflow, execution: Execution) -> None:
         raise Aborted(message, workflow_id=workflow.id)
 
 
+def _ids(execution: Execution) -> tuple[str, str]:
+    id = shorten(execution.id, LONGEST_ID)
+    return id, f"{id}~{execution.chain}"
+
+
+async def find_block(worker: Worker, execution: Execution) -> Workflow | None:
+    streams = [worker.workflows._stream(id) for id in _ids(execution)]
+    await worker.store.refresh(streams)
+    blocks = (stream.state for stream in streams)
+    return next((b for b in blocks if b.steps.get(OWNER, {}).get("chain") == execution.chain), None)
+
+
 async def open_block(worker: Worker, execution: Execution) -> str:
     """Begins the execution's block if need be, and gives its id."""
-    id = shorten(execution.id, LONGEST_ID)
-    for candidate in (id, f"{id}~{execution.chain}"):
+    for candidate in _ids(execution):
         if await _take(worker, execution, candidate):
             return candidate
     raise Conflict(f"The id {candidate} is taken by other work.", workflow_id=candidate)

@@ -15,7 +15,7 @@ from .._runtime.ports import Call, Caller
 from .._runtime.run import Run
 from .._runtime.worker import Worker
 from .._runtime.workflow_holds import MishapHold, Snagged
-from ._engine_block import Execution, enter, open_block, step_out, waiting
+from ._engine_block import Execution, enter, find_block, open_block, step_out, waiting
 
 T = TypeVar("T")
 
@@ -174,6 +174,16 @@ class AttemptRun(Run):
             if not met.issuperset(mishap.slots):
                 return MishapHold(turn.workflow, mishap)
         return None
+
+    async def has_fallen_short(self, worker: Worker) -> bool:
+        """Whether an earlier try asked for an effect that this one has not got to."""
+        if (block := await find_block(worker, self._execution)) is None:
+            return False
+        frame, asked = _Frame(self._execution, self._step, block), self.asked if self._begun else ()
+        left = (slot for slot in block.kept() if slot not in asked and slot not in block.let_go)
+        own = (slot for slot in left if not block.asks[slot].part)
+        parts = (part for part in block.parts.all if not (self._begun and part in self.frames))
+        return any(map(frame.owns, (*own, *(p for p in parts if not block.parts.dropped(p)))))
 
     def is_waiting(self, worker: Worker, caller: Caller) -> bool:
         """Whether the caller waits for others or for proof, and not for its tool to return."""

@@ -81,6 +81,10 @@ class Attempt:
         if self._pause:
             raise self._pause
 
+    def shortfall(self) -> Script[str | None]:
+        """For a try that has raised on purpose: that is no decision if earlier ones got further."""
+        return "bug" if (yield Ask(self._app._host(), self._run.has_fallen_short)) else None
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._app._host(), name)
 

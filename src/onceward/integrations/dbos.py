@@ -176,14 +176,10 @@ class _Code:
         began, execution = time.monotonic(), running.execution
         for number in itertools.count():
             try:
-                rerun = Rerun(running.steps)
-                with _engines.Attempt(self._app, execution, step, rerun=rerun).entered():
-                    return (yield Do(call))
+                attempt = _engines.Attempt(self._app, execution, step, rerun=Rerun(running.steps))
+                return (yield from _marking(attempt, call))
             except (Held, Unavailable) as pause:
                 ids = pause.workflow_id, pause.effect_id
-            except Exception as error:
-                vars(error)[_MISHAP] = _mishap_in(error)
-                raise
             # Some holds end only when the call is made again.
             again, stands = time.monotonic() + _FIRST_RERUN * (number + 1), True
             while stands and time.monotonic() < again:
@@ -216,6 +212,20 @@ class _Code:
     def _heed_cancellation(self, id: str) -> Script[None]:
         if (yield from self._is_cancelled(id)):
             raise errors.DBOSWorkflowCancelledError(f"{id} is cancelled.")
+
+
+def _marking(attempt: _engines.Attempt, call: Callable[[], Any]) -> Script[Any]:
+    try:
+        with attempt.entered():
+            return (yield Do(call))
+    except (Held, Unavailable):
+        raise
+    except Exception as error:
+        mishap = _mishap_in(error)
+        if not (mishap or isinstance(error, Error)):
+            mishap = yield from attempt.shortfall()
+        vars(error)[_MISHAP] = mishap
+        raise
 
 
 def _chain(status: Any) -> str:

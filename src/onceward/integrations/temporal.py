@@ -14,7 +14,7 @@ from typing import Any
 try:
     from temporalio import activity, worker
     from temporalio.client import Client
-    from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, FailureError
+    from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, CancelledError
     from temporalio.plugin import SimplePlugin
     from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 except ModuleNotFoundError as missing:
@@ -117,12 +117,26 @@ def _translated(retry_held: bool = False) -> Iterator[None]:
         if mishap := _engines.mishap_in(error):
             details[MISHAP] = mishap
         raise ApplicationError(str(error), details, type=kind, non_retryable=True) from error
-    except Exception as error:
-        if isinstance(error, FailureError) or not (mishap := _engines.mishap_in(error)):
+    except Error as error:
+        if not (mishap := _engines.mishap_in(error)):
             raise
-        # As the SDK would convert it, and with what only its traceback can tell.
-        marked = ApplicationError(str(error), {MISHAP: mishap}, type=type(error).__name__)
-        raise marked.with_traceback(error.__traceback__) from error.__cause__
+        raise _marked(error, mishap) from error.__cause__
+
+
+def _marked(error: Exception, mishap: str) -> ApplicationError:
+    """The error as the SDK would convert it, with the mark of one that was no decision."""
+    marked = ApplicationError(str(error), {MISHAP: mishap}, type=type(error).__name__)
+    if isinstance(error, ApplicationError):
+        marked = ApplicationError(
+            error.message,
+            *error.details,
+            {MISHAP: mishap},
+            type=error.type,
+            non_retryable=error.non_retryable,
+            next_retry_delay=error.next_retry_delay,
+            category=error.category,
+        )
+    return marked.with_traceback(error.__traceback__)
 
 
 def _located(execution: Sequence[Any], **more: Any) -> Execution:
@@ -206,8 +220,17 @@ class _Activity(worker.ActivityInboundInterceptor):
         inside = attempt.entered()
         if place["app"] != self._app.name:
             inside = _engines.barred(f"for {self._app.name} in a workflow of {place['app']}")
-        with _translated(), inside:
-            return await super().execute_activity(input)
+        with _translated():
+            try:
+                with inside:
+                    return await super().execute_activity(input)
+            except Exception as error:
+                if isinstance(error, Error | CancelledError):
+                    raise
+                mishap = None if isinstance(error, ApplicationError) else _engines.mishap_in(error)
+                if mishap := mishap or await play_async(attempt.shortfall()):
+                    raise _marked(error, mishap) from error.__cause__
+                raise
 
     async def _alone(
         self, input: worker.ExecuteActivityInput, info: activity.Info, step: str | None
