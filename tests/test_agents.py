@@ -71,7 +71,7 @@ async def test_a_timeout_and_a_retry_pay_twice_without_it_and_once_with_it(app, 
     await app.resolve((await held(app)).effect_id, happened=True, result="paid", by="operator")
     done = await agent.resume(still)
     assert (paid, done.output) == (["A"], "done")
-    assert "as operator has confirmed" in done.told[-1]
+    assert "as operator has confirmed" in done.told[-2] and "was not sent" in done.told[-1]
 
 
 @pytest.mark.slow
@@ -151,18 +151,14 @@ async def test_a_mail_beside_a_refund_that_is_resumed_three_times_goes_once(app,
 async def test_call_ids_neither_join_calls_nor_part_them(app, framework, contracts):
     # The OpenAI SDK itself stops a run that has one id for two calls, so there B is a new request.
     bank, a, b = Bank(), {"invoice": "A"}, {"invoice": "B"}
-    steps = [
-        [call("pay", "call_0", **a)],
-        [call("pay", "call_0", **b)],
-        [call("pay", "call_9", **a)],
-    ]
+    steps = [[call("pay", id, **args)] for id, args in (("c0", a), ("c9", a), ("c0", b))]
     script = {"A": steps}
     if framework == "openai_agents":
-        script = {"A": [steps[0], steps[2]], "B": [steps[1]]}
+        script = {"A": steps[:2], "B": steps[2:]}
     agent = driver(framework)(app, [bank.pay], script.get, contracts)
     runs = [await agent.say(request) for request in script]
     assert bank.paid == [("A", 100), ("B", 100)]
-    assert "not sent again" in runs[0].told[-1] and "r1" in runs[0].told[-1]
+    assert "not sent" in runs[0].told[1] and "r1" in runs[0].told[1]
 
 
 async def test_an_approval_covers_one_of_two_waiting_calls(app, framework):

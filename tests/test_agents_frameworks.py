@@ -139,7 +139,7 @@ async def test_langchain_cannot_end_well_if_a_middleware_swallows_the_hold(app, 
         except Exception:
             return said(request)
 
-    pay, paid = payer(OSError("cut"))
+    pay, paid = payer(ConnectionError("cut"))
     outer = [wrap_tool_call(swallow if plain else swallow_async)]
     script = [*PAY, [call("pay", cents=101)]]
     agent = Lang(app, [pay], script, outer=outer, plain=plain)
@@ -150,17 +150,16 @@ async def test_langchain_cannot_end_well_if_a_middleware_swallows_the_hold(app, 
 
 
 @pytest.mark.parametrize("raises", [False, True])
-async def test_langchain_takes_an_error_that_is_made_a_message_as_unknown(app, raises):
+async def test_langchain_takes_an_error_that_is_made_a_message_for_no_proof(app, raises):
     class Pay(BaseTool):
         def _run(self, cents: int):
             if raises:
                 raise ToolException("failed")
             return ToolMessage("failed", status="error", tool_call_id="")
 
-    paused = await Lang(app, [Pay(name="pay", description="", handle_tool_error=True)], PAY).say(
-        "Go"
-    )
-    assert paused.paused and [hold.kind for hold in await app.holds()] == ["unknown"]
+    pay = Pay(name="pay", description="", handle_tool_error=True)
+    first, second = (await Lang(app, [pay], PAY * 2).say("Go")).told
+    assert "failed" in first and "may have acted" in first and "was not sent" in second
 
 
 async def test_langchain_lets_a_tool_interrupt_and_replays_its_command(app):
@@ -186,13 +185,12 @@ async def test_langchain_keeps_an_artifact_through_a_replay(app):
     def pay(cents: int):
         return "paid", {"cents": cents}
 
-    agent = Lang(app, [pay], PAY * 2, gated=[])
+    agent = Lang(app, [pay], PAY, gated=["pay"])
+    paused = await agent.say("Go")
     for _ in range(2):
-        await agent.agent.checkpointer.adelete_thread("chat")
-        config = {"configurable": {"thread_id": "chat"}}
-        out = await agent.agent.ainvoke({"messages": [("user", "Go")]}, config)
-        first, second = (message for message in out["messages"] if message.type == "tool")
-        assert first.artifact == {"cents": 100} and "not sent again" in second.text
+        await agent.resume(paused, again=True)
+        saved = agent.agent.get_state({"configurable": {"thread_id": "chat"}})
+        assert saved.values["messages"][-2].artifact == {"cents": 100}
 
 
 async def test_langchain_tells_calls_apart_by_what_no_field_lists(app):
@@ -203,12 +201,12 @@ async def test_langchain_tells_calls_apart_by_what_no_field_lists(app):
         return "paid"
 
     loose = StructuredTool(name="pay", func=pay, args_schema={"type": "object", "properties": {}})
-    await Lang(app, [loose], [[call("pay", cents=cents)] for cents in (1, 2, 1)]).say("Go")
+    await Lang(app, [loose], [[call("pay", cents=cents)] for cents in (1, 2, 2)]).say("Go")
     assert paid == [1, 2]
 
 
 async def test_a_graph_of_ones_own_takes_the_same_hooks(app):
-    (pay, paid), guard = payer(OSError("cut")), langchain.Onceward(app)
+    (pay, paid), guard = payer(ConnectionError("cut")), langchain.Onceward(app)
     model = with_langchain.Model(respond=Lang(None, [], PAY).respond)
     tools = ToolNode(
         [with_langchain.as_tool(pay)], wrap_tool_call=guard.wrap_tool_call, handle_tool_errors=True
@@ -237,9 +235,9 @@ async def test_pydantic_approves_no_amount_that_was_changed_in_the_history(app, 
     assert paid == [] and (after.paused or "other arguments" in after.told[-1])
 
 
-async def test_pydantic_takes_model_retry_as_unknown_unless_the_contract_says(app):
+async def test_pydantic_takes_model_retry_for_no_proof_unless_the_contract_says(app):
     pay, paid = payer(pydantic_ai.ModelRetry("try less"))
-    assert (await Pydantic(app, [pay], PAY * 2).say("Go")).paused and paid == [100]
+    assert (await Pydantic(app, [pay], PAY * 2).say("Go")).output == "done" and paid == [100]
     contracts = {"pay": {"name": "careful pay", "refusals": [pydantic_ai.ModelRetry]}}
     done = await Pydantic(app, [pay], PAY, contracts).say("Go", "another")
     assert done.output == "done" and "try less" in done.told[0]
@@ -276,7 +274,7 @@ async def test_pydantic_lets_a_tool_ask_for_approval_or_defer_once(app):
         jobs.append(job)
         raise pydantic_ai.CallDeferred({"job": 1})
 
-    agent = Pydantic(app, [pay], PAY, {"pay": {"key": "cents"}})
+    agent = Pydantic(app, [pay], PAY, {"pay": {"key": "cents", "tenant": ow.SHARED}})
     paused = await agent.say("Go")
     for _ in range(2):
         assert (await agent.resume(paused)).output is None
@@ -292,7 +290,7 @@ async def test_pydantic_cannot_end_well_if_a_capability_swallows_the_hold(app, h
             except Exception:
                 return "fine"
 
-    pay, paid = payer(OSError("cut"))
+    pay, paid = payer(ConnectionError("cut"))
     agent = pydantic_ai.Agent(Eager(), tools=[pay], capabilities=[Swallow(), Capability(app)])
     with pytest.raises(ow.Held):
         if how == "plain":
@@ -308,7 +306,7 @@ async def test_pydantic_cannot_end_well_if_a_capability_swallows_the_hold(app, h
 
 
 async def test_openai_pauses_a_plain_run_and_a_streamed_one(app):
-    pay, paid = payer(OSError("cut"))
+    pay, paid = payer(ConnectionError("cut"))
     clerk = OpenAI(app, [pay], PAY)
     plain = await asyncio.to_thread(clerk.guard.run_sync, clerk.agent, "Go", conversation="a")
     streamed = clerk.guard.run_streamed(clerk.agent, "Go", conversation="b")
@@ -318,7 +316,7 @@ async def test_openai_pauses_a_plain_run_and_a_streamed_one(app):
 
 
 async def test_openai_follows_a_session_a_handoff_and_a_model_by_name(app):
-    (pay, paid), guard = payer(OSError("cut")), openai_agents.Onceward(app)
+    (pay, paid), guard = payer(ConnectionError("cut")), openai_agents.Onceward(app)
     script = [[call("transfer_to_cashier")], *PAY]
     model = with_openai_agents.model_of(OpenAI(None, [], script).respond, [])
 
@@ -363,11 +361,11 @@ async def test_openai_tells_of_a_repeat_through_a_tool_with_an_output_schema(app
     agent = OpenAI(app, [pay], PAY * 2)
     for _ in range(2):
         first, second = (await agent.say("Go")).told
-        assert first == '{"cents":100}' and "not sent again" in second
+        assert first == '{"cents":100}' and "was not sent" in second
 
 
 async def test_openai_raises_held_where_it_cannot_pause(app):
-    pay, paid = payer(OSError("cut"))
+    pay, paid = payer(ConnectionError("cut"))
     clerk = OpenAI(app, [pay], PAY)
     clerk.agent.tool_use_behavior = "stop_on_first_tool"
     with pytest.raises(ow.Held):

@@ -67,7 +67,7 @@ def with_cashier(framework, app, pay, script, terms, **options):
 
 
 @each
-@pytest.mark.parametrize("script", [[[A], [B], [A]], [[A, B]]], ids=["in turn", "at once"])
+@pytest.mark.parametrize("script", [[[A], [A], [B]], [[A, B]]], ids=["in turn", "at once"])
 async def test_a_sub_agent_pays_each_invoice_once_for_each_request(app, framework, script):
     pay, paid = payer()
     agent = with_cashier(framework, app, pay, script, {"delegates": True})
@@ -132,7 +132,7 @@ async def test_a_repeat_is_known_after_the_start_of_the_history_is_dropped(app):
     pay, paid = payer()
     agent = Lang(app, [pay], {"Hello": [], "Go": [[A], [A]]}.get, outer=[trim])
     await agent.say("Hello")
-    assert "not sent again" in (await agent.say("Go")).told[-1] and paid == ["A"]
+    assert "was not sent" in (await agent.say("Go")).told[-1] and paid == ["A"]
 
 
 async def test_langchain_takes_no_shared_first_message_for_a_conversation(app):
@@ -155,21 +155,9 @@ async def test_langchain_fails_a_run_whose_tool_went_around_the_guard(app):
         await agent.ainvoke({"messages": [("user", "Go")]}, CHAT)
 
 
-async def test_openai_takes_no_look_at_a_blocked_call_for_its_approval(app):
-    pay, paid = payer(lose=1)
-    contracts = {"pay": {"approval": lambda invoice: invoice == "B"}}
-    agent = OpenAI(app, [pay], {"A": [[A]], "B": [[B], [B]]}.get, contracts)
-    await agent.say("A")
-    blocked = await agent.say("B")
-    await app.abort(id := (await app.holds())[0].effect_id, by="operator")
-    await app.resolve(id, happened=False, by="operator")
-    assert (await agent.resume(blocked)).paused and paid == ["A"]
-
-
 async def test_what_is_less_protected_than_it_seems_is_named(app, caplog):
-    await Pydantic(app, [payer()[0]], [[A]], {"pays": {"approval": True}}).say("Go")
     await OpenAI(app, [agents.WebSearchTool()], []).say("Go")
-    assert "Is that of pays meant for it?" in caplog.text and "also has web_search" in caplog.text
+    assert "also has web_search" in caplog.text
 
 
 async def test_openai_refuses_an_agent_of_another_app(app):

@@ -10,7 +10,7 @@ import dataclasses
 import inspect
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -21,9 +21,10 @@ from .._app.calling import play_async
 from .._core.errors import Invalid
 from ._agents.checks import warn_once
 from ._agents.guard import Guard
-from ._agents.places import Item, Place, place_of, wording
+from ._agents.places import Item, Place, Stamp, place_of, wording
+from ._openai_mcp import MARK
 
-MARK = "_onceward"  # on a tool or a model that is ours
+FUNCTION = "_onceward_function"  # on a protected tool: the user's own
 
 _ASKED = inspect.signature(Model.get_response)
 
@@ -36,6 +37,9 @@ class Run(RunHooks[Any]):
         self.by = by
         self.input: list[Any] = []
         self.responses: list[list[Any]] = []
+        self.request: str | None = None  # the provider's id for the run's first model request
+        self.answered: set[str] = set()  # the calls at which its saved state had paused
+        self.unlisted: list[Agent[Any]] = []  # its agents, until the contracts are matched
         self.held: dict[str, ResponseFunctionToolCall] = {}  # that could not pause, by wording
         self.pausing: set[str] = set()  # the ids of their repeats
         self._running: list[str] = []  # the calls that are under way
@@ -46,14 +50,15 @@ class Run(RunHooks[Any]):
     def place(self, call_id: str, said: str) -> Place:
         history = [item for raw in self.input if (item := _item(raw))]
         history += [Item("model", "", _calls(output)) for output in self.responses]
-        place = place_of(self._conversation, history, call_id, said)
+        request = wording(self._turn, None) if self._turn else self.request
+        stamp = Stamp(request, len(self.responses)) if request else Stamp()
+        place = place_of(self._conversation, history, call_id, said, stamp)
         place = place._replace(turn=wording(self._turn, [place.turn]))
         if any(id == call_id and said in ("", own) for id, own in history[-1].calls):
             return place
         # An agent that is a tool shows its responses to no hook, so each call is a turn there.
-        none: frozenset[str] = frozenset()
         turn, call = wording(call_id, [said]), frozenset([""])
-        inner = Place(self._conversation, turn, 0, said, none, none, False, running=self._running)
+        inner = Place(self._conversation, turn, 0, said, running=self._running)
         return place._replace(said="", before=place.before | call).around(inner)
 
     @contextlib.contextmanager
@@ -64,11 +69,23 @@ class Run(RunHooks[Any]):
         finally:
             self._running.remove(turn)
 
+    async def require_matched(self, context: Any) -> None:
+        """An MCP server is asked for its tools only if a contract may be for one of those."""
+        if not (unlisted := self.unlisted):
+            return
+        tools = functions_of(tool for agent in unlisted for tool in agent.tools)
+        for agent in unlisted:
+            if agent.mcp_servers and self.guard.unmatched(tools):
+                tools |= functions_of(await agent.get_mcp_tools(context))
+        self.guard.require_matched(tools)
+        self.unlisted = []
+
     async def on_llm_start(self, context: Any, agent: Any, prompt: Any, items: list[Any]) -> None:
+        await self.require_matched(context)
         # A call that is rejected reaches no tool, and shows only in what the model is told.
         outputs = {i.get("call_id"): i for i in items if i.get("type") == "function_call_output"}
         for call in _function_calls(self.responses[-1] if self.responses else ()):
-            if context.is_tool_approved(call.name, call.call_id) is False:
+            if context.is_tool_approved(_qualified(call), call.call_id) is False:
                 output, place = outputs.get(call.call_id, {}), self.place(call.call_id, "")
                 denial = self.guard.reject(place, self.by, str(output.get("output", "")))
                 output["output"] = await play_async(denial) or output.get("output")
@@ -76,6 +93,8 @@ class Run(RunHooks[Any]):
 
     async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
         self.input = list(context.turn_input) or self.input
+        if not self.responses:  # a saved state keeps this, so it tells the request at a resume
+            self.request = response.request_id = response.request_id or Stamp.new().request
         if not (self.responses and self.responses[-1] is response.output):
             self.responses.append(response.output)
         await self._hooks.on_llm_end(context, agent, response)
@@ -174,11 +193,26 @@ def require_protected(agent: Agent[Any], guard: Guard) -> None:
     for tool in agent.tools:
         if getattr(tool, MARK, guard._app.name) != guard._app.name:
             raise Invalid(f"{tool.name} of {agent.name} is protected for another app.")
-    others = [t.name for t in agent.tools if not isinstance(t, FunctionTool)]
-    if names := others + [f"the MCP server {server.name}" for server in agent.mcp_servers]:
+    if agent.mcp_servers and not hasattr(agent.get_mcp_tools, MARK):
+        raise Invalid(f"The MCP tools of {agent.name} are not protected. Call protect() on it.")
+    inner = [t.name for t in agent.tools if isinstance(t, FunctionTool) and t._is_agent_tool]
+    guard.require_no_contract(inner, "an agent, and not one of that agent's tools")
+    if others := [t.name for t in agent.tools if not isinstance(t, FunctionTool)]:
+        guard.require_no_contract(others, "no function tool")
         warn_once(
-            f"Onceward protects only function tools. {agent.name} also has {', '.join(names)}."
+            f"Onceward protects only function and MCP tools. {agent.name} also has "
+            f"{', '.join(others)}."
         )
+
+
+def functions_of(tools: Iterable[Any]) -> dict[str, Any]:
+    """The function tools' own functions, where those can be seen, by the tools' full names."""
+    own = (tool for tool in tools if isinstance(tool, FunctionTool))
+    return {tool.qualified_name: getattr(tool, FUNCTION, None) for tool in own}
+
+
+def _qualified(call: ResponseFunctionToolCall) -> str:
+    return f"{call.namespace}.{call.name}" if call.namespace not in (None, call.name) else call.name
 
 
 def _function_calls(output: Any) -> list[ResponseFunctionToolCall]:

@@ -2,11 +2,18 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Annotated, Any, NotRequired
 
 try:
-    from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
+    from langchain.agents.middleware import (
+        AgentMiddleware,
+        AgentState,
+        ExtendedModelResponse,
+        ToolCallRequest,
+    )
+    from langchain.agents.middleware.types import PrivateStateAttr
     from langchain_core.messages import (
         AIMessage,
         BaseMessage,
@@ -15,7 +22,7 @@ try:
         message_to_dict,
         messages_from_dict,
     )
-    from langchain_core.tools import BaseTool
+    from langchain_core.tools import BaseTool, StructuredTool
     from langgraph.config import get_config
     from langgraph.errors import GraphInterrupt, ParentCommand
     from langgraph.types import Command, Send, interrupt
@@ -26,17 +33,25 @@ from .._app.app import App
 from .._app.calling import Script, play, play_async
 from .._app.tool_types import Duration
 from .._core.errors import Held, Invalid, Misconfigured, Refused
+from .._core.identity import digest
 from .._runtime.decisions import require_name
 from ._agents import words
 from ._agents.checks import require_internals
 from ._agents.conversation import Decision
-from ._agents.guard import Contracts, Dialect, Guard, Outcome, Use
-from ._agents.places import Item, place_of, wording
+from ._agents.guard import Contracts, Guard, Hints, Outcome, Use
+from ._agents.places import Item, Place, Stamp, place_of, wording
+from ._agents.sender import Dialect, ToolError
+from ._agents.tenancy import Context
 
 __all__ = ["Onceward"]
 
 _TYPE = "onceward/type"
 _HOW = 'Resume with {"type": "approve", "edit" or "reject", "effect_id": ..., "by": a name}.'
+_NO_CONTEXT = ("run_manager", "callbacks")
+
+
+class _State(AgentState[Any]):
+    onceward_stamp: NotRequired[Annotated[list[Any], PrivateStateAttr]]
 
 
 class Onceward(AgentMiddleware[Any, Any]):
@@ -45,22 +60,65 @@ class Onceward(AgentMiddleware[Any, Any]):
     `contracts` go by the tools' names. With `workflow`, True or a deadline, a thread is one too.
     """
 
+    state_schema = _State
+
     def __init__(
         self, app: App, contracts: Contracts | None = None, *, workflow: bool | Duration = False
     ) -> None:
         self._guard = Guard(app, contracts, workflow, Dialect(_pack, (GraphInterrupt,)))
+        self.tools = [
+            StructuredTool(
+                name=words.REPEAT,
+                description=words.REPEAT_DESCRIPTION,
+                args_schema=words.REPEAT_SCHEMA,
+                func=lambda effect_id: words.of_repeat(None),
+            )
+        ]
+
+    def before_agent(self, state: Any, runtime: Any = None) -> dict[str, Any]:
+        """A run begins here, and a resume does not. A parent graph may run its node again."""
+        parent = get_config()["configurable"].get("checkpoint_ns", "").rpartition("|")[0]
+        turn = place_of("", list(_history(state["messages"])), "", "", Stamp()).turn
+        return {"onceward_stamp": list(Stamp(digest(turn, parent)) if parent else Stamp.new())}
+
+    async def abefore_agent(self, state: Any, runtime: Any = None) -> dict[str, Any]:
+        return self.before_agent(state)
+
+    def wrap_model_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
+        count = self._count(request)
+        return ExtendedModelResponse(handler(request), count)
+
+    async def awrap_model_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+        count = self._count(request)
+        return ExtendedModelResponse(await handler(request), count)
+
+    def _count(self, request: Any) -> Command[Any] | None:
+        hosted = [tool for tool in request.tools if isinstance(tool, dict)]
+        names = [str(tool.get("name", tool.get("type"))) for tool in hosted]
+        self._guard.require_no_contract(names, "run by the model's provider")
+        stamp = request.state.get("onceward_stamp")
+        return Command(update={"onceward_stamp": list(Stamp(*stamp).next())}) if stamp else None
 
     def wrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]
     ) -> Any:
+        if request.tool_call["name"] == words.REPEAT:
+            return play(self._allow_repeat(request))
         protected, seen = self._protected(request)
         return _unless_bypassed(request, handler(protected), seen)
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
+        if request.tool_call["name"] == words.REPEAT:
+            return await play_async(self._allow_repeat(request))
         protected, seen = self._protected(request)
         return _unless_bypassed(request, await handler(protected), seen)
+
+    def _allow_repeat(self, request: ToolCallRequest) -> Script[ToolMessage]:
+        call = request.tool_call
+        text = yield from self._guard.allow_repeat(_place(request), call["args"].get("effect_id"))
+        return ToolMessage(text, name=words.REPEAT, tool_call_id=call["id"] or "")
 
     def after_agent(self, state: Any, runtime: Any = None) -> None:
         play(self._finish())
@@ -81,6 +139,8 @@ class Onceward(AgentMiddleware[Any, Any]):
         if (tool := request.tool) is None:
             return request, seen
         require_internals("langchain-core", tool, "_run", "_arun", "_injected_args_keys")
+        known = (*request.runtime.tools, tool)
+        self._guard.require_matched({one.name: _function(one, True) for one in known})
 
         @functools.wraps(tool._run)
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -104,11 +164,10 @@ class Onceward(AgentMiddleware[Any, Any]):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Script[Any]:
-        call, messages, names = request.tool_call, _messages(request.state), list(tool.args)
+        call, names = request.tool_call, list(tool.args)
         call_id, schema = call["id"] or "", tool.tool_call_schema
-        own = [getattr(tool, name, None) for name in ("func", "coroutine")]
-        function = own[1] or own[0] if is_async else own[0]
-        if not is_async and own[1] and not own[0]:
+        function = _function(tool, is_async)
+        if not is_async and not function and _function(tool, True):
             raise Invalid(f"{tool.name} is async, so its agent must be run with ainvoke.")
         given = dict(zip(names, args, strict=False)) | _from_model(tool, call["args"], kwargs)
 
@@ -119,11 +178,12 @@ class Onceward(AgentMiddleware[Any, Any]):
             invoke = functools.partial(method, *positional, **kwargs | values)
             return (_read_async if is_async else _read)(invoke) if wrapped else invoke()
 
-        wrapped = self._guard.wraps(tool.name, function)
-        said = wording(call["name"], call["args"])
-        place = place_of(_conversation(), list(_history(messages)), call_id, said)
+        hints = Hints.of(tool.metadata)  # where LangChain's MCP adapters put them
+        wrapped = self._guard.wraps(tool.name, function, hints)
         in_thread = type(tool)._arun is BaseTool._arun
-        use = Use(tool.name, given, names, place, run, is_async, function, in_thread)
+        use = Use(tool.name, given, tool.args, _place(request), run, is_async, function, in_thread)
+        context = _context(request, function or tool._run, given, kwargs)
+        use = use._replace(passed=call["args"], context=context, hints=hints)
         outcome: Outcome = yield from self._guard.call(use)
         while hold := outcome.hold:
             answer = interrupt({"onceward": {"tool": tool.name, **hold}})
@@ -188,8 +248,31 @@ async def _read_async(invoke: Callable[[], Awaitable[Any]]) -> Any:
 
 def _unless_error(value: Any) -> Any:
     if isinstance(value, ToolMessage) and value.status == "error":
-        raise RuntimeError(f"it returned an error: {value.text}")
+        raise ToolError(value.text)
     return value
+
+
+def _function(tool: BaseTool, is_async: bool) -> Any:
+    plain, coroutine = (getattr(tool, name, None) for name in ("func", "coroutine"))
+    return coroutine or plain if is_async else plain
+
+
+def _context(
+    request: ToolCallRequest, function: Any, given: dict[str, Any], kwargs: dict[str, Any]
+) -> Context:
+    """What is injected, but for the call's id and its callbacks, which are nobody's."""
+    own, call_id = inspect.signature(function).parameters, request.tool_call["id"]
+    injected = {
+        name: value
+        for name, value in kwargs.items()
+        if name not in (*given, *_NO_CONTEXT) and not (isinstance(value, str) and value == call_id)
+    }
+    configs = [
+        n for n, p in own.items() if n not in given and "RunnableConfig" in str(p.annotation)
+    ]
+    values = {"runtime": request.runtime, **dict.fromkeys(("config", *configs), get_config())}
+    values = {name: value for name, value in (values | injected).items() if name not in given}
+    return Context(values, [name for name in own if name in injected or name in configs])
 
 
 def _from_model(tool: BaseTool, raw: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -225,12 +308,18 @@ def _decision(answer: Any, effect_id: str) -> Decision:
     return Decision(by, kind != "reject", changes, answer.get("message", ""), effect_id)
 
 
-def _messages(state: Any) -> list[Any]:
-    if not isinstance(state, list):
-        state = state.get("messages") if isinstance(state, Mapping) else vars(state).get("messages")
-    if not state:
+def _place(request: ToolCallRequest) -> Place:
+    state, call = request.state, request.tool_call
+    if isinstance(state, list):
+        state = {"messages": state}
+    state = state if isinstance(state, Mapping) else vars(state)
+    if not (messages := state.get("messages")):
         raise Invalid('Onceward needs the conversation in the state, under "messages".')
-    return list(state)
+    # A graph of the user's own has no stamp, but its messages have ids.
+    asked = [message.id or "" for message in messages if isinstance(message, HumanMessage)]
+    stamp = Stamp(*state.get("onceward_stamp") or asked[-1:])
+    said = wording(call["name"], call["args"])
+    return place_of(_conversation(), list(_history(messages)), call["id"] or "", said, stamp)
 
 
 def _conversation() -> str:

@@ -1,9 +1,11 @@
 """A wrapper for the agents and the runner of the OpenAI Agents SDK."""
 
 import copy
+import functools
 import inspect
 import json
 import traceback
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -22,15 +24,20 @@ from .._app.app import App
 from .._app.calling import play_async
 from .._app.tool_types import Duration
 from .._core.errors import Invalid
+from . import _openai_mcp
 from ._agents import words
 from ._agents.checks import require_internals
 from ._agents.conversation import Decision
-from ._agents.guard import Contracts, Dialect, Guard, Use, declared_in
+from ._agents.guard import Contracts, Guard, Use, declared_in
 from ._agents.places import wording
+from ._agents.sender import Dialect
+from ._agents.tenancy import Context
+from ._openai_mcp import MARK
 from ._openai_run import (
-    MARK,
+    FUNCTION,
     Run,
     current,
+    functions_of,
     is_bare,
     pausing,
     pausing_config,
@@ -44,7 +51,7 @@ _A = TypeVar("_A", bound=Agent[Any])
 
 
 class Onceward:
-    """Protects agents' function tools, and runs them. A hold is an interruption.
+    """Protects agents' function and MCP tools, and runs them. A hold is an interruption.
 
     `contracts` go by the tools' names. With `workflow`, True or a deadline, a conversation is one.
     """
@@ -54,13 +61,24 @@ class Onceward:
     ) -> None:
         dialect = Dialect(lambda value: value, is_invalid=_is_invalid)
         self._guard = Guard(app, contracts, workflow, dialect)
+        self._agents: weakref.WeakValueDictionary[int, Agent[Any]] = weakref.WeakValueDictionary()
 
     def protect(self, agent: _A) -> _A:
         """Changes the agent, and those that it hands off to or has as tools, and returns it."""
-        for one in _reached(agent, {}):
+        reached = _reached(agent, {})
+        names = functions_of(tool for one in reached for tool in one.tools)
+        for name in names:
+            if (short := name.rpartition(".")[2]) not in names:
+                self._guard.alias(name, short)
+        for one in reached:
             tools: list[Any] = one.tools
             one.tools = [_protected(self._guard, t) if is_bare(t) else t for t in tools]
+            own = functions_of(one.tools)
+            if (own or one.mcp_servers) and words.REPEAT not in own:
+                one.tools.append(_repeat_tool(self._guard))
+            _openai_mcp.protect_servers(one, functools.partial(_protected, self._guard))
             one.model = pausing(one.model)
+            self._agents[id(one)] = one
         return agent
 
     async def run(self, agent: Agent[Any], input: Any, **options: Any) -> RunResult:
@@ -85,12 +103,17 @@ class Onceward:
         turn, by = options.pop("turn", ""), options.pop("by", "a person in the OpenAI Agents SDK")
         run = options["hooks"] = Run(self._guard, conversation, turn, by, options.get("hooks"))
         options["run_config"] = pausing_config(options.get("run_config"))
-        for one in _reached(agent, {}):
+        for one in (reached := _reached(agent, {})):
             require_protected(one, self._guard)
+        run.unlisted = reached + [
+            a for key, a in self._agents.items() if key not in map(id, reached)
+        ]
         if isinstance(input, RunState):
             require_internals("openai-agents", input, "_original_input", "_model_responses")
             run.input = ItemHelpers.input_to_new_input_list(input._original_input)
             run.responses = [response.output for response in input._model_responses]
+            run.request = next((response.request_id for response in input._model_responses), None)
+            run.answered = {item.call_id or "" for item in input.get_interruptions()}
         token = current.set(run)
         try:
             yield
@@ -98,11 +121,35 @@ class Onceward:
             current.reset(token)
 
 
+def _repeat_tool(guard: Guard) -> FunctionTool:
+    async def invoke(context: ToolContext[Any], arguments: str) -> str:
+        place = this_run().place(context.tool_call_id, wording(words.REPEAT, arguments))
+        args = _parsed(arguments) or {}
+        return await play_async(guard.allow_repeat(place, args.get("effect_id")))
+
+    tool = FunctionTool(words.REPEAT, words.REPEAT_DESCRIPTION, dict(words.REPEAT_SCHEMA), invoke)
+    setattr(tool, MARK, guard._app.name)
+    return tool
+
+
+def _parsed(arguments: str) -> dict[str, Any] | None:
+    try:
+        args = json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return None
+    return args if isinstance(args, dict) else None
+
+
 def _protected(guard: Guard, tool: FunctionTool) -> FunctionTool:
-    internals = "_failure_error_function", "_use_default_failure_error_function"
+    internals = (
+        "_failure_error_function",
+        "_use_default_failure_error_function",
+        "_mcp_tool_binding",
+    )
     require_internals("openai-agents", tool, *internals)
     function, name = getattr(tool, "__wrapped__", None), tool.qualified_name
-    wrapped = guard.wraps(name, function)
+    hints, is_mcp = _openai_mcp.hints_of(tool), tool._mcp_tool_binding is not None
+    wrapped = guard.wraps(name, function, hints)
     inner, outer = copy.copy(tool), copy.copy(tool)
     # Or its exceptions would come back as results.
     inner._failure_error_function, inner._use_default_failure_error_function = None, False
@@ -112,15 +159,21 @@ def _protected(guard: Guard, tool: FunctionTool) -> FunctionTool:
     defaults = {n: p["default"] for n, p in properties.items() if "default" in p}
     in_thread = function is not None and not inspect.iscoroutinefunction(function)
 
-    def use_of(args: dict[str, Any], call_id: str, said: str, send: Any = None) -> Use:
-        place, timeout = this_run().place(call_id, said), tool.timeout_seconds
-        return Use(
-            name, defaults | args, properties, place, send, True, function, in_thread, timeout
+    first = [*inspect.signature(function).parameters.values()][:1] if function else []
+    taken = [p.name for p in first if p.name not in properties and p.kind is not p.VAR_KEYWORD]
+
+    def use_of(context: Any, args: dict[str, Any], call_id: str, said: str, send: Any) -> Use:
+        place, given = this_run().place(call_id, said), defaults | args
+        use = Use(name, given, properties, place, send, True, function, in_thread)
+        offered = {n: context for n in ("ctx", *taken) if n not in properties}
+        return use._replace(
+            timeout=tool.timeout_seconds, passed=args, context=Context(offered, taken), hints=hints
         )
 
     async def needs_approval(context: Any, args: dict[str, Any], call_id: str) -> bool:
         run, own = this_run(), tool.needs_approval
-        use = use_of(args, call_id, wording(tool.name, args))
+        await run.require_matched(context)
+        use = use_of(context, args, call_id, wording(tool.name, args), None)
         waits = await play_async(guard.would_wait(use)) or call_id in run.pausing
         run.pausing.discard(call_id)
         answer = waits or (own(context, args, call_id) if callable(own) else own)
@@ -128,20 +181,20 @@ def _protected(guard: Guard, tool: FunctionTool) -> FunctionTool:
 
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
         async def send(changes: dict[str, Any]) -> Any:
-            text = json.dumps(args | changes) if changes else arguments
-            return await inner.on_invoke_tool(context, text)
+            call = inner.on_invoke_tool(
+                context, json.dumps(args | changes) if changes else arguments
+            )
+            return await (_openai_mcp.read(call) if is_mcp and wrapped else call)
 
         run, said, call_id = this_run(), wording(tool.name, arguments), context.tool_call_id
-        try:
-            args = json.loads(arguments or "{}")
-        except (ValueError, RecursionError):
-            args = None
-        if not isinstance(args, dict):
+        if (parsed := _parsed(arguments)) is None:
             text = f"{name} was not sent: its arguments must be a JSON object."
             return _instead(context, words.said(text))
-        use = use_of(args, call_id, said, send)
-        if context.is_tool_approved(tool.name, call_id):
-            use = use._replace(decision=Decision(run.by, unasked=tool.needs_approval is not False))
+        await run.require_matched(context)
+        use = use_of(context, args := parsed, call_id, said, send)
+        if context.is_tool_approved(name, call_id):
+            unasked, standing = tool.needs_approval is not False, call_id not in run.answered
+            use = use._replace(decision=Decision(run.by, unasked=unasked, standing=standing))
         try:
             with run.calling(call_id, said):
                 outcome = await play_async(guard.call(use))
@@ -157,7 +210,7 @@ def _protected(guard: Guard, tool: FunctionTool) -> FunctionTool:
         return _instead(context, outcome.hold["message"])
 
     outer.on_invoke_tool, outer.needs_approval = invoke, needs_approval
-    setattr(outer, MARK, guard._app.name)
+    vars(outer).update({MARK: guard._app.name, FUNCTION: function})
     return outer
 
 

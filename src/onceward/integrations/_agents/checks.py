@@ -1,11 +1,11 @@
-"""Says so where a tool has less protection than its owner may think."""
+"""Refuses a setup in which a tool would have less protection than its owner has declared."""
 
 import difflib
 import functools
 import logging
 from collections.abc import Collection
 
-from ..._core.errors import Misconfigured
+from ..._core.errors import Invalid, Misconfigured
 
 log = logging.getLogger("onceward")
 
@@ -26,10 +26,18 @@ def warn_once(text: str) -> None:
     log.warning("%s", text)
 
 
-def warn_if_misnamed(tool: str, contracts: Collection[str]) -> None:
-    """It is no error, since agents with other tools can share the contracts."""
-    near = difflib.get_close_matches(tool, contracts, 1, 0.85)
-    if near := near or [name for name in contracts if tool.endswith((f"_{name}", f".{name}"))]:
-        warn_once(
-            f"{tool} has no contract, so it is a black box. Is that of {near[0]} meant for it?"
-        )
+def require_matched(unmatched: Collection[str], bare: Collection[str]) -> None:
+    """A contract that matches no tool may be meant for any tool that is `bare` of one."""
+    if not (unmatched and bare):
+        return
+    name, near = max(((n, tool) for n in unmatched for tool in sorted(bare)), key=_likeness)
+    raise Invalid(
+        f"The contract of {name!r} matches no tool of this agent, and {near!r} has none. If it is "
+        "meant for that, rename it. If it is for a tool that this agent lacks at times, give "
+        f"each of these a contract too, if only {{}}: {', '.join(sorted(bare))}. Nothing was sent."
+    )
+
+
+def _likeness(names: tuple[str, str]) -> float:
+    contract, tool = (name.lower() for name in names)
+    return tool.endswith(contract) + difflib.SequenceMatcher(None, contract, tool).ratio()

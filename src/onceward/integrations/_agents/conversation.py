@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple
 
-from ..._core import sharing, steps
+from ..._core import dedup, sharing, steps
 from ..._core.dedup import Stopped, Verdict
+from ..._core.defaults import Defaults
 from ..._core.effect import Effect
 from ..._core.errors import Aborted, Conflict, Error, Held, Unavailable
 from ..._core.identity import Request, canonical, digest
@@ -20,7 +21,11 @@ from ..._runtime.run import Run
 from ..._runtime.store import Draft, Stream
 from ..._runtime.worker import Worker
 from . import places
-from .places import Place, Wish
+from .places import Place
+from .repeats import STOPS, Past, Wish, of_tenant
+from .sender import Sender
+
+_ASKED = "its framework asked for one"  # the reason of such an approval
 
 
 class Decision(NamedTuple):
@@ -32,10 +37,13 @@ class Decision(NamedTuple):
     reason: str = ""
     effect_id: str | None = None  # the only effect that it is for
     unasked: bool = False  # the framework asked by itself, before there was any effect
+    question: str | None = None  # the effect whose approval its state had paused for, if known
+    standing: bool = False  # it was given at an earlier call, for all calls of the tool
 
 
 class ModelCall(Call):
     is_repeat = False  # its business key had an effect already
+    sender: Sender | None = None  # None for a tool of the app's own
 
 
 class _Overtaken(Error):
@@ -58,19 +66,38 @@ class Conversation:
         self, call: ModelCall, wish: Wish, decision: Decision | None, run: Run | None
     ) -> Answer:
         """`run` is the workflow that the agent itself runs in."""
+        wish = await self._with_twin(call, wish)
+        try:
+            return await self._ask(call, wish, decision, run)
+        except Held as held:
+            is_own_approval = held.kind == "approval" and held.effect_id == call.effect_id
+            if not (is_own_approval or held.kind == "bad_seal"):
+                await self._note(wish.mention(call.effect_id or "", "held"))
+            raise
+
+    async def _ask(
+        self, call: ModelCall, wish: Wish, decision: Decision | None, run: Run | None
+    ) -> Answer:
+        inquired = False
         while True:
             verdict = await self._verdict(wish)
-            if decision and (id := self._decided_on(wish, verdict)):
-                await self._decide(id, decision, call)
-                if verdict.action != "join" and self._effect(id).state != "refused":
-                    sharing.require_same(self._effect(id), call.request)
-                verdict = Verdict("join", id)
+            if verdict.action == "doubt" and not inquired:
+                inquired, id = True, verdict.effect_id
+                await self.worker.dispatcher.inquire(self._keys[id], id)
+                continue
+            if verdict.action == "join" and wish.token:
+                call.request = _with_tokens_of(self._effect(verdict.effect_id), call.request)
+            if decision and (decided := await self._decided_on(wish, verdict)):
+                await self._decide(decided, decision, wish.place, call)
+                if verdict.action != "join" and self._effect(decided).state != "refused":
+                    sharing.require_same(self._effect(decided), call.request)
+                verdict = Verdict("join", decided)
             action, id = verdict
             if action == "hold":
                 await self._effects.outcome(self._keys[id], id, None)
                 continue
-            if action == "tell":
-                await self._note(wish.mention(id, "told"))
+            if action in STOPS:
+                await self._note(wish.mention(id, STOPS[action]))
                 raise Stopped(action, self._effect(id))
             if action == "join" and self._is_ours(self._effect(id), run):
                 return await self._attend(call, wish, id)
@@ -81,67 +108,90 @@ class Conversation:
             except Held as held:
                 if not (consent and held.kind == "approval" and held.effect_id == call.effect_id):
                     raise
-                call.request = call.request._replace(approval="its framework asked for one")
+                call.request = call.request._replace(approval=_ASKED)
 
     async def would_wait(self, call: ModelCall, wish: Wish, run: Run | None) -> bool:
         """Sends nothing. A call that needs approval is recorded, so that a person can decide."""
-        action, id = await self._verdict(wish)
-        if action == "go" and call.request.approval:
+        wish = await self._with_twin(call, wish)
+        verdict = await self._verdict(wish)
+        if verdict.action == "go" and call.request.approval:
             # A key's effect may exist already, and need nobody's approval any more.
             key = self._store.key(self._effects.name(call.request))
             await self._store.refresh([key])
             latest = key.state.latest
-            if not latest or sharing.is_free(key.state) or places.is_undecided(latest):
+            if not latest or sharing.is_free(key.state) or _is_undecided(latest):
                 with contextlib.suppress(_Overtaken, Held):
-                    await self._enter(call, wish, Verdict("go"), run, False)
-                action, id = await self._verdict(wish)
+                    await self._enter(call, wish, verdict, run, False)
+                verdict = await self._verdict(wish)
+        action, id = verdict
         if action not in ("join", "hold"):
             return False
         if action == "join":
             await self._note(wish.mention(id, "asked"))
-        step = steps.next_step(self._keys[id].state, self._effect(id), self._store.lease.now())
-        return step is steps.HOLD
+        effect, now = self._effect(id), self._store.lease.now()
+        waits = steps.next_step(self._keys[id].state, effect, now) is steps.HOLD
+        if waits and not (action == "join" and steps.awaits_approval(effect, now)):
+            await self._note(wish.mention(id, "held"))
+        return waits
 
-    async def hear(self, wish: Wish, id: str) -> tuple[Effect, bool]:
+    async def hear(self, wish: Wish, id: str, deliberate: bool = False) -> tuple[Effect, bool]:
         """The effect, and whether it was first asked for somewhere else."""
-        await self._note(wish.mention(id, "heard"))
         if id not in self._keys:
             await self._load([id])
+        error = "deliberate" if deliberate else "unexplained"
+        error = error if wish.nature.hides_acts else "harmless"
+        await self._note(wish.mention(id, "heard", error * (self._effect(id).state == "uncertain")))
         first = next(m for m in self._stream.state.mentions if m.effect_id == id)
-        return self._effect(id), first.how != "asked" or not places.is_at(first, wish.place)
+        elsewhere = first.how != "asked" or not places.is_at(first, wish.place)
+        return self._effect(id), elsewhere or first.token != wish.token
 
-    async def reject(self, place: Place, decision: Decision) -> Effect | None:
+    async def allow_repeat(self, place: Place, id: str, tenant: str) -> str | None:
+        """Records that the model means to repeat an effect. Gives its tool, if it may."""
+        await self._store.refresh([self._stream])
+        for m in reversed(of_tenant(self._stream.state.mentions, tenant)):
+            if m.effect_id == id and m.how in ("declined", "doubted"):
+                wish = Wish(place, m.tool, m.fingerprint, tenant=m.tenant)
+                await self._note(wish.mention(id, "again"))
+                return m.tool
+        return None
+
+    async def reject(self, place: Place, decision: Decision, tenant: str) -> Effect | None:
         """The effect of a call that a person has turned down in the framework, if it has one."""
         await self._store.refresh([self._stream])
-        mentions = self._stream.state.mentions
+        mentions = of_tenant(self._stream.state.mentions, tenant)
         here = [m for m in mentions if places.is_same_call(m, place)]
         if not (asked := [m for m in here if m.how == "asked"]):
             return None
         await self._load([id := asked[-1].effect_id])
-        await self._decide(id, decision, None)
-        if self._effect(id).resolved:
-            await self._note(asked[-1]._replace(how="heard"))
-        return self._effect(id)
+        await self._decide(id, decision, place, None)
+        if (effect := self._effect(id)).resolved:
+            error = "unexplained" if effect.state == "uncertain" else ""
+            await self._note(asked[-1]._replace(how="heard", error=error))
+        return effect
 
-    async def require_known(self, run: Run | None) -> None:
+    async def end_run(self, run: Run | None, tenant: str) -> None:
         """Raises `Held` while any of its effects is unknown."""
         await self._store.refresh([self._stream])
-        mentions = self._stream.state.mentions
+        if not (mentions := of_tenant(self._stream.state.mentions, tenant)):
+            return
         heard = {m.effect_id for m in mentions if m.how == "heard"}
-        recent = {m.effect_id for m in mentions if m.turn == mentions[-1].turn}
-        ids = [id for id in dict.fromkeys(m.effect_id for m in mentions) if id not in heard]
+        asked = [m for m in mentions if m.how == "asked"]
+        last = mentions[-1]
+        recent = {m.effect_id for m in asked if m.turn == last.turn}
+        ids = [id for id in dict.fromkeys(m.effect_id for m in asked) if id not in heard]
         await self._load({*ids, *recent})
         for id in dict.fromkeys((*ids, *recent)):
             try:
-                if places.is_unknown(self._effect(id)):
+                if _is_unknown(self._effect(id)):
                     await self._effects.outcome(self._keys[id], id, None)
             except Held:
-                if places.is_unknown(self._effect(id)):
+                if _is_unknown(self._effect(id)):
                     raise
         if (run or self._block) and any(self._effect(id).state == "refused" for id in recent):
             with contextlib.suppress(Aborted):
                 async with self._turn(run):
                     pass
+        await self._note(last._replace(how="ended", error=""))
 
     def _effect(self, id: str) -> Effect:
         return self._keys[id].state[id]
@@ -154,21 +204,28 @@ class Conversation:
             if key.state.find(id) is None:
                 raise await self._store.distrust(key, f"{key.name} lacks the effect {id}")
 
+    async def _with_twin(self, call: ModelCall, wish: Wish) -> Wish:
+        if not wish.token:
+            return wish
+        key = self._store.key(self._effects.name(call.request._replace(key=wish.token_key)))
+        await self._store.refresh([key])
+        return wish._replace(twin=key.state.latest.id) if key.state.latest else wish
+
     async def _verdict(self, wish: Wish) -> Verdict:
         while True:
             await self._store.refresh([self._stream])
-            await self._load(places.concerned(self._stream.state.mentions, wish))
+            await self._load(Past(self._stream.state.mentions, wish).concerned())
             if verdict := self._admit(wish):
                 return verdict
 
     def _admit(self, wish: Wish) -> Verdict | None:
         """None if an effect is yet to be read."""
-        mentions, effects = self._stream.state.mentions, {}
-        for id in places.concerned(mentions, wish):
+        past, effects = Past(self._stream.state.mentions, wish), {}
+        for id in past.concerned():
             if (effect := self._keys.setdefault(id, self._store.key(id)).state.find(id)) is None:
                 return None
             effects[id] = effect
-        return places.admit(mentions, effects, wish)
+        return past.verdict(effects)
 
     async def _note(self, mention: Mention) -> None:
         if mention not in self._stream.state.mentions:
@@ -176,37 +233,51 @@ class Conversation:
 
     def _draft(self, draft: Draft, mention: Mention) -> None:
         if mention not in draft.state(self._stream).mentions:
-            draft.add(self._stream, places.record_of(mention))
+            draft.add(self._stream, mention.record())
 
-    def _decided_on(self, wish: Wish, verdict: Verdict) -> str | None:
+    async def _decided_on(self, wish: Wish, verdict: Verdict) -> str | None:
         """The effect that a decision is about. Its reviewer may have changed the arguments."""
         if verdict.action == "join":
             return verdict.effect_id
-        for m in reversed(self._stream.state.mentions):
+        for m in reversed(of_tenant(self._stream.state.mentions, wish.tenant)):
             here = m.how == "asked" and places.is_same_call(m, wish.place)
-            if here and m.tool == wish.tool and m.fingerprint != wish.fingerprint:
-                effect = self._keys[m.effect_id].state[m.effect_id]
-                return effect.id if effect.approval else None
+            if here and m.tool == wish.tool and not wish.matches(m):
+                await self._load([m.effect_id])
+                return m.effect_id if self._effect(m.effect_id).approval else None
         return None
 
-    async def _decide(self, id: str, decision: Decision, call: Call | None) -> None:
+    async def _decide(self, id: str, decision: Decision, place: Place, call: Call | None) -> None:
         """The first decision stands, so a later one changes nothing."""
         effect, decisions, app = self._effect(id), self.worker.decisions, self.worker.app
-        if decision.effect_id not in (None, id):
-            return
-        # A decision that names no effect may be an old one, and renews none that has expired.
-        if not (decision.effect_id or places.is_undecided(effect)):
+        if not self._answers(decision, effect, place):
             return
         with contextlib.suppress(Conflict):
             if decision.approved and call:
-                changes = (decision.changes or {}) if decision.effect_id else call.request.args
+                changes = (decision.changes or {}) if decision.effect_id else _given(call.request)
                 await decisions.approve(app, id, decision.by, changes, None)
             else:
                 await decisions.deny(app, id, decision.by, decision.reason)
 
+    def _answers(self, decision: Decision, effect: Effect, place: Place) -> bool:
+        """Whether it was given to the question of this effect's approval, and to no other."""
+        if decision.effect_id:
+            return decision.effect_id == effect.id
+        # A decision that names no effect may be an old one, and renews none that has expired.
+        if not _is_undecided(effect):
+            return False
+        if decision.unasked and effect.approval and effect.approval.reason == _ASKED:
+            return True
+        if decision.question is not None:
+            return decision.question == effect.id
+        held = [m for m in self._stream.state.mentions if m.how == "held"]
+        if decision.standing:
+            tool = effect.contract.tool
+            return not any(m.tool == tool and places.is_in_turn(m, place) for m in held)
+        return not any(places.is_same_call(m, place) for m in held)
+
     def _is_ours(self, effect: Effect, run: Run | None) -> bool:
         """Whether its outcome can be had without asking for it anew."""
-        if effect.state in ("refused", "dropped"):
+        if effect.state in ("refused", "dropped", "uncertain"):
             return True
         return run is None and (self._block is None or self._block.id in effect.members)
 
@@ -233,16 +304,23 @@ class Conversation:
 
         request = call.request
         if not wish.keyed:
-            key = self._effect(verdict.effect_id).key if verdict.effect_id else wish.key
-            request = call.request = request._replace(key=key)
+            call.request = self._keyed(request, wish, verdict)
         if consent:
-            call.request = request._replace(approval="its framework asked for one")
+            call.request = call.request._replace(approval=_ASKED)
         call.rider = Rider(self._stream, enter)
         try:
             async with self._turn(run) as inside:
                 return await (asking.ask(inside, call) if inside else self._effects.call(call))
         finally:
             call.request, call.rider = request, None
+
+    def _keyed(self, request: Request, wish: Wish, verdict: Verdict) -> Request:
+        if verdict.action == "join":
+            return request._replace(key=self._effect(verdict.effect_id).key)
+        on_purpose = bool(verdict.effect_id)
+        key = Past(self._stream.state.mentions, wish).key(on_purpose)
+        args = dedup.with_new_tokens(request.args, key) if on_purpose else request.args
+        return request._replace(key=key, args=args)
 
     @contextlib.asynccontextmanager
     async def _turn(self, run: Run | None) -> AsyncIterator[Run | None]:
@@ -272,3 +350,24 @@ class Conversation:
         id = call.effect_id or ""
         if id and (ours := local(self._store.key(id), id)) and ours.live is call.live:
             ours.live = None
+
+
+def _is_undecided(effect: Effect) -> bool:
+    return bool(effect.approval and effect.approval.by is None and not effect.resolved)
+
+
+def _is_unknown(effect: Effect) -> bool:
+    return effect.state in ("sending", "unknown", "disputed")
+
+
+def _given(request: Request) -> dict[str, Json]:
+    """Its arguments, less the defaults, which a deploy may have added since."""
+    unpassed = Defaults(request.defaulted).unpassed
+    return {name: value for name, value in request.args.items() if name not in unpassed}
+
+
+def _with_tokens_of(effect: Effect, request: Request) -> Request:
+    """A call that joins an effect goes by that one's idempotency tokens."""
+    first = (effect.approval and effect.approval.replaced) or effect.args
+    tokened = {n: v for n, v in first.items() if dedup.without_tokens({n: v})[1]}
+    return request._replace(args=request.args | tokened)

@@ -14,15 +14,21 @@ from typing import Any
 
 from ..._app import marks
 from ..._app.app import App
+from ..._app.exact.defaulted import listed
 from ..._app.signature import Bound, Fit, Signature
 from ..._app.terms import Terms, contract_of
 from ..._app.tool import Declared
 from ..._app.tool_types import ToolOptions
-from ..._app.values import Codec, annotation_of
+from ..._app.values import Codec, annotation_of, is_plain
+from ..._core import notes
+from ..._core.defaults import OPTIONAL
 from ..._core.errors import Invalid
-from ..._core.identity import plain
+from ..._core.evidence import Reply
+from ..._core.identity import canonical, plain
 from ..._core.records import Json
 from ..._runtime.ports import Order
+from .sender import Erred
+from .tenancy import Tenancy
 
 SEND, REST = "onceward_send", "onceward_rest"  # parameters that no tool has
 
@@ -55,6 +61,22 @@ class Arguments(Signature):
         stored = self._whole.store(kwargs)
         values = self.values(stored, None)
         return Bound(values, stored, (), *self._key(values, dict.fromkeys(self.kinds) | stored))
+
+    def of_model(
+        self, args: dict[str, Any], passed: Collection[str], properties: Mapping[str, Any]
+    ) -> Bound:
+        """Notes what has its default in the tool's schema, and so is no part of its identity."""
+        bound, paths = self.bind((), args), []
+        for name, stored in bound.stored.items():
+            schema = properties.get(name)
+            has_default = isinstance(schema, Mapping) and "default" in schema
+            if has_default and canonical(properties[name]["default"]) == canonical(plain(stored)):
+                paths += [name, OPTIONAL + name] if name in passed else [name]
+            elif name not in passed:
+                paths.append(OPTIONAL + name)
+            if name in args and not is_plain(args[name]):
+                paths += listed(args[name], notes.with_data(stored), name)
+        return bound._replace(defaulted=tuple(paths))
 
     def corrected(self, name: str, value: Any) -> Json:
         return self._whole.store(value)
@@ -92,8 +114,8 @@ class Results(Codec):
         return plain(stored)
 
     def revive(self, stored: Json, value: tuple[Any, ...]) -> Any:
-        is_plain = plain(stored) == stored
-        return self._undone.fitted(plain(stored)) if is_plain else self._undone.restore(stored)
+        is_json = plain(stored) == stored
+        return self._undone.fitted(plain(stored)) if is_json else self._undone.restore(stored)
 
 
 def _send(*, onceward_send: Callable[[], Any]) -> Any:
@@ -109,6 +131,7 @@ class Foreign(Declared):
         self, app: App, name: str, terms: Mapping[str, Any], pack: Callable[[Any], Any]
     ) -> None:
         options = {"name": name} | {k: v for k, v in terms.items() if k in _OPTIONS}
+        self.tenancy = Tenancy(name, options.pop("tenant", None), terms.get("key") is not None)
         contract = contract_of(_send, options, ToolOptions)
         undo = terms.get("undo") or {}
         undo = dict(undo) if isinstance(undo, Mapping) else {"call": undo}
@@ -141,6 +164,11 @@ class Foreign(Declared):
 
     def can(self, hook: str, live: Any) -> bool:
         return live is not None if hook == "send" else super().can(hook, live)
+
+    def _read_reply(self, hook: str, fit: Fit, value: Any) -> tuple[Reply, Any]:
+        if isinstance(value, Erred):
+            return Reply("uncertain", value.note), None
+        return super()._read_reply(hook, fit, value)
 
     def _fit(self, order: Order) -> Fit:
         is_async = order.hook == "send" and order.live and order.live.values[SEND].is_async

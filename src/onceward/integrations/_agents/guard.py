@@ -1,7 +1,5 @@
 """Decides what becomes of each call of an agent's tool. An adapter only translates."""
 
-import asyncio
-import contextlib
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Mapping
@@ -12,14 +10,23 @@ from ..._app.calling import Ask, Do, Script
 from ..._app.places import Origin
 from ..._app.results import value_of
 from ..._app.scope import Detour, InWorkflow, detour, scope, workflow_of
+from ..._app.tenants import ambient
 from ..._app.tool import Declared, Live
 from ..._app.tool_types import Duration
-from ..._core import secrets
+from ..._core import dedup, secrets
 from ..._core.contract import LONGEST, seconds
-from ..._core.dedup import Stopped
+from ..._core.dedup import Nature, Stopped
+from ..._core.defaults import Defaults
 from ..._core.errors import Error, Held, Invalid, Misconfigured, Refused, Unavailable
-from ..._core.identity import digest, given, shorten, workflow_stream
-from ..._core.no_result import of_error
+from ..._core.identity import (
+    Request,
+    canonical,
+    digest,
+    formerly_given,
+    given,
+    shorten,
+    workflow_stream,
+)
 from ..._core.records import Json
 from ..._runtime.decisions import LONGEST_NOTE
 from ..._runtime.opening import Opening
@@ -28,7 +35,10 @@ from ..._runtime.worker import Worker
 from . import checks, nesting, words
 from .conversation import Conversation, Decision, ModelCall
 from .declared import SEND, Foreign, checked
-from .places import PAUSED, Place, Wish
+from .places import Place, Stamp
+from .repeats import PAUSED, Wish
+from .sender import Dialect, Sender
+from .tenancy import Context
 
 T = TypeVar("T")
 Contracts = Mapping[str, Mapping[str, Any]]
@@ -36,12 +46,19 @@ Contracts = Mapping[str, Mapping[str, Any]]
 REMEMBERED = 256  # conversations whose records are not read anew for each call
 
 
-class Dialect(NamedTuple):
-    """How to read one framework."""
+class Hints(NamedTuple):
+    """What an MCP server says of its tool."""
 
-    pack: Callable[[Any], Any]  # a result as what can be stored
-    pauses: tuple[type[BaseException], ...] = ()  # with these, a tool asks to be run again later
-    is_invalid: Callable[[BaseException], bool] = lambda _: False  # it never reached the tool
+    read_only: bool = False
+    idempotent: bool = False
+    closed_world: bool = False
+
+    @classmethod
+    def of(cls, annotations: Any) -> "Hints":
+        """From a dict with the protocol's own names."""
+        said = annotations if isinstance(annotations, Mapping) else {}
+        read_only, idempotent = (said.get(f"{n}Hint") is True for n in ("readOnly", "idempotent"))
+        return cls(read_only, idempotent, said.get("openWorldHint") is False)
 
 
 class Use(NamedTuple):
@@ -49,7 +66,7 @@ class Use(NamedTuple):
 
     tool: str
     args: dict[str, Any]  # what the model gave, without anything that the framework injects
-    parameters: Collection[str]
+    parameters: Mapping[str, Any]  # the JSON schema of each
     place: Place
     run: Callable[[dict[str, Json]], Any]  # takes the arguments that a person has corrected
     is_async: bool
@@ -57,6 +74,9 @@ class Use(NamedTuple):
     in_thread: bool = False  # cancelling `run` would not stop it
     timeout: float | None = None  # the framework's, which the adapter has turned off
     decision: Decision | None = None
+    passed: Collection[str] = ()  # the arguments that the model wrote, and no default filled in
+    context: Context = Context()
+    hints: Hints = Hints()
 
 
 class Outcome(NamedTuple):
@@ -70,47 +90,6 @@ class Outcome(NamedTuple):
     problem: str | None = None  # why the person's decision was not taken
 
 
-class _Sender:
-    """Runs a tool for the runtime, and keeps an error that is the framework's to handle."""
-
-    def __init__(self, use: Use, asked: Json, dialect: Dialect, refusals: Any) -> None:
-        self.is_async = use.is_async
-        self.passed: BaseException | None = None
-        self._use = use
-        self._asked = asked
-        self._dialect = dialect
-        self._refusals = tuple(refusals)
-
-    def __call__(self, args: dict[str, Json]) -> Any:
-        changes = {name: value for name, value in args.items() if value != self._asked.get(name)}
-        if self.is_async:
-            return self._run_async(changes)
-        try:
-            return self._use.run(changes)
-        except Exception as error:
-            raise self._read(error) from None
-
-    async def _run_async(self, changes: dict[str, Json]) -> Any:
-        try:
-            if not self._use.in_thread:
-                return await self._use.run(changes)
-            task = asyncio.ensure_future(self._use.run(changes))
-            while not task.done():  # its late reply is proof
-                with contextlib.suppress(asyncio.CancelledError):
-                    await asyncio.wait([task])
-            return task.result()
-        except Exception as error:
-            raise self._read(error) from None
-
-    def _read(self, error: Exception) -> Exception:
-        if isinstance(error, self._dialect.pauses):
-            self.passed = error
-            return Refused(PAUSED)
-        if isinstance(error, self._refusals) or self._dialect.is_invalid(error):
-            return Refused(of_error(error).note)
-        return error
-
-
 class Guard:
     def __init__(
         self, app: App, contracts: Contracts | None, workflow: bool | Duration, dialect: Dialect
@@ -122,17 +101,50 @@ class Guard:
         self._is_workflow = workflow is not False
         self._deadline = LONGEST if isinstance(workflow, bool) else seconds("workflow", workflow)
         self._terms = {name: checked(name, terms) for name, terms in (contracts or {}).items()}
-        self._conversations: OrderedDict[tuple[str, bool], Conversation] = OrderedDict()
+        self._aliases: dict[str, str] = {}
+        self._conversations: OrderedDict[tuple[str, Opening | None], Conversation] = OrderedDict()
         for name in self._terms:
             if self.wraps(name, None):
                 self._declare(name)
 
-    def wraps(self, tool: str, function: Any) -> bool:
+    def wraps(self, tool: str, function: Any, hints: Hints | None = None) -> bool:
         """Whether a call of it is an effect of ours. That of an `app.tool` is one already."""
         terms = self._terms.get(tool, {})
+        if not terms and (tool.startswith(words.OURS) or (hints and hints.read_only)):
+            return False
         if declared_in(function) and terms and terms.keys() != {"repeatable"}:
             raise Invalid(f"{tool} is declared with app.tool, so it cannot have another contract.")
         return not (declared_in(function) or terms.get("read_only") or terms.get("delegates"))
+
+    def alias(self, tool: str, short: str) -> None:
+        """Gives a tool that has no contract the one under its name without a namespace."""
+        if tool in self._terms or short not in self._terms:
+            return
+        if (other := self._aliases.setdefault(short, tool)) != tool:
+            raise Invalid(f"The contract of {short!r} fits {other} and {tool}. Name one in full.")
+        self._terms[tool] = self._terms[short]
+        if self.wraps(tool, None):
+            self._declare(tool)
+
+    def unmatched(self, tools: Collection[str]) -> list[str]:
+        return [n for n in self._terms if n not in tools and n not in self._aliases]
+
+    def require_matched(self, tools: Mapping[str, Any]) -> None:
+        """`tools` are an agent's, each with its function if that can be seen."""
+        bare = [n for n, f in tools.items() if not (n in self._terms or declared_in(f))]
+        checks.require_matched(
+            self.unmatched(tools), [n for n in bare if not n.startswith(words.OURS)]
+        )
+
+    def require_no_contract(self, tools: Collection[str], kind: str) -> None:
+        """For tools whose calls never come here."""
+        for name in tools:
+            terms = self._terms.get(name, {})
+            if terms and not (terms.get("read_only") or terms.get("delegates")):
+                raise Invalid(
+                    f"{name} is {kind}, which Onceward cannot guard, so it cannot have a "
+                    "contract. Make it a function tool, or remove the contract."
+                )
 
     def _declare(self, name: str) -> Foreign:
         """Agents of one app can share a tool, if they agree on its contract."""
@@ -152,7 +164,7 @@ class Guard:
 
     def call(self, use: Use) -> Script[Outcome]:
         """Raises only what is the framework's, or its user's, to handle."""
-        tool, use = self._foreign(use), use._replace(place=nesting.placed(self._app, use.place))
+        tool, use = self._foreign(use), use._replace(place=self._placed(use.place))
         calls: list[ModelCall] = []
         try:
             if tool:
@@ -171,29 +183,39 @@ class Guard:
             problem = str(error) if use.decision and isinstance(error, Invalid) else None
             return Outcome(text=words.of_error(use.tool, error), failed=True, problem=problem)
 
+    def _placed(self, place: Place) -> Place:
+        """A workflow's function that is run again makes the same requests, not new ones."""
+        place, inside = nesting.placed(self._app, place), scope.get()
+        if isinstance(inside, InWorkflow) and inside.app is self._app and not inside.run.is_block:
+            return place._replace(stamp=Stamp(digest(place.turn, inside.run.id)), replayed=True)
+        return place
+
     def _foreign(self, use: Use) -> Foreign | None:
-        if not self.wraps(use.tool, use.function):
+        if not self.wraps(use.tool, use.function, use.hints):
             return None
-        if use.tool not in self._terms:
-            checks.warn_if_misnamed(use.tool, self._terms)
         tool = self._declare(use.tool)
         tool.require_fit(dict.fromkeys((*use.parameters, *use.args)))
+        tool.tenancy.require_fit((*use.parameters, *use.args), use.context)
         return tool
 
     def _request(self, tool: Foreign, use: Use) -> ModelCall:
         contract = tool.contract
         if use.timeout and "timeout" not in tool.terms:
             contract = dataclasses.replace(contract, timeout=float(use.timeout))
-        return ModelCall(tool._terms.request(contract, tool.arguments.bind((), use.args)), None)
+        bound = tool.arguments.of_model(use.args, use.passed, use.parameters)
+        with tool.tenancy.of(use.args, use.context):
+            request = tool._terms.request(contract, bound)
+        return ModelCall(request._replace(fixed=(*request.fixed, *tool.tenancy.takes)), None)
 
     def _write(self, tool: Foreign, use: Use, calls: list[ModelCall]) -> Script[Outcome]:
         while True:
             calls.append(call := self._request(tool, use))
-            sender = _Sender(use, call.request.args, self._dialect, tool.terms.get("refusals", ()))
+            how = use.is_async, use.in_thread, self._dialect, tool.terms
+            call.sender = sender = Sender(use.run, call.request.args, *how)
             try:
                 with nesting.inside(self._app, use.place, True):
                     call.live = Live({SEND: sender}, Origin.here())
-                answer, text = yield from self._ask(use, call, self._wish(use, call), lent=True)
+                answer, text = yield from self._ask(use, call, self._wish(use, call))
             except Refused as refused:
                 if refused.reason != PAUSED:
                     raise
@@ -213,7 +235,7 @@ class Guard:
             own = tool._request(args, kwargs, inside, self._is_workflow)
             calls.append(call := ModelCall(own.request, own.live))
             along.add((wish := self._wish(use, call)._replace(along=along)).fingerprint)
-            answer, text = yield from self._ask(use, call, wish, lent=False)
+            answer, text = yield from self._ask(use, call, wish)
             texts.append(text)
             return value_of(answer, tool.result, tool.contract.tool, call.effect_id)
 
@@ -226,14 +248,24 @@ class Guard:
         return Outcome(value, text=texts[0] if texts and declared_in(use.function) else None)
 
     def _wish(self, use: Use, call: ModelCall) -> Wish:
-        contract, key, args, defaulted, *_ = call.request
-        repeatable = self._terms.get(use.tool, {}).get("repeatable", contract.idempotent)
-        fingerprint = digest(contract.tool, given(args, defaulted))
-        return Wish(use.place, contract.tool, fingerprint, key is not None, repeatable)
+        request, hints = call.request, use.hints
+        tool, keyed = request.contract.tool, request.key is not None
+        harmless = request.contract.idempotent or hints.idempotent or hints.read_only
+        harmless = harmless or dedup.is_named_like_a_read(tool)
+        harmless = self._terms.get(use.tool, {}).get("repeatable", harmless)
+        args, tokens = (request.args, []) if keyed else dedup.without_tokens(request.args)
+        return Wish(
+            use.place,
+            tool,
+            digest(tool, given(args, request.defaulted)),
+            keyed,
+            Nature(harmless, hints.closed_world),
+            _former_fingerprints(request, args),
+            request.tenant or "",
+            digest(canonical(tokens)) if tokens else "",
+        )
 
-    def _ask(
-        self, use: Use, call: ModelCall, wish: Wish, lent: bool
-    ) -> Script[tuple[Answer, str | None]]:
+    def _ask(self, use: Use, call: ModelCall, wish: Wish) -> Script[tuple[Answer, str | None]]:
         """The answer, and words for it unless it is simply this call's result."""
         id = use.place.conversation
         inside = workflow_of(self._app, wish.tool)
@@ -243,7 +275,7 @@ class Guard:
             try:
                 return await conversation.ask(call, wish, use.decision, inside and inside.run)
             finally:
-                if lent:
+                if call.sender:
                     conversation.take_back(call)
 
         # That the model hears is recorded apart, since a caller who has left must not get here.
@@ -254,7 +286,8 @@ class Guard:
         except Error as error:
             heard = error.effect_id if isinstance(error, Stopped) else call.effect_id
             if heard and not isinstance(error, Invalid):
-                yield from self._in(id, lambda c: c.hear(wish, heard))
+                deliberate = bool(call.sender and call.sender.deliberate)
+                yield from self._in(id, lambda c: c.hear(wish, heard, deliberate))
             raise
         effect, earlier = yield from self._in(id, lambda c: c.hear(wish, call.effect_id or ""))
         repeat = earlier or call.is_repeat or use.place.echo
@@ -265,7 +298,7 @@ class Guard:
     def would_wait(self, use: Use) -> Script[bool]:
         """For a framework that can pause only before a call. If in doubt, the call will tell."""
         tool, declared = self._foreign(use), declared_in(use.function)
-        use = use._replace(place=nesting.placed(self._app, use.place))
+        use = use._replace(place=self._placed(use.place))
         inside = workflow_of(self._app, use.tool)
         try:
             if tool:
@@ -288,11 +321,24 @@ class Guard:
         except Error:
             return False
 
-    def reject(self, place: Place, by: str, reason: str) -> Script[str | None]:
+    def allow_repeat(self, place: Place, effect_id: Any) -> Script[str]:
+        """Answers the tool with which a model says that it repeats a call on purpose.
+
+        That tool sends nothing itself, since it would go around the framework's own approvals.
+        """
+        place, id, tenant = self._placed(place), str(effect_id).strip(), ambient.get() or ""
+        tool = yield from self._in(place.conversation, lambda c: c.allow_repeat(place, id, tenant))
+        return words.of_repeat(tool)
+
+    def reject(
+        self, place: Place, by: str, reason: str, question: str | None = None
+    ) -> Script[str | None]:
         """Records a person's no. Gives what to tell the model instead, if it came too late."""
-        place = nesting.placed(self._app, place)
-        decision = Decision(by, approved=False, reason=shorten(reason, LONGEST_NOTE))
-        effect = yield from self._in(place.conversation, lambda c: c.reject(place, decision))
+        place, tenant = self._placed(place), ambient.get() or ""
+        decision = Decision(by, False, reason=shorten(reason, LONGEST_NOTE), question=question)
+        effect = yield from self._in(
+            place.conversation, lambda c: c.reject(place, decision, tenant)
+        )
         return words.of_rejection(effect) if effect else None
 
     def finish(self, conversation: str) -> Script[None]:
@@ -301,16 +347,17 @@ class Guard:
             return  # it would wait for the very call that runs it, whose own run is yet to end
         inside = scope.get()
         run = inside.run if isinstance(inside, InWorkflow) and inside.app is self._app else None
-        yield from self._in(conversation, lambda c: c.require_known(run))
+        tenant = ambient.get() or ""
+        yield from self._in(conversation, lambda c: c.end_run(run, tenant))
 
     def _in(
         self, id: str, work: Callable[[Conversation], Awaitable[T]], caller: Caller | None = None
     ) -> Script[T]:
         def start(worker: Worker) -> Awaitable[T]:
-            known = self._conversations.pop((id, bool(block)), None)
+            known = self._conversations.pop((id, block), None)
             if known is None or known.worker is not worker:
                 known = Conversation(worker, id, block)
-            self._conversations[id, bool(block)] = known
+            self._conversations[id, block] = known
             if len(self._conversations) > REMEMBERED:
                 self._conversations.popitem(last=False)
             return work(known)
@@ -318,9 +365,21 @@ class Guard:
         block, outer = None, nesting.outer_of(self._app, id)
         if self._is_workflow and not (outer and outer.in_effect):
             workflow_stream(self._app.name, id)
-            block = Opening(id, None, deadline=self._deadline)
+            block = Opening(id, None, deadline=self._deadline, tenant=ambient.get())
         result: T = yield Ask(self._app._host(), start, caller)
         return result
+
+
+def _former_fingerprints(request: Request, bare: dict[str, Json]) -> set[str]:
+    """Those of the same call before a deploy added optional arguments, or under version 0.1.0.
+
+    `bare` are its arguments without idempotency tokens.
+    """
+    defaulted = request.defaulted
+    texts = {given(bare, list(Defaults(defaulted).optional))}
+    for args in (request.args, bare):
+        texts |= {given(args, ()), given(args, defaulted), *formerly_given(args, defaulted)}
+    return {digest(request.contract.tool, text) for text in texts}
 
 
 def declared_in(function: Any) -> Declared | None:

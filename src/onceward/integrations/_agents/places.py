@@ -1,20 +1,16 @@
-"""Where in a conversation a call stands, and what earlier calls make of it. No I/O.
+"""Where in a conversation a call stands, and where an earlier one stands from there. No I/O.
 
 A saved state can be resumed at any time and in any process. So, unlike at the gateway, neither a
-clock nor a process's memory can say what a model has heard: only the history that it was given can.
+clock nor a process's memory can say what a model has heard: only that state and its history can.
 """
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+import secrets
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ..._core.dedup import Verdict
-from ..._core.effect import Effect
 from ..._core.identity import canonical, digest
 from ..._core.mentions import Mention
-from ..._core.records import Record
-
-PAUSED = "its tool paused the run before acting"  # a refusal that is never replayed
 
 
 class Item(NamedTuple):
@@ -34,16 +30,38 @@ def wording(tool: str, args: Any) -> str:
     return digest(ascii(tool), args)
 
 
+class Stamp(NamedTuple):
+    """What an adapter keeps in the framework's own state, so that it is saved with each pause.
+
+    A history cannot tell two like requests apart once it is dropped, nor two steps once trimmed.
+    """
+
+    request: str = ""  # new with each request of the user's; empty if not known
+    response: int = 0  # counts the model's responses to it; 0 if they are not counted
+
+    @classmethod
+    def new(cls) -> "Stamp":
+        return cls(secrets.token_hex(12))
+
+    def next(self) -> "Stamp":
+        return self._replace(response=self.response + 1)
+
+
 class Place(NamedTuple):
     conversation: str
     turn: str  # stands for the history up to the user's request
     step: int  # the model's responses since then
     said: str  # the wording of this call
-    beside: frozenset[str]  # those of its response
-    before: frozenset[str]  # those of its turn
-    echo: bool  # its response has the same call twice, and this is not the first
+    beside: frozenset[str] = frozenset()  # those of its response
+    before: frozenset[str] = frozenset()  # those of its turn
+    echo: bool = False  # its response has the same call twice, and this is not the first
     call: str = ""  # its id and its wording, which outlast a summary of what came before
-    earlier: frozenset[str] = frozenset()  # the same of the earlier responses of its turn
+    together: frozenset[str] = frozenset()  # the same of each call of its response
+    earlier: frozenset[str] = frozenset()  # of the earlier responses of its turn
+    answered: frozenset[str] = frozenset()  # of all calls whose results the history shows
+    cut: frozenset[str] = frozenset()  # of those that the user followed before any result
+    stamp: Stamp = Stamp()
+    replayed: bool = False  # a workflow's re-run comes here again, with other ids
     running: Collection[str] = ()  # turns that go on beside it, where its response is not seen
     inner: tuple["Place", ...] = ()  # where it stands in the sub-agents that this call runs
 
@@ -51,8 +69,14 @@ class Place(NamedTuple):
         levels = (*self.inner, inner)
         return self._replace(inner=levels, echo=inner.echo, call=inner.call, earlier=inner.earlier)
 
+    @property
+    def levels(self) -> tuple[tuple[str, int, str], ...]:
+        return tuple((level.turn, level.step, level.said) for level in self.inner)
 
-def place_of(conversation: str, history: Sequence[Item], call_id: str, said: str) -> Place:
+
+def place_of(
+    conversation: str, history: Sequence[Item], call_id: str, said: str, stamp: Stamp
+) -> Place:
     """The id only finds the call in its response, where a reviewer's edit has not changed it."""
     start = 0
     for number, item in enumerate(history[1:], 1):
@@ -73,143 +97,108 @@ def place_of(conversation: str, history: Sequence[Item], call_id: str, said: str
         frozenset(call for _, call in calls),
         frozenset(call for response in responses for _, call in response),
         next((id for id, call in calls if call == said), call_id) != call_id,
-        digest(canonical([call_id, said])),
-        frozenset(digest(canonical(list(call))) for calls in responses[:-1] for call in calls),
+        _name((call_id, said)),
+        frozenset(map(_name, calls)),
+        frozenset(_name(call) for response in responses[:-1] for call in response),
+        *_answered_and_cut(history),
+        stamp,
     )
 
 
-class Wish(NamedTuple):
-    """A call of a tool that writes."""
-
-    place: Place
-    tool: str
-    fingerprint: str
-    keyed: bool
-    repeatable: bool  # the same call in a later response of its turn is another effect
-    along: Collection[str] = ()  # the fingerprints that this run of its tool has asked for
-
-    @property
-    def key(self) -> str:
-        """For one that has no business key."""
-        place = self.place
-        step = canonical([place.step, *_inner(place)]) if self.repeatable else ""
-        return digest(place.turn, step, self.fingerprint, canonical(place.conversation))[:20]
-
-    def mention(self, effect_id: str, how: str) -> Mention:
-        _, turn, step, said, *_ = place = self.place
-        rest = how, place.call, _inner(place)
-        return Mention(effect_id, self.tool, self.fingerprint, turn, step, said, *rest)
+def _name(call: tuple[str, str]) -> str:
+    return digest(canonical(list(call)))
 
 
-def record_of(mention: Mention) -> Record:
-    body = mention._asdict()
-    body["inner"] = [list(level) for level in mention.inner]
-    return Record("mentioned", body.pop("effect_id"), body)
+def _answered_and_cut(history: Sequence[Item]) -> tuple[frozenset[str], frozenset[str]]:
+    answered: set[str] = set()
+    cut: set[str] = set()
+    waiting: list[str] = []
+    for item in history:
+        if item.role == "model":
+            waiting += map(_name, item.calls)
+        else:
+            (answered if item.role == "result" else cut).update(waiting)
+            waiting = []
+    return frozenset(answered), frozenset(cut - answered)
 
 
-def _inner(place: Place) -> tuple[tuple[str, int, str], ...]:
-    return tuple((level.turn, level.step, level.said) for level in place.inner)
+class Distance(NamedTuple):
+    """How a mention stands to a place, in the outermost agent in which the two differ."""
+
+    level: Place
+    same_turn: bool  # in that agent
+    steps: int  # below 0 if the mention comes first
+    said: str
 
 
-def _parting(mention: Mention, place: Place) -> tuple[str, int, str, Place]:
-    """Where each stands in the outermost agent in which they differ, or else in the innermost."""
-    levels = ((mention.turn, mention.step, mention.said), *mention.inner)
-    for theirs, ours in zip(levels, (place, *place.inner), strict=False):
-        if theirs != (ours.turn, ours.step, ours.said):
+def distance(mention: Mention, place: Place) -> Distance:
+    counted = _is_counted(mention, place)
+    steps = mention.response - place.stamp.response if counted else mention.step - place.step
+    found = Distance(place, _same_request(mention, place), steps, mention.said)
+    for (turn, step, said), level in zip(mention.inner, place.inner, strict=False):
+        if not found.same_turn or found.steps or found.said != found.level.said:
             break
-    return *theirs, ours
+        found = Distance(level, turn == level.turn, step - level.step, said)
+    return found
+
+
+def _is_counted(mention: Mention, place: Place) -> bool:
+    return bool(mention.response and place.stamp.response)
+
+
+def _same_request(mention: Mention, place: Place) -> bool:
+    request, response = place.stamp
+    if mention.request and request:
+        return mention.request == request
+    return mention.turn == place.turn and not response
+
+
+def is_in_turn(mention: Mention, place: Place) -> bool:
+    """Whether the user has not spoken between the two."""
+    return _same_request(mention, place) or mention.call in place.earlier
+
+
+def is_exact(mention: Mention, place: Place) -> bool:
+    """Whether their steps can be compared, even if the history has been trimmed."""
+    return _is_counted(mention, place) or place.replayed
 
 
 def is_at(mention: Mention, place: Place) -> bool:
     """Whether it is of the same response."""
-    turn, step, _, ours = _parting(mention, place)
-    return (turn, step) == (ours.turn, ours.step) and ours is (place, *place.inner)[-1]
+    level, same_turn, steps, _ = distance(mention, place)
+    if not same_turn or steps or level is not (place, *place.inner)[-1]:
+        return False
+    if is_exact(mention, place) or place.inner:
+        return True
+    return mention.turn == place.turn and mention.call in place.together
 
 
 def is_same_call(mention: Mention, place: Place) -> bool:
-    own = place.turn, place.step, place.said, _inner(place)
-    return (mention.turn, mention.step, mention.said, mention.inner) == own
+    return is_at(mention, place) and (mention.said, mention.inner) == (place.said, place.levels)
 
 
-def _is_beside(mention: Mention, wish: Wish) -> bool:
+def is_beside(mention: Mention, place: Place) -> bool:
     """Whether both were asked for together, so that neither is a retry of the other."""
-    if is_same_call(mention, wish.place):  # a resume can come up with another time or random id
-        return mention.fingerprint in wish.along
-    turn, step, said, ours = _parting(mention, wish.place)
-    return turn in ours.running or ((turn, step) == (ours.turn, ours.step) and said in ours.beside)
+    level, same_turn, steps, said = distance(mention, place)
+    if any(turn in level.running for turn, _, _ in mention.inner):
+        return True
+    return same_turn and not steps and said in level.beside
 
 
-def concerned(mentions: Sequence[Mention], wish: Wish) -> list[str]:
-    """The effects whose state `admit` needs."""
-    own = [m for m in mentions if m.tool == wish.tool]
-    found = [*_same(own, wish), *_unheard(own, wish.place)]
-    found += [m for m in own if is_at(m, wish.place) or is_same_call(m, wish.place)]
-    return list(dict.fromkeys(m.effect_id for m in found))
+def is_past(mention: Mention, place: Place) -> bool:
+    """Whether this model has come by it, and not just another resume of an earlier state."""
+    if mention.call in place.cut:
+        return False
+    level, same_turn, steps, said = distance(mention, place)
+    if not same_turn or (mention.call in place.earlier and mention.call not in place.together):
+        return True
+    is_trimmed = -steps >= level.step
+    return steps < 0 and (is_trimmed or said in level.before)
 
 
-def admit(mentions: Sequence[Mention], effects: Mapping[str, Effect], wish: Wish) -> Verdict:
-    own, place = [m for m in mentions if m.tool == wish.tool], wish.place
-    same = _same(own, wish)
-    same.sort(key=lambda m: is_at(m, place))
-    for mention in reversed(same):  # what this very response was given comes first
-        effect = effects[mention.effect_id]
-        if mention.how == "told":
-            return Verdict("tell", effect.id)
-        if _stands(effect) or (_is_final(effect) and is_at(mention, place)):
-            return Verdict("join", effect.id)
-
-    verdict = Verdict("go")
-    for first in _unheard(own, place):
-        effect = effects[first.effect_id]
-        if first.fingerprint == wish.fingerprint:
-            if _stands(effect) or (_is_final(effect) and first.turn == place.turn):
-                return Verdict("join", effect.id)
-        elif wish.keyed or _is_beside(first, wish):
-            continue
-        elif effect.state == "confirmed":
-            verdict = verdict if verdict.action == "hold" else Verdict("tell", effect.id)
-        # A person sees what waits for approval, and would see its rewording too.
-        elif not effect.resolved and (effect.attempts or not is_undecided(effect)):
-            verdict = Verdict("hold", effect.id)
-    return verdict
-
-
-def is_undecided(effect: Effect) -> bool:
-    return bool(effect.approval and effect.approval.by is None and not effect.resolved)
-
-
-def is_unknown(effect: Effect) -> bool:
-    return effect.state in ("sending", "unknown", "disputed")
-
-
-def _stands(effect: Effect) -> bool:
-    return effect.state == "confirmed" or not effect.resolved
-
-
-def _is_final(effect: Effect) -> bool:
-    return effect.state in ("refused", "dropped") and effect.refusal != PAUSED
-
-
-def _same(own: Sequence[Mention], wish: Wish) -> list[Mention]:
-    """Where this very call has been made before."""
-    lasts, place = not (wish.repeatable or wish.keyed), wish.place
-    return [
-        m
-        for m in own
-        if m.fingerprint == wish.fingerprint and m.how != "heard"
-        if is_at(m, place)
-        or (lasts and m.how == "asked" and (m.turn == place.turn or m.call in place.earlier))
-    ]
-
-
-def _unheard(own: Sequence[Mention], place: Place) -> list[Mention]:
-    """The first mention of each effect whose outcome is not in this model's history."""
-    first: dict[str, Mention] = {}
-    heard = set()
-    for m in own:
-        first.setdefault(m.effect_id, m)
-        turn, step, said, ours = _parting(m, place)
-        in_history = turn != ours.turn or (step < ours.step and said in ours.before)
-        if m.how == "heard" and in_history:
-            heard.add(m.effect_id)
-    return [m for id, m in first.items() if id not in heard]
+def is_in_other_run(mention: Mention, place: Place) -> bool:
+    """Whether one of the two is in a run of a sub-agent, and the other is not in that run."""
+    level, same_turn, _, _ = distance(mention, place)
+    if len(mention.inner) != len(place.inner):
+        return True
+    return bool(place.inner) and not (same_turn and level is place.inner[-1])

@@ -2,21 +2,34 @@
 
 from typing import Any
 
-from ..._core import secrets
+from ..._core import secrets, sharing
 from ..._core.dedup import Stopped
 from ..._core.effect import Effect
-from ..._core.errors import Error, Held
+from ..._core.errors import Error, Held, Uncertain
 from ..._core.identity import canonical, shorten
+
+OURS = "onceward_"  # starts the names of this tool, and of those that a gateway adds
+REPEAT = "onceward_allow_repeat"
+REPEAT_DESCRIPTION = (
+    "Lets a call be sent a second time, after Onceward has turned it back as a repeat. Use it only "
+    "if the user wants the action done once more, or you have found out that it did not happen."
+)
+REPEAT_SCHEMA = {
+    "type": "object",
+    "properties": {"effect_id": {"type": "string", "description": "As Onceward has named it."}},
+    "required": ["effect_id"],
+    "additionalProperties": False,
+}
 
 
 def said(text: str) -> str:
     return "[Onceward] " + shorten(text, 20_000)
 
 
-def _result(effect: Effect) -> str:
+def _result(effect: Effect, whose: str = "Its") -> str:
     if effect.unstorable or (effect.decided_by and effect.result is None):
         return "Its own reply is not at hand."
-    return f"Its result: {shorten(canonical(secrets.shown(effect).result), 16_000)}"
+    return f"{whose} result: {shorten(canonical(secrets.shown(effect).result), 16_000)}"
 
 
 def of_success(tool: str, effect: Effect, repeat: bool) -> str:
@@ -26,14 +39,45 @@ def of_success(tool: str, effect: Effect, repeat: bool) -> str:
 
 
 def of_error(tool: str, error: Error) -> str:
-    if not (isinstance(error, Stopped) and (earlier := error.earlier)):
-        return said(str(error))
-    return said(
-        f"This call was not sent. An earlier call of {tool}, with "
-        f"{shorten(canonical(secrets.args_of(earlier)), 500)}, has succeeded, though its reply did "
-        "not reach you. If you were trying that again, it is done. If this call is for something "
-        f"else, make it again. {_result(earlier)}"
+    if isinstance(error, Stopped) and error.earlier:
+        return said(f"This call was not sent. {_why_not(tool, error.action, error.earlier)}")
+    if isinstance(error, Uncertain):
+        return said(f"{error} Find out whether it did before you try it again.")
+    return said(str(error))
+
+
+def _why_not(tool: str, action: str, earlier: Effect) -> str:
+    how = f'call {REPEAT} with the effect_id "{earlier.id}", and then make this call again.'
+    error = f"answered with an error, and may have acted before that: {earlier.refusal}"
+    if action == "decline":
+        corrected = f" after {told}" if (told := sharing.correction(earlier)) else ""
+        return (
+            f"The same call of {tool} has succeeded already{corrected}, and this one did nothing. "
+            f"If it is really to be done once more, {how} "
+            f"{_result(earlier, 'The first')}"
+        )
+    if action == "doubt":
+        return (
+            f"The same call of {tool} {error.removesuffix('.')}. Find out whether it did, or ask "
+            f"the user. If it is to be sent all the same, {how}"
+        )
+    other = f"An earlier call of {tool}, with {shorten(canonical(secrets.args_of(earlier)), 500)},"
+    if action == "warn":
+        return (
+            f"{other} {error.removesuffix('.')}. If that error shows that nothing happened, or "
+            "this call is for something else, make this call again, and it will be sent."
+        )
+    return (
+        f"{other} has succeeded, though its reply did not reach you. If you were trying that "
+        "again, it is done. If this call is for something else, make it again. "
+        f"{_result(earlier)}"
     )
+
+
+def of_repeat(tool: str | None) -> str:
+    if tool is None:
+        return said("No call of this conversation was turned back as a repeat of that effect_id.")
+    return said(f"Nothing has been sent yet. Make that call of {tool} again now, and it goes out.")
 
 
 def of_rejection(effect: Effect) -> str | None:

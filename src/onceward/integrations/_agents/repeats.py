@@ -1,0 +1,276 @@
+"""How a conversation's earlier writes stand to a new call. `dedup` then judges it. No I/O."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ..._core import dedup
+from ..._core.dedup import Action, Earlier, Nature, Verdict
+from ..._core.effect import Effect
+from ..._core.identity import canonical, digest
+from ..._core.mentions import How, Mention
+from . import places
+from .places import Place
+
+PAUSED = "its tool paused the run before acting"  # a refusal that is never replayed
+
+STOPS: dict[Action, How] = {
+    "tell": "told",
+    "warn": "warned",
+    "decline": "declined",
+    "doubt": "doubted",
+}
+_STOPPED = {how: action for action, how in STOPS.items()}
+
+Effects = Mapping[str, Effect]
+
+
+class Wish(NamedTuple):
+    """A call of a tool that writes."""
+
+    place: Place
+    tool: str
+    fingerprint: str  # of its arguments, without defaults and idempotency tokens
+    keyed: bool = False
+    nature: Nature = Nature()
+    former: Collection[str] = ()  # the fingerprints that it had under earlier code
+    tenant: str = ""
+    token: str = ""  # a digest of its idempotency tokens, if it has any
+    twin: str = ""  # the effect with those very tokens, from whichever conversation
+    along: Collection[str] = ()  # the fingerprints that this run of its tool has asked for
+
+    @property
+    def token_key(self) -> str:
+        return dedup.TOKEN + digest(self.fingerprint, self.token)
+
+    def matches(self, mention: Mention) -> bool:
+        alike = mention.fingerprint == self.fingerprint or mention.fingerprint in self.former
+        return alike and mention.tool == self.tool
+
+    def mention(self, effect_id: str, how: How, error: str = "") -> Mention:
+        place = self.place
+        where = place.turn, place.step, place.said, how, place.call, place.levels, *place.stamp
+        return Mention(
+            effect_id, self.tool, self.fingerprint, *where, self.tenant, self.token, error
+        )
+
+
+def of_tenant(mentions: Sequence[Mention], tenant: str) -> list[Mention]:
+    """Two tenants may use one id for their conversations."""
+    return [m for m in mentions if not (m.tenant and tenant and m.tenant != tenant)]
+
+
+class Past:
+    """A conversation's mentions, as they look from one call."""
+
+    def __init__(self, mentions: Sequence[Mention], wish: Wish) -> None:
+        self._wish, self._place = wish, wish.place
+        self._all = of_tenant(mentions, wish.tenant)
+        self._first: dict[str, Mention] = {}
+        self._hearings: dict[str, list[Mention]] = {}
+        self._order = {mention: number for number, mention in enumerate(self._all)}
+        self._ended = max((n for m, n in self._order.items() if m.how == "ended"), default=-1)
+        for m in self._all:
+            if m.how == "asked":
+                self._first.setdefault(m.effect_id, m)
+            elif m.how == "heard":
+                self._hearings.setdefault(m.effect_id, []).append(m)
+        self._erred = {_turn(m) for m in self._all if m.error not in ("", "harmless")}
+        self._own = [m for m in self._all if wish.matches(m) and m.how in ("asked", *_STOPPED)]
+        self._here = [m for m in self._own if places.is_at(m, self._place)]
+        self._same = self._latest_same()
+        self._alike = [] if wish.keyed else list(self._open_rewordings())
+
+    def key(self, on_purpose: bool) -> str:
+        """For a new effect with no business key."""
+        wish, place = self._wish, self._place
+        if wish.token and not on_purpose:
+            return wish.token_key
+        count = str(sum(map(wish.matches, self._first.values())))
+        request = place.stamp.request or place.turn
+        return digest(request, count, wish.fingerprint, canonical(place.conversation))[:20]
+
+    def concerned(self) -> list[str]:
+        """The effects whose state `verdict` needs."""
+        found = [m.effect_id for m in (*self._here, *self._alike)]
+        if self._same:
+            found += [self._same, *self._of_its_task(self._same), *self._since(self._same)]
+        return list(dict.fromkeys(found))
+
+    def verdict(self, effects: Effects) -> Verdict:
+        """A `go` that names an effect repeats that one on purpose."""
+        if first := self._first_outcome(effects):
+            return first
+        earlier = [self._as_alike(effects[m.effect_id]) for m in self._alike]
+        if same := effects[self._same] if self._same else None:
+            if _is_final(same) and self._is_recent(same.id) and self._is_missed(same):
+                return Verdict("join", same.id)
+            if not self._wish.keyed:
+                earlier.append(self._as_same(same, effects))
+        verdict = dedup.judge(earlier, self._wish.nature)
+        if verdict.action not in ("decline", "doubt") or not self._is_meant(verdict.effect_id):
+            return verdict
+        others = dedup.judge(earlier[:-1], self._wish.nature)
+        return others if others.action == "hold" else Verdict("go", verdict.effect_id)
+
+    def _first_outcome(self, effects: Effects) -> Verdict | None:
+        """What this very response was given, when its saved state was resumed before."""
+        for mention in reversed(self._here):
+            effect = effects[mention.effect_id]
+            stands = effect.state in ("confirmed", "uncertain") or not effect.resolved
+            if mention.how == "asked" and (stands or _is_final(effect)):
+                return Verdict("join", effect.id)
+            if mention.how != "asked" and stands:
+                action = _STOPPED[mention.how]
+                if effect.state == ("uncertain" if action in ("warn", "doubt") else "confirmed"):
+                    return Verdict(action, effect.id)
+        return None
+
+    def _latest_same(self) -> str:
+        """An old state that is resumed is judged by its own turn, and not by later ones."""
+        own = [m for m in self._own if m.how in ("asked", "declined", "doubted")]
+        near = [
+            m
+            for m in own
+            if places.is_in_turn(m, self._place) or m.effect_id not in self._hearings
+            or (m.token and m.token == self._wish.token)
+        ]  # fmt: skip
+        if near:
+            return near[-1].effect_id
+        return self._wish.twin or (own[-1].effect_id if own else "")
+
+    def _open_rewordings(self) -> Iterator[Mention]:
+        """The tool's other calls, unless this model has had a result or a refusal of them."""
+        wish, place = self._wish, self._place
+        for id, first in self._first.items():
+            if first.tool != wish.tool or wish.matches(first):
+                continue
+            if places.is_same_call(first, place):  # a resume can make up another time or id
+                if first.fingerprint in wish.along:
+                    continue
+            elif places.is_beside(first, place):
+                continue
+            if all(m.error or self._is_lost(m) for m in self._heard(id)):
+                yield first
+
+    def _heard(self, id: str) -> list[Mention]:
+        return [m for m in self._hearings.get(id, ()) if places.is_past(m, self._place)]
+
+    def _is_lost(self, heard: Mention) -> bool:
+        """Whether it was heard in a task that went wrong, and is now done again from nothing."""
+        place = self._place
+        if places.is_in_turn(heard, place) or heard.call in place.answered:
+            return False
+        is_cut_short = self._order[heard] > self._ended and bool(
+            heard.request or not place.stamp.response
+        )
+        return is_cut_short or (heard.turn == place.turn and _turn(heard) in self._erred)
+
+    def _is_missed(self, effect: Effect) -> bool:
+        """Whether this model lacks the outcome that the effect has now."""
+        erred = effect.state == "uncertain"
+        return not any(
+            bool(m.error) == erred
+            for m in self._hearings.get(effect.id, ())
+            if places.is_past(m, self._place) or self._may_be_past(m)
+        )
+
+    def _may_be_past(self, heard: Mention) -> bool:
+        """Where a trimmed history looks like a second resume, no stored success is handed out."""
+        unsure = self._wish.nature.harmless or not places.is_exact(heard, self._place)
+        return unsure and heard.call not in self._place.cut
+
+    def _is_recent(self, id: str) -> bool:
+        return any(m.effect_id == id and places.is_in_turn(m, self._place) for m in self._own)
+
+    def _as_same(self, effect: Effect, effects: Effects) -> Earlier:
+        id, wish, place = effect.id, self._wish, self._place
+        own = [m for m in self._own if m.effect_id == id]
+        hearings = self._hearings.get(id, [])
+        rerun = (
+            id == wish.twin
+            or any(m.token and m.token == wish.token for m in own)
+            or any(self._is_in_doubt(effects[other]) for other in self._of_its_task(id))
+            or (bool(hearings) and self._is_lost(hearings[-1]))
+            or any(places.is_in_turn(m, place) and places.is_in_other_run(m, place) for m in own)
+        )
+        return Earlier(
+            effect,
+            same=True,
+            missed=self._is_missed(effect),
+            recent=self._is_recent(id),
+            overtaken=any(_has_acted(effects[other]) for other in self._since(id)),
+            rerun=rerun,
+        )
+
+    def _as_alike(self, effect: Effect) -> Earlier:
+        erred = effect.state == "uncertain"
+        heard = [m for m in self._heard(effect.id) if bool(m.error) == erred]
+        missed = all(map(self._is_lost, heard))
+        return Earlier(effect, alike=True, missed=missed, told=erred and self._is_warned(effect.id))
+
+    def _is_warned(self, id: str) -> bool:
+        place, later = self._place, self._all[self._order[self._first[id]] :]
+        for heard in self._heard(id):
+            has_spoken = heard.turn != place.turn and not places.is_in_turn(heard, place)
+            if heard.error == "deliberate" and has_spoken:
+                return True
+        warned = set()
+        for m in (m for m in later if m.tool == self._wish.tool):
+            if m.how == "asked" and m.fingerprint in warned:
+                return True
+            if m.how == "warned":
+                warned.add(m.fingerprint)
+                is_seen = places.is_in_turn(m, place) or m.call in place.answered
+                if self._wish.matches(m) and is_seen and places.is_past(m, place):
+                    return True
+        return False
+
+    def _since(self, id: str) -> list[str]:
+        """The writes that this model has made after it, in this turn."""
+        asked = [m for m in self._own if m.effect_id == id and m.how == "asked"]
+        if not (asked and self._is_recent(id)):
+            return []
+        last = asked[-1]
+        return [
+            other
+            for other, m in self._first.items()
+            if self._order[m] > self._order[last] and _response(m) != _response(last)
+            if places.is_past(m, self._place) and not dedup.is_named_like_a_read(m.tool)
+        ]
+
+    def _of_its_task(self, id: str) -> list[str]:
+        """The other writes of the turns in which it was asked for, but for those under way here."""
+        turns = {_turn(m) for m in self._own if m.effect_id == id}
+        met = {m.effect_id for m in self._all if _turn(m) in turns and m.how != "ended"}
+        latest = {(m.tool, m.fingerprint): m for m in self._first.values()}
+        return [
+            m.effect_id
+            for m in latest.values()
+            if m.effect_id in met and m.effect_id != id and not places.is_beside(m, self._place)
+        ]
+
+    def _is_in_doubt(self, effect: Effect) -> bool:
+        hearings = self._hearings.get(effect.id, ())
+        nature = Nature(harmless=any(m.error == "harmless" for m in hearings))
+        return dedup.in_doubt(effect, nature, missed=not hearings)
+
+    def _is_meant(self, id: str) -> bool:
+        meant = (m for m in self._all if m.how == "again" and m.effect_id == id)
+        return any(places.is_in_turn(m, self._place) for m in meant)
+
+
+def _turn(mention: Mention) -> str:
+    return mention.request or mention.turn
+
+
+def _response(mention: Mention) -> tuple[object, ...]:
+    inner = [level[:2] for level in mention.inner]
+    return _turn(mention), mention.response or mention.step, inner
+
+
+def _has_acted(effect: Effect) -> bool:
+    return effect.outcome == "confirmed"
+
+
+def _is_final(effect: Effect) -> bool:
+    return effect.state in ("refused", "dropped") and effect.refusal != PAUSED
