@@ -9,6 +9,7 @@ from ._app.scope import Attempt, current
 from ._app.tenants import SHARED, tenant
 from ._app.tool_types import Tool
 from ._app.workflow import Workflow
+from ._core.decided import Decision
 from ._core.errors import (
     Aborted,
     Conflict,
@@ -35,6 +36,7 @@ __all__ = [
     "Attempt",
     "Block",
     "Conflict",
+    "Decision",
     "Error",
     "Held",
     "Hold",

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
+from .._core import decided
 from .._core.contract import seconds
 from .._core.errors import Invalid
 from .._core.identity import checked_name, workflow_stream
@@ -13,12 +14,12 @@ from .._runtime.opening import Opening
 from .._signals import notices
 from . import nesting, sending, settling, step, tool, workflow
 from .block import Block
-from .calling import play, play_async
+from .calling import Do, Script, play, play_async
 from .checks import Check, Staged, name_of
 from .inbox import Inbox, Message, is_function_of
 from .policy import PolicyOptions, policy_of
 from .rulings import Rulings
-from .scope import require_inside
+from .scope import require_inside, scope
 from .signature import KeySpec, Signature, is_async
 from .tenants import Tenancy, TenantSpec, ambient
 from .terms import Terms, contract_of
@@ -34,6 +35,7 @@ Names = str | Sequence[str]
 SHORTEST_LEASE = 0.1
 LARGEST_MAX_BYTES = 32 << 20
 NOTICE_LIMITS = (8, 300, 30)  # at once, tries (about a day's), and seconds for each
+DECISION_LIMITS = (8, 300, 900)  # the same, with time for an agent's run
 
 _Tool = tool.Declared
 
@@ -193,6 +195,30 @@ class App(Rulings):
 
         handle = asynchronous if is_async(function) else plain
         self._inboxes[destination] = Inbox(self, handle, *NOTICE_LIMITS)
+        return function
+
+    def on_decision(self, function: F, /) -> F:
+        """Declares `resume(decision)`, which some worker calls until it returns.
+
+        It is told of each decision on an agent's hold that was made outside its framework.
+        """
+        if (destination := decided.destination(self.name)) in self._inboxes:
+            raise Invalid("This app already has an on_decision function. Have that call the other.")
+        if not is_function_of(function, 1):
+            raise Invalid("on_decision takes a function of one argument, the decision.")
+
+        def script(message: Message) -> Script[None]:
+            token = scope.set(None)  # unlike a handler, it may run an agent that calls tools
+            try:
+                yield Do(lambda: function(decided.Decision(**message.payload)))
+            finally:
+                scope.reset(token)
+
+        async def asynchronous(message: Message) -> None:
+            await play_async(script(message))
+
+        handle = asynchronous if is_async(function) else lambda message: play(script(message))
+        self._inboxes[destination] = Inbox(self, handle, *DECISION_LIMITS)
         return function
 
     async def send(

@@ -75,6 +75,8 @@ def hold(item: Document) -> None:
     say((f"held ({item['kind']})", "bold yellow"), subject and f"  {subject}")
     for workflow_id in item["workflow_ids"]:
         _field("workflow", workflow_id)
+    if item["conversation"]:
+        note("in", f"the conversation {item['conversation']}")
     _field("since", terminal.when(item["since"]))
     note("why", item["reason"])
     note("next", item["action"])

@@ -47,6 +47,7 @@ class Contract:
     established: tuple[str, ...] = ()
     pause_after: int | None = 10  # so many unknown outcomes in a row pause the tool
     secret: tuple[str, ...] = ()  # the places in its arguments that are never shown
+    needs_run: bool = False  # it is sent only while an agent's run is at its call
 
     def __post_init__(self) -> None:
         """An undo takes its tool's arguments, and a confirm has them under `args`."""

@@ -32,7 +32,7 @@ class Refused(Error):
 
 
 class Uncertain(Refused):
-    """The tool answered with an error of its own. Only tools behind the gateway end so."""
+    """The tool answered with an error of its own. Only a gateway's or an agent's ends so."""
 
 
 class NotSent(Error):

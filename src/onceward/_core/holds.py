@@ -36,6 +36,8 @@ class Hold:
     """All the arguments of an effect that waits for approval, as JSON values."""
     traceback: str = field(default="", repr=False)
     """Where the workflow's code failed, if that is why it is held."""
+    conversation: str | None = None
+    """That of the agent which has asked for the effect."""
 
 
 def as_error(hold: Hold, workflow_id: str | None) -> Held:
@@ -52,7 +54,13 @@ def as_error(hold: Hold, workflow_id: str | None) -> Held:
 def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
     original, effect = key.undone_by(effect), secrets.shown(effect)
     cause = next((other for other in key if other.dispute), None)
-    subject = cause or effect
+    subject, conversation = cause or effect, key.conversation_of((original or effect).id)
+    only_when = ""
+    if conversation and effect.contract.needs_run:
+        only_when = (
+            f"only when the conversation {shorten(conversation)!r} is resumed at this call or, if "
+            "it has moved on, makes the same call again"
+        )
     if cause:
         kind, reason = "disputed", f"{describe(cause)} is in dispute: {cause.dispute}."
         action = f"Put the provider's records right, then {_either(cause.id)}"
@@ -80,6 +88,7 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
         action = f"Look for it at the provider, then {_either(effect.id)}"
     elif awaits_approval(effect, now):
         kind, reason = "approval", _unapproved(key, effect)
+        reason += only_when and f" Once approved, it is sent {only_when}."
         action = f"An operator runs `onceward approve {effect.id}` or `onceward deny {effect.id}`."
     elif effect.state == "parked":
         kind = "resource"
@@ -98,6 +107,14 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
         subject, kind = original, "result_lost"
         reason = f"{describe(original)} is to be undone, but {_lost(original, original.unstorable)}"
         action = supply(original.id)
+    elif only_when:
+        kind = "unsent"
+        reason = f"{describe(effect)} has not happened yet: it is sent {only_when}."
+        action = (
+            f"Resume it, or an operator gives the call up with `{_command(effect.id)} --abort`."
+        )
+        if not any(member.startswith(BARE) for member in effect.members):
+            action = "Resume it, or an operator aborts its workflow."
     else:
         why = effect.attempts[-1].note.removesuffix(".") if effect.attempts else ""
         why = why or "it needs a worker that has the tool and all of its arguments"
@@ -108,7 +125,8 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
     workflows = tuple(dict.fromkeys((*members, *waiting)))
     since = moment(effect.troubled or effect.created)
     args = copy.deepcopy(effect.args) if kind == "approval" else None
-    return Hold(subject.id, kind, subject.contract.tool, reason, action, workflows, since, args)
+    known = workflows, since, args, "", conversation
+    return Hold(subject.id, kind, subject.contract.tool, reason, action, *known)
 
 
 def _quarantined(effect: Effect) -> tuple[str, str]:

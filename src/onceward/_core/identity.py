@@ -43,6 +43,8 @@ class Request(NamedTuple):
     fixed: Collection[str] = ()  # the arguments that make its key or its resource
     tenant: str | None = None
     former_keys: Sequence[str] = ()  # other texts under which its key may have been stored
+    conversation: str | None = None  # of the agent that makes it
+    notify: bool = False  # its app wants a notice of a decision on it
 
 
 def canonical(value: Json) -> str:

@@ -14,7 +14,16 @@ _NONE: Mapping[str, float] = {}
 class Key:
     """One stream: the generations of a business key."""
 
-    __slots__ = ("_busy", "app", "effects", "latest", "residue", "unsettled", "waiters")
+    __slots__ = (
+        "_busy",
+        "app",
+        "conversations",
+        "effects",
+        "latest",
+        "residue",
+        "unsettled",
+        "waiters",
+    )
 
     def __init__(self) -> None:
         self.app = ""
@@ -23,13 +32,15 @@ class Key:
         self.unsettled: tuple[Effect, ...] = ()  # confirmed undos with an attempt still in doubt
         self.residue: Mapping[str, float] = _NONE  # what nobody has accepted yet, and since when
         self.waiters: dict[str, str] = {}  # a suspended workflow's stream, and what it waits for
+        # Each with the effect that it has asked for, and whether it is told of a decision on that.
+        self.conversations: tuple[tuple[str, str, bool], ...] = ()
         self._busy: tuple[str, ...] = ()
 
     def copy(self) -> "Key":
         twin = object.__new__(Key)
         twin.app, twin.latest, twin.unsettled = self.app, self.latest, self.unsettled
         twin.effects, twin.waiters, twin._busy = self.effects.copy(), self.waiters, self._busy
-        twin.residue = self.residue
+        twin.residue, twin.conversations = self.residue, self.conversations
         return twin
 
     def find(self, effect_id: str) -> Effect | None:
@@ -56,6 +67,11 @@ class Key:
             if effect.undo:
                 yield effect.undo
 
+    def conversation_of(self, effect_id: str) -> str | None:
+        """The last one that has asked for the effect."""
+        asked = (name for name, id, _ in reversed(self.conversations) if id == effect_id)
+        return next(asked, None)
+
     def undone_by(self, undo: Effect) -> Effect | None:
         """The effect that `undo` undoes; None if it is no undo."""
         return self.effects[undo.id[:-1]] if undo.id.endswith("u") else None
@@ -81,6 +97,8 @@ class Key:
             return self._restart(id, fact)
         else:
             raise Impossible(f"a record of the unknown kind {kind!r}")
+        if "conversation" in body:
+            self.conversations += ((body["conversation"], id, body["notify"]),)
         if effect.waiting and effect.outcome:
             effect._tell_callers(fact)
         self.effects[id] = effect

@@ -27,6 +27,8 @@ def join(
     body: dict[str, Json] = {"by": member}
     if request.approval:
         body |= {"approval": request.approval, "fixed": sorted(request.fixed)}
+    if request.conversation:
+        body |= {"conversation": request.conversation, "notify": request.notify}
     if is_keyless_call := request.key is None and member.startswith(BARE):
         body["waits"] = True
     if effect and not is_free(key):

@@ -232,7 +232,7 @@ def held_at(effect: Effect, step: Step) -> float:
     if effect.verifying:
         return effect.confirmed_at + effect.contract.timeout + effect.contract.wait
     if step.action == "send" and (decided := _let_go_at(effect)):
-        return decided + max(effect.contract.wait, PICKUP)
+        return decided + max(0 if effect.contract.needs_run else effect.contract.wait, PICKUP)
     if effect.troubled:
         return effect.troubled + effect.contract.wait
     if effect.attempts:

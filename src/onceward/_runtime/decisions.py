@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .._core import approval, evidence, holds, servers, sharing
+from .._core import approval, decided, evidence, holds, message, servers, sharing
 from .._core.effect import BARE, Effect
 from .._core.errors import Conflict, Invalid
 from .._core.identity import shorten
@@ -34,16 +34,30 @@ class Decisions:
         changes: dict[str, Json],
         expires_in: float | None,
         seen: Seen | None = None,
+        notify: bool = True,
     ) -> None:
-        await self._record(
-            app, text, by, lambda e, now: approval.approved(e, by, changes, expires_in, now), seen
-        )
+        """A decision that a conversation brings with its own resume needs no notice."""
+
+        def word(effect: Effect, now: Now) -> Record:
+            return approval.approved(effect, by, changes, expires_in, now)
+
+        await self._record(app, text, by, word, seen, "approved" * notify)
 
     async def deny(
-        self, app: str | None, text: str, by: str, reason: str, seen: Seen | None = None
+        self,
+        app: str | None,
+        text: str,
+        by: str,
+        reason: str,
+        seen: Seen | None = None,
+        notify: bool = True,
     ) -> None:
         _require_text("The reason", reason)
-        await self._record(app, text, by, lambda e, now: approval.denied(e, by, reason, now), seen)
+
+        def word(effect: Effect, now: Now) -> Record:
+            return approval.denied(effect, by, reason, now)
+
+        await self._record(app, text, by, word, seen, "denied" * notify)
 
     async def react(self, app: str | None, text: str, by: str, note: str) -> None:
         """Records that the outsider `by` has acted on an effect."""
@@ -79,13 +93,42 @@ class Decisions:
         by: str,
         word: Callable[[Effect, Now], Record],
         seen: Seen | None,
+        verdict: str = "",
     ) -> None:
         key, id = await self._effect(app, text, by)
 
         def decide(draft: Draft) -> None:
             draft.add(key, word(draft.state(key)[id], draft.now))
 
-        await decide_on(seen, self._store, [key], decide)
+        await self._decide(key, id, verdict, by, seen, decide)
+
+    async def _decide(
+        self,
+        key: Stream[Key],
+        id: str,
+        verdict: str,
+        by: str,
+        seen: Seen | None,
+        decide: Callable[[Draft], None],
+        *others: Stream[Workflow],
+    ) -> None:
+        """Writes a decision together with a notice for each conversation that wants one."""
+        store, state, notices = self._store, key.state, {}
+        for conversation, asked, notify in state.conversations if verdict else ():
+            if notify and asked == id:
+                at = key.head.log_id
+                letter = decided.letter(state.app, conversation, state[id], verdict, by, at)
+                notices[store.named(message.message_stream(letter.id(store.ledger.id)))] = letter
+
+        def with_notices(draft: Draft) -> None:
+            decide(draft)
+            for stream, letter in notices.items():
+                sent, _ = message.post(
+                    letter.id(store.ledger.id), draft.state(stream), None, letter
+                )
+                draft.add(stream, sent)
+
+        await decide_on(seen, store, [key, *others, *notices], with_notices)
 
     async def _effect(
         self, app: str | None, text: str, by: str, what: str = "effect"
@@ -115,7 +158,8 @@ class Decisions:
         def decide(draft: Draft) -> None:
             draft_resolution(draft, key, id, snagged, happened, result, by)
 
-        await decide_on(seen, self._store, [key, *snagged], decide)
+        verdict = "happened" if happened else "not_happened"
+        await self._decide(key, id, verdict, by, seen, decide, *snagged)
 
     async def go_on(
         self, app: str | None, id: str, by: str, seen: Seen | None = None, only: str | None = None
@@ -140,7 +184,9 @@ class Decisions:
         stream = None if app is None else await self._desk.workflow(app, id)
         if stream is None:
             key, id = await self._effect(app, id, by, "workflow or effect")
-            return await decide_on(seen, self._store, [key], lambda d: give_up(d, key, id, by))
+            return await self._decide(
+                key, id, "aborted", by, seen, lambda d: give_up(d, key, id, by)
+            )
         for key in seen.streams if seen else ():
             if isinstance(key.state, Key):
                 await self._dispatcher.record_losses(key)

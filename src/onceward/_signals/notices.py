@@ -4,6 +4,7 @@ from dataclasses import asdict, fields
 from datetime import datetime
 from typing import Any
 
+from .._core.decided import PRODUCER
 from .._core.holds import Hold
 from .._core.identity import canonical, digest
 from .._core.key import Key
@@ -11,7 +12,6 @@ from .._core.message import Letter, Message
 from .._core.records import Json
 from .._core.workflow import Workflow
 
-PRODUCER = "onceward"
 _START = "holds:"  # no name that a user or a remote producer can send to has a colon
 
 

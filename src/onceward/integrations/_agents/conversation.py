@@ -254,9 +254,9 @@ class Conversation:
         with contextlib.suppress(Conflict):
             if decision.approved and call:
                 changes = (decision.changes or {}) if decision.effect_id else _given(call.request)
-                await decisions.approve(app, id, decision.by, changes, None)
+                await decisions.approve(app, id, decision.by, changes, None, notify=False)
             else:
-                await decisions.deny(app, id, decision.by, decision.reason)
+                await decisions.deny(app, id, decision.by, decision.reason, notify=False)
 
     def _answers(self, decision: Decision, effect: Effect, place: Place) -> bool:
         """Whether it was given to the question of this effect's approval, and to no other."""

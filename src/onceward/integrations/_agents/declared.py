@@ -5,6 +5,7 @@ what only the framework has, so each call brings the way to run it.
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import keyword
@@ -143,7 +144,7 @@ class Foreign(Declared):
             raise Invalid(f"secret={strange[0]!r} of {name} is not the name of a parameter.")
         kinds = dict.fromkeys(secret, Any) | kinds
         self.arguments = Arguments(contract.tool, terms.get("key"), kinds, app._max_bytes, secret)
-        contract = contract.hiding(self.arguments.secret)
+        contract = dataclasses.replace(contract.hiding(self.arguments.secret), needs_run=True)
         super().__init__(app, _send, contract, self.arguments, Terms(self.arguments, options))
         self.result = Results(contract.tool, pack, result, app._max_bytes)
         self.terms = terms

@@ -13,12 +13,13 @@ from ..._app.scope import Detour, InWorkflow, detour, scope, workflow_of
 from ..._app.tenants import ambient
 from ..._app.tool import Declared, Live
 from ..._app.tool_types import Duration
-from ..._core import dedup, secrets
+from ..._core import decided, dedup, secrets
 from ..._core.contract import LONGEST, seconds
 from ..._core.dedup import Nature, Stopped
 from ..._core.defaults import Defaults
 from ..._core.errors import Error, Held, Invalid, Misconfigured, Refused, Unavailable
 from ..._core.identity import (
+    LONGEST_ID,
     Request,
     canonical,
     digest,
@@ -205,7 +206,13 @@ class Guard:
         bound = tool.arguments.of_model(use.args, use.passed, use.parameters)
         with tool.tenancy.of(use.args, use.context):
             request = tool._terms.request(contract, bound)
-        return ModelCall(request._replace(fixed=(*request.fixed, *tool.tenancy.takes)), None)
+        request = request._replace(fixed=(*request.fixed, *tool.tenancy.takes))
+        return ModelCall(self._placed_request(request, use), None)
+
+    def _placed_request(self, request: Request, use: Use) -> Request:
+        notify = decided.destination(self._app.name) in self._app._inboxes
+        conversation = shorten(use.place.conversation, LONGEST_ID)
+        return request._replace(conversation=conversation, notify=notify)
 
     def _write(self, tool: Foreign, use: Use, calls: list[ModelCall]) -> Script[Outcome]:
         while True:
@@ -233,7 +240,7 @@ class Guard:
         def divert(tool: Declared, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Script[Any]:
             inside = workflow_of(self._app, tool.contract.tool)
             own = tool._request(args, kwargs, inside, self._is_workflow)
-            calls.append(call := ModelCall(own.request, own.live))
+            calls.append(call := ModelCall(self._placed_request(own.request, use), own.live))
             along.add((wish := self._wish(use, call)._replace(along=along)).fingerprint)
             answer, text = yield from self._ask(use, call, wish)
             texts.append(text)
@@ -306,7 +313,7 @@ class Guard:
             elif declared and declared._app is self._app and not declared.signature.omitted:
                 values = declared.signature.values(use.args, None)
                 own = declared._request((), values, inside, self._is_workflow)
-                call = ModelCall(own.request, None)
+                call = ModelCall(self._placed_request(own.request, use), None)
             else:
                 return False
         except (Error, TypeError):

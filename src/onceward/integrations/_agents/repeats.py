@@ -102,7 +102,8 @@ class Past:
             return first
         earlier = [self._as_alike(effects[m.effect_id]) for m in self._alike]
         if same := effects[self._same] if self._same else None:
-            if _is_final(same) and self._is_recent(same.id) and self._is_missed(same):
+            is_news = not self._heard(same.id) and self._is_missed(same)
+            if _is_final(same) and self._is_recent(same.id) and is_news:
                 return Verdict("join", same.id)
             if not self._wish.keyed:
                 earlier.append(self._as_same(same, effects))
