@@ -312,3 +312,38 @@ async def test_the_last_reply_of_a_gateway_that_was_killed_is_in_doubt(
 
     await (await front())("add", name="a", amount=1)
     assert counter.values["a"] == (1 if killed else 2)
+
+
+async def test_another_clients_write_does_not_hide_that_a_gateway_was_killed(
+    front, counter, monkeypatch
+):
+    first, other = await front(), await front()
+    for to in ("bo", "cy"):
+        await first("mail", to=to)
+    monkeypatch.setattr(Desk, "close", lambda desk: asyncio.sleep(0))
+    await first.gate.__aexit__()
+    await other("put", client="stranger", name="x", value=1)
+
+    second = await front()
+    assert [state(await second("mail", to=to)) for to in ("bo", "cy")] == ["repeat"] * 2
+    assert "has succeeded" in text(await second("mail", to="Cy"))
+    assert counter.acts == ["mail bo", "mail cy", "put x 1"]
+
+
+async def test_a_task_that_is_run_again_after_a_call_was_cancelled_in_the_queue(front, counter):
+    call = await front()
+    for to in ("bo", "cy"):
+        await call("mail", to=to)
+    answer = counter.stall("put")
+    ahead = asyncio.create_task(call("put", client="stranger", name="x", value=1))
+    await until(lambda: len(counter.acts) == 3)
+    queued = asyncio.create_task(call("mail", to="di"))
+    await call("onceward_status")
+    await cancel(queued)
+    answer.set()
+    await ahead
+
+    for to in ("bo", "cy", "di"):
+        await call("mail", to=to)
+    assert counter.acts == ["mail bo", "mail cy", "put x 1", "mail di"]
+    assert not (await call("mail", to="bo"))["isError"]  # nothing is in doubt any more

@@ -84,7 +84,7 @@ async def test_an_edit_whose_reply_is_lost_on_its_way_to_the_client(note, tmp_pa
     assert not again.is_error and ("This is a replay" in text(again)) == fronted
 
 
-async def test_an_edit_is_replayed_by_the_gateway_after_a_killed_one(note, tmp_path):
+async def test_an_edit_is_not_repeated_by_the_gateway_after_a_killed_one(note, tmp_path):
     loss = Loss(tmp_path / "loss")
     command = loss.around(gateway(official.filesystem(note.parent)))
     async with client(command, mode="legacy") as editor:
@@ -93,8 +93,8 @@ async def test_an_edit_is_replayed_by_the_gateway_after_a_killed_one(note, tmp_p
         await asyncio.gather(lost, return_exceptions=True)
     async with client(command, mode="legacy") as editor:
         again = await editor.call_tool("edit_file", one_more(note))
-    assert (note.read_text(), again.meta["onceward/replay"]) == (ONCE, True)
-    assert "+total: 1 + 1" in again.structured_content["content"]
+    assert (note.read_text(), state(again)) == (ONCE, "repeat")
+    assert "+total: 1 + 1" in text(again)
 
 
 async def test_an_edit_whose_reply_is_lost_on_its_way_to_the_gateway(note, tmp_path):

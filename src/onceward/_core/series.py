@@ -45,6 +45,8 @@ class Entry(NamedTuple):
     heard_at: float = 0.0  # when a client got an outcome that it had missed
     told: Sequence[str] = ()  # the calls that were turned back since they could be this one
     cleared: bool = False  # one of those came again, so its client knows the facts
+    # While it is its client's latest: that has since given up a call, or its gateway has `closed`.
+    since: Literal["", "given_up", "closed"] = ""
 
 
 class Series(Plain):
@@ -160,6 +162,9 @@ def _facts(
     is_ours = here.kinship(effect) == "same"
     again = bool(old.token) and old.token == new.entry.token and dedup.stands(effect)
     spans = (*tasks(series, effects, new, here), *elsewhere.tasks)
+    reworded = old.workflow == new.entry.workflow and not _repeats(new, old)
+    if reworded and new.at.earliest < ended + TASK and _may_be_cut_off(series, old, effect, here):
+        missed.add(old.client or "")
     in_task = new.window > 0 and any(start <= effect.created <= end for start, end in spans)
     return Earlier(
         effect,
@@ -226,24 +231,28 @@ def _in_doubt(entry: Entry, effect: Effect) -> bool:
     return dedup.in_doubt(effect, nature, bool(missed_by(entry, effect)))
 
 
-def _may_be_cut_off(entry: Entry, effect: Effect, here: Gateway) -> bool:
-    """Whether it was the last write of a gateway that may have died before passing the reply on."""
-    if (
-        not (entry.at and dedup.stands(effect) and effect.attempts)
-        or entry.heard
-        or entry.overtaken
-    ):
+def _is_latest(series: Series, entry: Entry) -> bool:
+    """Whether its client has begun no write since, whatever other clients have."""
+    return entry.client is not None and series.latest.get(entry.client) == entry.at
+
+
+def _is_unclosed(series: Series, entry: Entry) -> bool:
+    return entry.since != "closed" and _is_latest(series, entry)
+
+
+def _may_be_cut_off(series: Series, entry: Entry, effect: Effect, here: Gateway) -> bool:
+    """Whether its client last heard from a gateway that may have died before passing a reply on."""
+    if not (effect.attempts and _is_unclosed(series, entry)):
         return False
-    return effect.attempts[0].epoch != here.epoch and effect.confirmed_at < here.started
+    return effect.attempts[0].epoch != here.epoch and max(entry.at, entry.heard_at) < here.started
 
 
-def delivered(series: Series, effects: Mapping[str, Effect], epoch: int) -> dict[str, Entry]:
-    """What a gateway notes as it stops in good order."""
+def delivered(series: Series, clients: Collection[str]) -> dict[str, Entry]:
+    """What a gateway that has served these clients notes as it stops in good order."""
     return {
-        id: entry._replace(heard="confirmed")
+        id: entry._replace(since="closed")
         for id, entry in series.writes.items()
-        if (effect := effects.get(id)) and _was_answered(effect) and not entry.overtaken
-        if effect.outcome == "confirmed" and effect.attempts[0].epoch == epoch
+        if entry.client in clients and not entry.since and _is_latest(series, entry)
     }
 
 
@@ -254,7 +263,10 @@ def tasks(
     client, now = new.entry.client, new.at.earliest
     for id, entry in series.writes.items():
         effect = effects[id]
-        is_open = _in_doubt(entry, effect) or _may_be_cut_off(entry, effect, here)
+        gave_up = entry.since == "given_up" and _is_latest(series, entry)
+        is_open = (
+            _in_doubt(entry, effect) or _may_be_cut_off(series, entry, effect, here) or gave_up
+        )
         if is_open and entry.client == client and id not in here.waiting:
             yield effect.created - TASK, effect.created + TASK
     # A re-run that has just been given the outcome in doubt has yet to come to what followed it.
@@ -273,6 +285,10 @@ def written(series: Series, effects: Mapping[str, Effect], id: str, new: Entry, 
             kept[other] = old
         elif old.fingerprint != new.fingerprint and _in_doubt(old, effects[other]):
             kept[other] = old._replace(overtaken=True)
+        elif (
+            old.client != new.client and _is_unclosed(series, old) and now.earliest < old.at + TASK
+        ):
+            kept[other] = old._replace(overtaken=True)  # its gateway may turn out to have died
     entry, latest = kept.pop(id, new._replace(at=now.earliest)), dict(series.latest)
     if new.client is not None:
         latest.pop(new.client, None)
@@ -282,6 +298,16 @@ def written(series: Series, effects: Mapping[str, Effect], id: str, new: Entry, 
 
 def missed(entry: Entry, client: str) -> Entry:
     return entry if client in entry.unheard else entry._replace(unheard=[*entry.unheard, client])
+
+
+def given_up(series: Series, client: str) -> dict[str, Entry]:
+    """A client that gives up a call before it is entered cannot tell that nothing was sent."""
+    entries = {id: series.find(id) for id in (*(id for _, id, _ in series.left), *series.writes)}
+    return {
+        id: entry._replace(since="given_up")
+        for id, entry in entries.items()
+        if entry and entry.client == client and _is_latest(series, entry)
+    }
 
 
 def heard(entry: Entry, effect: Effect, client: str, now: Now, as_answer: bool = True) -> Entry:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
@@ -27,6 +28,7 @@ from .transports import Lost
 from .upstream import FAILURES, Upstream
 
 MOST_SUBSCRIPTIONS = 1000  # of one client
+LATEST_CALLS = 32  # for which a cancel that crosses the reply is heeded
 
 T = TypeVar("T")
 Work = Callable[[Json], Coroutine[Any, Any, Json]]  # takes the answers to pass on
@@ -38,6 +40,7 @@ class Front:
         self._parking = rounds.Parking()
         self._sessions: dict[str | None, Session] = {}
         self._listeners = ListenHandler(audience)
+        self._cancels: deque[tuple[object, Callable[[], None]]] = deque(maxlen=LATEST_CALLS)
         self._stopping = False
         self.calls = 0
         self._handlers: dict[str, Callable[[Context, Json], Awaitable[Json]]] = {
@@ -69,6 +72,8 @@ class Front:
         method, revision = ctx.method, ctx.protocol_version
         modern = revision in MODERN_PROTOCOL_VERSIONS
         if ctx.request_id is None:
+            if method == "notifications/cancelled":
+                self._cancelled((_session_id(ctx), (ctx.params or {}).get("requestId")))
             await call_next(ctx)
             if not modern:
                 await self._notified(ctx)
@@ -92,6 +97,11 @@ class Front:
                 raise MCPError(types.INTERNAL_ERROR, str(error)) from None
             result = {"content": [{"type": "text", "text": str(error)}], "isError": True}
         return shapes.for_new(method, result) if modern else shapes.for_old(method, result)
+
+    def _cancelled(self, request: object) -> None:
+        """A client drops the reply to a call that it has cancelled, so it has missed that."""
+        if notes := [note for known, note in self._cancels if known == request]:
+            notes[-1]()
 
     def _greet(self, profile: Profile, old_revision: str | None) -> None:
         self._audience.greet(profile, old_revision)
@@ -200,6 +210,10 @@ class Front:
         # Over HTTP, whoever answers may be any program with a token.
         ask = asker.show_form if asker.profile.shows_forms and not self._audience.shared else None
 
+        def on_cancel(note: Callable[[], None]) -> None:
+            if _session_id(ctx) or not self._audience.shared:  # or the id could be anybody's
+                self._cancels.append(((_session_id(ctx), ctx.request_id), note))
+
         async def work(answers: Json) -> Json:
             async def send(arguments: dict[str, Json], meta: dict[str, Json]) -> Json:
                 if upstream is None:
@@ -207,7 +221,7 @@ class Front:
                 return await upstream.call(tool, arguments, meta, asker, answers)
 
             arguments, meta = params.get("arguments") or {}, shapes.own_meta(params)
-            incoming = Incoming(client, tool, arguments, meta, send, ask=ask)
+            incoming = Incoming(client, tool, arguments, meta, send, ask=ask, on_cancel=on_cancel)
             return await self._gate.call(upstream.entry.name if upstream else None, incoming)
 
         self.calls += 1

@@ -136,6 +136,24 @@ class Gate:
             return words.of_error(incoming.tool, error)
 
     async def _call(self, server: str, incoming: Incoming, again: str | None = None) -> Json:
+        tries: list[Write] = []
+
+        def note_cancel() -> None:
+            tool, client = self._tools(server).get(incoming.tool), shorten(incoming.client)
+            if not (tool and tool.terms.read_only):
+                write = tries[-1] if tries else None
+                self._host.tell(lambda _: self._desk.note_cancel(server, client, write))
+
+        incoming.on_cancel(note_cancel)
+        try:
+            return await self._carry_out(server, incoming, again, tries)
+        except asyncio.CancelledError:
+            note_cancel()
+            raise
+
+    async def _carry_out(
+        self, server: str, incoming: Incoming, again: str | None, tries: list[Write]
+    ) -> Json:
         away = None
         try:
             await self._catalogs[server].fronted.server.ready()
@@ -170,7 +188,7 @@ class Gate:
         arrival = Arrival(entry, identity, tool.nature, window)
         person = Person(self._host, incoming.ask, incoming.client) if incoming.ask else None
         for questions in itertools.count():
-            write = Write(request, live, arrival)
+            tries.append(write := Write(request, live, arrival))
             write.unreachable = away
             try:
                 return await self._write(server, tool, write, unsaid=named is None)
@@ -185,13 +203,7 @@ class Gate:
                     return words.of_effect(tool, write, outcome)
 
     async def _write(self, server: str, tool: Tool, write: Write, unsaid: bool) -> Json:
-        try:
-            return await self._host.ask(
-                lambda _: self._desk.write(server, tool, write, unsaid), write
-            )
-        except asyncio.CancelledError:
-            self._host.tell(lambda _: self._desk.note_missed(server, write))
-            raise
+        return await self._host.ask(lambda _: self._desk.write(server, tool, write, unsaid), write)
 
     async def _ask(self, person: Person, error: Held | Stopped) -> Effect | None:
         """The effect that stopped a call, if the person has said something of it."""
@@ -262,7 +274,7 @@ class Gate:
             raise Invalid(f"{tool.name} happens only once for each {', '.join(tool.terms.key)}.")
         send = functools.partial(catalog.fronted.server.call, tool.name)
         args = dedup.with_new_tokens(effect.args, effect.id) | more
-        call = Incoming(incoming.client, tool.name, args, incoming.meta, send, ask=incoming.ask)
+        call = incoming._replace(tool=tool.name, arguments=args, send=send, answers=None)
         reply = await self._call(server, call, AGAIN + effect.id)
         return words.without(secrets.of(effect), reply)  # an id is all that this client gave
 

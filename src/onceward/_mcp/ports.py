@@ -59,6 +59,8 @@ class Incoming(NamedTuple):
     # Shows the person at the client a form (a message, and a schema), and gives what they accepted.
     # It gives None if they declined, did not answer or left, and is None if nobody can be asked.
     ask: Callable[[str, Json], Awaitable[Json | None]] | None = None
+    # Takes a function to call if the client cancels, which it may do while the reply is on its way.
+    on_cancel: Callable[[Callable[[], None]], None] = lambda note: None
 
 
 class Rules(NamedTuple):

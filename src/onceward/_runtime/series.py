@@ -109,11 +109,15 @@ class Writes:
         self._logs = logs
         self._server = server
         self._queue = asyncio.Lock()
+        self._noting = asyncio.Lock()
+        self._served: set[str] = set()  # the clients that have made or joined a write here
         self.log = logs.of(server.names()[0])
 
     async def arrive(self, write: Write) -> Effect | None:
         """The outcome of the write that it repeats, if that can be told at once."""
         arrival = write.arrival = write.arrival._replace(at=self._store.lease.now())
+        async with self._noting:  # a retry is judged only after the cancel that it follows
+            pass
         kin = self._server.names()[1:] if arrival.identity != "key" else ()
         for log in map(self._logs.of, kin):
             await log.catch_up()
@@ -156,13 +160,17 @@ class Writes:
 
     async def close(self) -> None:
         """Notes that the last reply was passed on, which a gateway that is killed cannot."""
-        log, epoch = self.log, self._store.lease.epoch
+        if series.delivered(self.log.state, self._served):
+            await self.log.amend(lambda state, _: series.delivered(state, self._served))
 
-        def change(state: Series, now: Now) -> dict[str, Entry]:
-            return series.delivered(state, log.known(state.writes) or {}, epoch)
-
-        if change(log.state, self._store.lease.now()):
-            await log.amend(change)
+    async def note_cancel(self, client: str, write: Write | None) -> None:
+        """The client has given a call up, perhaps before it was entered or after its reply."""
+        async with self._noting:
+            if write and write.bound_to:
+                return await self.note_missed(write)
+            with contextlib.suppress(Held):
+                await self.log.catch_up()
+                await self.log.amend(lambda state, _: series.given_up(state, client))
 
     async def _attended(self, write: Write, work: Awaitable[Effect]) -> Effect:
         try:
@@ -210,6 +218,7 @@ class Writes:
 
     def _bind(self, write: Write, log: SeriesLog, id: str) -> None:
         write.log, write.bound_to = log, id
+        self._served.add(write.entry.client or "")
         self._logs.callers.add(write)
 
     def _unbind(self, write: Write) -> None:

@@ -72,8 +72,8 @@ class Desk:
     async def note(self, server: str, effect_id: str, entry: Entry) -> None:
         await self._writes[server].log.enter(effect_id, entry)
 
-    async def note_missed(self, server: str, write: Write) -> None:
-        await self._writes[server].note_missed(write)
+    async def note_cancel(self, server: str, client: str, write: Write | None) -> None:
+        await self._writes[server].note_cancel(client, write)
 
     async def read(self, workflow: str, call: Call) -> None:
         """Notes what the workflow has seen, so that a write on an old reading is stale."""

@@ -154,8 +154,9 @@ def _of_stop(name: str, stop: Stopped) -> Json:
         return said(text, "repeat", earlier.id)
     if stop.action == "tell":
         text = (
-            f"This call was not sent. {before} has succeeded, though its reply did not reach you. "
-            f"If you were trying that again, it is done. {anew} The earlier result: {result}"
+            f"This call was not sent. {before} has succeeded, though its reply may not have "
+            f"reached you. If you were trying that again, it is done. {anew} The earlier result: "
+            f"{result}"
         )
         return said(text, "not_sent", earlier.id)
     if stop.action in ("doubt", "warn"):
