@@ -41,7 +41,7 @@ def test_the_gateway_stops_relying_on_what_was_refuted_and_nothing_else_is_lost(
 
     operations = description()["operations"].items()
     listed = {name: {"inputSchema": op | {"body": "json"}} for name, op in operations}
-    contract, _, misfit = choose("order", listed, load(str(file)).tools)
+    contract, _, misfit, *_ = choose("order", listed, load(str(file)).tools)
     assert misfit is None and contract.dedupes_for is None
     assert set(contract.contract("order").established) == {"lookup", "void", "quote", "undo"}
     after = json.loads(file.read_text())
