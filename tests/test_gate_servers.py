@@ -9,7 +9,7 @@ from support.counter import Counter, effect_id, is_replay, state, text
 from support.counter import counter as counter
 from support.counter import front as front
 from support.counter import operator as operator
-from support.deploys import command_line
+from support.deploys import command_line, hold_of
 from support.waiting import until
 
 from onceward._mcp import identity
@@ -54,6 +54,7 @@ async def test_a_held_write_goes_on_at_the_same_server(front, counter, operator,
     await operator.resolve(id, happened=False, by="operator")
     held = await call("mail", to="bo")
     assert twin.requests == []
+    assert "onceward servers" in (await hold_of(operator, "unsent")).action
     await as_printed(held, "same")
 
     assert await until(lambda: twin.acts) == ["mail bo"]

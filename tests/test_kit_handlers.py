@@ -223,7 +223,8 @@ async def test_an_mcp_error_that_is_not_the_kits_asks_for_the_status(url):
 
 async def test_an_mcp_caller_with_an_empty_name_is_turned_away(url):
     server = kit.Server(kit.Barrier("shop", url), caller=lambda _: "", log_level=None)
-    server.write()(kit_server.add_note)
+    server.write()(kit_server.add_note).undo(kit_server.remove_note)
     async with calling(server) as c:
         assert (await c.send("add_note", "k", text="hi"))[0] == "refused"
+        assert (await c.follow("add_note", "undo", "ku", "k"))[0] == "not_sent"
     assert acts(url) == []

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from . import secrets
+from . import secrets, servers
 from .effect import BARE, Effect
 from .envelope import VAULT_AWAY, VAULT_REFUSES
 from .errors import Held
@@ -120,6 +120,12 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
         why = why or "it needs a worker that has the tool and all of its arguments"
         kind, reason = "unsent", f"{describe(effect)} has not happened yet: {why}."
         action = "Workers go on trying to send it."
+        if "@" in effect.contract.tool:
+            action = (
+                f"A gateway in front of {servers.server_of(effect)} goes on trying to send it. If "
+                "that server's token or settings have changed, find it with `onceward servers "
+                f"--app {shlex.quote(key.app)}`, and say that it is the same with `--same`."
+            )
     members = tuple(m for m in (original or effect).members if not m.startswith(BARE))
     waiting = (w.split(":", 2)[2] for w, id in key.waiters.items() if id == effect.id)
     workflows = tuple(dict.fromkeys((*members, *waiting)))

@@ -21,7 +21,7 @@ from .._contracts.format import CONTRACT, KEY
 from .._core.errors import Invalid, Refused
 from .._core.identity import shorten
 from .._core.records import Json
-from ._answers import Answer
+from ._answers import Answer, retry
 from ._barrier import Barrier
 from ._contract import STATUS, VOID, Dialect
 from ._front import Declaration, Front, resolved
@@ -119,6 +119,8 @@ class Server(MCPServer[Any]):
         found: Answer | dict[str, Json]
         if not isinstance(caller, str) or not (caller or self._caller is _principal):
             found = Answer("rejected", "Nothing was done: the caller is not known.")
+            if isinstance(front.operations.get(name), Sequel):  # that can pass, and ends no undo
+                found = retry("the caller is not known")
         elif name in _FINDERS:
             found = await front.find(name, caller, arguments.get("tool"), arguments.get("key"))
         else:
