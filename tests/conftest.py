@@ -1,4 +1,5 @@
 import os
+import shutil
 import uuid
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from onceward._embedded import Cluster, binaries
 from onceward._ledger import schema
 
 ROLE = "onceward_runtime"
+CLUSTER_FOLDER = pytest.StashKey[Path]()
 
 # Here and not in a fixture, so that those of a wider scope cannot reach a user's vault either.
 for _name in [name for name in os.environ if name.startswith(("VAULT_", "ONCEWARD_VAULT_"))]:
@@ -30,6 +32,12 @@ def pytest_configure(config):
         os.environ["PATH"] = f"{chosen.absolute()}{os.pathsep}{os.environ['PATH']}"
         if binaries.find(chosen / "no data yet") != chosen.resolve():
             raise pytest.UsageError(f"{chosen} has no PostgreSQL that Onceward runs on")
+
+
+def pytest_sessionfinish(session):
+    """pytest would keep every test's database, and make the third run from now delete them all."""
+    if folder := session.config.stash.get(CLUSTER_FOLDER, None):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @dataclass
@@ -70,8 +78,9 @@ def own_settings(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory, pytestconfig):
+    folder = pytestconfig.stash[CLUSTER_FOLDER] = tmp_path_factory.mktemp("cluster")
     # Or else autovacuum would visit each of hundreds of used databases once a minute.
-    with Cluster(tmp_path_factory.mktemp("cluster"), {"autovacuum_naptime": "1d"}) as cluster:
+    with Cluster(folder, {"autovacuum_naptime": "1d"}) as cluster:
         front = pgbouncer if pytestconfig.getoption("--pooled") else nullcontext
         with front(cluster) as reached:
             yield reached

@@ -60,8 +60,10 @@ def test_what_passes_directly_passes_through_the_gateway(ledger, tmp_path):
             assert len(direct[revision]) == expected, found.keys() - direct[revision].keys()
 
         config = gateways.config_file(tmp_path, {"fixture": {"url": upstream.url}})
-        with gateways.over_http(tmp_path / "new.log", "--config", config) as gateway:
-            for revision in SCENARIOS:
+        for revision in SCENARIOS:
+            # In one app, the second pass would be taken for a client that runs its task again.
+            options = ("--app", f"mcp-{revision}", "--config", config)
+            with gateways.over_http(tmp_path / "new.log", *options) as gateway:
                 compare(gateway, revision, "new HTTP server")
 
     with gateways.over_http(tmp_path / "old.log", "--", *server, "--old") as gateway:

@@ -106,6 +106,9 @@ SCHEMAS = {
         "additionalProperties": False,
     },
 }
+# The suite repeats these calls on purpose, which a gateway must otherwise take for retries.
+REPEATED = ("test_input_required_result_elicitation", "test_trigger_tool_change")
+HINTS = {name: {"annotations": {"idempotentHint": True}} for name in REPEATED}
 PROMPTS = {
     "test_simple_prompt": lambda given: text("Text.")["content"],
     "test_prompt_with_arguments": lambda given: text(json.dumps(given))["content"],
@@ -189,7 +192,8 @@ async def answer(ctx, method, params):
     match method:
         case "tools/list":
             names = (*RESULTS, *QUESTIONS, *ACTIONS)
-            return {"tools": [described(name, inputSchema=schema(name)) for name in names]}
+            tools = [described(n, inputSchema=schema(n), **HINTS.get(n, {})) for n in names]
+            return {"tools": tools}
         case "tools/call":
             return await call(ctx, params["name"])
         case "prompts/list":
