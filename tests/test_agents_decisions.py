@@ -11,6 +11,7 @@ import pytest
 from agents.mcp import MCPServerStdio
 from agents.testing import ScriptedModel, assistant_message, function_call
 from langchain.tools import ToolRuntime
+from langgraph.types import Command, interrupt
 from pydantic_ai import messages as m
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from support.agents import FRAMEWORKS, call, driver
@@ -218,3 +219,48 @@ async def test_openai_streams_a_repeat_across_a_handoff(app):
         async for _ in run.stream_events():
             pass
         assert (run.last_agent, paid) == (cashier, ["A"] * times)
+
+
+async def test_langchain_gives_a_tool_no_answer_that_was_meant_for_a_hold(app):
+    answers = []
+
+    async def pay(invoice: str) -> str:
+        if invoice == "A":
+            raise TimeoutError
+        answers.append(interrupt("Sure?"))
+        return "paid"
+
+    agent, config = Lang(app, [pay], {"A": [[A]], "B": [[B]]}.get), {"thread_id": "chat"}
+    await agent.say("A")
+    await agent.say("B")
+    await app.abort(id := (await app.holds())[0].effect_id, by="operator")
+    await app.resolve(id, happened=False, by="operator")
+    asked = await agent.agent.ainvoke(Command(resume="go on"), {"configurable": config})
+    assert (asked["__interrupt__"][0].value, answers) == ("Sure?", [])
+    await agent.agent.ainvoke(Command(resume="no"), {"configurable": config})
+    assert answers == ["no"]
+
+
+async def test_a_tool_that_stages_with_no_key_is_refused(app):
+    send, paid = payer()
+    transfer = app.tool(send, name="transfer")
+
+    async def pay(invoice: str) -> None:
+        await transfer.on_commit(invoice)
+
+    with pytest.raises(ow.Invalid, match="so it needs a key"):
+        async with app.begin("job"):
+            await Pydantic(app, [pay], [[A]], {"pay": {"delegates": True}}).say("Go")
+    assert paid == []
+
+
+async def test_langchain_keeps_an_approval_through_the_tools_own_question(app):
+    answers = []
+
+    async def pay(invoice: str) -> str:
+        answers.append(interrupt({"action_requests": []}))
+        return "paid"
+
+    agent = Lang(app, [pay], [[A]], APPROVAL)
+    asked = await agent.resume(await agent.say("Go"), lambda args: True)
+    assert (await agent.resume(asked)).output == "done" and answers == [{"decisions": []}]

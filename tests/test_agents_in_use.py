@@ -194,3 +194,16 @@ async def test_connectors_are_tools(app, framework, ledger, shared_mailpit):
         assert connection.execute(f"SELECT * FROM {framework}").fetchall() == [("A",)]
     assert [one["Subject"] for one in shared_mailpit.mails()].count(framework) == 1
     assert done.output == "done" and "not sent again" in done.told[-1]
+
+
+async def test_openai_tells_a_sub_agent_whose_second_resume_goes_on_in_other_words(app):
+    (pay, paid), wordings = payer(), ["B"]
+    inner = OpenAI(None, [pay], lambda _: [[A], [call("pay", wordings[-1], invoice=wordings[-1])]])
+    contracts = {"pay": {"approval": lambda invoice: invoice == "A"}}
+    tool = inner.agent.as_tool("cashier", "Pays.")
+    agent = OpenAI(app, [tool], [[call("cashier", input="Pay")]], contracts)
+    paused = await agent.say("Go")
+    await agent.resume(paused)
+    wordings.append("Invoice-B")
+    await agent.resume(paused)
+    assert paid == ["A", "B"] and "This call was not sent" in inner.told[-1]

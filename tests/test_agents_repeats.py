@@ -6,15 +6,19 @@ import re
 
 import pydantic_ai
 import pytest
+from langchain.agents import create_agent
 from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.language_models import FakeListChatModel
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import RetryPolicy
 from pydantic_ai.capabilities import ProcessHistory
-from support.agents import FRAMEWORKS, call, driver
+from support.agents import FRAMEWORKS, call, driver, with_langchain
 from support.agents.fixtures import app, ledger, shared_ledger  # noqa: F401
 
 import onceward as ow
 from onceward._core.identity import digest, given
 from onceward._core.mentions import Mention
+from onceward.integrations import langchain
 from onceward.integrations._agents import places
 from onceward.integrations._agents.repeats import Past, Wish
 
@@ -206,3 +210,31 @@ def test_a_mention_of_the_first_release_is_found_by_its_saved_state_only():
     assert places.is_same_call(released, old)
     assert Past([released], Wish(old, "pay", "new", former={fingerprint})).concerned() == ["e"]
     assert not places.is_in_turn(released, old._replace(stamp=places.Stamp.new().next()))
+
+
+async def test_a_repeat_is_known_although_its_tool_makes_up_an_argument(app):
+    send, paid = payer()
+    transfer = app.tool(send, name="transfer")
+
+    async def pay(invoice: str) -> str:
+        return await transfer(f"{invoice}-{len(paid)}")
+
+    done = await Pydantic(app, [pay], [[A], [A]], {"pay": {"delegates": True}}).say("Go")
+    assert paid == ["A-0"] and "was not sent" in done.told[-1]
+
+
+async def test_a_parent_graph_that_runs_its_agent_again_repeats_nothing(app):
+    (pay, paid), config = payer(), {"configurable": {"thread_id": "chat"}}
+    model, runs = with_langchain.Model(respond=Lang(None, [], [[A]]).respond), []
+    clerk = create_agent(model, [with_langchain.as_tool(pay)], middleware=[langchain.Onceward(app)])
+
+    async def node(state):
+        runs.append(await clerk.ainvoke({"messages": [("user", "Pay")]}))
+        if len(runs) == 1:
+            raise ConnectionError
+
+    graph = StateGraph(MessagesState).add_edge(START, "node")
+    graph.add_node("node", node, retry_policy=RetryPolicy(initial_interval=0, jitter=False))
+    for times in (1, 2):
+        await graph.compile().ainvoke({"messages": []}, config)
+        assert (len(runs), paid) == (times + 1, ["A"] * times)

@@ -263,6 +263,8 @@ class Declared:
             # `object.method.on_commit` is looked up on the function, which knows no object.
             raise Invalid(f"{tool} is a method, so pass its object: {name}.on_commit(self, ...).")
         call, quoted = self._request(args, kwargs, inside), None
+        if call.request.key is None and (way := detour.get()) and way.within is scope.get():
+            raise Invalid(f"An agent's resume would stage {tool} again, so it needs a key.")
 
         def quote(_: str) -> Script[Any]:
             dry = Call(call.request, call.live)

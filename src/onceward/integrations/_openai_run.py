@@ -42,6 +42,7 @@ class Run(RunHooks[Any]):
         self.unlisted: list[Agent[Any]] = []  # its agents, until the contracts are matched
         self.held: dict[str, ResponseFunctionToolCall] = {}  # that could not pause, by wording
         self.pausing: set[str] = set()  # the ids of their repeats
+        self._seen: set[str] = set()  # the calls that any of its models has been shown
         self._running: list[str] = []  # the calls that are under way
         self._conversation = conversation
         self._turn = str(turn)
@@ -58,7 +59,9 @@ class Run(RunHooks[Any]):
             return place
         # An agent that is a tool shows its responses to no hook, so each call is a turn there.
         turn, call = wording(call_id, [said]), frozenset([""])
-        inner = Place(self._conversation, turn, 0, said, running=self._running)
+        inner = Place(
+            self._conversation, turn, 0, said, running=self._running, seen=self._seen or None
+        )
         return place._replace(said="", before=place.before | call).around(inner)
 
     @contextlib.contextmanager
@@ -98,6 +101,11 @@ class Run(RunHooks[Any]):
         if not (self.responses and self.responses[-1] is response.output):
             self.responses.append(response.output)
         await self._hooks.on_llm_end(context, agent, response)
+
+    def show(self, items: Any) -> None:
+        """Notes a model's input, which is all that is seen of an agent that is a tool."""
+        for item in filter(None, map(_item, items if isinstance(items, list) else ())):
+            self._seen.update(wording(id, [said]) for id, said in item.calls)
 
     def repeats(self, tools: list[Any]) -> list[Any]:
         """The calls that were held, to be asked for once more."""
@@ -142,6 +150,8 @@ def pausing(model: Any) -> Any:
 
     def repeats(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         asked, run = _ASKED.bind_partial(model, *args).arguments | kwargs, current.get(None)
+        if run:
+            run.show(asked["input"])
         # A server that keeps the history would not know the call.
         if run is None or asked.get("previous_response_id") or asked.get("conversation_id"):
             return []

@@ -42,6 +42,7 @@ from ._agents.guard import Contracts, Guard, Hints, Outcome, Use
 from ._agents.places import Item, Place, Stamp, place_of, wording
 from ._agents.sender import Dialect, ToolError
 from ._agents.tenancy import Context
+from ._langchain_pauses import Pauses
 
 __all__ = ["Onceward"]
 
@@ -77,9 +78,12 @@ class Onceward(AgentMiddleware[Any, Any]):
 
     def before_agent(self, state: Any, runtime: Any = None) -> dict[str, Any]:
         """A run begins here, and a resume does not. A parent graph may run its node again."""
-        parent = get_config()["configurable"].get("checkpoint_ns", "").rpartition("|")[0]
+        # The namespace has each enclosing task, and a number after its first run of a graph.
+        parents = get_config()["configurable"].get("checkpoint_ns", "").split("|")[:-1]
+        if not (tasks := [part for part in parents if not part.isdigit()]):
+            return {"onceward_stamp": list(Stamp.new())}
         turn = place_of("", list(_history(state["messages"])), "", "", Stamp()).turn
-        return {"onceward_stamp": list(Stamp(digest(turn, parent)) if parent else Stamp.new())}
+        return {"onceward_stamp": list(Stamp.of_task(digest(turn, *tasks), digest(*parents)))}
 
     async def abefore_agent(self, state: Any, runtime: Any = None) -> dict[str, Any]:
         return self.before_agent(state)
@@ -171,7 +175,10 @@ class Onceward(AgentMiddleware[Any, Any]):
             raise Invalid(f"{tool.name} is async, so its agent must be run with ainvoke.")
         given = dict(zip(names, args, strict=False)) | _from_model(tool, call["args"], kwargs)
 
+        pauses = Pauses()
+
         def run(changes: dict[str, Any]) -> Any:
+            pauses.skip_ours()
             values = given | _typed(schema, given, changes)
             positional = [values.pop(name) for name in names[: len(args)]]
             method = tool._arun if is_async else tool._run
@@ -186,7 +193,7 @@ class Onceward(AgentMiddleware[Any, Any]):
         use = use._replace(passed=call["args"], context=context, hints=hints)
         outcome: Outcome = yield from self._guard.call(use)
         while hold := outcome.hold:
-            answer = interrupt({"onceward": {"tool": tool.name, **hold}})
+            answer = pauses.ask({"onceward": {"tool": tool.name, **hold}})
             if hold["kind"] != "approval":
                 continue  # it was looked at anew before this answer was read
             try:

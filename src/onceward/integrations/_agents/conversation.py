@@ -22,7 +22,7 @@ from ..._runtime.store import Draft, Stream
 from ..._runtime.worker import Worker
 from . import places
 from .places import Place
-from .repeats import STOPS, Past, Wish, of_tenant
+from .repeats import PAUSED, STOPS, Past, Wish, of_tenant
 from .sender import Sender
 
 _ASKED = "its framework asked for one"  # the reason of such an approval
@@ -106,9 +106,28 @@ class Conversation:
                 with contextlib.suppress(_Overtaken):
                     return await self._enter(call, wish, verdict, run, bool(consent))
             except Held as held:
-                if not (consent and held.kind == "approval" and held.effect_id == call.effect_id):
+                if held.kind != "approval" or held.effect_id != call.effect_id:
                     raise
-                call.request = call.request._replace(approval=_ASKED)
+                if consent:
+                    call.request = call.request._replace(approval=_ASKED)
+                elif not await self._carry_approval(call, wish):
+                    raise
+
+    async def _carry_approval(self, call: Call, wish: Wish) -> bool:
+        """A tool's own pause ends its effect. The call that goes on after it is still approved."""
+        new, now = self._effect(call.effect_id or ""), self._store.lease.now()
+        for m in self._stream.state.mentions:
+            if not (m.how == "asked" and wish.matches(m) and places.is_same_call(m, wish.place)):
+                continue
+            await self._load([m.effect_id])
+            old = self._effect(m.effect_id)
+            given = old.approval if old.refusal == PAUSED and old.tenant == new.tenant else None
+            if given and given.by and now.latest < given.until and _is_undecided(new):
+                changes = old.args if given.replaced is not None else {}
+                decision = Decision(given.by, changes=changes, effect_id=new.id)
+                await self._decide(new.id, decision, wish.place, call)
+                return True
+        return False
 
     async def would_wait(self, call: ModelCall, wish: Wish, run: Run | None) -> bool:
         """Sends nothing. A call that needs approval is recorded, so that a person can decide."""
@@ -143,7 +162,7 @@ class Conversation:
         await self._note(wish.mention(id, "heard", error * (self._effect(id).state == "uncertain")))
         first = next(m for m in self._stream.state.mentions if m.effect_id == id)
         elsewhere = first.how != "asked" or not places.is_at(first, wish.place)
-        return self._effect(id), elsewhere or first.token != wish.token
+        return self._effect(id), elsewhere or first.token not in ("", wish.token)
 
     async def allow_repeat(self, place: Place, id: str, tenant: str) -> str | None:
         """Records that the model means to repeat an effect. Gives its tool, if it may."""

@@ -43,6 +43,14 @@ class Stamp(NamedTuple):
     def new(cls) -> "Stamp":
         return cls(secrets.token_hex(12))
 
+    @classmethod
+    def of_task(cls, task: str, run: str) -> "Stamp":
+        """For a run inside a larger task, which may run its agent again when it is retried."""
+        return cls(f"{task}#{run}")
+
+    def is_of_same_task(self, request: str) -> bool:
+        return "#" in request and request.partition("#")[0] == self.request.partition("#")[0]
+
     def next(self) -> "Stamp":
         return self._replace(response=self.response + 1)
 
@@ -63,6 +71,7 @@ class Place(NamedTuple):
     stamp: Stamp = Stamp()
     replayed: bool = False  # a workflow's re-run comes here again, with other ids
     running: Collection[str] = ()  # turns that go on beside it, where its response is not seen
+    seen: Collection[str] | None = None  # there, the turns that its model has come by, if known
     inner: tuple["Place", ...] = ()  # where it stands in the sub-agents that this call runs
 
     def around(self, inner: "Place") -> "Place":
@@ -190,6 +199,8 @@ def is_past(mention: Mention, place: Place) -> bool:
     if mention.call in place.cut:
         return False
     level, same_turn, steps, said = distance(mention, place)
+    if not same_turn and level.seen is not None:
+        return any(turn in level.seen for turn, _, _ in mention.inner)
     if not same_turn or (mention.call in place.earlier and mention.call not in place.together):
         return True
     is_trimmed = -steps >= level.step

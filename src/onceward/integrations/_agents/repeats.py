@@ -75,10 +75,20 @@ class Past:
             elif m.how == "heard":
                 self._hearings.setdefault(m.effect_id, []).append(m)
         self._erred = {_turn(m) for m in self._all if m.error not in ("", "harmless")}
-        self._own = [m for m in self._all if wish.matches(m) and m.how in ("asked", *_STOPPED)]
+        self._own = [m for m in self._all if m.how in ("asked", *_STOPPED) and self._is_own(m)]
         self._here = [m for m in self._own if places.is_at(m, self._place)]
         self._same = self._latest_same()
         self._alike = [] if wish.keyed else list(self._open_rewordings())
+
+    def _is_own(self, m: Mention) -> bool:
+        """The same words make the same call, even if its tool adds a time or a random id."""
+        wish, place = self._wish, self._place
+        if wish.matches(m):
+            return True
+        if wish.keyed or place.inner or m.inner or (m.tool, m.said) != (wish.tool, place.said):
+            return False
+        is_earlier = places.is_in_turn(m, place) and places.is_past(m, place)
+        return is_earlier and bool(self._heard(m.effect_id))
 
     def key(self, on_purpose: bool) -> str:
         """For a new effect with no business key."""
@@ -143,7 +153,7 @@ class Past:
         """The tool's other calls, unless this model has had a result or a refusal of them."""
         wish, place = self._wish, self._place
         for id, first in self._first.items():
-            if first.tool != wish.tool or wish.matches(first):
+            if first.tool != wish.tool or self._is_own(first):
                 continue
             if places.is_same_call(first, place):  # a resume can make up another time or id
                 if first.fingerprint in wish.along:
@@ -161,6 +171,8 @@ class Past:
         place = self._place
         if places.is_in_turn(heard, place) or heard.call in place.answered:
             return False
+        if place.stamp.is_of_same_task(heard.request):
+            return True
         is_cut_short = self._order[heard] > self._ended and bool(
             heard.request or not place.stamp.response
         )
