@@ -45,7 +45,10 @@ def test_a_configs_servers(tmp_path, folder):
     path.write_text(json.dumps({"mcpServers": SERVERS}))
     path.with_name(".env").write_text(ENV_FILE)
     entries, _ = config.from_file(path)
-    assert [(entry.name, entry.place) for entry in entries] == RELEASED
+    # The release passed these on unread, so they now reach the server with another token.
+    read_anew = {"more", *(("bare", "gemini") if folder == ".gemini" else ())}
+    assert [entry.name for entry in entries] == [name for name, _ in RELEASED]
+    assert {e.name for e in entries if (e.name, e.place) not in RELEASED} == read_anew
 
 
 def test_a_command():

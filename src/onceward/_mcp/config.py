@@ -17,7 +17,7 @@ from .._core.errors import Invalid
 from .._core.identity import checked_name, shorten
 from .._core.profiles import PROFILES
 from .._core.records import Json
-from . import dialects, identity, variables
+from . import dialects, identity
 from .dialects import LOCAL, Server, Settings
 from .identity import Endpoint as Endpoint
 from .identity import Program as Program
@@ -27,7 +27,6 @@ from .variables import Variables
 
 _OURS = "ONCEWARD_"
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
-_OF_CODEX = ("env_vars", "http_headers", "env_http_headers", "bearer_token_env_var")
 
 
 class Entry(NamedTuple):
@@ -71,7 +70,6 @@ def from_file(path: Path) -> tuple[list[Entry], dict[str, Json]]:
     """The servers, and those rules that the file sets."""
     settings, entries = dialects.read(path), dict[str, Entry]()
     filled = Variables(settings.variables, path.parent)
-    braced = Variables(variables.BRACED, path.parent)
     load = functools.cache(lambda name: files.load(name, path.parent))
     for key, server in settings.servers.items():
         try:
@@ -83,8 +81,7 @@ def from_file(path: Path) -> tuple[list[Entry], dict[str, Json]]:
                 )
             # A disabled server counts, so that switching one off renames no other's tools.
             prefix = identity.fit(key) if settings.several else ""
-            telling = _known_by(server, settings, braced) or source
-            known = identity.of_configured(key, telling, server.onceward.id)
+            known = identity.of_configured(key, source, server.onceward.id)
             entry = _entry(source, prefix, known, server.onceward, load)
             entry = _timed(_filtered(entry, key, server, settings), server, settings)
             for other, earlier in entries.items():
@@ -144,18 +141,6 @@ def _timed(entry: Entry, server: Server, settings: Settings) -> Entry:
         return entry
     files.validated(OfServer, {"timeout": seconds}, "Its settings")
     return entry._replace(timeout=seconds, read_timeout=seconds)
-
-
-def _known_by(server: Server, settings: Settings, braced: Variables) -> Program | Endpoint | None:
-    """The source with only what all JSON clients share, on which ledgers' stored keys hang."""
-    if settings.variables is variables.NONE:
-        return None
-    blank = Server.model_construct()
-    shared = server.model_copy(update={name: getattr(blank, name) for name in _OF_CODEX})
-    try:
-        return _source(shared, braced)
-    except Invalid:
-        return None
 
 
 def _fronts(program: Program, config: Path) -> bool:

@@ -14,7 +14,7 @@ from .._runtime.tasks import settle
 from .clients import Audience
 from .config import Entry
 from .transports import Lost
-from .upstream import START_TIMEOUT, Upstream
+from .upstream import Upstream
 
 log = logging.getLogger("onceward")
 
@@ -42,11 +42,6 @@ class Declared(Upstream):
 
     def __init__(self, entry: Entry, audience: Audience, refuse: Callable[[str], None]) -> None:
         super().__init__(entry, audience)
-        if (entry.start_timeout or 0) > START_TIMEOUT:
-            raise Invalid(
-                f"The server {entry.name} has a startup timeout of {entry.start_timeout:g} "
-                f"seconds, and the gateway waits {START_TIMEOUT:g} at most. Lower it."
-            )
         self._refuse = refuse
         self._vetted: set[str] | None = None  # the tools when all names last matched
 
@@ -83,11 +78,6 @@ class Declared(Upstream):
                 "The server %s has changed. %s Withheld: %s", self.entry.name, why, withheld
             )
         return [tool for tool in tools if tool["name"] not in new]
-
-    async def _connect(self) -> None:
-        await self._audience.awaited.wait()
-        async with asyncio.timeout(self.entry.start_timeout):
-            await super()._connect()
 
     async def call(
         self, tool: str, arguments: dict[str, Json], meta: dict[str, Json], *more: Any, **also: Any

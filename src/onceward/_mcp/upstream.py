@@ -150,7 +150,9 @@ class Upstream:
         try:
             if not await self._still_lists():
                 doing = "start" if isinstance(self.entry.source, Program) else "connect"
-                async with asyncio.timeout(START_TIMEOUT):
+                if self.entry.start_timeout:  # which a slow client is not to use up
+                    await self._audience.awaited.wait()
+                async with asyncio.timeout(self.entry.start_timeout or START_TIMEOUT):
                     await self._connect()
                 doing = "list its tools"
                 await self._list()
