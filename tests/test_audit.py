@@ -67,6 +67,7 @@ def test_real_lists_read_alike_in_each_form_and_their_starters_change_nothing():
         starter = files.load(path.name).tools
         assert {name: c.pin for name, c in starter.items()} == {t["name"]: pin(t) for t in tools}
         again = audited(path, "--contracts", path.name)
+        assert [t["kind"] for t in again.values()] == [t["kind"] for t in found.values()]
         assert [*map(verdicts, again.values())] == [*map(verdicts, found.values())]
 
 
@@ -109,6 +110,9 @@ def test_false_omitted_and_malformed_are_kept_apart():
         (tool("t", {"dedupes_for": "long"}), [("misfit", True)]),
         (tool("t", {"undo": {"tool": "absent"}}), [("misfit", True)]),
         (tool("deleteUser", readOnlyHint=True), [("suspect", False)]),
+        (tool("query", destructiveHint=True), [("suspect", False)]),
+        (tool("get_ticket", idempotentHint=False), [("suspect", False)]),
+        (tool("query", {"idempotent": False}, destructiveHint=True), []),
         (tool("settings", readOnlyHint=True, idempotentHint=False), []),
     ],
 )
@@ -127,13 +131,13 @@ def test_no_hint_improves_the_verdict_of_a_write():
     found = audited(listed(tool("plain"), hopeful, torn, tool("look", readOnlyHint=True)), exits=1)
 
     assert verdicts(found["plain"]) == verdicts(found["hopeful"]) == verdicts(found["torn"])
-    assert verdicts(found["plain"])["A1"] == "excluded by holding"
+    assert verdicts(found["plain"])["A1"] == "not excluded"
     read = found["look"]["anomalies"]["A1"]
     assert (read["verdict"], read["basis"]) == ("excluded", "assumed")
 
 
 def test_a_contract_improves_verdicts_until_it_is_refuted_or_drifts():
-    refuted = {"dedupes_for": 86400, "probed": {"dedupes_for": "refuted"}}
+    refuted = {"key": ["id"], "dedupes_for": 86400, "probed": {"dedupes_for": "refuted"}}
     source = listed(
         tool("pay", SAFE),
         tool("mail", {"staged": True}),
@@ -158,7 +162,7 @@ def test_the_users_file_wins_and_is_checked_against_the_list():
     found = audited(listed(pay, look), *mine)
     assert kinds(found["pay"]) == [("override", False)]
     assert kinds(found["look"]) == [("contradiction", False)]
-    assert verdicts(found["pay"])["A1"] == verdicts(found["look"])["A1"] == "excluded by holding"
+    assert verdicts(found["pay"])["A1"] == verdicts(found["look"])["A1"] == "not excluded"
 
     changed = report("audit", listed(look | {"inputSchema": {}}), *mine, exits=1)
     assert kinds(changed) == [("unlisted", True)]
@@ -210,6 +214,7 @@ def test_a_starter_promises_nothing_new_and_loses_nothing():
     before, after = audited(source, exits=1), audited(source, "--contracts", "new.json", exits=1)
     for name in before:
         assert verdicts(after[name]) == verdicts(before[name])
+        assert after[name]["retries_sent"] == before[name]["retries_sent"]
         assert kinds(after[name]) == kinds(before[name])
 
 

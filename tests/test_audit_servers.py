@@ -93,7 +93,7 @@ async def test_the_official_filesystem_server_from_a_real_process(tmp_path):
     done = await test_cli.run("audit", "--", *official.filesystem(tmp_path))
 
     (row,) = (line.split() for line in done.stdout.splitlines() if line.startswith("edit_file"))
-    assert row[1:7] == ["false", "true", "false", "false", "shipped", "hold"]
+    assert row[1:8] == ["false", "true", "false", "false", "shipped", "closed-world", "no"]
     assert done.stderr == ""
 
 

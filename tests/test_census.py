@@ -71,7 +71,8 @@ def test_the_figures_in_the_docs_match_an_independent_count():
     found |= {f"destructive_hint.{name}": v for name, v in found["destructive_hint"].items()}
     assert {name: found[name] for name in expected} == expected
     assert [top["tools"] for top in found["top_signatures"]] == counts[:10]
-    published = re.findall(r"\| `([\w.]+)` \| ([\d.]+%?) \|", PAGE.read_text())
+    expected |= {f"kinds.{kind}": number for kind, number in found["kinds"].items()}
+    published = re.findall(r"\| `([\w.-]+)` \| ([\d.]+%?) \|", PAGE.read_text())
     assert dict(published) == {
         name: f"{value:.1%}" if isinstance(value, float) else str(value)
         for name, value in expected.items()
@@ -112,7 +113,19 @@ def test_each_figure_of_a_small_sample():
         "destructive_hint": {"present": 5 / 8, "applicable": 2 / 8, "true": 1 / 8},
         "median_dominant_share": (3 / 4 + 1 / 2) / 2,
         "differentiating_share": 1.0,
+        "kinds": {"read": 0, "harmless": 0, "closed-world": 1, "open-world": 7},
     }
+
+
+def test_the_kinds_are_those_of_the_audit():
+    values = itertools.product((True, False, None), (True, False, None), (True, "yes"), (False, 0))
+    hints = [dict(zip(HINTS, four, strict=True)) for four in values]
+    tools = [tool(f"{verb}_{n}", **h) for verb in ("get", "pay") for n, h in enumerate(hints)]
+    (path,) = servers(tools)
+
+    audited = Counter(found["kind"] for found in report("audit", path, exits=1)["tools"])
+
+    assert report("census", path)["kinds"] == audited and len(audited) == 4
 
 
 def test_there_are_81_signatures_at_most():

@@ -77,6 +77,33 @@ async def test_with_no_list_every_tool_of_the_app_is_judged():
     assert "Tool charge" in text and "Tool mail" in text
 
 
+AGENT = """
+from onceward.integrations.pydantic_ai import Onceward
+
+guard = Onceward(app, contracts={"post": {"dedupes_for": 86400}, "pay": {"key": "order"}})
+
+@app.tool(dedupes_for=86400)
+async def note(text: str) -> None: ...
+
+@app.workflow(tools=[note])
+async def noting(): ...
+"""
+
+
+async def test_with_no_key_code_must_ask_once_and_a_model_cannot_be_held_to_that():
+    pytest.importorskip("pydantic_ai")
+    with Path("shop.py").open("a") as module:
+        module.write(AGENT + "\n@app.workflow()\nasync def chat(): ...\n")
+
+    coded = (await report("explain", "shop:noting"))["anomalies"]["A1"]
+    modelled = (await report("explain", "shop:chat", exits=1))["anomalies"]["A1"]
+
+    assert coded["verdict"] == "excluded"
+    assert "no key" in [ground["name"] for ground in coded["rests_on"]]
+    causes = [c for c in modelled["causes"] if c["verdict"] == "not excluded"]
+    assert [(cause["tool"], cause["missing"]) for cause in causes] == [("post", "a key")]
+
+
 async def test_it_says_what_is_wrong_with_its_target():
     for target, why in {
         "shop": "MODULE:WORKFLOW",

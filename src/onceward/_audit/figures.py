@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
+from .._contracts.choice import choose
 from .._core.records import Json
+from .exposure import exposure
 from .hints import Hints
 from .listing import Listing
 
 OUTCOMES = ("reached", "failed", "timed_out", "refused", "pending")
+KINDS = ("read", "harmless", "closed-world", "open-world")
 TOP = 10
 
 
@@ -33,6 +36,7 @@ def summary(servers: Sequence[Server]) -> dict[str, Json]:
     ranked = sorted(Counter(h.signature for h in tools).items(), key=lambda p: (-p[1], p[0]))
     present = [hints for hints in tools if hints.signature.destructive != "omitted"]
     applicable = [hints for hints in present if hints.read_only != "true"]
+    kinds = Counter(_kind(*tool) for server in servers for tool in server.tools)
 
     def share(count: int) -> float | None:
         return _share(count, len(tools))
@@ -60,7 +64,16 @@ def summary(servers: Sequence[Server]) -> dict[str, Json]:
         },
         "median_dominant_share": _median([max(own.values()) / own.total() for own in hinting]),
         "differentiating_share": _share(sum(len(own) > 1 for own in several), len(several)),
+        "kinds": {kind: kinds[kind] for kind in KINDS},
     }
+
+
+def _kind(name: str, hints: Hints) -> str:
+    """What the gateway takes it for if it has no contract."""
+    stated = {
+        hint: said == "true" for hint, said in hints.named.items() if said in ("true", "false")
+    }
+    return exposure(choose(name, {name: {"name": name, "annotations": stated}}, {})).kind
 
 
 def _share(count: int, total: int) -> float | None:

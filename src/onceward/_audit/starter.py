@@ -10,19 +10,26 @@ from .._contracts.format import ContractFile, ToolContract
 from .._core.errors import Invalid
 from .._core.identity import shorten
 from .._core.records import Json
+from .._core.retries import RETRIES
 from .verdicts import Audited, Report
 
 _ABOUT = "Each pin ties a contract to its tool's schemas. Add only what you know to be true."
 _COPIED = "A copy of the contract that the tool publishes. Delete this entry to follow the server."
 _READ = (
-    "Its readOnlyHint says that it changes nothing. If that is wrong, delete read_only. "
+    "Its readOnlyHint says that it changes nothing, so every retry is sent. If that is wrong, "
+    "delete read_only. "
     "To track what it reads, name a resource."
 )
 _WRITE = (
-    "Nothing is promised, so an unanswered call is held. Fill in what is true: key (the arguments "
-    "that make one operation), dedupes_for or a lookup with settles_in, undo, resource, visible."
+    "Nothing is promised, so an unanswered call is held. With no key, a retry can be sent again, "
+    "as {when}. Fill in what is true: key (the arguments that make one operation), dedupes_for or "
+    "a lookup with settles_in, undo, resource, visible."
 )
-_IDEMPOTENT = " Its idempotentHint permits no re-send: set idempotent once you have checked it."
+_BY_KIND = {
+    "harmless": " Its hint or its name makes it harmless to repeat: set idempotent to true or "
+    "false once you have checked that.",
+    "closed-world": " Its openWorldHint is what lets the retry of an error pass.",
+}
 _CLASH = " Its hints call it both read-only and destructive."
 
 
@@ -64,5 +71,6 @@ def _entry(tool: Audited, written: ToolContract | None) -> Json:
         return {"pin": tool.pin} | entry
     if tool.read_only:
         return {"note": _READ, "pin": tool.pin, "read_only": True}
-    note = _WRITE + _IDEMPOTENT * (tool.hints.idempotent == "true") + _CLASH * tool.hints.clash
+    note = _WRITE.format(when=RETRIES[tool.exposure.sent[0]].when)
+    note += _BY_KIND.get(tool.exposure.kind, "") + _CLASH * tool.hints.clash
     return {"note": note, "pin": tool.pin}

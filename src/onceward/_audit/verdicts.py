@@ -11,6 +11,8 @@ from .._core.guarantees import Guarantee, derive
 from .._core.identity import shorten
 from .._core.profiles import Policy
 from .._core.records import Json
+from .._core.retries import Exposure
+from .exposure import exposure
 from .findings import Finding, findings
 from .hints import Hints
 from .listing import Listing
@@ -24,6 +26,7 @@ class Audited:
     hints: Hints
     choice: Choice
     read_only: bool  # as it is judged
+    exposure: Exposure
     anomalies: dict[str, Guarantee]
     findings: list[Finding]
 
@@ -58,6 +61,7 @@ def _audited(
     name, hints = definition["name"], Hints.of(definition)
     choice = choose(name, ChainMap({name: definition}, listed), written)
     contract = NONE if choice.misfit else choice.contract
+    exposed = exposure(choice)
     return Audited(
         name,
         definition,
@@ -65,15 +69,18 @@ def _audited(
         hints,
         choice,
         contract.read_only,
-        _anomalies(name, contract),
+        exposed,
+        _anomalies(name, contract, {} if choice.misfit else {name: exposed}),
         list(findings(definition, hints, choice)),
     )
 
 
-def _anomalies(name: str, contract: ToolContract) -> dict[str, Guarantee]:
+def _anomalies(
+    name: str, contract: ToolContract, exposed: Mapping[str, Exposure]
+) -> dict[str, Guarantee]:
     """For a workflow that uses this tool alone."""
     policy = Policy(tools={name: not contract.staged})
-    found = derive(policy, [(contract.contract(name), bool(contract.key))]).anomalies
+    found = derive(policy, [(contract.contract(name), bool(contract.key))], exposed).anomalies
     if not contract.read_only:
         return found
     # That somebody else's tool changes nothing is only ever declared.

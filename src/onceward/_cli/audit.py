@@ -11,6 +11,7 @@ from .._checker import ANOMALIES
 from .._core.errors import Error
 from .._core.guarantees import BY_HOLDING, EXCLUDED, NOT_EXCLUDED
 from .._core.identity import shorten
+from .._core.retries import RETRIES, Exposure
 from . import terminal
 from .options import AsJson
 from .servers import COMMAND, HEADER, WithCommand, prepare
@@ -101,6 +102,7 @@ def audit(
         terminal.emit(document)
     else:
         _print_table(report)
+        _print_retries(report)
         _print_gaps(report)
         _print_findings(report, document)
     for line in (*left_out, *([f"Wrote {starter}."] if starter else [])):
@@ -169,6 +171,8 @@ def _tool(tool: "Audited") -> dict[str, Any]:
         "read_only": tool.read_only,
         "contract_source": tool.choice.source,
         "contract": contract if stated else None,
+        "kind": tool.exposure.kind,
+        "retries_sent": {name: name in tool.exposure.sent for name in RETRIES},
         "findings": [asdict(finding) for finding in tool.findings],
         "anomalies": {
             name: {
@@ -192,13 +196,33 @@ def _print_table(report: "Report") -> None:
             shorten(tool.name, 128),
             *map(hint_cell, tool.hints),
             ("misfit", "red") if tool.choice.misfit else tool.choice.source,
+            _kind(tool.exposure),
             *(_VERDICTS[guarantee.verdict] for guarantee in tool.anomalies.values()),
         ]
         for tool in report.tools
     ]
-    terminal.table(["Tool", *HINT_HEADINGS, "Contract", *ANOMALIES], rows)
+    terminal.table(["Tool", *HINT_HEADINGS, "Contract", "Kind", *ANOMALIES], rows)
     say(("Hints: read-only, destructive, idempotent, open-world. - omitted, bad malformed.", "dim"))
     say(("Behind Onceward: yes excluded, hold excluded by holding, no not excluded.", "dim"))
+
+
+def _kind(exposure: Exposure) -> str:
+    return exposure.kind + ("" if exposure.has_window else "/0")
+
+
+def _print_retries(report: "Report") -> None:
+    writes = (tool.exposure for tool in report.tools if tool.exposure.kind != "read")
+    kinds = {_kind(exposure): exposure.sent for exposure in writes}
+    if kinds:
+        say()
+        rows: list[list[terminal.Span]] = [
+            [retry.when, *(("sent", "red") if name in sent else "-" for sent in kinds.values())]
+            for name, retry in RETRIES.items()
+        ]
+        terminal.table(["A retry, outside workflows", *kinds], rows)
+        say(("sent: it reaches the server again. - it does not. /0: replay_window is 0.", "dim"))
+    if any(tool.read_only for tool in report.tools):
+        say(("Every retry of a read is sent, so one that does write is not guarded.", "dim"))
 
 
 def _print_gaps(report: "Report") -> None:

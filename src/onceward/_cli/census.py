@@ -179,3 +179,5 @@ def _print(found: dict[str, Any]) -> None:
         prose(f"Median share of the dominant signature, in servers with any hint: {share:.1%}.")
     if (share := found["differentiating_share"]) is not None:
         prose(f"Of those with several tools, {share:.1%} use more than one signature.")
+    kinds = ", ".join(f"{number:,} {kind}" for kind, number in found["kinds"].items())
+    prose(f"By hints and names alone, the gateway takes them for: {kinds}.")

@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
+from .._app.workflow import Declared
 from .._checker import ANOMALIES
+from .._core import retries
 from .._core.guarantees import (
     BY_HOLDING,
     EXCLUDED,
@@ -42,7 +44,7 @@ def explain(
     """
     declared = target.workflow(workflow)
     policy = declared.policy
-    found = derive(policy, declared.tools())
+    found = derive(policy, declared.tools(), _agents_tools(declared))
     profiles = list(dict.fromkeys((UNKNOWN_SAFE, *policy.require)))
     if as_json:
         about = {
@@ -62,6 +64,17 @@ def explain(
         prose(_conclusion(declared.name, found))
     if not found.sound:
         raise typer.Exit(1)
+
+
+def _agents_tools(declared: Declared) -> dict[str, retries.Exposure]:
+    """Those that an adapter has a contract for. Only a model calls them."""
+    from ..integrations._agents.declared import Foreign
+
+    return {
+        name: retries.at_least(tool.signature.keyed)
+        for name, tool in declared._app._tools.items()
+        if isinstance(tool, Foreign)
+    }
 
 
 def _print_verdicts(name: str, profiles: list[str], policy: Policy, found: Guarantees) -> None:

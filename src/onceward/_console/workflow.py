@@ -7,7 +7,8 @@ from fastapi import APIRouter, Query, Response
 from starlette.exceptions import HTTPException
 
 from .._checker import ANOMALIES
-from .._core import guarantees
+from .._core import guarantees, retries
+from .._core.dedup import is_business_key
 from .._core.effect import BARE, Effect
 from .._core.errors import Invalid
 from .._core.identity import checked_name, effect_stream, workflow_stream
@@ -144,5 +145,7 @@ def _guarantees(account: Account, policy: Policy) -> guarantees.Guarantees:
     tools: dict[str, bool] = {}
     for contract, _, is_called in used:
         tools[contract.tool] = tools.get(contract.tool, False) or is_called
-    contracts = dict.fromkeys((contract, key is not None) for contract, key, _ in used)
-    return guarantees.derive(policy._replace(tools=tools), contracts)
+    contracts = dict.fromkeys((contract, is_business_key(key)) for contract, key, _ in used)
+    # Any other key is one that the gateway has made up, for a client's call that had none.
+    exposed = {c.tool: retries.at_least(False) for c, k, _ in used if k and not is_business_key(k)}
+    return guarantees.derive(policy._replace(tools=tools), contracts, exposed)

@@ -1,7 +1,7 @@
 """Which of A1 to A8 a workflow is safe from, given its policy and its tools' contracts."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from .profiles import (
     breach,
 )
 from .recourse import Gap, Ground, Standing, assumed, declared
+from .retries import RETRIES, Exposure
 from .uses import Traits, Use, listed, traits
 
 EXCLUDED, BY_HOLDING, NOT_EXCLUDED = VERDICTS = ("excluded", "excluded by holding", "not excluded")
@@ -80,14 +81,23 @@ class _Plan(NamedTuple):
     require: tuple[str, ...]
     reads: list[Contract]
     writes: list[Use]
+    keyless: set[str]
+    exposed: Mapping[str, Exposure]
 
 
 _Findings = Iterator[Cause | Ground]
 
 
-def derive(policy: Policy, tools: Iterable[tuple[Contract, bool]]) -> Guarantees:
-    """Each tool comes with whether it has a business key."""
-    plan = _Plan((UNKNOWN_SAFE, *policy.require), [], [])
+def derive(
+    policy: Policy,
+    tools: Iterable[tuple[Contract, bool]],
+    exposed: Mapping[str, Exposure] | None = None,
+) -> Guarantees:
+    """Each tool comes with whether it has a business key.
+
+    `exposed` has those that a model or a client calls. Its retry is a call like any other.
+    """
+    plan = _Plan((UNKNOWN_SAFE, *policy.require), [], [], set(), exposed or {})
     unsafe: list[Breach] = []
     approvals: dict[str, str] = {}
     table = []
@@ -100,6 +110,8 @@ def derive(policy: Policy, tools: Iterable[tuple[Contract, bool]]) -> Guarantees
             plan.reads.append(contract)
             continue
         plan.writes.extend(possible)
+        if not keyed:
+            plan.keyless.add(contract.tool)
         if contract.approval and possible:
             approvals[contract.tool] = contract.approval
         unsafe += [
@@ -182,8 +194,38 @@ def _whole_release(use: Use) -> _Findings:
         yield assumed(contract, "whole release", "no person aborts the commit that releases it")
 
 
+def _asked_again(plan: _Plan, contract: Contract) -> _Findings:
+    """One effect happens once. That helps only if a second request is taken for the same effect."""
+    exposure = plan.exposed.get(contract.tool)
+    if contract.tool not in plan.keyless:
+        if exposure:
+            yield assumed(contract, "key", "a retry goes to the same tool, with the same key")
+    elif contract.idempotent:
+        yield from declared(contract, "idempotent")
+    elif exposure:
+        why = f"with no key, a retry can be sent again, as {RETRIES[exposure.sent[0]].when}"
+        yield Cause(contract.tool, NOT_EXCLUDED, why, "a key")
+    else:
+        meaning = "it is asked for once: a second call, or another workflow's, is a new effect"
+        yield assumed(contract, "no key", meaning)
+
+
+def _erring(plan: _Plan, contract: Contract, verdict: str, stake: str) -> _Findings:
+    """Nobody seeks proof after an error that a model has been given as its answer."""
+    exposure = plan.exposed.get(contract.tool)
+    if exposure and exposure.errs:
+        why = f"{stake}: with no key, a write that ends in an error may have acted"
+        yield Cause(contract.tool, verdict, why, "a key")
+    elif exposure and contract.tool in plan.keyless:
+        yield assumed(contract, "replies", "its rules read every error, and read it rightly")
+
+
 def _duplicates(plan: _Plan) -> _Findings:
+    for contract in plan.reads:
+        if contract.tool in plan.exposed:
+            yield assumed(contract, "read_only", "it changes nothing, since every retry is sent")
     for use in plan.writes:
+        yield from _asked_again(plan, use.contract)
         for contract, standing in _sent(use):
             if contract.idempotent:
                 yield from recourse.honest(contract)
@@ -194,6 +236,7 @@ def _duplicates(plan: _Plan) -> _Findings:
 def _missing(plan: _Plan) -> _Findings:
     for contract, _, _ in plan.writes:
         yield from _proved(contract, "wanted", "the commit waits")
+        yield from _erring(plan, contract, BY_HOLDING, "the commit waits")
         if contract.confirm:
             yield from _proved(contract.confirm, "promised", "the commit waits")
         if undo := contract.undo:
@@ -222,6 +265,7 @@ def _leftovers(plan: _Plan) -> _Findings:
             yield from declared(contract.undo, "verify")
             if "abandoned" in use.standings:
                 yield from _proved(contract, "abandoned", "its undo waits")
+                yield from _erring(plan, contract, NOT_EXCLUDED, "an abort may leave it standing")
             yield from _held(contract, recourse.stray(contract), "its undo waits")
             yield from _proved(contract.undo, "promised", "an abort waits")
     # What was called at once is residue with or without a partial release.
