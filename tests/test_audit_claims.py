@@ -271,7 +271,7 @@ async def test_a_retry_acts_twice_exactly_where_the_report_says(
 
 
 @pytest.mark.parametrize("ending", ["commit", "abort"])
-@pytest.mark.parametrize("terms", [{}, {"replies": {"unknown": "reply.isError"}}], ids=str)
+@pytest.mark.parametrize("terms", [{}, KEY, {"replies": {"unknown": "reply.isError"}}], ids=str)
 async def test_what_an_error_costs_a_workflow(ledger, stack, tmp_path, terms, ending):
     server = Post("shop", Kind(YES, DEDUPES | UNDO | terms))
     street = Street(ledger.url, [server], stack, workflows=True)
