@@ -64,7 +64,8 @@ def test_every_fault_once_shows_no_anomaly_and_no_loss(scratch, monkeypatch):
     monkeypatch.setenv("ONCEWARD_DATABASE_URL", f"postgresql:///theirs?host={scratch}")
     monkeypatch.setenv("ONCEWARD_KEY_FILE", str(scratch / "theirs.json"))
     # Six are enough, since the last of them also kills a worker.
-    done = subprocess.run([*COMMAND, "--cycles", "6", "--json"], capture_output=True, text=True)
+    options = ["--only", "workflows", "--cycles", "6", "--json"]
+    done = subprocess.run([*COMMAND, *options], capture_output=True, text=True)
 
     report = json.loads(done.stdout)
     assert (report["failures"], done.returncode) == ([], 0)
@@ -116,7 +117,7 @@ def test_a_ledger_that_is_not_durable_loses_records_in_a_power_cut(scratch):
 
 
 def test_an_interrupt_leaves_nothing_behind(scratch):
-    options = ["--jobs", "1", "--seed", str(seed_of(Blow.SEND_AFTER_FREEZE))]
+    options = ["--only", "workflows", "--jobs", "1", "--seed", str(seed_of(Blow.SEND_AFTER_FREEZE))]
     # A suite that runs in the background would pass on that SIGINT is to be ignored.
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen([*COMMAND, *options], process_group=0, preexec_fn=heed) as command:

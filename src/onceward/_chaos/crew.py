@@ -21,8 +21,7 @@ from .script import WORKERS, Script
 
 PATIENCE = 60.0
 
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload([worker.__name__])
+forks = multiprocessing.get_context("forkserver")
 
 
 async def until(condition: Callable[[], object], seconds: float, pause: float = 0.01) -> bool:
@@ -36,8 +35,8 @@ async def until(condition: Callable[[], object], seconds: float, pause: float = 
 
 class Member:
     def __init__(self, brief: worker.Brief) -> None:
-        self._pipe, theirs = _forks.Pipe()
-        self._process = _forks.Process(target=worker.main, args=(brief, theirs), daemon=True)
+        self._pipe, theirs = forks.Pipe()
+        self._process = forks.Process(target=worker.main, args=(brief, theirs), daemon=True)
         with theirs:
             self._process.start()
         self._handle = psutil.Process(self._process.pid)

@@ -80,7 +80,6 @@ class Cycle:
         judge.faults(result, truth, self._dealer.dealt)
         if not self._plain:
             judge.losses(result, truth, evidence, self._crew.acknowledged)
-        result.add("cycles")
         if result.problems:
             result.kept = str(self._keep(history, evidence, truth))
         return result

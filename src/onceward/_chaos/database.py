@@ -17,7 +17,7 @@ from .disk import Disk
 
 _SETTINGS = {
     "shared_buffers": "16MB",
-    "max_connections": "60",
+    "max_connections": "120",
     "min_wal_size": "4MB",
     "max_wal_size": "8MB",
     "autovacuum": "off",

@@ -12,6 +12,9 @@ from .deals import Scene
 from .judge import Result
 from .mishaps import verdict as mishaps
 from .mishaps.plan import Mishap, Stage
+from .models import plan as models
+from .models import shop
+from .models.verdict import COUNTS, SHARES
 from .outcomes import ENDED, FAILURES, HELD
 from .plan import KEY_EXPIRY, OUTAGE, OVERDUE, UNTIL_EXPIRY
 from .provider import Fault
@@ -43,6 +46,12 @@ def document(
         share = round(held / struck, 3) if struck else None
         met = {"struck": struck, "held": held, "share_held": share}
         return {"workflows": sum(ends.values()), **met, **ends}
+
+    def door(name: str) -> dict[str, Any]:
+        numbers = row(f"models/{name}", COUNTS)
+        writes = numbers["writes"]
+        shares = {f"share_{n}": round(numbers[n] / writes, 3) if writes else None for n in SHARES}
+        return numbers | shares
 
     providers = {kind: provider(kind) for kind in terms.KINDS}
     scenes = {str(name): scene(name) for name in Scene}
@@ -90,6 +99,10 @@ def document(
             "violations": row("bus/violations", verdict.VIOLATIONS),
             "faults": row("bus/faults", verdict.FAULTS),
             "handlers_struck": row("bus/handlers_struck", map(str, Blow)),
+        },
+        "models": {
+            "doors": {name: door(name) for name in map(str, models.DOORS)},
+            "faults": row("models/faults", map(str, (*shop.Fault, *models.Blow))),
         },
         "failures": failures,
         "seconds": round(seconds, 1),

@@ -11,10 +11,13 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from . import script, server
+from . import crew, script, server, worker
 from .client import Client
 from .cycle import Cycle
 from .database import Database
+from .judge import Result
+from .models import round
+from .parts import NEEDS, WORKFLOWS
 
 
 class Setup(NamedTuple):
@@ -23,12 +26,15 @@ class Setup(NamedTuple):
     plain: bool
     durable: bool
     guarded: bool
+    parts: list[str]
     keep_in: str | None = None  # where the files of a failing cycle outlast the run
 
 
 def main() -> None:
     setup = Setup(*json.loads(sys.argv[1]))
     logging.getLogger("onceward").addHandler(logging.NullHandler())
+    modules = [name for part in setup.parts if part in NEEDS for name in NEEDS[part].preload]
+    crew.forks.set_forkserver_preload([*modules, worker.__name__])
     database = Database(Path(setup.folder), setup.power_cuts, setup.durable)
     # Plain retries use no database, and making one is most of the cost of a short run.
     with server.running() as provider, contextlib.nullcontext() if setup.plain else database:
@@ -36,20 +42,12 @@ def main() -> None:
 
 
 async def _serve(setup: Setup, database: Database, provider: Client) -> None:
-    seeds, log = asyncio.StreamReader(), Path(setup.folder, "workers.log")
+    seeds = asyncio.StreamReader()
     protocol = asyncio.StreamReaderProtocol(seeds)
     await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
     line = await seeds.readline()
     while line:
-        plan = script.write(int(line), setup.power_cuts)
-        if setup.plain:
-            plan.deals.clear()
-            plan.errands.clear()
-        if setup.plain or not (setup.durable and setup.guarded):
-            plan.jobs.clear()  # these controls are about something else
-        cycle = asyncio.create_task(
-            Cycle(plan, database, provider, log, setup.plain, setup.guarded, setup.keep_in).run()
-        )
+        cycle = asyncio.create_task(_cycle(int(line), setup, database, provider))
         following = asyncio.create_task(seeds.readline())
         await asyncio.wait([cycle, following], return_when=asyncio.FIRST_COMPLETED)
         if not cycle.done():
@@ -58,3 +56,20 @@ async def _serve(setup: Setup, database: Database, provider: Client) -> None:
         if not setup.plain:
             database.empty()
         line = await following
+
+
+async def _cycle(seed: int, setup: Setup, database: Database, provider: Client) -> Result:
+    result = Result(seed)
+    if WORKFLOWS in setup.parts:
+        plan, log = script.write(seed, setup.power_cuts), Path(setup.folder, "workers.log")
+        if setup.plain:
+            plan.deals.clear()
+            plan.errands.clear()
+        if setup.plain or not (setup.durable and setup.guarded):
+            plan.jobs.clear()  # these controls are about something else
+        cycle = Cycle(plan, database, provider, log, setup.plain, setup.guarded, setup.keep_in)
+        result = await cycle.run()
+    url = None if setup.plain else database.worker_url
+    await round.play(result, setup.parts, url, Path(setup.folder, "models"), setup.keep_in)
+    result.add("cycles")
+    return result

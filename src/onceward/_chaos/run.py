@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from . import disk, report
 from .crew import until
 from .database import kill_with_group
 from .judge import Result
+from .parts import WORKFLOWS, lacking
 from .rig import Setup
 
 MOST_ERRORS = 3  # cycles that could not be run to their end, before the run gives up
@@ -30,6 +31,7 @@ def run(
     seed: int,
     jobs: int = 1,
     each: Callable[[Result], None] = lambda result: None,
+    parts: Sequence[str] = (WORKFLOWS,),
     *,
     plain: bool = False,
     durable: bool = True,
@@ -37,13 +39,16 @@ def run(
 ) -> dict[str, Any]:
     """The last three are for controls: plain retries, no fsync, and deals with no protection."""
     began = time.monotonic()
+    skipped = {part: why for part, why in lacking().items() if part in parts}
+    parts = [part for part in parts if part not in skipped]
     with tempfile.TemporaryDirectory(prefix="onceward-chaos-") as folder:
         obstacle = disk.obstacle(Path(folder))
-        power_cuts = obstacle is None and not plain
-        setup = Setup(folder, power_cuts, plain, durable, guarded, tempfile.gettempdir())
+        power_cuts = obstacle is None and not plain and WORKFLOWS in parts
+        setup = Setup(folder, power_cuts, plain, durable, guarded, parts, tempfile.gettempdir())
         rigs = _Rigs(setup, each)
         asyncio.run(rigs.run(iter(range(seed, seed + cycles)), min(jobs, cycles)))
-    return report.document(seed, rigs.results, obstacle, time.monotonic() - began)
+    found = report.document(seed, rigs.results, obstacle, time.monotonic() - began)
+    return found | {"parts": parts, "skipped": skipped}
 
 
 class _Rigs:

@@ -2,10 +2,12 @@
 
 import signal
 import time
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from .._core.errors import Misconfigured
 from . import terminal
 from .options import AsJson
 from .terminal import Span, count, prose, say
@@ -19,6 +21,12 @@ MOST_SHOWN = 3  # problems of one cycle, in text
 PROGRESS_PAUSE = 10.0
 
 
+class Part(StrEnum):
+    WORKFLOWS = "workflows"
+    GATEWAY = "gateway"
+    ADAPTER = "adapter"
+
+
 @commands.command()
 def chaos(
     cycles: Annotated[int, typer.Option(min=1, metavar="N", help="Seven cover every fault.")] = 7,
@@ -28,23 +36,29 @@ def chaos(
     jobs: Annotated[
         int, typer.Option(min=1, max=64, metavar="N", help="Cycles to run at a time.")
     ] = 2,
+    only: Annotated[
+        list[Part] | None, typer.Option(help="Run just this part. It can be repeated.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Put workers and a database of its own through faults, and check what happened.
 
-    Exits with 1 on an anomaly, a lost record, or a workflow or message that ended wrongly.
+    Exits with 1 on an anomaly, a lost record, or a workflow, message or write that ended wrongly.
     """
+    from .._chaos.parts import lacking
     from .._chaos.run import run
 
+    for part, why in lacking().items():
+        if part in (only or ()):
+            raise Misconfigured(f"The part {part} cannot be run, since {why}.")
     # Unwinds like Ctrl-C, so that the temporary folder goes too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     terminal.note(f"Running {count(cycles, 'cycle')} from seed {seed}.")
-    report = run(cycles, seed, jobs, _Progress(cycles).add)
+    report = run(cycles, seed, jobs, _Progress(cycles).add, [str(part) for part in only or Part])
     if as_json:
         terminal.emit(report)
     else:
-        _print_tables(report)
-        _print_verdict(report)
+        _print(report)
     if not report["ok"]:
         raise typer.Exit(1)
 
@@ -81,6 +95,32 @@ def _cell(number: float | None) -> str:
     return "" if number is None else f"{number:,}"
 
 
+def _print(report: dict[str, Any]) -> None:
+    if Part.WORKFLOWS in report["parts"]:
+        _print_tables(report)
+    if doors := {name: row for name, row in report["models"]["doors"].items() if row["writes"]}:
+        faults = {name: {"injected": n} for name, n in report["models"]["faults"].items()}
+        _table("Fault that a model met", faults, "injected")
+        _table("Door", doors, "writes", "made", "share_held", "share_in_doubt", "share_turned_back")
+    if Part.WORKFLOWS in report["parts"]:
+        _print_verdict(report)
+    else:
+        say(f"{count(report['cycles'], 'cycle')} in {report['seconds']:,.0f} seconds.")
+    if doors:
+        names = ("duplicates", "false_successes", "never_sent")
+        totals = {
+            name.replace("_", " "): sum(row[name] for row in doors.values()) for name in names
+        }
+        say("Models' writes: ", *(_number(name, n) for name, n in totals.items()))
+    for part, why in report["skipped"].items():
+        prose(f"The part {part} was skipped, since {why}.")
+    _print_failures(report)
+
+
+def _number(label: str, value: int) -> Span:
+    return f"{label} {value:,}  ", "bold red" if value else "green"
+
+
 def _print_tables(report: dict[str, Any]) -> None:
     providers, bus = report["providers"], report["bus"]
     faults = {
@@ -102,25 +142,22 @@ def _print_tables(report: dict[str, Any]) -> None:
 
 
 def _print_verdict(report: dict[str, Any]) -> None:
-    def number(label: str, value: int) -> Span:
-        return f"{label} {value:,}  ", "bold red" if value else "green"
-
     say(
         f"{count(report['cycles'], 'cycle')}, {count(report['workflows'], 'workflow')} and "
         f"{count(report['effects'], 'effect')} in {report['seconds']:,.0f} seconds."
     )
     anomalies = report["anomalies"]
     shown = [name for name in anomalies if name in report["anomalies_exercised"] or anomalies[name]]
-    say("Anomalies: ", *(number(name, anomalies[name]) for name in shown))
+    say("Anomalies: ", *(_number(name, anomalies[name]) for name in shown))
     if others := [name for name in anomalies if name not in shown]:
         say(f"Not exercised by this run: {', '.join(others)}.")
     say("Cases judged: ", *(f"{name} {cases:,}  " for name, cases in report["cases"].items()))
     for title, part in (("Violations: ", report), ("Messages: ", report["bus"])):
-        say(title, *(number(name.replace("_", " "), n) for name, n in part["violations"].items()))
+        say(title, *(_number(name.replace("_", " "), n) for name, n in part["violations"].items()))
     say(
         f"Of {count(report['acknowledged'], 'acknowledged record')}: ",
-        number("lost", report["lost"]),
-        number("bad seals", report["bad_seals"]),
+        _number("lost", report["lost"]),
+        _number("bad seals", report["bad_seals"]),
     )
     if total := (black_box := report["providers"]["black_box"])["workflows"]:
         say(f"Held on the black box: {black_box['held'] / total:.0%} of its sagas.")
@@ -128,6 +165,9 @@ def _print_verdict(report: dict[str, Any]) -> None:
     say(f"Requests dropped as too late for their contract: {report['dropped']:,}.")
     if why := report["no_power_cuts_because"]:
         prose(f"No power cut was made, and the database was killed instead: {why}.")
+
+
+def _print_failures(report: dict[str, Any]) -> None:
     for failure in report["failures"]:
         say()
         say((f"Seed {failure['seed']} failed.", "bold red"), f" Its files are in {failure['kept']}")

@@ -1,0 +1,1 @@
+"""Clients that behave as models do, behind the gateway and an adapter."""
