@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .clients import Brief, Client
+from .clients import Brief, Client, Silent
 from .model import Call, Reply
 from .plan import Task
 
@@ -43,7 +43,7 @@ class Adapter(Client):
             {"call": call} | (paused[1] if paused and resumes else self._state)
         )
         if answer is None:
-            raise RuntimeError("An agent ended by itself.")
+            raise Silent("ended by itself")
         state = {"history": answer["history"], "prompt": None}
         if call and answer["paused"]:
             self._paused = call, state | {"paused": answer["paused"]}

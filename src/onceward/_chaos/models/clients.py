@@ -1,7 +1,6 @@
 """What the gateway's client and the agent's share: a process to talk to, and the blows it gets."""
 
 import asyncio
-import contextlib
 import json
 import os
 import random
@@ -21,6 +20,10 @@ NO_REPLY = Reply("The request timed out.")
 LONGEST_LINE = 1 << 24
 
 _KILLS = (Blow.KILL, Blow.EARLY_KILL, Blow.LATE_KILL)
+
+
+class Silent(Exception):
+    """A process has ended by itself, or does not answer."""
 
 
 class Brief(NamedTuple):
@@ -49,10 +52,14 @@ class Process:
 
     async def receive(self) -> Any:
         """None once it has ended."""
-        with contextlib.suppress(ConnectionError):
-            line = await asyncio.wait_for(self._lines.readline(), PATIENCE)
-            return json.loads(line) if line.endswith(b"\n") else None
-        return None
+        try:
+            async with asyncio.timeout(PATIENCE):
+                line = await self._lines.readline()
+        except ConnectionError:
+            return None
+        except TimeoutError:
+            raise Silent(f"gave no answer in {PATIENCE:.0f} seconds") from None
+        return json.loads(line) if line.endswith(b"\n") else None
 
     def hang_up(self) -> None:
         self._writer.close()

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..._contracts.pins import pin
 from . import shop
-from .clients import NO_REPLY, Brief, Client
+from .clients import NO_REPLY, Brief, Client, Silent
 from .model import Call, Reply
 from .plan import LEASE, SETTLES_IN, TIMEOUT, WAIT, Task
 
@@ -56,7 +56,7 @@ class Gateway(Client):
         await self.start(main)
         about = {"clientInfo": {"name": self.brief.name, "version": "1"}, "capabilities": {}}
         if not await self._request("initialize", about | {"protocolVersion": "2025-11-25"}):
-            raise RuntimeError("A gateway did not start.")
+            raise Silent("did not start")
         self._send(method="notifications/initialized")
 
     async def begin(self, task: Task) -> None:
@@ -69,7 +69,7 @@ class Gateway(Client):
         except TimeoutError:
             return NO_REPLY
         if reply is None and self.brief.url:
-            raise RuntimeError("A gateway ended by itself.")
+            raise Silent("ended by itself")
         if reply is None:
             await self.connect()
             return NO_REPLY

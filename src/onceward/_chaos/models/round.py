@@ -13,7 +13,7 @@ from ..._core.errors import Conflict, Invalid
 from ..judge import Result
 from . import plan, verdict
 from .adapter import Adapter
-from .clients import Brief, Client
+from .clients import Brief, Client, Silent
 from .gateway import Gateway
 from .model import Model
 from .plan import DOORS, Door, Task
@@ -53,11 +53,15 @@ async def _at(door: Door, result: Result, url: str | None, folder: Path) -> None
                     await ledger.resolve(hold.effect_id, happened=happened, by="operator")
 
     async def work(client: Client, own: list[Task]) -> None:
-        with contextlib.closing(client):
+        try:
             await client.connect()
             for task in own:
                 models.append(model := Model(task, client, operate))
                 await model.work()
+        except Silent as silent:
+            result.problems.append(f"At the {door}, the process of {client.brief.name} {silent}.")
+        finally:
+            client.close()
         for blow, times in client.dealt.items():
             result.add("models", "faults", blow, by=times)
 
