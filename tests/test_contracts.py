@@ -137,3 +137,13 @@ def test_the_published_schema_is_current_and_takes_the_shipped_files_and_the_exa
         ContractFile.model_validate_json(text)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"format": 1, "tools": {"a": {"undo": {}}}}, schema)
+
+
+@pytest.mark.parametrize(
+    ("hints", "harmless"),
+    [({}, True), ({"idempotentHint": False}, False), ({"destructiveHint": True}, False)],
+)
+def test_a_hint_outweighs_a_name_like_a_read(hints, harmless):
+    listed = {"get_ticket": {"name": "get_ticket", "annotations": hints}}
+
+    assert choose("get_ticket", listed, {}).harmless == harmless

@@ -72,5 +72,6 @@ def test_an_idempotency_token_is_no_part_of_a_call_wherever_it_stands():
 def test_which_names_read():
     reads = ["get_user", "listFiles", "billing.search", "crm__find_contact", "GET_ITEM"]
     writes = ["get_or_create", "find_and_replace", "add_to_list", "listen", "check_in", "read.pay"]
+    writes += ["search_replace", "query"]
 
     assert [name for name in reads + writes if dedup.is_named_like_a_read(name)] == reads

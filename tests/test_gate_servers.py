@@ -108,4 +108,5 @@ def test_what_an_editor_sets_at_each_start_is_no_part_of_a_server():
         return recognised.place
 
     assert known(VSCODE_PID="1", SSH_AUTH_SOCK="/a", PATH="/b") == known(VSCODE_PID="2") == known()
-    assert known(ACCOUNT="b") != known() != known(API_TOKEN="t")
+    for name in ("ACCOUNT", "API_TOKEN", "CURSOR_API_KEY", "LC_API_KEY", "SHOP_PID"):
+        assert known(**{name: "b"}) != known()

@@ -253,7 +253,8 @@ with ow.App("shop", lease=1) as app:
 """
 
 
-async def test_a_caller_that_died_between_attempts_is_joined_by_its_retry(ledger):
+@pytest.mark.parametrize("late", [False, True])
+async def test_a_caller_that_died_between_attempts_is_joined_by_its_retry(ledger, late):
     with subprocess.Popen([sys.executable, "-c", NEVER_GETS_THROUGH]) as caller:
         await until(
             lambda: ledger.sql("SELECT 1 FROM onceward.log WHERE route_status = 'observed'")
@@ -269,8 +270,9 @@ async def test_a_caller_that_died_between_attempts_is_joined_by_its_retry(ledger
 
         return mail
 
-    async with deployed(declare):
-        await until(lambda: sent)
+    if late:
+        async with deployed(declare):
+            await until(lambda: sent)
     async with deployed(declare) as (_, mail):
         assert [await asyncio.to_thread(mail, "ann") for _ in range(2)] == [1, 2]
 

@@ -33,8 +33,10 @@ def choose(name: str, listed: Mapping[str, Json], written: Mapping[str, ToolCont
     contract = choice.contract
     if "idempotent" in contract.model_fields_set:  # a stated or probed "no" outweighs a guess
         harmless = contract.idempotent
+    elif isinstance(hints.get("idempotentHint"), bool):
+        harmless = hints["idempotentHint"]
     else:
-        harmless = hints.get("idempotentHint") is True or is_named_like_a_read(name)
+        harmless = hints.get("destructiveHint") is not True and is_named_like_a_read(name)
     ours = any(contract == tools.get(name) for tools in shipped_contracts())
     closed_world = ours or hints.get("openWorldHint") is False
     return choice._replace(harmless=harmless, closed_world=closed_world)

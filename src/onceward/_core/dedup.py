@@ -28,7 +28,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _READS = frozenset(
     "get list read search find fetch query describe show view lookup count browse".split()  # noqa: SIM905
 )
-_JOINERS = frozenset(("and", "or", "then"))
+_MORE = frozenset(("and", "or", "then", "replace", "create", "delete", "remove"))
 
 
 class Verdict(NamedTuple):
@@ -149,7 +149,8 @@ def is_business_key(key: str | None) -> bool:
 def is_named_like_a_read(tool: str) -> bool:
     """As `get_user`, `listFiles` or `billing.search` are, and `get_or_create_user` is not."""
     words = [word.lower() for word in _WORD.findall(re.split(r"__|[./:]", tool)[-1])]
-    return bool(words) and words[0] in _READS and _JOINERS.isdisjoint(words)
+    is_any_statement = words == ["query"]
+    return bool(words) and words[0] in _READS and _MORE.isdisjoint(words) and not is_any_statement
 
 
 def without_tokens(args: Json) -> tuple[Json, list[Json]]:

@@ -218,7 +218,11 @@ class Effect:
 
     def _enrol(self, body: dict[str, Json], fact: Fact) -> None:
         if "waits" in body:
-            self.waiting = {**self.waiting, body["by"]: fact.epoch}
+            # A call from another worker may be the retry of one whose death nobody has seen yet.
+            others = (member for member, epoch in self.waiting.items() if epoch != fact.epoch)
+            replaced = body.get("retries") or next(others, None)
+            rest = {member: epoch for member, epoch in self.waiting.items() if member != replaced}
+            self.waiting = {**rest, body["by"]: fact.epoch}
         if "send_by" in body or self.send_by:
             self.send_by = {**self.send_by, body["by"]: body.get("send_by", math.inf)}
 
