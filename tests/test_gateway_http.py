@@ -164,6 +164,21 @@ async def test_a_question_that_may_be_another_clients_is_refused(site, tmp_path)
     assert (ann.asked, bob.asked) == ([], ["alone"])
 
 
+async def test_an_abandoned_call_counts_until_the_server_is_started_anew(site):
+    ann, bob = Person("ann", OLD), Person("bob", NEW)
+    async with joined(site, ann) as first, joined(site, bob) as second:
+        before = site.journal.count("called linger")
+        other = asyncio.create_task(first.call_tool("old__linger", {}))
+        await until(lambda: site.journal.count("called linger") > before)
+        cancelled = site.journal.count("cancelled")
+        other.cancel()
+        await until(lambda: site.journal.count("cancelled") > cancelled)
+        with pytest.raises(MCPError, match="cannot tell which client"):
+            await second.call_tool("old__interview", {"label": "too soon"})
+        assert said(await second.call_tool("old__interview", {"label": "anew"}))[0] == "bob"
+    assert (ann.asked, bob.asked) == ([], ["anew"])
+
+
 async def test_only_its_own_client_can_resume_a_parked_call_and_only_once(site):
     async def round_of(client, **answers):
         return await client.session.call_tool(

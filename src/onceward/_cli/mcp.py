@@ -70,7 +70,7 @@ def mcp(
     ] = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Front MCP servers, so that each write happens once or is held."""
+    """Front MCP servers, and keep retries from making a write twice."""
     extras, needed = ("mcp,server", ["fastapi"]) if http else ("mcp", [])
     if not all(map(find_spec, ("mcp", "jmespath", "dotenv", *needed))):
         raise Misconfigured(f"`onceward mcp` needs an extra: pip install 'onceward[{extras}]'.")

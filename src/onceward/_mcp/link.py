@@ -28,7 +28,6 @@ from .transports import Lost, TurnedAway
 log = logging.getLogger("onceward")
 
 PROBE_TIMEOUT = 10.0  # some old servers ignore a request that they do not know
-LINGER = 60.0  # how long a server may still be at work on a request that was cancelled or lost
 ROOTS_TIMEOUT = 2.0
 ROOTS_SETTLE = 0.2  # a server does not say when it has taken in new roots
 
@@ -54,6 +53,8 @@ class Link:
         self._revision: str | None = None
         self._numbers = itertools.count(1)
         self._calls: dict[int, Asker | None] = {}  # that a server's request may belong to
+        # The clients of calls that were cancelled or lost, which the server may still be at.
+        self._departed: set[object] = set()
         self._watchers: dict[int, Callable[[], None]] = {}  # of the progress of calls
         self._acknowledged: dict[str, asyncio.Future[None]] = {}
         self._waiting = 0
@@ -189,10 +190,9 @@ class Link:
             _call.reset(marked)
             self._watchers.pop(number, None)
             transports.turned_away.reset(noted)
-            if self._audience.shared and not ended:
-                asyncio.get_running_loop().call_later(LINGER, self._calls.pop, number, None)
-            else:
-                self._calls.pop(number, None)
+            if number in self._calls and not ended and len(self._departed) < 2:  # two exclude all
+                self._departed.add(_client_of(asker))
+            self._calls.pop(number, None)
             self._waiting -= 1
             if not self.usable:
                 self.retire()
@@ -238,10 +238,8 @@ class Link:
         """The client that a message is for. `number` is the call on whose stream it came."""
         if number is not None:
             return self._calls.get(number)
-        if (
-            self._audience.shared
-            and len({a and (a.session or a) for a in self._calls.values()}) > 1
-        ):
+        clients = {*map(_client_of, self._calls.values()), *self._departed}
+        if self._audience.shared and len(clients) > 1:
             return None
         askers = [asker for asker in self._calls.values() if asker]
         return max(reversed(askers), key=lambda asker: asker.channel is not None, default=None)
@@ -253,6 +251,8 @@ class Link:
             raise MCPError(types.METHOD_NOT_FOUND, "Method not found", method)
         asker = self._whose(_call.get())
         if method != ROOTS:
+            if asker is None and self._audience.shared and self._departed:
+                self.retire()  # only a new connection is sure to have no abandoned call
             return dict(await self._audience.ask(asker, method, params))
         self._asked_for_roots = True
         roots = await self._roots(asker, params)
@@ -307,3 +307,7 @@ class Link:
 
 async def _ignore(*_: object) -> None:
     pass
+
+
+def _client_of(asker: Asker | None) -> object:
+    return asker and (asker.session or asker)
