@@ -102,6 +102,18 @@ async def test_an_approved_call_whose_conversation_moved_on_is_listed_until_it_i
     assert (paid, await app.holds()) == (["A"], [])
 
 
+async def test_a_call_does_not_wait_out_one_that_only_another_run_could_send(app):
+    pay, paid = payer()
+    script = {"Pay": [[A]], "Pay B": [[call("pay", invoice="B")]]}
+    agent = Lang(app, [pay], script.get, {"pay": {"approval": True, "wait": 3600}})
+    await agent.say("Pay")
+    (hold,) = await app.holds()
+    await app.approve(hold.effect_id, by="operator")
+
+    await agent.say("Pay B")
+    assert ([hold.kind for hold in await app.holds()], paid) == (["unsent"], [])
+
+
 @pytest.mark.parametrize("verdict, sent", [("approve", ["A"]), ("deny", [])])
 async def test_the_notice_of_a_decision_resumes_its_conversation(app, verdict, sent):
     (pay, paid), paused, ends = payer(), {}, []

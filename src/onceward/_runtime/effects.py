@@ -234,6 +234,10 @@ class Effects:
                 give_up = max(give_up, effect.attempts[-1].until)
             elif effect.partial or effect.dispute or (step is steps.HOLD and not ours):
                 give_up = asked
+            elif step.action == "send" and effect.contract.needs_run:
+                lent = local(stream, effect_id)
+                if not (lent and lent.live):  # only a run that is at its call can send it
+                    give_up = steps.held_at(effect, step)
             if now.earliest < give_up:
                 if not ours:
                     self._dispatcher.drive(stream)
