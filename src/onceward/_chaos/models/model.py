@@ -57,7 +57,9 @@ class Belief:
 
 
 class Model:
-    def __init__(self, task: Task, client: Client, operator: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, task: Task, client: Client, operator: Callable[[str], Awaitable[None]]
+    ) -> None:
         self.beliefs = {write: Belief() for write in task.writes}
         self.transcript: list[tuple[Call, Reply]] = []
         self.task, self._client, self._operator = task, client, operator
@@ -86,7 +88,8 @@ class Model:
             belief.turned_back |= reply.is_error and not reply.held and "was not sent" in text
             if reply.held:
                 belief.held = True
-                await self._operator()
+                await self._operator(text)
+                tries += tries > 1  # a hold uses up none of its retries
             elif _AGAIN.search(text) and set(_ORDER.findall(text)) - {write.order}:
                 continue  # it is about another write
             elif "Nothing has been sent yet" in text:

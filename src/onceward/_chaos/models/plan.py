@@ -8,10 +8,10 @@ from .shop import WRITES, Fault
 
 CLIENTS = 3  # at each door, at the same time and on one provider
 TASKS = 2  # of each client
-TIMEOUT = 1.0  # of a write
-LEASE = 1.0
+TIMEOUT = 2.0  # of a write
+LEASE = 2.0
 SETTLES_IN = 1.0
-WAIT = 3.0  # of a tool with a contract, which is long enough for its lookup
+WAIT = 4.0  # of a tool with a contract, which is long enough for its lookup
 
 
 class Door(NamedTuple):

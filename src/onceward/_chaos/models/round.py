@@ -19,6 +19,8 @@ from .model import Model
 from .plan import DOORS, Door, Task
 from .shop import Shop
 
+OPERATOR_TAKES = 0.5  # seconds to get back to a model
+
 _CLIENTS = {"gateway": Gateway, "adapter": Adapter}
 
 
@@ -44,13 +46,16 @@ async def _at(door: Door, result: Result, url: str | None, folder: Path) -> None
     shop.open({write.operation: list(write.faults) for write in writes})
     brief, models = Brief(door, "", folder, url), list[Model]()
 
-    async def operate() -> None:
-        """Says of each held write what the provider's record shows."""
+    async def operate(report: str) -> None:
+        """Decides on the hold that a model reports, by the provider's record."""
         for hold in await ledger.holds():
-            if hold.kind == "unknown" and hold.effect_id:
-                happened = shop.find(hold.effect_id) is not None
-                with contextlib.suppress(Conflict, Invalid):  # proof, or a colleague, came first
-                    await ledger.resolve(hold.effect_id, happened=happened, by="operator")
+            if (id := hold.effect_id) and id in report:
+                with contextlib.suppress(Conflict, Invalid):  # proof has come first
+                    if hold.kind == "unknown":
+                        await ledger.resolve(id, happened=bool(shop.find(id)), by="operator")
+                    elif hold.kind == "unsent" and door.part == "adapter":
+                        await ledger.abort(id, by="operator")
+        await asyncio.sleep(OPERATOR_TAKES)
 
     async def work(client: Client, own: list[Task]) -> None:
         try:
