@@ -286,10 +286,11 @@ async def test_a_hidden_tool_is_neither_listed_nor_called(front, counter):
 async def test_only_repeats_are_answered_for_a_server_that_is_down(front, counter, ledger):
     call = await front()
     await call("mail", to="bo")
-    counter.down, records = True, ledger.sql("SELECT count(*) FROM onceward.log")
+    of_effects = "SELECT count(*) FROM onceward.log WHERE route_status <> 'written'"
+    counter.down, records = True, ledger.sql(of_effects)
     assert state(await call("mail", to="cy")) == "not_sent"
     assert state(await call("mail", to="bo")) == "repeat"
-    assert ledger.sql("SELECT count(*) FROM onceward.log") == records
+    assert ledger.sql(of_effects) == records
 
 
 async def test_a_round_of_input_is_no_outcome(front, counter, ledger):

@@ -12,6 +12,7 @@ from support.waiting import until
 
 from onceward._core import series
 from onceward._mcp.writes.desk import Desk
+from onceward._runtime.series_notes import Notes
 
 FIND = {
     "tool": "find",
@@ -325,8 +326,8 @@ async def test_another_clients_write_does_not_hide_that_a_gateway_was_killed(
     await other("put", client="stranger", name="x", value=1)
 
     second = await front()
-    assert [state(await second("mail", to=to)) for to in ("bo", "cy")] == ["repeat"] * 2
     assert "has succeeded" in text(await second("mail", to="Cy"))
+    assert [state(await second("mail", to=to)) for to in ("bo", "cy")] == ["repeat"] * 2
     assert counter.acts == ["mail bo", "mail cy", "put x 1"]
 
 
@@ -347,3 +348,77 @@ async def test_a_task_that_is_run_again_after_a_call_was_cancelled_in_the_queue(
         await call("mail", to=to)
     assert counter.acts == ["mail bo", "mail cy", "put x 1", "mail di"]
     assert not (await call("mail", to="bo"))["isError"]  # nothing is in doubt any more
+
+
+async def test_a_success_with_no_receipt_is_in_doubt_at_a_gateway_that_was_running(
+    front, counter, monkeypatch
+):
+    first, other = await front(), await front(lease=1.0)
+    with monkeypatch.context() as dying:
+        dying.setattr(Notes, "passed", lambda notes, write: None)
+        await first("mail", to="bo")
+        await first("onceward_status")
+    await other("put", client="stranger", name="x", value=1)
+
+    assert "has succeeded" in text(await other("mail", to="Bo"))
+    assert state(await other("mail", to="bo")) == "repeat"
+    assert counter.acts == ["mail bo", "put x 1"]
+
+
+async def test_a_call_that_is_turned_back_is_told_of_every_write_that_it_could_be(front, counter):
+    call = await front()
+    counter.faults["mail"] += ["err", "err"]
+    await asyncio.gather(call("mail", to="bo"), call("mail", to="cy"))
+
+    facts = text(await call("mail", to="Bo"))
+    assert '"bo"' in facts and '"cy"' in facts
+    assert len(counter.acts) == 2
+
+
+async def test_a_call_is_turned_back_again_if_that_reply_never_left(front, counter, monkeypatch):
+    call = await front()
+    counter.faults["mail"].append("err")
+    await call("mail", to="bo")
+    with monkeypatch.context() as dying:
+        dying.setattr(Notes, "passed", lambda notes, write: None)
+        await call("mail", to="Bo")
+        await call("onceward_status")
+
+    assert "may have acted" in text(await call("mail", to="Bo"))
+    assert counter.acts == ["mail bo"]
+
+
+async def test_a_success_that_a_client_was_told_of_is_no_later_calls(front, counter, operator):
+    call = await front()
+    await give_up(call, counter, operator, to="bo")
+    assert "has succeeded" in text(await call("mail", to="Bo"))
+
+    assert state(await call("mail", to="bo")) == "repeat"
+
+
+async def test_a_cancelled_call_puts_a_task_at_another_server_in_doubt(front, counter):
+    call, shop = await front(), await front(server=Counter(), name="shop")
+    for name in "ab":
+        await shop("add", name=name, amount=1)
+    answer = counter.stall("put")
+    ahead = asyncio.create_task(call("put", client="stranger", name="x", value=1))
+    await until(lambda: counter.acts)
+    queued = asyncio.create_task(call("mail", to="bo"))
+    await call("onceward_status")
+    await cancel(queued)
+    await call("onceward_status")
+
+    assert state(await shop("add", name="a", amount=1)) == "repeat"
+    answer.set()
+    await ahead
+
+
+async def test_a_send_that_a_late_reply_has_overtaken_forgets_no_client(front, counter, operator):
+    call = await front(replay_window=0)
+    await give_up(call, counter, operator, to="bo")
+    log = call.gate._desk._writes["counter"].log
+    ((id, entry),) = log.state.writes.items()
+    await call.gate._note("counter", id, entry._replace(client=None, unheard=()))
+
+    assert is_replay(await call("mail", to="bo"))
+    assert counter.acts == ["mail bo"]

@@ -287,6 +287,9 @@ class Declared:
         return self._hooks[order.hook]
 
     def start(self, order: Order, done: Callable[[Reply, Any], None]) -> Cancel:
+        if order.hook == "send" and not self.can("send", order.live):
+            done(Reply("not_sent", "the caller that it needs left while it was recorded"), None)
+            return lambda: None
         fit, live, host = self._fit(order), order.live, serving.host
 
         span: spans.Span | None = None

@@ -6,7 +6,7 @@ how the earlier writes stand to a new call, and this one rule decides for both.
 
 import re
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from .effect import Effect
@@ -51,10 +51,13 @@ class Verdict(NamedTuple):
 class Stopped(Error):
     """Nothing was sent, because of an earlier write."""
 
-    def __init__(self, action: Action, earlier: Effect | None) -> None:
+    def __init__(
+        self, action: Action, earlier: Effect | None, others: Sequence[Effect] = ()
+    ) -> None:
         super().__init__(action, effect_id=earlier.id if earlier else None)
         self.action = action
         self.earlier = earlier
+        self.others = [other for other in others if other.id != self.effect_id]  # `objections`
 
 
 class Nature(NamedTuple):
@@ -86,6 +89,11 @@ class Earlier(NamedTuple):
 def judge(earlier: Iterable[Earlier], nature: Nature) -> Verdict:
     """`earlier` has the latest last. Of those that are the `same`, give only the latest."""
     return weightiest(Verdict(_bearing(old, nature), old.effect.id) for old in earlier)
+
+
+def objections(earlier: Iterable[Earlier], nature: Nature) -> list[Effect]:
+    """A call that is turned back once is told of all these, since it could be any of them."""
+    return [old.effect for old in earlier if _bearing(old, nature) in ("tell", "warn")]
 
 
 def weightiest(verdicts: Iterable[Verdict]) -> Verdict:

@@ -19,10 +19,11 @@ MOST_IN_DOUBT = 32  # with an outcome. Older ones move to a stream of their own.
 REMEMBERED = 256  # records for which a write is known after it has left the series
 CLIENTS = 16  # whose latest write is kept
 TASK = 3600.0  # writes this near to one in doubt are taken to be of the same task
-NOBODY = ""  # in place of a client that has been given an outcome, but not as its call's answer
+NOBODY = ""  # in place of a client that may have an outcome, so that no call is to join it
 
 _SAME = 4  # of the same call, those that are looked at. The latest may be another server's.
 _TOLD = 8
+_MOMENT = 1e-6
 
 # A keyed write is a repeat only by its key. One that is asked for `again` is none on purpose.
 Identity = Literal["fingerprint", "key", "again"]
@@ -45,8 +46,9 @@ class Entry(NamedTuple):
     heard_at: float = 0.0  # when a client got an outcome that it had missed
     told: Sequence[str] = ()  # the calls that were turned back since they could be this one
     cleared: bool = False  # one of those came again, so its client knows the facts
-    # While it is its client's latest: that has since given up a call, or its gateway has `closed`.
-    since: Literal["", "given_up", "closed"] = ""
+    closed: bool = False  # while it was its client's latest, that one's gateway stopped in order
+    passed: bool = False  # its receipt: a gateway has passed the outcome on to its own client
+    resumes: float = 0.0  # since when its client had been in doubt, if this write ends that
 
 
 class Series(Plain):
@@ -54,6 +56,7 @@ class Series(Plain):
 
     writes: Mapping[str, Entry] = {}  # by effect id
     latest: Mapping[str, float] = {}  # when each client last began one
+    gave_up: Mapping[str, float] = {}  # when each has since left a call that has no entry
     shelved = 0  # how often a write in doubt has moved to a stream of its own
     count = 0  # of the records that this process has read. The next is known only to it, too.
     left: tuple[tuple[int, str, Entry], ...] = ()  # each with the count at which it left
@@ -63,6 +66,7 @@ class Series(Plain):
         self.count += 1
         gone = [(self.count, id, old) for id, old in self.writes.items() if id not in writes]
         self.writes, self.latest, self.shelved = writes, body["latest"], body.get("shelved", 0)
+        self.gave_up = body.get("gave_up", {})
         left, start = (*self.left, *gone), 0
         while start < len(left) and left[start][0] <= self.count - REMEMBERED:
             start += 1
@@ -74,7 +78,7 @@ class Series(Plain):
 
     def record(self, id: str, writes: Mapping[str, Entry], **changes: Json) -> Record:
         body = {"writes": dict(writes), "latest": dict(self.latest), "shelved": self.shelved}
-        return Record("written", id, body | changes)
+        return Record("written", id, body | {"gave_up": dict(self.gave_up)} | changes)
 
 
 class Sighting(NamedTuple):
@@ -106,6 +110,7 @@ class Gateway(NamedTuple):
 
     epoch: int
     started: float
+    receipts_since: float  # another gateway may yet give its receipt for a success after that
     waiting: Collection[str]  # effects whose caller is still there
     kinship: Callable[[Effect], Kinship]  # of an effect's server to the one that is called
     is_own: bool = True  # the series is that in which the new write would take its turn
@@ -120,23 +125,41 @@ def concerned(series: Series, new: Arrival) -> dict[str, Entry]:
 
 
 def admit(series: Series, effects: Mapping[str, Effect], new: Arrival, here: Gateway) -> Verdict:
-    earlier, queue = [], []
-    same = repeated(series, effects, new, here)
-    for id, old in concerned(series, new).items():
+    queue, same = [], repeated(series, effects, new, here)
+    for id in awaited(series, effects, here):
+        old = series.writes[id]
+        is_own = old.client == new.entry.client and new.identity == "fingerprint"
+        if id == same or (is_own and (same or old.tool == new.entry.tool)):
+            return Verdict("wait", id)
+    for id, old in series.writes.items():
         effect = effects[id]
-        alike = id in series.writes and _resembles(new, old, effect, here)
-        if alike and _is_attended(effect, old, here):
-            # Nobody has a reason to retry it, unless its gateway turns out to be gone.
-            alike = False
-            if id != same and (id not in here.waiting or effect.state == "unknown"):
-                queue.append(Verdict("wait", id))
-        if id == same or alike:
-            earlier.append(_facts(series, effects, id, old, new, here)._replace(same=id == same))
+        # Nobody has a reason to retry what is attended, unless its gateway turns out to be gone.
+        attended = _resembles(new, old, effect, here) and _is_attended(effect, old, here)
+        if attended and id != same and (id not in here.waiting or effect.state == "unknown"):
+            queue.append(Verdict("wait", id))
         if here.is_own and effect.state == "sending" and not (old.parallel and new.entry.parallel):
             queue.append(Verdict("wait", id))
     if here.is_own and sum(not effects[id].resolved for id in series.writes) >= MOST_OPEN:
         queue.append(Verdict("full"))
-    return dedup.weightiest([dedup.judge(earlier, new.nature), *queue])
+    verdict = dedup.judge(_earlier(series, effects, new, here), new.nature)
+    return dedup.weightiest([verdict, *queue])
+
+
+def objections(
+    series: Series, effects: Mapping[str, Effect], new: Arrival, here: Gateway
+) -> list[Effect]:
+    """All the writes for which a call is to be turned back once."""
+    return dedup.objections(_earlier(series, effects, new, here), new.nature)
+
+
+def _earlier(
+    series: Series, effects: Mapping[str, Effect], new: Arrival, here: Gateway
+) -> Iterator[Earlier]:
+    same = repeated(series, effects, new, here)
+    for id, old in concerned(series, new).items():
+        alike = id in series.writes and _resembles(new, old, effects[id], here)
+        if id == same or (alike and not _is_attended(effects[id], old, here)):
+            yield _facts(series, effects, id, old, new, here, id == same)
 
 
 def repeated(
@@ -152,25 +175,34 @@ def repeated(
 
 
 def _facts(
-    series: Series, effects: Mapping[str, Effect], id: str, old: Entry, new: Arrival, here: Gateway
+    series: Series,
+    effects: Mapping[str, Effect],
+    id: str,
+    old: Entry,
+    new: Arrival,
+    here: Gateway,
+    same: bool,
 ) -> Earlier:
     effect, client, elsewhere = effects[id], new.entry.client, new.elsewhere or Elsewhere()
     # Each bound on the clock errs towards taking the call for a repeat.
     ended = max([effect.confirmed_at, *(attempt.ended or 0.0 for attempt in effect.attempts)])
-    missed = missed_by(old, effect) if id in series.writes else set()
+    missed = _unsure(old, effect, here.epoch) if id in series.writes else set()
+    reworded = not same and old.workflow == new.entry.workflow and new.at.earliest < ended + TASK
+    if reworded and _may_be_cut_off(series, old, effect, here):
+        missed.add(NOBODY)
+    # Only who surely lacks an outcome joins it. Whoever may lack it is told of it.
+    lacks = client in missed or (not same and NOBODY in missed and old.client == client)
     # A success at a server that only may be this one is never this call's.
     is_ours = here.kinship(effect) == "same"
     again = bool(old.token) and old.token == new.entry.token and dedup.stands(effect)
     spans = (*tasks(series, effects, new, here), *elsewhere.tasks)
-    reworded = old.workflow == new.entry.workflow and not _repeats(new, old)
-    if reworded and new.at.earliest < ended + TASK and _may_be_cut_off(series, old, effect, here):
-        missed.add(old.client or "")
     in_task = new.window > 0 and any(start <= effect.created <= end for start, end in spans)
     return Earlier(
         effect,
+        same=same,
         alike=True,
         overlapped=is_ours and _overlapped(series, id, new.saw),
-        missed=(client in missed or again) and (is_ours or not _repeats(new, old)),
+        missed=(lacks or again) and (is_ours or not _repeats(new, old)),
         recent=new.window > 0 and new.at.earliest < ended + new.window,
         overtaken=old.overtaken or ended < elsewhere.moved_on,
         rerun=in_task or bool(missed) or again,
@@ -226,108 +258,171 @@ def _was_answered(effect: Effect) -> bool:
     return attempt.started == effect.created and attempt.seen == effect.outcome
 
 
-def _in_doubt(entry: Entry, effect: Effect) -> bool:
-    nature = Nature(closed_world=not entry.hides_acts)
-    return dedup.in_doubt(effect, nature, bool(missed_by(entry, effect)))
+def lacks_receipt(entry: Entry, effect: Effect) -> bool:
+    """Whether it is a success that its gateway has not said anything of yet."""
+    has_caller = entry.client is not None and entry.at > 0
+    noted = entry.passed or missed_by(entry, effect)
+    return has_caller and dedup.stands(effect) and not noted
 
 
-def _is_latest(series: Series, entry: Entry) -> bool:
-    """Whether its client has begun no write since, whatever other clients have."""
-    return entry.client is not None and series.latest.get(entry.client) == entry.at
+def _unsure(entry: Entry, effect: Effect, epoch: int) -> set[str]:
+    """As `missed_by`, but another gateway may have died between recording and replying."""
+    if lacks_receipt(entry, effect) and effect.attempts[0].epoch != epoch:
+        return {NOBODY}
+    return missed_by(entry, effect)
+
+
+def awaited(series: Series, effects: Mapping[str, Effect], here: Gateway) -> Iterator[str]:
+    """The successes whose receipt may be on its way."""
+    for id, entry in series.writes.items():
+        effect = effects[id]
+        is_new = effect.confirmed_at > here.receipts_since
+        if is_new and lacks_receipt(entry, effect) and _unsure(entry, effect, here.epoch):
+            yield id
+
+
+def _in_doubt(entry: Entry, effect: Effect, missed: Collection[str]) -> bool:
+    """Even of a refusal, a client that has missed it cannot tell that nothing happened."""
+    return bool(missed) or dedup.in_doubt(effect, Nature(closed_world=not entry.hides_acts), False)
 
 
 def _is_unclosed(series: Series, entry: Entry) -> bool:
-    return entry.since != "closed" and _is_latest(series, entry)
+    """Whether its client has begun no write since, and no gateway of its has stopped in order."""
+    is_latest = entry.client is not None and series.latest.get(entry.client) == entry.at
+    return is_latest and not entry.closed
 
 
 def _may_be_cut_off(series: Series, entry: Entry, effect: Effect, here: Gateway) -> bool:
-    """Whether its client last heard from a gateway that may have died before passing a reply on."""
+    """Whether its client last heard from a gateway that may have died with a call or a reply."""
     if not (effect.attempts and _is_unclosed(series, entry)):
         return False
     return effect.attempts[0].epoch != here.epoch and max(entry.at, entry.heard_at) < here.started
-
-
-def delivered(series: Series, clients: Collection[str]) -> dict[str, Entry]:
-    """What a gateway that has served these clients notes as it stops in good order."""
-    return {
-        id: entry._replace(since="closed")
-        for id, entry in series.writes.items()
-        if entry.client in clients and not entry.since and _is_latest(series, entry)
-    }
 
 
 def tasks(
     series: Series, effects: Mapping[str, Effect], new: Arrival, here: Gateway
 ) -> Iterator[Span]:
     """The times of the writes that a client may be making again, since one of them is in doubt."""
-    client, now = new.entry.client, new.at.earliest
+    client, now = new.entry.client or "", new.at.earliest
     for id, entry in series.writes.items():
         effect = effects[id]
-        gave_up = entry.since == "given_up" and _is_latest(series, entry)
-        is_open = (
-            _in_doubt(entry, effect) or _may_be_cut_off(series, entry, effect, here) or gave_up
-        )
+        is_open = _in_doubt(entry, effect, _unsure(entry, effect, here.epoch))
+        is_open = is_open or _may_be_cut_off(series, entry, effect, here)
         if is_open and entry.client == client and id not in here.waiting:
             yield effect.created - TASK, effect.created + TASK
-    # A re-run that has just been given the outcome in doubt has yet to come to what followed it.
-    for entry in (*series.writes.values(), *(old for _, _, old in series.left)):
-        if entry.client == client and entry.at and now < entry.heard_at + TASK:
-            yield entry.at + 1e-6, entry.heard_at
+    if (gave_up := series.gave_up.get(client)) is not None:
+        yield gave_up - TASK, gave_up + TASK
+    known = (*series.writes.values(), *(old for _, _, old in series.left))
+    own = [entry for entry in known if entry.client == client and entry.at]
+    for entry in own:
+        for began, ended in ((entry.at, entry.heard_at), (entry.resumes, entry.at)):
+            if began and now < ended:  # the call was made beside the one that ended the doubt
+                yield began - TASK, ended
+            elif began and now < ended + TASK:
+                # A re-run has yet to come to what followed that call, which may be in it twice.
+                same = (other.at for other in own if other.fingerprint == entry.fingerprint)
+                first = min([began, *(at for at in same if at > began - TASK)])
+                yield first + _MOMENT, ended - _MOMENT
 
 
-def written(series: Series, effects: Mapping[str, Effect], id: str, new: Entry, now: Now) -> Record:
-    """A write comes between each that has its outcome and that one's repeat."""
-    kept = {}
+def written(
+    series: Series,
+    effects: Mapping[str, Effect],
+    id: str,
+    new: Entry,
+    now: Now,
+    passed: Collection[str] = (),
+    here: Gateway | None = None,
+) -> Record:
+    """A write comes between each that has its outcome and that one's repeat.
+
+    `passed` are receipts that go with it. `here` is needed only for a client's write.
+    """
+    kept, client = {}, new.client
+    gave_up = dict(series.gave_up)
+    doubts = [gave_up.pop(client)] if client in gave_up else []
     for other, old in series.writes.items():
+        effect = effects[other]
+        old = old._replace(passed=True) if other in passed else old
         if new.fingerprint in old.told:
             old = old._replace(cleared=True, told=())
-        if not effects[other].resolved:
+        in_doubt = _in_doubt(old, effect, missed_by(old, effect))
+        if here and old.client == client and _may_be_cut_off(series, old, effect, here):
+            doubts.append(now.earliest)
+        if other == id or not effect.resolved:  # a late reply can end one that is sent again
             kept[other] = old
-        elif old.fingerprint != new.fingerprint and _in_doubt(old, effects[other]):
+        elif old.fingerprint == new.fingerprint and client is not None:
+            doubts += [old.at] if in_doubt and old.at and old.client == client else []
+        elif in_doubt or lacks_receipt(old, effect):
             kept[other] = old._replace(overtaken=True)
-        elif (
-            old.client != new.client and _is_unclosed(series, old) and now.earliest < old.at + TASK
-        ):
+        elif old.client != client and _is_unclosed(series, old) and now.earliest < old.at + TASK:
             kept[other] = old._replace(overtaken=True)  # its gateway may turn out to have died
-    entry, latest = kept.pop(id, new._replace(at=now.earliest)), dict(series.latest)
-    if new.client is not None:
-        latest.pop(new.client, None)
-        latest[new.client] = now.earliest
-    return series.record(id, {**kept, id: entry}, latest=dict(list(latest.items())[-CLIENTS:]))
+    entry = kept.pop(id, new._replace(at=now.earliest, resumes=min(doubts, default=0.0)))
+    latest = series.latest if client is None else _with(series.latest, client, now.earliest)
+    return series.record(id, {**kept, id: entry}, latest=dict(latest), gave_up=gave_up)
 
 
-def missed(entry: Entry, client: str) -> Entry:
-    return entry if client in entry.unheard else entry._replace(unheard=[*entry.unheard, client])
+def _with(by_client: Mapping[str, Json], client: str, value: Json) -> dict[str, Json]:
+    others = [item for item in by_client.items() if item[0] != client]
+    return dict([*others, (client, value)][-CLIENTS:])
 
 
-def given_up(series: Series, client: str) -> dict[str, Entry]:
-    """A client that gives up a call before it is entered cannot tell that nothing was sent."""
-    entries = {id: series.find(id) for id in (*(id for _, id, _ in series.left), *series.writes)}
+def gave_up(series: Series, client: str, now: Now) -> Record:
+    """The client cannot know that the call which it has left was never sent."""
+    return series.record("", series.writes, gave_up=_with(series.gave_up, client, now.latest))
+
+
+def closed(series: Series, clients: Collection[str]) -> dict[str, Entry]:
+    """What a gateway that has served these clients notes as it stops in good order."""
     return {
-        id: entry._replace(since="given_up")
-        for id, entry in entries.items()
-        if entry and entry.client == client and _is_latest(series, entry)
+        id: entry._replace(closed=True)
+        for id, entry in series.writes.items()
+        if entry.client in clients and _is_unclosed(series, entry)
     }
 
 
-def heard(entry: Entry, effect: Effect, client: str, now: Now, as_answer: bool = True) -> Entry:
+def missed(entry: Entry, client: str, since: float) -> Entry:
+    """Unless the client has been offered the outcome `since`, as by another gateway."""
+    if client in entry.unheard or entry.heard_at > since:
+        return entry
+    return entry._replace(unheard=[*entry.unheard, client])
+
+
+def offered(entry: Entry, effect: Effect, client: str, now: Now, epoch: int) -> Entry:
+    """Noted before a reply leaves, so that a repeat on purpose cannot join what it has heard."""
+    is_own = client == entry.client
+    if client not in missed_by(entry, effect) and not (is_own and _unsure(entry, effect, epoch)):
+        return entry
+    unheard = [*(other for other in entry.unheard if other not in (client, NOBODY)), NOBODY]
+    own = (effect.outcome or "") if is_own else entry.heard
+    return entry._replace(unheard=unheard, heard=own, heard_at=now.earliest)
+
+
+def received(entry: Entry, client: str) -> Entry:
+    """Noted once the reply has left that gave the outcome as the answer to the same call."""
+    unheard = [other for other in entry.unheard if other != NOBODY]
+    passed = entry.passed or client == entry.client
+    return entry._replace(unheard=unheard, passed=passed)
+
+
+def shown(entry: Entry, effect: Effect, client: str, now: Now, epoch: int) -> Entry:
     """A client that only looks an outcome up may yet make the call again, and means no new one."""
     if client not in missed_by(entry, effect):
         return entry
-    unheard = [other for other in entry.unheard if other not in (client, NOBODY)]
-    own = (effect.outcome or "") if client == entry.client else entry.heard
-    unheard += [] if as_answer else [NOBODY]
-    return entry._replace(unheard=unheard, heard=own, heard_at=now.latest)
+    knows = client == entry.client and dedup.stands(effect)
+    return offered(entry, effect, client, now, epoch)._replace(cleared=entry.cleared or knows)
 
 
-def told(series: Series, new: Entry) -> dict[str, Entry]:
-    """The entries that a call has been turned back for, or could be next."""
-    return {
-        id: old._replace(told=[*old.told[1 - _TOLD :], new.fingerprint])
-        for id, old in series.writes.items()
-        if old.tool == new.tool and not old.cleared and new.fingerprint not in old.told
-        if old.client in (new.client, None) or old.fingerprint == new.fingerprint
-    }
+def told(entry: Entry, new: Entry) -> Entry:
+    """Noted once the reply has left that turned the call back for it."""
+    if entry.cleared or new.fingerprint in entry.told:
+        return entry
+    return entry._replace(told=[*entry.told[1 - _TOLD :], new.fingerprint])
+
+
+def untold(entry: Entry, new: Entry) -> Entry:
+    """The client has cancelled that call, and so drops the reply."""
+    return entry._replace(told=[other for other in entry.told if other != new.fingerprint])
 
 
 def to_shelve(series: Series, effects: Mapping[str, Effect], now: Now) -> Iterable[str]:

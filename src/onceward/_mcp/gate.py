@@ -20,7 +20,7 @@ from .._core.records import Json
 from .._core.series import Arrival, Entry, Identity
 from .._core.servers import tool_in
 from .._runtime.ports import Call, Caller, Code, ToolCode
-from .._runtime.series import Write
+from .._runtime.series_notes import Write
 from .._runtime.worker import Worker
 from .ports import Fronted, Incoming, Rules
 from .writes import code, own, words
@@ -203,7 +203,12 @@ class Gate:
                     return words.of_effect(tool, write, outcome)
 
     async def _write(self, server: str, tool: Tool, write: Write, unsaid: bool) -> Json:
-        return await self._host.ask(lambda _: self._desk.write(server, tool, write, unsaid), write)
+        try:
+            return await self._host.ask(
+                lambda _: self._desk.write(server, tool, write, unsaid), write
+            )
+        finally:
+            self._host.tell(lambda _: self._desk.note_reply(server, write))
 
     async def _ask(self, person: Person, error: Held | Stopped) -> Effect | None:
         """The effect that stopped a call, if the person has said something of it."""
@@ -253,6 +258,20 @@ class Gate:
         return await self._host.ask(lambda _: desk.end(args["workflow"], by), caller)
 
     async def _repeat(self, incoming: Incoming, id: str, more: dict[str, str]) -> Json:
+        try:
+            effect, server, tool = await self._to_repeat(id)
+        except asyncio.CancelledError:
+            # Any server's series will do, since a repeat is judged by all of them.
+            server, client = next(iter(self._catalogs)), shorten(incoming.client)
+            self._host.tell(lambda _: self._desk.note_cancel(server, client, None))
+            raise
+        send = functools.partial(self._catalogs[server].fronted.server.call, tool.name)
+        args = dedup.with_new_tokens(effect.args, effect.id) | more
+        call = incoming._replace(tool=tool.name, arguments=args, send=send, answers=None)
+        reply = await self._call(server, call, AGAIN + effect.id)
+        return words.without(secrets.of(effect), reply)  # an id is all that this client gave
+
+    async def _to_repeat(self, id: str) -> tuple[Effect, str, Tool]:
         effect = await self._host.ask(lambda _: self._desk.effect(id))
         if effect.state not in ("confirmed", "uncertain"):
             raise Invalid(
@@ -272,11 +291,7 @@ class Gate:
             raise Invalid(f"The effect {id} is not a write to a server of this gateway.")
         if tool.terms.key:
             raise Invalid(f"{tool.name} happens only once for each {', '.join(tool.terms.key)}.")
-        send = functools.partial(catalog.fronted.server.call, tool.name)
-        args = dedup.with_new_tokens(effect.args, effect.id) | more
-        call = incoming._replace(tool=tool.name, arguments=args, send=send, answers=None)
-        reply = await self._call(server, call, AGAIN + effect.id)
-        return words.without(secrets.of(effect), reply)  # an id is all that this client gave
+        return effect, server, tool
 
 
 def _key_in(meta: dict[str, Json]) -> str | int | None:

@@ -9,43 +9,23 @@ from typing import Protocol
 from .._core import dedup, series, sharing
 from .._core.dedup import Stopped, Verdict
 from .._core.effect import Effect
-from .._core.errors import Conflict, Error, Held, NotSent, Refused, Unavailable
-from .._core.identity import Request, digest
+from .._core.errors import Conflict, Error, Held, Refused, Unavailable
+from .._core.identity import digest
 from .._core.key import Key
 from .._core.records import Now
 from .._core.series import Arrival, Elsewhere, Entry, Gateway, Series
 from .._core.servers import Kinship
 from . import asking
-from .ports import Call, Rider
+from .ports import Rider
 from .run import Run
 from .series_log import Overtaken, SeriesLog
+from .series_notes import Notes, Write
 from .store import Draft, Stream
 from .worker import Worker
 
 LOOK_AGAIN = 0.25
 
 Named = Callable[[str], Awaitable[list[str]]]  # the streams whose names start so
-
-
-class Write(Call):
-    """One that is identified by its fingerprint gets a key that no other write has."""
-
-    is_repeat = True
-    overtaken = False  # other writes have begun since the one that it repeats
-    unreachable: NotSent | None = None  # its server is away, so it can only be a repeat
-    sighting: "asyncio.Task[None] | None" = None
-    log: SeriesLog | None = None  # where its effect is entered, once it has one
-    bound_to = ""  # that effect
-    noted = False  # that its client has missed the outcome
-
-    def __init__(self, request: Request, live: object, arrival: Arrival) -> None:
-        super().__init__(request, live)
-        self.arrival = arrival
-        self.shelved: dict[SeriesLog, int] = {}  # the count at which it looked at its shelf
-
-    @property
-    def entry(self) -> Entry:
-        return self.arrival.entry
 
 
 class Server(Protocol):
@@ -70,6 +50,7 @@ class Logs:
     def __init__(self, worker: Worker, named: Named) -> None:
         self.callers: set[Write] = set()
         self.started = worker.store.lease.now().latest
+        self.notes = Notes(worker.store, worker.tasks)
         self._worker = worker
         self._named = named
         self._family = f"series:{digest(worker.app)}:"
@@ -86,17 +67,23 @@ class Logs:
     def waiting(self) -> set[str]:
         return {write.bound_to for write in self.callers if not write.gone}
 
-    async def elsewhere(self, own: SeriesLog, new: Arrival, here: Gateway) -> Elsewhere:
+    async def elsewhere(
+        self, own: SeriesLog, new: Arrival, here: Callable[[], Gateway]
+    ) -> Elsewhere:
         """What a client has written to other servers can change what the same call does here."""
         client, times = new.entry.client or "", [0.0]
         tasks: list[series.Span] = []
         for log in map(self._log, await self._named(self._family)):
             while log is not own:
                 await log.read(None, again=True)
-                if (effects := log.known(log.state.writes)) is not None:
+                if (effects := log.known(log.state.writes)) is None:
+                    continue
+                awaited = series.awaited(log.state, effects, here())
+                if not any(log.state.writes[id].client == client for id in awaited):
                     times.append(log.state.latest.get(client, 0.0))
-                    tasks += series.tasks(log.state, effects, new, here)
+                    tasks += series.tasks(log.state, effects, new, here())
                     break
+                await self._worker.store.changed(log.stream, LOOK_AGAIN)
         return Elsewhere(max(at for at in times if at < new.at.latest), tasks)
 
 
@@ -107,17 +94,15 @@ class Writes:
         self._tasks = worker.tasks
         self._dispatcher = worker.dispatcher
         self._logs = logs
+        self._notes = logs.notes
         self._server = server
         self._queue = asyncio.Lock()
-        self._noting = asyncio.Lock()
         self._served: set[str] = set()  # the clients that have made or joined a write here
         self.log = logs.of(server.names()[0])
 
     async def arrive(self, write: Write) -> Effect | None:
         """The outcome of the write that it repeats, if that can be told at once."""
-        arrival = write.arrival = write.arrival._replace(at=self._store.lease.now())
-        async with self._noting:  # a retry is judged only after the cancel that it follows
-            pass
+        arrival = write.arrival
         kin = self._server.names()[1:] if arrival.identity != "key" else ()
         for log in map(self._logs.of, kin):
             await log.catch_up()
@@ -144,77 +129,61 @@ class Writes:
 
     async def recent(self, client: str) -> list[str]:
         """A client's writes that are unresolved or in doubt, and the latest if that is its own."""
+        await self._notes.durable(client)
         await self.log.read(None, again=True)
         writes = self.log.state.writes.items()
-        return [id for id, entry in writes if entry.tool and entry.client in (client, None)]
+        own = ((id, entry) for id, entry in writes if entry.tool and entry.client in (client, None))
+        passed = self.log.passed
+        return [
+            id for id, e in own if e.unheard or not (e.overtaken and (e.passed or id in passed))
+        ]
 
     async def shown(self, effects: Sequence[Effect], client: str) -> None:
         """Notes that a client has looked these outcomes up."""
+        epoch = self._store.lease.epoch
 
         def change(state: Series, now: Now) -> dict[str, Entry]:
             known = (e for e in effects if e.resolved and e.id in state.writes)
-            return {e.id: series.heard(state.writes[e.id], e, client, now, False) for e in known}
+            return {e.id: series.shown(state.writes[e.id], e, client, now, epoch) for e in known}
 
         await self.log.catch_up()
         await self.log.amend(change)
 
     async def close(self) -> None:
-        """Notes that the last reply was passed on, which a gateway that is killed cannot."""
-        if series.delivered(self.log.state, self._served):
-            await self.log.amend(lambda state, _: series.delivered(state, self._served))
+        await self._notes.close(self.log, self._served)
 
-    async def note_cancel(self, client: str, write: Write | None) -> None:
+    def note_reply(self, write: Write) -> None:
+        """Its client has been answered, if only that the database is away."""
+        if write.gone:
+            self._notes.missed(write, self.log)
+        else:
+            self._notes.passed(write)
+
+    def note_cancel(self, client: str, write: Write | None) -> None:
         """The client has given a call up, perhaps before it was entered or after its reply."""
-        async with self._noting:
-            if write and write.bound_to:
-                return await self.note_missed(write)
-            with contextlib.suppress(Held):
-                await self.log.catch_up()
-                await self.log.amend(lambda state, _: series.given_up(state, client))
+        if write:
+            self._notes.missed(write, self.log)
+        else:
+            self._notes.left(client, self.log)
 
     async def _attended(self, write: Write, work: Awaitable[Effect]) -> Effect:
         try:
             effect = await work
         except BaseException as error:
             if write.bound_to and isinstance(error, Conflict):
-                await self._note_heard(write, self._store.key(write.bound_to).state)
+                await self._notes.answering(write, self.log, write.bound_to)
+            elif isinstance(error, Stopped) and error.action == "decline" and not write.receipt:
+                await self._notes.stopping(write, self.log, error)
             elif write.bound_to and isinstance(error, Exception):
-                await self.note_missed(write)
+                self._notes.missed(write, self.log)
+                await self._notes.durable(write.entry.client)
             raise
         else:
-            await self._note_heard(write, self._store.key(effect.id).state)
+            await self._notes.answering(write, self.log, effect.id)
         finally:
             self._logs.callers.discard(write)
         sharing.require_as_asked(effect, write.request)
         return effect
-
-    async def note_missed(self, write: Write) -> None:
-        """Its client never got the outcome, so the same call again is to get that."""
-        id, client = write.bound_to, write.entry.client or ""
-
-        def change(state: Series, now: Now) -> dict[str, Entry]:
-            return {id: series.missed(entry, client)} if (entry := state.find(id)) else {}
-
-        if write.log and id and not write.noted:
-            write.noted = True  # a second note could follow the answer to its retry
-            with contextlib.suppress(Held):
-                await write.log.amend(change)
-
-    async def _note_heard(self, write: Write, key: Key) -> None:
-        id, client, log = write.bound_to, write.entry.client or "", write.log
-
-        def change(state: Series, now: Now) -> dict[str, Entry]:
-            entry, effect = state.writes.get(id), key.find(id)
-            if not (entry and effect and effect.resolved) or write.gone:
-                return {}
-            new = series.heard(entry, effect, client, now)
-            return {} if new is entry else {id: new}
-
-        if write.gone:
-            await self.note_missed(write)
-        # The note that an earlier caller has left may still be on its way to the ledger.
-        elif log and (write.is_repeat or change(log.state, self._store.lease.now())):
-            await log.amend(change)
 
     def _bind(self, write: Write, log: SeriesLog, id: str) -> None:
         write.log, write.bound_to = log, id
@@ -304,8 +273,10 @@ class Writes:
             if write.unreachable or effects is None or not clear:
                 write.drafted = False
                 raise write.unreachable or Overtaken()
+            new, here = write.entry, self._here(log)
             draft.add(
-                log.stream, series.written(log.state, effects, effect.id, write.entry, draft.now)
+                log.stream,
+                series.written(log.state, effects, effect.id, new, draft.now, log.passed, here),
             )
         elif identity == "again" and dedup.stands(effect):
             entry = log.state.writes.get(effect.id)
@@ -320,6 +291,7 @@ class Writes:
         """Raises `Stopped` if it is not to go out. What is final rests on a state just read."""
         fresh = False
         while True:
+            await self._notes.durable(write.entry.client)
             await self._read(write, log, fresh)
             if write.gone:
                 raise Unavailable("Its caller has left, so nothing was sent.")
@@ -339,16 +311,22 @@ class Writes:
                 return verdict
             else:
                 key = log.keys[verdict.effect_id]
-                if not self._dispatcher.awaits_reply(key.state[verdict.effect_id]):
-                    self._dispatcher.drive(key)  # which notices if its worker is gone
-                await self._store.changed(key, LOOK_AGAIN)
+                if (effect := key.state[verdict.effect_id]).resolved:  # for its receipt
+                    await self._store.changed(log.stream, LOOK_AGAIN)
+                else:
+                    if not self._dispatcher.awaits_reply(effect):
+                        self._dispatcher.drive(key)  # which notices if its worker is gone
+                    await self._store.changed(key, LOOK_AGAIN)
                 fresh = False
 
     async def _stopped(self, write: Write, log: SeriesLog, verdict: Verdict) -> Stopped:
         earlier = log.effect(verdict.effect_id) if verdict.effect_id else None
+        others: Sequence[Effect] = ()
         if verdict.action in ("tell", "warn"):
-            await log.amend(lambda state, _: series.told(state, write.entry))
-        return Stopped(verdict.action, earlier)
+            effects = log.known(series.concerned(log.state, write.arrival)) or {}
+            others = series.objections(log.state, effects, write.arrival, self._here(log))
+        await self._notes.stopping(write, log, stop := Stopped(verdict.action, earlier, others))
+        return stop
 
     async def _require_proof(self, write: Write, id: str) -> None:
         """Returns once a lookup has shown what became of a write that ended in an error."""
@@ -367,7 +345,7 @@ class Writes:
         same = effects and series.repeated(log.state, effects, new, self._here(log))
         if not (effects and same and new.window and dedup.stands(effects[same])):
             return False
-        elsewhere = await self._logs.elsewhere(log, new, self._here(log))
+        elsewhere = await self._logs.elsewhere(log, new, functools.partial(self._here, log))
         write.arrival = write.arrival._replace(elsewhere=elsewhere)
         return True
 
@@ -383,12 +361,16 @@ class Writes:
                 write.arrival = write.arrival._replace(saw=seen._replace(over=seen.over | back))
 
     def _here(self, log: SeriesLog) -> Gateway:
-        epoch, logs = self._store.lease.epoch, self._logs
-        return Gateway(epoch, logs.started, logs.waiting(), self._server.kinship, log is self.log)
+        lease, logs = self._store.lease, self._logs
+        times = logs.started, max(logs.started, lease.now().earliest - lease.seconds)
+        return Gateway(lease.epoch, *times, logs.waiting(), self._server.kinship, log is self.log)
 
     def _admit(self, write: Write, log: SeriesLog) -> Verdict | None:
         """None if something is yet to be read."""
         effects = log.known(series.concerned(log.state, write.arrival))
         if effects is None or log.state.shelved != write.shelved.get(log, 0):
+            return None
+        if self._notes.underway(write.entry.client):
+            write.arrival = write.arrival._replace(elsewhere=None)
             return None
         return series.admit(log.state, effects, write.arrival, self._here(log))

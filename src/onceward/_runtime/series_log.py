@@ -8,7 +8,7 @@ from .._core.effect import Effect
 from .._core.errors import Error
 from .._core.identity import digest
 from .._core.key import Key
-from .._core.records import Now
+from .._core.records import Now, Record
 from .._core.series import Arrival, Entry, Series, Sighting
 from .dispatch import Dispatcher
 from .store import Draft, Store, Stream
@@ -24,6 +24,7 @@ class SeriesLog:
     def __init__(self, store: Store, dispatcher: Dispatcher, name: str) -> None:
         self.stream: Stream[Series] = store.named(name)
         self.keys: dict[str, Stream[Key]] = {}
+        self.passed: set[str] = set()  # the receipts that are yet to be recorded
         self._store = store
         self._dispatcher = dispatcher
 
@@ -100,6 +101,15 @@ class SeriesLog:
                     self.stream, state.record(next(iter(new)), {**back, **state.writes, **new})
                 )
 
+        await self._store.change([self.stream], decide, fenced=False)
+
+    async def note(self, make: Callable[[Series, Now], Record | None]) -> None:
+        """Records what concerns no one write."""
+
+        def decide(draft: Draft) -> None:
+            draft.add(self.stream, make(self.state, draft.now))
+
+        await self.catch_up()
         await self._store.change([self.stream], decide, fenced=False)
 
     async def shelve(self) -> None:

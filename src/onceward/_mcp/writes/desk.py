@@ -9,7 +9,8 @@ from ..._core.records import Json
 from ..._core.series import Entry
 from ..._runtime import ordering
 from ..._runtime.ports import Call, Caller
-from ..._runtime.series import Logs, Named, Write, Writes
+from ..._runtime.series import Logs, Named, Writes
+from ..._runtime.series_notes import Write
 from ..._runtime.worker import Worker
 from ..ports import Fronted, Rules
 from . import own, turns, words
@@ -47,6 +48,7 @@ class Desk:
 
     async def write(self, server: str, tool: Tool, write: Write, unsaid: bool) -> Json:
         """`unsaid` is whether the call leaves open if it is in a workflow."""
+        write.arrival = write.arrival._replace(at=self._worker.lease.now())
         try:
             return await self._write(server, tool, write, unsaid)
         except MayBeOne:
@@ -73,7 +75,10 @@ class Desk:
         await self._writes[server].log.enter(effect_id, entry)
 
     async def note_cancel(self, server: str, client: str, write: Write | None) -> None:
-        await self._writes[server].note_cancel(client, write)
+        self._writes[server].note_cancel(client, write)
+
+    async def note_reply(self, server: str, write: Write) -> None:
+        self._writes[server].note_reply(write)
 
     async def read(self, workflow: str, call: Call) -> None:
         """Notes what the workflow has seen, so that a write on an old reading is stale."""

@@ -15,7 +15,7 @@ from ..._runtime import staging
 from ..._runtime.opening import Opening, cause_of
 from ..._runtime.ports import Call, Caller, Ending
 from ..._runtime.run import Run
-from ..._runtime.series import Write
+from ..._runtime.series_notes import Write
 from ..._runtime.store import Draft, Stream
 from ..._runtime.undo import abort_from_outside
 from ..._runtime.worker import Worker

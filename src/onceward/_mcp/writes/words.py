@@ -10,7 +10,7 @@ from ..._core.holds import moment
 from ..._core.identity import canonical, shorten
 from ..._core.records import Json
 from ..._core.series import MOST_OPEN
-from ..._runtime.series import Write
+from ..._runtime.series_notes import Write
 from .catalog import Tool
 
 EFFECT, REPLAY, STATE = "onceward/effect", "onceward/replay", "onceward/state"
@@ -140,43 +140,60 @@ def _of_stop(name: str, stop: Stopped) -> Json:
     if (earlier := stop.earlier) is None:
         text = f"{name} was not sent: {MOST_OPEN} writes to its server have no outcome yet."
         return said(f"{text} An operator sees to them with `onceward holds`. {_ASK}", "held")
-    args = shorten(canonical(secrets.args_of(earlier)), 500)
-    before = f"An earlier call of {name}, with {args},"
-    result = quoted(earlier, reply, 2000) if (reply := reply_of(earlier)) else "It is not at hand."
-    anew = "If this call is for something else, make it again."
     if stop.action == "decline":
         corrected = f", after {told}" if (told := sharing.correction(earlier)) else ""
         text = (
             f"This call was not sent, and has done nothing. The same call succeeded at "
             f"{_time(earlier)}{corrected}. If you were only trying that again, it is done. "
-            f"{_once_more(earlier)} The first result: {result}"
+            f"{_once_more(earlier)} The first result: {_result(earlier, 2000)}"
         )
         return said(text, "repeat", earlier.id)
-    if stop.action == "tell":
-        text = (
-            f"This call was not sent. {before} has succeeded, though its reply may not have "
-            f"reached you. If you were trying that again, it is done. {anew} The earlier result: "
-            f"{result}"
-        )
-        return said(text, "not_sent", earlier.id)
-    if stop.action in ("doubt", "warn"):
-        then = f"If it did, do not do it again in other words. {anew}"
-        if stop.action == "doubt":
-            then = f"If it did not: {_once_more(earlier)}"
-        if stop.action == "doubt" and dedup.is_business_key(earlier.key):
+    if stop.action in ("tell", "warn"):
+        named = [earlier, *stop.others]
+        facts = "\n".join(_objection(name, effect, 2000 // len(named)) for effect in named)
+        text = f"This call was not sent. If it is for something else, make it again.\n{facts}"
+        return said(text, "not_sent" if stop.action == "tell" else "uncertain", earlier.id)
+    if stop.action == "doubt":
+        then = f"If it did not: {_once_more(earlier)}"
+        if dedup.is_business_key(earlier.key):
             then = f"Tell the user: an operator says so with `onceward resolve {earlier.id}`."
-        text = (
-            f"This call was not sent. {before} was answered with an error, and may have acted "
-            f"before that. Find out whether it did. {then} The error: "
-            f"{secrets.of(earlier).text(earlier.refusal)}"
-        )
+        text = f"This call was not sent. {_of_doubt(name, earlier, then, 2000)}"
         return said(text, "uncertain", earlier.id)
+    before = _before(name, earlier, 500)
     return said(
         f"This call is held, and was not sent. {before} has no known outcome yet (effect "
         f"{earlier.id}), and this one could do the same thing twice. Do not repeat it, in this or "
         f"any other form, until that is resolved. {_ASK}",
         "held",
         earlier.id,
+    )
+
+
+def _before(name: str, earlier: Effect, most: int) -> str:
+    args = shorten(canonical(secrets.args_of(earlier)), min(max(most, 200), 500))
+    return f"An earlier call of {name}, with {args},"
+
+
+def _result(earlier: Effect, most: int) -> str:
+    return quoted(earlier, reply, most) if (reply := reply_of(earlier)) else "It is not at hand."
+
+
+def _objection(name: str, earlier: Effect, most: int) -> str:
+    if earlier.state == "uncertain":
+        then = f"If it did, do not do it again in other words. Its effect is {earlier.id}."
+        return _of_doubt(name, earlier, then, most)
+    return (
+        f"{_before(name, earlier, most)} has succeeded, though its reply may not have reached you. "
+        f"If you were trying that again, it is done. Its effect is {earlier.id}. The earlier "
+        f"result: {_result(earlier, most)}"
+    )
+
+
+def _of_doubt(name: str, earlier: Effect, then: str, most: int) -> str:
+    error = shorten(secrets.of(earlier).text(earlier.refusal), most)
+    return (
+        f"{_before(name, earlier, most)} was answered with an error, and may have acted before "
+        f"that. Find out whether it did. {then} The error: {error}"
     )
 
 
