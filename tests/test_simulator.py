@@ -119,6 +119,13 @@ class Both:
             seen=lambda tails: {s: [f.record for f in t.facts] for s, t in tails.items()},
         )
 
+    async def before_last(self):
+        stream, last = self.chance.choice(self.streams), self.chance.choice([1, 2, 257])
+        await self._ask("before_last", stream, last, seen=lambda head: head.log_id)
+
+    async def named(self):
+        await self._ask("named", self.chance.choice(["effect:", "workflow:1", "series:"]), seen=set)
+
     async def expiry(self):
         await self._ask("expiry", self.chance.choice(self.epochs), seen=lambda at: at is None)
 
@@ -145,6 +152,7 @@ async def test_the_simulated_database_answers_as_postgresql_does(ledger):
     await real.open()
     both = Both(real, random.Random(1))
     others = (both.renew, both.read, both.expiry, both.end_lease, both.postpone, both.revisit)
+    others += (both.before_last, both.named)
     try:
         await both.renew()
         await both.held()
@@ -154,7 +162,7 @@ async def test_the_simulated_database_answers_as_postgresql_does(ledger):
         await real.close()
 
     assert both.answers >= {("append", verdict) for verdict in (True, "conflict", "fenced")}
-    for name in ("renew", "expiry", "sweep", "held"):
+    for name in ("renew", "expiry", "sweep", "held", "named"):
         assert both.answers >= {(name, True), (name, False)}
 
 

@@ -40,16 +40,16 @@ def test_a_run_that_is_split_plays_each_seed_once(cut):
 
 
 def test_a_run_with_no_family_reports_on_each(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["simulator", "--first=87", "--schedules=9", "--jobs=1"])
+    monkeypatch.setattr(sys, "argv", ["simulator", "--first=83", "--schedules=13", "--jobs=1"])
 
     assert not main()
 
     lines = capsys.readouterr().out.splitlines()
     assert [line.split(":")[0] for line in lines if " from seed " in line] == list(FAMILIES)
-    assert lines[-1] == "In all, 9 schedules: 0 failed"
+    assert lines[-1] == "In all, 13 schedules: 0 failed"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"repeats"}))  # that has no undos
 def test_an_undo_that_no_decision_asked_for_is_caught(family):
     with planted(GIVE_UP_WHEN_HELD):
         outcomes = (simulate(seed, family=FAMILIES[family]) for seed in range(1000))

@@ -19,7 +19,8 @@ def main():
         help="grid: every fault at every step; isolation: workflows that stage, nest and contend; "
         "guarantees: the same, held to what `explain` says of them; sharing: rings of workflows "
         "that share each other's effects; mishaps: deploys, bugs, failing steps and careless "
-        "operators (default: all of them, mostly grid; with --replay, grid)",
+        "operators; repeats: models and clients that call again, behind the gateway or an adapter "
+        "(default: all of them, mostly grid; with --replay, grid)",
     )
     parser.add_argument("--schedules", type=int, default=1_000_000, help="default: a million")
     parser.add_argument(
@@ -48,11 +49,12 @@ def main():
 
 def _play(pool, family, seeds):
     """Prints what the schedules met, and gives how many failed."""
-    failed, struck, met = 0, 0, Counter()
+    failed, struck, met, tally = 0, 0, Counter(), Counter()
     began, play = time.monotonic(), partial(simulate, family=FAMILIES[family])
     for done, outcome in enumerate(pool.imap(play, seeds, chunksize=100), 1):
         struck += outcome.struck
         met.update(outcome.met)
+        tally.update(outcome.tally)
         if outcome.problems:
             failed += 1
             print(outcome, flush=True)
@@ -63,6 +65,10 @@ def _play(pool, family, seeds):
     print(f"In {struck:,} the aimed fault struck. The others never came to its step.")
     for name, count in sorted(met.items()):
         print(f"{count:>9,}  {name}")
+    for (group, name), count in sorted(tally.items()):
+        if name != "all":
+            whole = tally[group, "all"]
+            print(f"{group}: {count:,} of {whole:,} writes ({count / whole:.1%}) {name}")
     sys.stdout.flush()
     return failed
 

@@ -64,6 +64,12 @@ class Database:
         logs = {stream: self.log.get(stream, []) for stream in heads}
         return {s: Tail(log[heads[s].log_id :], Head(len(log))) for s, log in logs.items()}
 
+    def before_last(self, stream, last):
+        return Head(max(len(self.log.get(stream, ())) - last, 0))
+
+    def named(self, start):
+        return [stream for stream in self.index if stream.startswith(start)]
+
     def renew(self, epoch, seconds):
         if epoch is not None and epoch not in self._alive:
             return None

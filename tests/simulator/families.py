@@ -4,8 +4,9 @@ from . import world
 from .isolation import promises, sharing
 from .isolation import world as isolation
 from .mishaps import world as mishaps
+from .repeats import world as repeats
 
-SHARES = {world: 88, isolation: 3, promises: 3, sharing: 1, mishaps: 5}
+SHARES = {world: 84, repeats: 4, isolation: 3, promises: 3, sharing: 1, mishaps: 5}
 FAMILIES = {module.World.family: module.World for module in SHARES}
 
 

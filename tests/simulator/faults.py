@@ -78,7 +78,9 @@ class Faults:
                 self._tools[id + "u"] = f"undo-{name}"
             if "until" in body or kind == "observed":
                 tool, moment = self._tools[id], "intent" if "until" in body else "outcome"
-        fault = self.strike(site, tool, moment)
+        return self._delays(site, self.strike(site, tool, moment))
+
+    def _delays(self, site, fault):
         if fault == "write delayed" or (site.process.dead and self._random.random() < 0.5):
             return self._long(), 0.0
         return 0.0, self._long() if fault == "commit reply lost" else 0.0

@@ -60,8 +60,12 @@ class Process(asyncio.AbstractEventLoop):
         self.clock.ready += ((self, handle) for handle in self._stalled)
         self._stalled.clear()
 
+    @property
+    def is_halted(self):
+        return self.dead or self.clock.now < self._thaws
+
     def run(self, handle):
-        if self.dead or self.clock.now < self._thaws:
+        if self.is_halted:
             self._stalled.append(handle)
         elif not handle.cancelled():
             if self.clock.running is not self:

@@ -19,6 +19,10 @@ class Wire:
     def cut(self, seconds):
         self.away_until = max(self.away_until, self._clock.now + seconds)
 
+    @property
+    def failure(self):
+        return "The database is unreachable." if self._clock.now < self.away_until else None
+
     def append(self, write):
         future = self._process.create_future()
         if not (self._process.dead or self._clock.stopped):
@@ -33,8 +37,8 @@ class Wire:
         return await future
 
     async def _once(self, name, *args):
-        if self._clock.now < self.away_until:
-            raise Unavailable("The database is unreachable.")
+        if self.failure:
+            raise Unavailable(self.failure)
         return await self._patiently(name, *args)
 
     def _arrive(self, future, back, name, *args):
@@ -55,10 +59,12 @@ class Wire:
         """Where no code changes, they come due by themselves."""
 
     read = partialmethod(_patiently, "read")
+    before_last = partialmethod(_patiently, "before_last")
     expiry = partialmethod(_patiently, "expiry")
     sweep = partialmethod(_patiently, "sweep")
     postpone = partialmethod(_patiently, "postpone")
     revisit = partialmethod(_patiently, "revisit")
     held = partialmethod(_patiently, "held")
+    named = partialmethod(_once, "named")
     renew = partialmethod(_once, "renew")
     end_lease = partialmethod(_once, "end_lease")

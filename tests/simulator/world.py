@@ -5,6 +5,7 @@ import gc
 import logging
 import math
 import traceback
+from collections import Counter
 from functools import partial
 from random import Random
 from typing import NamedTuple
@@ -37,6 +38,7 @@ class Outcome(NamedTuple):
     story: list
     family: str
     met: frozenset  # names for what came to pass, to show what the schedules cover
+    tally: Counter  # writes, and how many of them came to each end
 
     def __str__(self):
         replay = f'make simulate ARGS="--family {self.family} --replay {self.seed}"'
@@ -50,7 +52,7 @@ class Site:
 
     def __init__(self, world, name, works=True):
         self.world, self.faults = world, world.faults
-        self.process = Process(world.clock, name, world.on_error)
+        self.process = world.Process(world.clock, name, world.on_error)
         self.calls = {}  # under way, each with the id that it is about
         self.jobs = []  # whose clients are here
         on_write = partial(world.faults.for_write, self) if works else None
@@ -91,7 +93,7 @@ class World(logging.Handler):
     program = program
     make_plan = staticmethod(plan)
     decide = person.decide
-    Site, Wire, Call = Site, Wire, Call
+    Site, Process, Wire, Call = Site, Process, Wire, Call
     Faults, Grounds, Judge = Faults, Grounds, Judge
 
     def __init__(self, seed, tells):
@@ -106,7 +108,7 @@ class World(logging.Handler):
         self.may_need_a_person = set()  # tools that met a fault which no contract covers
         self.refused = set()  # tools with an order
         self.retrying = set()
-        self.met = set()
+        self.met, self.tally = set(), Counter()
         self.story = [] if tells else None
         self.faults, self.grounds = self.Faults(self), self.Grounds(self)
         self.judge = self.Judge(self)
@@ -235,4 +237,5 @@ def simulate(seed, tells=False, family=World):
         log.removeHandler(world)
         log.propagate = True
     story, met = world.tell() if tells else [], frozenset(world.met)
-    return Outcome(seed, world.judge.problems, world.faults.struck, story, world.family, met)
+    problems, struck = world.judge.problems, world.faults.struck
+    return Outcome(seed, problems, struck, story, world.family, met, world.tally)

@@ -42,7 +42,7 @@ class Host:
         job.mailbox, job.task = self, self._site.process.create_task(run(), context=context)
 
 
-class _Running:
+class Running:
     """Every process here is on the same thread, so that thread's host is that of the moment."""
 
     def __getattr__(self, name):
@@ -52,7 +52,7 @@ class _Running:
 class App(onceward.App):
     def __init__(self):
         super().__init__("shop")
-        serving.host = _Running()
+        serving.host = Running()
 
     def _host(self):
         return here().host

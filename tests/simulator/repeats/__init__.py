@@ -1,0 +1,1 @@
+"""Models and clients that call again, behind the gateway or an adapter."""
