@@ -293,17 +293,6 @@ async def test_only_repeats_are_answered_for_a_server_that_is_down(front, counte
     assert ledger.sql(of_effects) == records
 
 
-async def test_a_round_of_input_is_no_outcome(front, counter, ledger):
-    call, asks = await front(), {"resultType": "input_required", "requestState": "opaque"}
-    counter.faults["mail"].append(asks)
-    assert await call("mail", to="bo") == asks
-    assert not is_replay(await call("mail", to="bo", answers={"requestState": "opaque"}))
-    assert state(await call("mail", to="bo", answers={"requestState": "opaque"})) == "repeat"
-    assert state(await call("mail", to="bo")) == "repeat"
-    assert counter.acts == ["mail bo"]
-    assert ledger.sql("SELECT 1 FROM onceward.log WHERE position('opaque' in payload) > 0") == []
-
-
 async def test_what_is_too_large_is_refused_or_else_passed_on(front, counter):
     call, large = await front(), "x" * (9 << 20)
     assert "larger than the limit" in text(await call("put", name="x", value=large))

@@ -1,10 +1,13 @@
 """The person at the client is asked about a held write. The model has no say."""
 
+import asyncio
+
 import pytest
 from support.counter import counter as counter
 from support.counter import effect_id, state, text
 from support.counter import front as front
 from support.counter import operator as operator
+from support.waiting import until
 
 from onceward._mcp.writes import person
 
@@ -75,3 +78,25 @@ async def test_they_can_say_whether_two_servers_are_one(front, counter, answer, 
 
     assert not (await call("mail", key="k", to="bo"))["isError"]
     assert len(counter.acts) == acts
+
+
+@pytest.mark.parametrize("retry", ["bo", "Bo"])
+async def test_a_retry_whose_form_is_answered_later_sends_nothing(front, counter, retry):
+    call, forms = await front(), []
+
+    async def ask(question, form):
+        forms.append(answer := asyncio.get_running_loop().create_future())
+        return await answer
+
+    call.ask = ask
+    counter.faults["mail"].append("lose")
+    calls = []
+    for to in ("bo", retry):
+        calls.append(asyncio.create_task(call("mail", to=to)))
+        await until(lambda: len(forms) == len(calls))
+    for form, running in zip(forms, calls, strict=True):
+        form.set_result({"answer": person.HAPPENED})
+        await running
+        await call("put", name="x", value=len(counter.acts))
+
+    assert [act for act in counter.acts if "mail" in act] == ["mail bo"]

@@ -10,7 +10,7 @@ from support.counter import operator as operator
 from support.street import cancel
 from support.waiting import until
 
-from onceward._core import series
+from onceward._core import dedup, series
 from onceward._mcp.writes.desk import Desk
 from onceward._runtime.series_notes import Notes
 
@@ -422,3 +422,38 @@ async def test_a_send_that_a_late_reply_has_overtaken_forgets_no_client(front, c
 
     assert is_replay(await call("mail", to="bo"))
     assert counter.acts == ["mail bo"]
+
+
+async def test_a_token_that_was_given_a_success_stays_a_repeat(front, counter, operator):
+    call = await front()
+    await give_up(call, counter, operator, to="bo", idempotency_key="one")
+    for value in range(2):
+        assert is_replay(await call("mail", to="bo", idempotency_key="two"))
+        await call("put", name="x", value=value)
+    assert counter.acts.count("mail bo") == 1
+
+
+async def test_a_write_whose_fingerprint_has_its_token_is_still_known(
+    front, counter, operator, monkeypatch
+):
+    """As the last release stored it."""
+    counter.faults["mail"].append("lose")
+    with monkeypatch.context() as patch:
+        patch.setattr(dedup, "without_tokens", lambda args: (args, []))
+        held = await (await front({"mail": {"wait": 0}}))("mail", to="bo", idempotency_key="k")
+    call = await front({"mail": {"wait": 0}})
+
+    assert state(await call("mail", client="other", to="bo", idempotency_key="k")) == "held"
+    await operator.resolve(effect_id(held), happened=True, by="operator")
+    await call("mail", to="bo", idempotency_key="k")
+    assert counter.acts == ["mail bo"]
+
+
+async def test_anothers_like_write_does_not_end_what_a_client_has_missed(front, counter, operator):
+    call = await front()
+    await give_up(call, counter, operator, to="bo")
+    await call("mail", client="other", key="theirs", to="bo")
+    await call("put", client="other", name="x", value=1)
+
+    assert "act 1" in text(await call("mail", to="bo"))
+    assert counter.acts.count("mail bo") == 2

@@ -16,7 +16,7 @@ from onceward._mcp import identity
 
 # A changed variable keeps a server's name. A token on its command line changes that too.
 OLD = {"name": "shop-1", "place": "old", "program": "shop"}
-CHANGES = [OLD | {"place": "new"}, OLD | {"name": "shop-2"}, OLD | {"name": "id", "place": ""}]
+CHANGES = [OLD | {"place": "new"}, OLD | {"name": "shop-2"}, OLD | {"place": ""}]
 
 
 async def as_printed(reply, word):
@@ -110,3 +110,37 @@ def test_what_an_editor_sets_at_each_start_is_no_part_of_a_server():
     assert known(VSCODE_PID="1", SSH_AUTH_SOCK="/a", PATH="/b") == known(VSCODE_PID="2") == known()
     for name in ("ACCOUNT", "API_TOKEN", "CURSOR_API_KEY", "LC_API_KEY", "SHOP_PID"):
         assert known(**{name: "b"}) != known()
+
+
+async def test_a_like_write_at_another_server_ends_no_doubt(front, counter):
+    await front(**CHANGES[0])
+    await front(**OLD)
+    await command_line("servers", "--different", "shop-1@old", "shop-1@new")
+    call, other = await front(**OLD), await front(server=Counter(), **CHANGES[0])
+    counter.faults["mail"].append("err")
+
+    replies = [await one("mail", to="bo") for one in (call, other, call)]
+
+    assert [reply["isError"] for reply in replies] == [True, False, True]
+    assert counter.acts == ["mail bo"]
+
+
+async def test_an_error_under_a_former_name_turns_back_only_one_call(front, counter):
+    counter.faults["mail"].append("err")
+    await (await front(**OLD))("mail", to="bo")
+    call = await front(**CHANGES[1])
+
+    replies = [await call("mail", to=to) for to in ("cy", "cy", "di")]
+
+    assert [reply["isError"] for reply in replies] == [True, False, False]
+
+
+async def test_a_repeat_on_purpose_is_one_write_under_either_name(front, counter):
+    old = await front(**OLD)
+    id = effect_id(await old("mail", to="bo"))
+    await old("onceward_repeat", effect_id=id)
+    call = await front(**CHANGES[1])
+    await command_line("servers", "--same", "shop-1@old", "shop-2@old")
+
+    await call("onceward_repeat", effect_id=id)
+    assert len(counter.acts) == 2

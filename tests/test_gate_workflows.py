@@ -304,3 +304,28 @@ async def test_every_gateway_knows_that_a_client_has_a_workflow_open(front, coun
     await second("mail", to="di")
 
     assert counter.acts == ["mail cy", "mail di"]
+
+
+async def test_an_invented_idempotency_key_stages_nothing_twice(front, counter):
+    call = await front({"mail": {"staged": True}}, workflows=True)
+    inside, id = await call.begin()
+    for token in ("one", "two"):
+        await call("mail", to="bo", idempotency_key=token, **inside)
+    await call("onceward_commit", workflow=id)
+    assert counter.acts == ["mail bo"]
+
+
+@pytest.mark.parametrize(("faults", "turned_back"), [(["err"], "uncertain"), ([], "repeat")])
+async def test_a_new_workflow_does_not_repeat_what_an_abort_has_left(
+    front, counter, faults, turned_back
+):
+    call = await front(workflows=True)
+    counter.faults["mail"] += faults
+    inside, id = await call.begin()
+    await call("mail", to="bo", **inside)
+    await call("put", name="x", value=1, **inside)
+    await call("onceward_abort", workflow=id)
+
+    inside, _ = await call.begin()
+    assert [state(await call("mail", to="bo", **inside)) for _ in range(2)] == [turned_back] * 2
+    assert counter.acts.count("mail bo") == 1

@@ -31,7 +31,7 @@ async def test_a_pruned_write_is_replayed_and_never_sent_without_its_arguments(p
 
     worked = [line for line in journal.path.read_text().splitlines() if line.startswith("worked")]
     assert worked == ["worked keyed", f"worked {LONG}", "worked new"]
-    assert plain.meta["onceward/replay"] and keyed.meta["onceward/replay"]
+    assert plain.meta["onceward/state"] == "repeat" and keyed.meta["onceward/replay"]
     assert "cannot repeat" in plain.content[-1].text
     assert again.is_error and "was pruned" in again.content[0].text
     assert "may have happened" in again.content[0].text

@@ -116,6 +116,14 @@ async def test_a_fresh_call_is_asked_again_and_not_sent(ledger, shop):
     assert shop.acts == ["charge", "receipt"]
 
 
+async def test_other_writes_go_ahead_while_a_client_is_asked(ledger, shop):
+    async with serving(ledger, shop) as gateway, Person("ann", NEW).client(gateway) as client:
+        asked = await one_round(client)
+        await asyncio.wait_for(client.call_tool("note", {"text": "a"}), 30)
+        assert words(await one_round(client, asked.request_state, to=ANSWER)) == "ann"
+    assert shop.acts == ["charge", "a", "receipt"]
+
+
 async def test_a_client_that_never_comes_back_leaves_an_uncertain_write(ledger, shop, monkeypatch):
     async def ended():
         return await latest(client) == "uncertain"

@@ -109,10 +109,10 @@ class Client:
     def __init__(self, gate, server, name):
         self.gate, self.server, self.name = gate, server, name
 
-    async def __call__(self, tool, client="editor", key=None, answers=None, **arguments):
+    async def __call__(self, tool, client="editor", key=None, **arguments):
         meta = {} if key is None else {"onceward/key": key}
         send = functools.partial(self.server.call, tool)
-        incoming = Incoming(client, tool, arguments, meta, send, answers, ask=self.ask)
+        incoming = Incoming(client, tool, arguments, meta, send, ask=self.ask)
         return await self.gate.call(None if tool.startswith("onceward_") else self.name, incoming)
 
     async def begin(self):

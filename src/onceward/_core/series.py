@@ -31,14 +31,14 @@ Span = tuple[float, float]
 
 
 class Entry(NamedTuple):
-    fingerprint: str  # of the tool and the arguments
-    answers: str  # a digest of the input that the tool had asked for, if any
+    fingerprint: str  # of the tool and the arguments, without idempotency tokens
+    token: str  # the same with them, if it has any
     tool: str
     client: str | None  # None if it goes out at nobody's call, as at a commit
     workflow: str | None
     parallel: bool
     at: float = 0.0  # when it was entered; 0 if nothing is known of what its caller heard
-    token: str = ""  # a digest of its idempotency tokens
+    joined: Sequence[str] = ()  # the `token` of each other call that has been given its outcome
     hides_acts: bool = True  # as in its tool's `Nature`
     overtaken: bool = False  # another write has begun since its outcome
     unheard: Sequence[str] = ()  # the clients that left, or were sent away, with no outcome
@@ -118,8 +118,7 @@ class Gateway(NamedTuple):
 
 def concerned(series: Series, new: Arrival) -> dict[str, Entry]:
     """The earlier writes that bear on a new one, the latest last."""
-    fingerprint = new.entry.fingerprint
-    same = [(id, old) for _, id, old in series.left if old.fingerprint == fingerprint]
+    same = [(id, old) for _, id, old in series.left if _is_like(new.entry, old)]
     gone = {id: old._replace(overtaken=True) for id, old in same[-_SAME:]}
     return gone | dict(series.writes)
 
@@ -137,7 +136,8 @@ def admit(series: Series, effects: Mapping[str, Effect], new: Arrival, here: Gat
         attended = _resembles(new, old, effect, here) and _is_attended(effect, old, here)
         if attended and id != same and (id not in here.waiting or effect.state == "unknown"):
             queue.append(Verdict("wait", id))
-        if here.is_own and effect.state == "sending" and not (old.parallel and new.entry.parallel):
+        at_server = effect.state == "sending" and not effect.attempts[-1].idle
+        if here.is_own and at_server and not (old.parallel and new.entry.parallel):
             queue.append(Verdict("wait", id))
     if here.is_own and sum(not effects[id].resolved for id in series.writes) >= MOST_OPEN:
         queue.append(Verdict("full"))
@@ -165,13 +165,19 @@ def _earlier(
 def repeated(
     series: Series, effects: Mapping[str, Effect], new: Arrival, here: Gateway
 ) -> str | None:
-    """The latest write that was the same call."""
-    same = [
-        (not effects[id].resolved, effects[id].created, id)
+    """Of the writes that were the same call, one that its client waits for, else the latest."""
+
+    def weight(id: str) -> tuple[bool, bool, float]:
+        old, effect = series.writes.get(id), effects[id]
+        missed = old is not None and new.entry.client in missed_by(old, effect)
+        return not effect.resolved, missed and dedup.stands(effect), effect.created
+
+    same = (
+        id
         for id, old in concerned(series, new).items()
-        if _repeats(new, old) and here.kinship(effects[id]) != "different"
-    ]
-    return max(same)[2] if same else None
+        if _repeats(new, old, effects[id]) and here.kinship(effects[id]) != "different"
+    )
+    return max(same, key=weight, default=None)
 
 
 def _facts(
@@ -192,9 +198,11 @@ def _facts(
         missed.add(NOBODY)
     # Only who surely lacks an outcome joins it. Whoever may lack it is told of it.
     lacks = client in missed or (not same and NOBODY in missed and old.client == client)
-    # A success at a server that only may be this one is never this call's.
-    is_ours = here.kinship(effect) == "same"
-    again = bool(old.token) and old.token == new.entry.token and dedup.stands(effect)
+    # A success is never this call's if its server only may be this one, or an abort has left it.
+    is_ours = here.kinship(effect) == "same" and (not same or _is_in_place(new.entry, old))
+    token = new.entry.token
+    again = bool(token) and token in (old.token, *old.joined) and dedup.stands(effect)
+    left_over = effect.is_residue and new.at.earliest < ended + TASK
     spans = (*tasks(series, effects, new, here), *elsewhere.tasks)
     in_task = new.window > 0 and any(start <= effect.created <= end for start, end in spans)
     return Earlier(
@@ -202,10 +210,10 @@ def _facts(
         same=same,
         alike=True,
         overlapped=is_ours and _overlapped(series, id, new.saw),
-        missed=(lacks or again) and (is_ours or not _repeats(new, old)),
+        missed=(lacks or again) and (is_ours or not same),
         recent=new.window > 0 and new.at.earliest < ended + new.window,
         overtaken=old.overtaken or ended < elsewhere.moved_on,
-        rerun=in_task or bool(missed) or again,
+        rerun=in_task or bool(missed) or again or left_over,
         told=old.cleared or new.entry.fingerprint in old.told,
     )
 
@@ -216,11 +224,19 @@ def _overlapped(series: Series, id: str, saw: Sighting | None) -> bool:
     return id in series.writes or any(at > saw.records for at, i, _ in series.left if i == id)
 
 
-def _repeats(new: Arrival, old: Entry) -> bool:
-    entry = new.entry
-    same_place = old.workflow == entry.workflow or old.client is None
-    same = old.fingerprint == entry.fingerprint and entry.answers in ("", old.answers)
-    return new.identity == "fingerprint" and same and same_place
+def _is_like(new: Entry, old: Entry) -> bool:
+    """A stored fingerprint may have been made with the call's idempotency tokens in it."""
+    return old.fingerprint == new.fingerprint or (bool(new.token) and old.fingerprint == new.token)
+
+
+def _is_in_place(new: Entry, old: Entry) -> bool:
+    return old.workflow == new.workflow or old.client is None
+
+
+def _repeats(new: Arrival, old: Entry, effect: Effect) -> bool:
+    """Each workflow has its own writes, but none makes again what another could not take back."""
+    lasts = _is_in_place(new.entry, old) or effect.state == "uncertain" or effect.is_residue
+    return new.identity == "fingerprint" and _is_like(new.entry, old) and lasts
 
 
 def _resembles(new: Arrival, old: Entry, effect: Effect, here: Gateway) -> bool:
@@ -229,7 +245,7 @@ def _resembles(new: Arrival, old: Entry, effect: Effect, here: Gateway) -> bool:
     if new.identity == "key" or (new.identity == "again" and effect.resolved):
         return False
     same_caller = old.tool == entry.tool and old.client in (entry.client, None)
-    alike = old.fingerprint == entry.fingerprint or same_caller
+    alike = _is_like(entry, old) or same_caller
     return alike and here.kinship(effect) != "different"
 
 
@@ -341,17 +357,17 @@ def written(
     kept, client = {}, new.client
     gave_up = dict(series.gave_up)
     doubts = [gave_up.pop(client)] if client in gave_up else []
-    for other, old in series.writes.items():
+    for other, old in {**series.writes, **cleared(series, new)}.items():
         effect = effects[other]
         old = old._replace(passed=True) if other in passed else old
-        if new.fingerprint in old.told:
-            old = old._replace(cleared=True, told=())
         in_doubt = _in_doubt(old, effect, missed_by(old, effect))
         if here and old.client == client and _may_be_cut_off(series, old, effect, here):
             doubts.append(now.earliest)
+        replaced = client is not None and _is_like(new, old)
+        replaced = replaced and not (here and here.kinship(effect) == "different")
         if other == id or not effect.resolved:  # a late reply can end one that is sent again
             kept[other] = old
-        elif old.fingerprint == new.fingerprint and client is not None:
+        elif replaced and missed_by(old, effect) <= {client, NOBODY}:
             doubts += [old.at] if in_doubt and old.at and old.client == client else []
         elif in_doubt or lacks_receipt(old, effect):
             kept[other] = old._replace(overtaken=True)
@@ -403,6 +419,19 @@ def received(entry: Entry, client: str) -> Entry:
     unheard = [other for other in entry.unheard if other != NOBODY]
     passed = entry.passed or client == entry.client
     return entry._replace(unheard=unheard, passed=passed)
+
+
+def joined(entry: Entry, new: Entry) -> Entry:
+    """A call that is given a success must be a repeat when it comes again with the same token."""
+    if new.token in ("", entry.token, *entry.joined):
+        return entry
+    return entry._replace(joined=[*entry.joined[1 - _TOLD :], new.token])
+
+
+def cleared(series: Series, new: Entry) -> dict[str, Entry]:
+    """The entries for which the call was turned back before, now that it has come again."""
+    writes = series.writes.items()
+    return {i: e._replace(cleared=True, told=()) for i, e in writes if new.fingerprint in e.told}
 
 
 def shown(entry: Entry, effect: Effect, client: str, now: Now, epoch: int) -> Entry:

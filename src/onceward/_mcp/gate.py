@@ -178,7 +178,7 @@ class Gate:
 
         args.pop(tool.terms.id_argument or WORKFLOW, None)
         args = _ARGUMENTS.store(args)
-        entry = tool.entry(args, incoming.answers, shorten(incoming.client), workflow)
+        entry = tool.entry(args, shorten(incoming.client), workflow)
         keys = (again,) if again else tool.keys(args, _key_in(incoming.meta))
         identity: Identity = "again" if again else "key" if keys else "fingerprint"
         key = keys[0] if keys else TOKEN + entry.token if entry.token else None
@@ -201,6 +201,11 @@ class Gate:
                     raise
                 if outcome.state == "dropped" and write.effect_id:
                     return words.of_effect(tool, write, outcome)
+                if not isinstance(error, MayBeOne):
+                    await self._note_waiting(server, entry.client or "", outcome.id)
+
+    async def _note_waiting(self, server: str, client: str, effect_id: str) -> None:
+        await self._host.ask(lambda _: self._desk.note_waiting(server, client, effect_id))
 
     async def _write(self, server: str, tool: Tool, write: Write, unsaid: bool) -> Json:
         try:
@@ -267,7 +272,7 @@ class Gate:
             raise
         send = functools.partial(self._catalogs[server].fronted.server.call, tool.name)
         args = dedup.with_new_tokens(effect.args, effect.id) | more
-        call = incoming._replace(tool=tool.name, arguments=args, send=send, answers=None)
+        call = incoming._replace(tool=tool.name, arguments=args, send=send)
         reply = await self._call(server, call, AGAIN + effect.id)
         return words.without(secrets.of(effect), reply)  # an id is all that this client gave
 

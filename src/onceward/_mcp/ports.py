@@ -55,7 +55,6 @@ class Incoming(NamedTuple):
     arguments: dict[str, Json]
     meta: dict[str, Json]  # without the protocol's own entries
     send: Send  # with this client's progress and elicitation, for as long as it is there
-    answers: Json = None  # `requestState` and `inputResponses`, if `send` will pass any on
     # Shows the person at the client a form (a message, and a schema), and gives what they accepted.
     # It gives None if they declined, did not answer or left, and is None if nobody can be asked.
     ask: Callable[[str, Json], Awaitable[Json | None]] | None = None

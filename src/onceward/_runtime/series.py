@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
@@ -110,6 +111,8 @@ class Writes:
             write.arrival = arrival
             if action == "join":
                 return await self._attended(write, self._join(write, log, id))
+            if series.cleared(log.state, write.entry):
+                await log.amend(lambda state, _: series.cleared(state, write.entry))
         # One that is queued may come between, which a repeat that harms nothing should follow.
         if not (self._queue.locked() and arrival.nature.harmless):
             action, id = await self._clear(write, self.log, wait=False)
@@ -151,6 +154,16 @@ class Writes:
 
     async def close(self) -> None:
         await self._notes.close(self.log, self._served)
+
+    async def note_waiting(self, client: str, id: str) -> None:
+        """A call of the client's has waited for a person's word on that write, and goes on."""
+
+        def change(state: Series, now: Now) -> dict[str, Entry]:
+            return {id: series.missed(e, client, math.inf)} if (e := state.find(id)) else {}
+
+        await self._notes.durable(client)
+        for log in map(self._logs.of, self._server.names()):
+            await log.amend(change)
 
     def note_reply(self, write: Write) -> None:
         """Its client has been answered, if only that the database is away."""

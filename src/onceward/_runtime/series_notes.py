@@ -91,7 +91,7 @@ class Notes:
             new = series.offered(entry, effect, client, now, self._store.lease.epoch)
             if new is not entry or (client == entry.client and series.NOBODY in entry.unheard):
                 write.receipt = (log, after)
-            return {id: new}
+            return {id: series.joined(new, write.entry) if write.bound_to else new}
 
         def after(state: Series, now: Now) -> dict[str, Entry]:
             return {id: series.received(e, client)} if (e := state.writes.get(id)) else {}

@@ -52,13 +52,12 @@ class Tool(NamedTuple):
         key, others = key_forms(self.name, values)
         return (key, *others)
 
-    def entry(self, args: Json, answers: Json, client: str | None, workflow: str | None) -> Entry:
-        given = "" if answers is None else digest(canonical(answers))
+    def entry(self, args: Json, client: str | None, workflow: str | None) -> Entry:
         bare, tokens = dedup.without_tokens(args)
-        fingerprint, name = digest(canonical([self.name, bare])), shorten(self.name)
-        entry = Entry(fingerprint, given, name, client, workflow, self.terms.parallel)
-        token = digest(fingerprint, canonical(tokens)) if tokens else ""
-        return entry._replace(token=token, hides_acts=self.nature.hides_acts)
+        fingerprint = digest(canonical([self.name, bare]))
+        token = digest(canonical([self.name, args])) if tokens else ""
+        entry = Entry(fingerprint, token, shorten(self.name), client, workflow, self.terms.parallel)
+        return entry._replace(hides_acts=self.nature.hides_acts)
 
     def request(self, args: dict[str, Json], key: str | None) -> Request:
         found = secrets.in_args(args, self.contract.secret)

@@ -169,9 +169,9 @@ class Code:
         async def enter(noted: bool = False) -> None:
             await self._require_fit()
             if not noted:
-                entry = tool.entry(order.args, None, None, None)
+                entry = tool.entry(order.args, None, None)
                 if self._sequel:
-                    entry = entry._replace(fingerprint="", tool="")
+                    entry = entry._replace(fingerprint="", token="", tool="")
                 await self._turns.note(effect_id_in(order.sent_id) or "", entry)
 
         try:

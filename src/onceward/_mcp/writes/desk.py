@@ -57,7 +57,7 @@ class Desk:
 
     async def _write(self, server: str, tool: Tool, write: Write, unsaid: bool) -> Json:
         writes, workflow = self._writes[server], write.entry.workflow
-        if write.arrival.identity == "key" or write.entry.token:
+        if write.request.key is not None:
             write.request = await self.kin[server].locate(write.request)
         if first := await writes.arrive(write):
             return words.of_effect(tool, write, first)
@@ -76,6 +76,9 @@ class Desk:
 
     async def note_cancel(self, server: str, client: str, write: Write | None) -> None:
         self._writes[server].note_cancel(client, write)
+
+    async def note_waiting(self, server: str, client: str, effect_id: str) -> None:
+        await self._writes[server].note_waiting(client, effect_id)
 
     async def note_reply(self, server: str, write: Write) -> None:
         self._writes[server].note_reply(write)

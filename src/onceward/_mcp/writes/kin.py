@@ -85,9 +85,8 @@ class Kin:
         if not (self._kin() or self._stream.state.apart or request.former_keys):
             return request
         spare = [
-            (name, f"{request.key}@{place}")
+            (name, f"{request.key}@{place or name}")
             for name, _, place in (server.partition("@") for server in (self.ref, *self._kin()))
-            if place
         ]
         keys = [request.key or "", *request.former_keys]
         streams = {
@@ -105,5 +104,5 @@ class Kin:
             for effect in (e for e in found.values() if self.kinship(e) == kinship):
                 self.require_own(effect)
                 return request._replace(contract=effect.contract, key=effect.key, former_keys=())
-        key = spare[0][1] if (own.name, request.key) in found and own.place else request.key
+        key = spare[0][1] if (own.name, request.key) in found else request.key
         return request._replace(key=key, former_keys=())

@@ -4,9 +4,9 @@ import contextlib
 import secrets
 from collections.abc import AsyncIterator
 
-from ..._core import sharing
+from ..._core import dedup, sharing
 from ..._core.errors import Aborted, Conflict, Error, Invalid
-from ..._core.identity import digest, shorten
+from ..._core.identity import Request, canonical, digest, shorten
 from ..._core.open_blocks import OPEN_BLOCKS, OpenBlocks
 from ..._core.profiles import PROFILES, UNKNOWN_SAFE, Policy
 from ..._core.records import Json, Record
@@ -144,11 +144,11 @@ class Workflows:
 
 async def stage(run: Run, write: Write, kin: Kin) -> Json:
     """Gives its quote, if it has one. Unless it has a key, it repeats only what was staged last."""
-    request, staged = write.request, [item.request.key for item in run.workflow.staged.values()]
-    if request.key is None:
-        start = write.entry.fingerprint[:12] + "-"
-        again = staged and (staged[-1] or "").startswith(start)
-        key = staged[-1] if again else start + run.effects.token()
+    request, staged = write.request, [item.request for item in run.workflow.staged.values()]
+    if write.arrival.identity == "fingerprint" and staged and _is_same_call(staged[-1], request):
+        request = write.request = request._replace(key=staged[-1].key, args=staged[-1].args)
+    elif request.key is None:
+        key = f"{write.entry.fingerprint[:12]}-{run.effects.token()}"
         request = write.request = request._replace(key=key)
     stream = run.key(run.effects.name(request))
     await run.store.refresh([stream])
@@ -162,3 +162,8 @@ async def stage(run: Run, write: Write, kin: Kin) -> Json:
     await staging.stage(run, write)
     write.is_repeat = len(run.workflow.staged) == before
     return quote
+
+
+def _is_same_call(one: Request, other: Request) -> bool:
+    bare = {canonical(dedup.without_tokens(request.args)[0]) for request in (one, other)}
+    return one.contract.tool == other.contract.tool and len(bare) == 1
