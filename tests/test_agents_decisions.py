@@ -19,6 +19,7 @@ from support.agents.fixtures import app, ledger, shared_ledger  # noqa: F401
 from support.waiting import until
 
 import onceward as ow
+from onceward._core.dedup import is_business_key
 from onceward.integrations import openai_agents
 from onceward.integrations.pydantic_ai import Onceward as Capability
 
@@ -276,3 +277,91 @@ async def test_langchain_keeps_an_approval_through_the_tools_own_question(app):
     agent = Lang(app, [pay], [[A]], APPROVAL)
     asked = await agent.resume(await agent.say("Go"), lambda args: True)
     assert (await agent.resume(asked)).output == "done" and answers == [{"decisions": []}]
+
+
+def resuming(app, agent, paused):
+    ends = []
+
+    @app.on_decision
+    async def resume(decision: ow.Decision):
+        done = await agent.resume(paused[decision.conversation])
+        ends.append((decision.verdict, decision.by, done.output))
+
+    return ends
+
+
+@pytest.mark.parametrize("found", [True, False])
+@pytest.mark.parametrize("framework", FRAMEWORKS[1:])
+async def test_proof_that_ends_a_hold_resumes_its_conversation(app, framework, found):
+    (pay, paid), paused = payer(lose=1), {}
+
+    def find(invoice):
+        if not paused:
+            raise ConnectionError
+        return "found" if found else ow.ABSENT
+
+    contracts = {"pay": {"lookup": find, "settles_in": 0, "wait": 0.2}}
+    agent = driver(framework)(app, [pay], [[A]], contracts)
+    ends = resuming(app, agent, paused)
+    paused["chat"] = await agent.say("Go")
+    await until(lambda: ends)
+    assert ends == [("happened" if found else "not_happened", "Onceward", "done")]
+    assert paid == (["A"] if found else ["A", "A"])
+
+
+async def test_the_abort_of_its_workflow_resumes_a_conversation(app):
+    (pay, paid), paused = payer(), {}
+    agent = Pydantic(app, [pay], [[A]], APPROVAL, workflow=True)
+    ends = resuming(app, agent, paused)
+    paused["chat"] = await agent.say("Go")
+    await app.abort("chat", by="operator")
+    await until(lambda: ends)
+    assert (paid, ends) == ([], [("aborted", "operator", "done")])
+
+
+@each
+async def test_a_conversation_gets_no_notice_of_what_it_has_seen_itself(app, framework):
+    (pay, paid), told = payer(lose=1), []
+    app.on_decision(lambda decision: told.append(decision.conversation))
+    contracts = {"pay": {"approval": True, "lookup": lambda invoice: "found"}}
+    agent = driver(framework)(app, [pay], [[A]], contracts)
+    assert (await agent.resume(await agent.say("Go"), lambda args: True)).output == "done"
+    await agent.say("Go", "other")
+    await app.deny((await app.holds())[0].effect_id, by="operator")
+    await until(lambda: told)
+    assert (paid, told) == (["A"], ["other"])
+
+
+@each
+async def test_a_misspelt_contract_is_refused_beside_a_tool_of_the_apps_own(app, framework):
+    send, paid = payer()
+    pay = app.tool(send)
+    with pytest.raises(Exception, match=r"'pays' matches no tool of this agent, and 'pay' has"):
+        await driver(framework)(app, [pay], [[A]], {"pays": {"approval": True}}).say("Go")
+    assert paid == []
+    contracts = {"pays": {"approval": True}, "pay": {"repeatable": True}}
+    await driver(framework)(app, [pay], [[A], [A]], contracts).say("Go")
+    assert paid == ["A", "A"]
+
+
+async def test_openai_refuses_a_misspelt_contract_when_its_tool_comes_later(app):
+    pay, paid = payer()
+
+    async def unlock() -> None:
+        clerk.agent.tools.append(agents.function_tool(pay))
+        clerk.guard.protect(clerk.agent)
+
+    clerk = OpenAI(app, [unlock], [[call("unlock")], [A]], {"unlock": {}, "pays": APPROVAL["pay"]})
+    with pytest.raises(Exception, match="'pays' matches no tool"):
+        await clerk.say("Go")
+    assert paid == []
+
+
+async def test_a_made_up_key_passes_for_no_business_key(app):
+    keys = []
+
+    async def pay(invoice: str) -> None:
+        keys.append(ow.current().key)
+
+    await Pydantic(app, [pay], [[A]]).say("Go")
+    assert keys[0] and not is_business_key(keys[0])

@@ -207,3 +207,29 @@ async def test_openai_tells_a_sub_agent_whose_second_resume_goes_on_in_other_wor
     wordings.append("Invoice-B")
     await agent.resume(paused)
     assert paid == ["A", "B"] and "This call was not sent" in inner.told[-1]
+
+
+async def test_openai_lets_a_sub_agent_come_back_to_an_earlier_call(app):
+    pay, paid = payer()
+    await with_cashier("openai_agents", app, pay, [[A], [B], [A]], {"delegates": True}).say("Go")
+    assert paid == ["A", "B", "A"]
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+async def test_openai_repeats_nothing_when_a_sub_agent_is_run_again(app, at_once):
+    pay, paid = payer()
+    tool = OpenAI(None, [pay], [[A], [B]]).agent.as_tool("cashier", "Pays.")
+    first, second = (call("cashier", input=text) for text in "ab")
+    await OpenAI(app, [tool], [[first, second]] if at_once else [[first], [second]]).say("Go")
+    assert sorted(paid) == ["A", "B"]
+
+
+async def test_openai_records_a_rejection_inside_a_sub_agent(app):
+    pay, paid = payer()
+    tool = OpenAI(None, [pay], [[A]]).agent.as_tool("cashier", "Pays.")
+    agent = OpenAI(app, [tool], [[call("cashier", input="Pay")]], {"pay": {"approval": True}})
+    paused = await agent.say("Go")
+    assert (await agent.resume(paused, lambda args: False)).output == "done"
+    assert await app.holds() == []
+    await agent.resume(paused, lambda args: True)
+    assert paid == []

@@ -6,6 +6,7 @@ import psycopg
 import pytest
 from dbos import DBOS, SetWorkflowAttributes, SetWorkflowID
 from dbos import error as errors
+from support import agents
 from support.dbos_worker import configure, saga
 from support.engine_shop import Shop, Workers, hold_of, run_howto
 from support.waiting import reaches, until
@@ -483,3 +484,51 @@ async def test_a_try_that_gives_up_sooner_than_an_earlier_one_undoes_nothing(sit
     with pytest.raises(errors.DBOSMaxStepRetriesExceeded):
         await run(book, "strict")
     assert ((await app.status("strict")).state, site.shop.did("strict")) == ("held", ["reserve"])
+
+
+async def test_a_recovery_that_gives_up_before_its_cut_short_step_undoes_nothing(site, app):
+    died = []
+
+    @site.once.step()
+    def reserve(order):
+        site.shop.mail(order)
+        if not died:
+            died.append(order)
+            raise Death
+
+    @site.once.workflow(name="stricter")
+    def book(order):
+        if died:
+            raise ValueError("a new rule")
+        reserve(order)
+
+    await start(book, "stricter")
+    await until(lambda: died)
+    await apart(DBOS.resume_workflow, "stricter")
+    with pytest.raises(ValueError, match="a new rule"):
+        await result("stricter")
+    assert (await app.status("stricter")).state == "held"
+
+
+async def test_the_retry_of_a_step_replays_the_calls_of_its_agent(site, app):
+    paid = []
+
+    async def pay(invoice: str) -> str:
+        paid.append(invoice)
+        return f"r{len(paid)}"
+
+    agent = agents.driver("pydantic_ai")(app, [pay], [[agents.call("pay", invoice="A")]])
+
+    @site.once.step(**RETRIES)
+    async def ask(order):
+        done = await agent.say("Go", order)
+        if DBOS.step_status.current_attempt == 0:
+            raise ConnectionError
+        return done.told
+
+    @site.once.workflow(name="agent")
+    async def book(order):
+        return [await ask(order), await ask(order)]
+
+    assert (await run(book, "agent"), paid) == ([["r1"], ["r2"]], ["A", "A"])
+    assert (await app.status("agent")).state == "committed"

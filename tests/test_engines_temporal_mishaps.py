@@ -243,3 +243,20 @@ async def test_a_try_that_gives_up_sooner_than_an_earlier_one_undoes_nothing(sit
         error = await failure(site.run(order, "strict"))
     assert (error.message, error.type, error.details[0]) == ("a new rule", "Rule", "detail")
     assert await site.state(order) == ("held" if early else "aborted")
+
+
+async def test_a_reset_under_code_that_gives_up_sooner_undoes_nothing(site, monkeypatch):
+    async def broken(order: str) -> None:
+        raise KeyError(order)
+
+    async def strict(order: str) -> None:
+        raise ApplicationError("a new rule")
+
+    async with site.worker(broken, strict, workflows=[Deployed]):
+        monkeypatch.setattr(Deployed, "activities", ["reserve", "broken"])
+        options = {"id": "stricter", "task_queue": site.queue}
+        handle = await site.client.start_workflow(Deployed.run, "stricter", **options)
+        await failure(handle.result())
+        monkeypatch.setattr(Deployed, "activities", ["strict", "reserve"])
+        await failure((await site.reset(handle, 0)).result())
+    assert (await site.state("stricter"), site.shop.did("stricter")) == ("held", ["reserve"])

@@ -200,7 +200,7 @@ class App(Rulings):
     def on_decision(self, function: F, /) -> F:
         """Declares `resume(decision)`, which some worker calls until it returns.
 
-        It is told of each decision on an agent's hold that was made outside its framework.
+        It is told when an agent's hold is ended outside its framework, by a person or by proof.
         """
         if (destination := decided.destination(self.name)) in self._inboxes:
             raise Invalid("This app already has an on_decision function. Have that call the other.")

@@ -146,6 +146,6 @@ def _guarantees(account: Account, policy: Policy) -> guarantees.Guarantees:
     for contract, _, is_called in used:
         tools[contract.tool] = tools.get(contract.tool, False) or is_called
     contracts = dict.fromkeys((contract, is_business_key(key)) for contract, key, _ in used)
-    # Any other key is one that the gateway has made up, for a client's call that had none.
+    # Any other key is one that the gateway or an adapter has made up, for a call that had none.
     exposed = {c.tool: retries.at_least(False) for c, k, _ in used if k and not is_business_key(k)}
     return guarantees.derive(policy._replace(tools=tools), contracts, exposed)

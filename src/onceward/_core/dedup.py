@@ -18,11 +18,14 @@ Action = Literal["go", "full", "wait", "warn", "tell", "hold", "decline", "doubt
 
 AGAIN = "again-"  # starts the key of a write that is repeated on purpose
 TOKEN = "token-"  # and that of one with an idempotency token
+CALL = "call-"  # and that of any other call of an agent
 
 _WEIGHT: tuple[Action, ...] = (
     *("go", "full", "wait", "warn", "tell", "hold", "decline", "doubt", "join"),
 )
-_OWN_KEY = re.compile(rf"{AGAIN}[0-9a-f]{{32}}-\d+|{TOKEN}[0-9a-f]{{32}}|[0-9a-f]{{12}}-\d+\.\d+")
+_OWN_KEY = re.compile(
+    rf"{AGAIN}[0-9a-f]{{32}}-\d+|({TOKEN}|{CALL})[0-9a-f]{{32}}|[0-9a-f]{{12}}-\d+\.\d+"
+)
 _TOKEN_NAME = re.compile(r"(x[-_]?)?idempoten(cy|ce|t)[-_ ]?(key|token|id)", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _READS = frozenset(
@@ -150,7 +153,7 @@ def in_doubt(effect: Effect, nature: Nature, missed: bool) -> bool:
 
 
 def is_business_key(key: str | None) -> bool:
-    """Whether a caller or a contract gave a gateway's write this key, and not the gateway."""
+    """Whether a caller or a contract gave this key, and neither the gateway nor an adapter."""
     return key is not None and not _OWN_KEY.fullmatch(key)
 
 

@@ -416,7 +416,7 @@ class Effect:
         self.suspicion = Suspicion(*self.suspicion[:4], seen, note, asked_at, fact.at)
 
     def _on_noted(self, body: dict[str, Json], fact: Fact) -> None:
-        """Changes nothing. It names a workflow whose hold, or a decision on that, rests on it."""
+        """Changes nothing. It names a workflow or a conversation whose hold rests on it."""
 
     def _on_prompted(self, body: dict[str, Json], fact: Fact) -> None:
         self.prompted = fact.at

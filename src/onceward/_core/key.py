@@ -20,6 +20,7 @@ class Key:
         "conversations",
         "effects",
         "latest",
+        "paused",
         "residue",
         "unsettled",
         "waiters",
@@ -34,6 +35,7 @@ class Key:
         self.waiters: dict[str, str] = {}  # a suspended workflow's stream, and what it waits for
         # Each with the effect that it has asked for, and whether it is told of a decision on that.
         self.conversations: tuple[tuple[str, str, bool], ...] = ()
+        self.paused: tuple[tuple[str, str], ...] = ()  # those that wait to be told, and of which
         self._busy: tuple[str, ...] = ()
 
     def copy(self) -> "Key":
@@ -41,6 +43,7 @@ class Key:
         twin.app, twin.latest, twin.unsettled = self.app, self.latest, self.unsettled
         twin.effects, twin.waiters, twin._busy = self.effects.copy(), self.waiters, self._busy
         twin.residue, twin.conversations = self.residue, self.conversations
+        twin.paused = self.paused
         return twin
 
     def find(self, effect_id: str) -> Effect | None:
@@ -99,6 +102,9 @@ class Key:
             raise Impossible(f"a record of the unknown kind {kind!r}")
         if "conversation" in body:
             self.conversations += ((body["conversation"], id, body["notify"]),)
+        if kind == "noted" and "paused" in body:
+            pause = body["of"], id
+            self.paused = (*(p for p in self.paused if p != pause), *[pause] * body["paused"])
         if effect.waiting and effect.outcome:
             effect._tell_callers(fact)
         self.effects[id] = effect

@@ -36,6 +36,8 @@ class Mention(NamedTuple):
     tenant: str = ""
     token: str = ""  # a digest of the call's idempotency tokens
     error: str = ""  # the outcome heard was one: harmless, deliberate or unexplained
+    owner: str = ""  # the tenant of the whole run, which need not be that of the effect
+    run: str = ""  # tells the runs of a sub-agent apart, where `inner` cannot
 
     def record(self) -> Record:
         body = self._asdict()

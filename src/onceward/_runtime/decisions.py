@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .._core import approval, decided, evidence, holds, message, servers, sharing
+from .._core import approval, evidence, holds, servers, sharing
 from .._core.effect import BARE, Effect
 from .._core.errors import Conflict, Invalid
 from .._core.identity import shorten
@@ -113,22 +113,14 @@ class Decisions:
         *others: Stream[Workflow],
     ) -> None:
         """Writes a decision together with a notice for each conversation that wants one."""
-        store, state, notices = self._store, key.state, {}
-        for conversation, asked, notify in state.conversations if verdict else ():
-            if notify and asked == id:
-                at = key.head.log_id
-                letter = decided.letter(state.app, conversation, state[id], verdict, by, at)
-                notices[store.named(message.message_stream(letter.id(store.ledger.id)))] = letter
 
         def with_notices(draft: Draft) -> None:
             decide(draft)
-            for stream, letter in notices.items():
-                sent, _ = message.post(
-                    letter.id(store.ledger.id), draft.state(stream), None, letter
-                )
-                draft.add(stream, sent)
+            for conversation, asked, notify in draft.state(key).conversations if verdict else ():
+                if notify and asked == id:
+                    self._store.notify(draft, key, conversation, id, verdict, by)
 
-        await decide_on(seen, store, [key, *others, *notices], with_notices)
+        await decide_on(seen, self._store, [key, *others], with_notices)
 
     async def _effect(
         self, app: str | None, text: str, by: str, what: str = "effect"

@@ -93,6 +93,11 @@ class Run:
         self._keys: dict[str, Stream[Key]] = {}
 
     @property
+    def replays(self) -> str | None:
+        """Names the code that is run again from its top after a failure. A block has none."""
+        return None if self.is_block else self.id
+
+    @property
     def workflow(self) -> Workflow:
         """Its state, unless a retry has wiped that since."""
         workflow = self.stream.state

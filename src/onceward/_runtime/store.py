@@ -8,14 +8,14 @@ from operator import attrgetter
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from .._core import holds, steps
+from .._core import decided, holds, steps
 from .._core.brakes import BRAKES, Brakes
 from .._core.errors import Error, Held, Unavailable
 from .._core.holds import ABANDONED
 from .._core.identity import effect_stream, is_workflow
 from .._core.key import Key
 from .._core.mentions import CONVERSATION, Mentions
-from .._core.message import Forgotten, Lane, Message, Plain
+from .._core.message import Forgotten, Lane, Message, Plain, message_stream, post
 from .._core.open_blocks import OPEN_BLOCKS, OpenBlocks
 from .._core.producer import Producer
 from .._core.records import Fact, Head, Impossible, Now, Part, Record, Row, Tail, Write
@@ -222,6 +222,7 @@ class Store:
                 draft = Draft(lease.now(), lease.epoch)
                 try:
                     answer = decide(draft)
+                    self._notify_paused(draft)
                 except Error:
                     if fresh:
                         raise
@@ -247,6 +248,25 @@ class Store:
         finally:
             for stream in streams[:taken]:
                 _pass_turn(stream)
+
+    def _notify_paused(self, draft: Draft) -> None:
+        """Whatever write ends a hold also tells the conversations that have paused on it."""
+        for key, state in [i for i in draft.states.items() if type(i[1]) is Key and i[1].paused]:
+            records = (record for records in draft.records.values() for record in records)
+            by = next((r.body.get("by") for r in records if r.kind == "aborting"), None)
+            for conversation, id in state.paused:
+                if verdict := decided.verdict(key.state[id], state[id]):
+                    self.notify(draft, key, conversation, id, verdict, by or decided.BY_PROOF)
+
+    def notify(
+        self, draft: Draft, key: Stream[Key], conversation: str, id: str, verdict: str, by: str
+    ) -> None:
+        """Adds a notice for the conversation. Nobody else can know its id, so it takes no turn."""
+        state = draft.state(key)
+        letter = decided.letter(state.app, conversation, state[id], verdict, by, key.head.log_id)
+        stream = self.named(message_stream(name := letter.id(self.ledger.id)))
+        draft.add(stream, post(name, draft.state(stream), None, letter)[0])
+        draft.add(key, decided.end_pause(state, conversation, id))
 
     async def _catch_up(self, draft: Draft, before: list[Head], verdict: str) -> None:
         if verdict == "moved":

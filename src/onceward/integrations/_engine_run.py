@@ -32,6 +32,25 @@ class Rerun(NamedTuple):
     leg: int = 0  # counts the times that the workflow has continued as new
 
 
+def has_skipped(workflow: Workflow, rerun: Rerun) -> bool:
+    """Whether an earlier run has asked for work in a step that this one has not begun."""
+    if not (start := _start_of_leg(workflow, rerun.leg)):
+        return False
+    parts, let_go = workflow.parts, workflow.let_go
+    asks = [*workflow.asks.items()][start[0] :]
+    staged = [*workflow.staged.items()][start[1] :]
+    left = [(slot, ask.part) for slot, ask in asks] + [(slot, item.part) for slot, item in staged]
+    paths = ([slot, *parts.path(part)] for slot, part in left if not parts.dropped(part))
+    begun = {digest(step) for step in rerun.steps}
+    return any(path[-1].partition(".")[0] not in begun for path in paths if let_go.isdisjoint(path))
+
+
+def _start_of_leg(workflow: Workflow, leg: int) -> list[int] | None:
+    """How many calls were asked for, and staged, before it. None if it has had none."""
+    marks = (at for name, at in workflow.steps.items() if name.startswith(f"{_MARK}{leg}/"))
+    return min(marks, default=None) if leg else [0, 0]
+
+
 class _Frame(Frame):
     """Every attempt at one activity arrives at the same slots, and no other activity does."""
 
@@ -62,6 +81,10 @@ class AttemptRun(Run):
         self._users = 0
         self._begun = False
         self._door = asyncio.Lock()
+
+    @property
+    def replays(self) -> str:
+        return digest(self._execution.chain, self._step)
 
     def expect(self, frame: Frame) -> None:
         """A try may skip a call whose key would stop a repeat, as it does after a checkpoint."""
@@ -150,9 +173,7 @@ class AttemptRun(Run):
             if slot not in self.workflow.steps:
                 counts = [len(self.workflow.asks), len(self.workflow.staged)]
                 await self.record(None, Record("step", "", {"slot": slot, "value": counts}))
-            steps = self.workflow.steps
-            marks = (at for name, at in steps.items() if name.startswith(f"{_MARK}{rerun.leg}/"))
-            start, end = min(marks) if rerun.leg else start, steps[slot]
+            start, end = _start_of_leg(self.workflow, rerun.leg) or start, self.workflow.steps[slot]
         workflow = self.workflow
         asks = [*workflow.asks][start[0] : end[0]]
         parts = (part for ask in asks for part in workflow.parts.path(workflow.asks[ask].part))

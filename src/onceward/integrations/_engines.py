@@ -22,7 +22,7 @@ from .._runtime.tasks import within
 from .._runtime.worker import Worker
 from .._runtime.workflow_holds import MishapHold
 from ._engine_block import Execution, enter, open_block, step_out, waiting
-from ._engine_run import AttemptRun, Rerun
+from ._engine_run import AttemptRun, Rerun, has_skipped
 
 T = TypeVar("T")
 
@@ -37,6 +37,7 @@ class Failure(NamedTuple):
 
     reason: str
     mishap: str | None = None  # the kind of hold, if it was no decision
+    run: Rerun | None = None  # the one whose own code has raised
 
 
 def mishap_in(error: BaseException) -> str | None:
@@ -131,8 +132,12 @@ def end(app: App, execution: Execution, failure: Failure | None) -> Script[str]:
         ending = Ending("raised", error=Error(failure.reason)) if failure else Ending("returned")
         try:
             turn = await enter(worker, execution, id)
-            if failure and failure.mishap and _has_work(turn):
-                return await _hold(worker, turn, failure)
+            if failure and _has_work(turn):
+                if failure.mishap:
+                    return await _hold(worker, turn, failure)
+                if failure.run and has_skipped(turn.workflow, failure.run):
+                    why = f"{failure.reason}, before it came to the calls of an earlier run"
+                    return await _hold(worker, turn, Failure(why, "bug"))
             await worker.workflows.leave(Caller(), turn, ending)
         except Aborted as aborted:
             if failure is None:

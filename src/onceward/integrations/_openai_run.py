@@ -22,11 +22,12 @@ from .._core.errors import Invalid
 from ._agents.checks import warn_once
 from ._agents.guard import Guard
 from ._agents.places import Item, Place, Stamp, place_of, wording
+from ._agents.tenancy import Context
 from ._openai_mcp import MARK
 
-FUNCTION = "_onceward_function"  # on a protected tool: the user's own
-
 _ASKED = inspect.signature(Model.get_response)
+
+_sub_run: ContextVar[str] = ContextVar("onceward run of an agent that is a tool", default="")
 
 
 class Run(RunHooks[Any]):
@@ -39,22 +40,30 @@ class Run(RunHooks[Any]):
         self.responses: list[list[Any]] = []
         self.request: str | None = None  # the provider's id for the run's first model request
         self.answered: set[str] = set()  # the calls at which its saved state had paused
+        self.rejected: set[str] = set()  # those of them that were turned down in a sub-agent
         self.unlisted: list[Agent[Any]] = []  # its agents, until the contracts are matched
         self.held: dict[str, ResponseFunctionToolCall] = {}  # that could not pause, by wording
         self.pausing: set[str] = set()  # the ids of their repeats
         self._seen: set[str] = set()  # the calls that any of its models has been shown
         self._running: list[str] = []  # the calls that are under way
+        self._tools: set[str] = set()  # the names of those that are known so far
+        self._context = Context()
         self._conversation = conversation
         self._turn = str(turn)
         self._hooks = hooks or RunHooks()
 
-    def place(self, call_id: str, said: str) -> Place:
+    def _history(self) -> list[Item]:
         history = [item for raw in self.input if (item := _item(raw))]
-        history += [Item("model", "", _calls(output)) for output in self.responses]
+        return history + [Item("model", "", _calls(output)) for output in self.responses]
+
+    def _place_in(self, history: list[Item], call_id: str, said: str) -> Place:
         request = wording(self._turn, None) if self._turn else self.request
         stamp = Stamp(request, len(self.responses)) if request else Stamp()
         place = place_of(self._conversation, history, call_id, said, stamp)
-        place = place._replace(turn=wording(self._turn, [place.turn]))
+        return place._replace(turn=wording(self._turn, [place.turn]))
+
+    def place(self, call_id: str, said: str) -> Place:
+        place = self._place_in(history := self._history(), call_id, said)
         if any(id == call_id and said in ("", own) for id, own in history[-1].calls):
             return place
         # An agent that is a tool shows its responses to no hook, so each call is a turn there.
@@ -62,7 +71,8 @@ class Run(RunHooks[Any]):
         inner = Place(
             self._conversation, turn, 0, said, running=self._running, seen=self._seen or None
         )
-        return place._replace(said="", before=place.before | call).around(inner)
+        run = _sub_run.get() and wording(_sub_run.get(), [place.step])
+        return place._replace(said="", before=place.before | call, run=run).around(inner)
 
     @contextlib.contextmanager
     def calling(self, call_id: str, said: str) -> Iterator[None]:
@@ -72,27 +82,32 @@ class Run(RunHooks[Any]):
         finally:
             self._running.remove(turn)
 
-    async def require_matched(self, context: Any) -> None:
-        """An MCP server is asked for its tools only if a contract may be for one of those."""
-        if not (unlisted := self.unlisted):
-            return
-        tools = functions_of(tool for agent in unlisted for tool in agent.tools)
+    async def require_matched(self, context: Any, *called: str) -> None:
+        """An MCP server is asked for its tools only if a contract may be for one of those.
+
+        A tool that is `called` may have come since they were listed.
+        """
+        self._context, unlisted = of_run(context), self.unlisted
+        self._tools |= {*called, *names_of(tool for agent in unlisted for tool in agent.tools)}
         for agent in unlisted:
-            if agent.mcp_servers and self.guard.unmatched(tools):
-                tools |= functions_of(await agent.get_mcp_tools(context))
-        self.guard.require_matched(tools)
+            if agent.mcp_servers and self.guard.unmatched(self._tools):
+                self._tools |= names_of(await agent.get_mcp_tools(context))
+        self.guard.require_matched(self._tools)
         self.unlisted = []
 
     async def on_llm_start(self, context: Any, agent: Any, prompt: Any, items: list[Any]) -> None:
         await self.require_matched(context)
         # A call that is rejected reaches no tool, and shows only in what the model is told.
-        outputs = {i.get("call_id"): i for i in items if i.get("type") == "function_call_output"}
         for call in _function_calls(self.responses[-1] if self.responses else ()):
             if context.is_tool_approved(_qualified(call), call.call_id) is False:
-                output, place = outputs.get(call.call_id, {}), self.place(call.call_id, "")
-                denial = self.guard.reject(place, self.by, str(output.get("output", "")))
-                output["output"] = await play_async(denial) or output.get("output")
+                await self._reject(call.call_id, "", items)
         await self._hooks.on_llm_start(context, agent, prompt, items)
+
+    async def _reject(self, call_id: str, said: str, items: list[Any]) -> None:
+        outputs = {i.get("call_id"): i for i in items if i.get("type") == "function_call_output"}
+        output, place = outputs.get(call_id, {}), self.place(call_id, said)
+        denial = self.guard.reject(place, self._context, self.by, str(output.get("output", "")))
+        output["output"] = await play_async(denial) or output.get("output")
 
     async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
         self.input = list(context.turn_input) or self.input
@@ -102,10 +117,13 @@ class Run(RunHooks[Any]):
             self.responses.append(response.output)
         await self._hooks.on_llm_end(context, agent, response)
 
-    def show(self, items: Any) -> None:
+    async def show(self, items: Any) -> None:
         """Notes a model's input, which is all that is seen of an agent that is a tool."""
         for item in filter(None, map(_item, items if isinstance(items, list) else ())):
-            self._seen.update(wording(id, [said]) for id, said in item.calls)
+            for id, said in item.calls:
+                self._seen.add(wording(id, [said]))
+                if id in self.rejected and _sub_run.get():
+                    await self._reject(id, said, items)
 
     def repeats(self, tools: list[Any]) -> list[Any]:
         """The calls that were held, to be asked for once more."""
@@ -117,7 +135,9 @@ class Run(RunHooks[Any]):
         return calls
 
     async def on_agent_end(self, context: Any, agent: Any, output: Any) -> None:
-        await play_async(self.guard.finish(self._conversation))
+        await play_async(
+            self.guard.finish(self._place_in(self._history(), "", ""), of_run(context))
+        )
         await self._hooks.on_agent_end(context, agent, output)
 
     async def on_agent_start(self, context: Any, agent: Any) -> None:
@@ -143,28 +163,47 @@ def this_run() -> Run:
     return run
 
 
+@contextlib.contextmanager
+def sub_run(call_id: str, said: str) -> Iterator[None]:
+    token = _sub_run.set(wording(call_id, [said, _sub_run.get()]))
+    try:
+        yield
+    finally:
+        _sub_run.reset(token)
+
+
+def of_run(context: Any) -> Context:
+    return Context({"ctx": context})
+
+
 def pausing(model: Any) -> Any:
     """A twin, since the SDK treats models by their class. A name is left to the provider."""
     if not isinstance(model, Model) or getattr(model, MARK, False) is True:
         return model
 
-    def repeats(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    async def repeats(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         asked, run = _ASKED.bind_partial(model, *args).arguments | kwargs, current.get(None)
         if run:
-            run.show(asked["input"])
+            await run.show(asked["input"])
         # A server that keeps the history would not know the call.
         if run is None or asked.get("previous_response_id") or asked.get("conversation_id"):
             return []
         return run.repeats(asked["tools"])
 
     async def get_response(*args: Any, **kwargs: Any) -> ModelResponse:
-        if calls := repeats(args, kwargs):
+        if calls := await repeats(args, kwargs):
             return ModelResponse(calls, Usage(), None)
         return await model.get_response(*args, **kwargs)
 
-    def stream_response(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        calls = repeats(args, kwargs)
-        return _streamed(calls) if calls else model.stream_response(*args, **kwargs)
+    async def stream_response(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        calls = await repeats(args, kwargs)
+        events: Any = _streamed(calls) if calls else model.stream_response(*args, **kwargs)
+        try:
+            async for event in events:
+                yield event
+        finally:
+            if hasattr(events, "aclose"):
+                await events.aclose()
 
     twin = copy.copy(model)
     vars(twin).update({MARK: True}, get_response=get_response, stream_response=stream_response)
@@ -215,10 +254,9 @@ def require_protected(agent: Agent[Any], guard: Guard) -> None:
         )
 
 
-def functions_of(tools: Iterable[Any]) -> dict[str, Any]:
-    """The function tools' own functions, where those can be seen, by the tools' full names."""
-    own = (tool for tool in tools if isinstance(tool, FunctionTool))
-    return {tool.qualified_name: getattr(tool, FUNCTION, None) for tool in own}
+def names_of(tools: Iterable[Any]) -> set[str]:
+    """The full names of the function tools."""
+    return {tool.qualified_name for tool in tools if isinstance(tool, FunctionTool)}
 
 
 def _qualified(call: ResponseFunctionToolCall) -> str:

@@ -23,6 +23,7 @@ from temporalio.exceptions import (
     CancelledError,
     ChildWorkflowError,
     FailureError,
+    is_cancelled_exception,
 )
 from temporalio.exceptions import TimeoutError as TimedOut
 
@@ -135,9 +136,11 @@ class Inbound(worker.WorkflowInboundInterceptor):
             # Any other error fails only the task, and the workflow goes on once its code is mended.
             if isinstance(error, asyncio.CancelledError) or workflow.is_failure_exception(error):
                 cause = error.cause if isinstance(error, ActivityError) and error.cause else error
-                await self._end(
-                    shorten(str(cause) or type(cause).__name__, 2000), _mishap_in(error)
+                why = shorten(str(cause) or type(cause).__name__, 2000)
+                is_own = not (
+                    isinstance(error, asyncio.CancelledError) or is_cancelled_exception(error)
                 )
+                await self._end(why, _mishap_in(error), self._outbound.so_far() if is_own else None)
             raise
 
     async def _give_way(self) -> None:
@@ -146,14 +149,16 @@ class Inbound(worker.WorkflowInboundInterceptor):
             with contextlib.suppress(asyncio.CancelledError):
                 await workflow.sleep(24 * HOUR)
 
-    async def _end(self, failure: str | None, mishap: str | None = None) -> None:
+    async def _end(
+        self, failure: str | None, mishap: str | None = None, so_far: Any = None
+    ) -> None:
         if not self._outbound.place()["used"]:
             return
         await self._give_way()
         self._is_ending = True
         ending = workflow.start_activity(
             END,
-            args=[self._outbound.place()["execution"], failure, mishap],
+            args=[self._outbound.place()["execution"], failure, mishap, so_far],
             start_to_close_timeout=24 * HOUR,
             heartbeat_timeout=10 * SECOND,
             retry_policy=FOR_EVER,
@@ -186,6 +191,10 @@ class _Outbound(worker.WorkflowOutboundInterceptor):
             self._place = decode(info.headers) or first
         return self._place
 
+    def so_far(self) -> dict[str, Any]:
+        """How many activities of each name this run has started."""
+        return {"leg": self.place()["leg"], "started": dict(self._started)}
+
     def continue_as_new(self, input: worker.ContinueAsNewInput) -> NoReturn:
         place = self.place() | {"leg": self.place()["leg"] + 1}
         tenant = {name: h for name, h in workflow.info().headers.items() if name == TENANT}
@@ -213,8 +222,7 @@ class _Outbound(worker.WorkflowOutboundInterceptor):
         header["cron"] = place.get("cron", True)  # if that is not known, no later run is ours
 
         def schedule() -> "asyncio.Task[Any]":
-            so_far = {"leg": place["leg"], "started": self._started}
-            return start(replace(input, headers=_with(input.headers, header | so_far)))
+            return start(replace(input, headers=_with(input.headers, header | self.so_far())))
 
         first = schedule()
         task = asyncio.create_task(_through_holds(first, schedule))

@@ -111,7 +111,7 @@ class _Code:
         def end(failure: Failure | None) -> Do:
             return self._as_step({"name": "onceward.end"}, lambda: self._end(execution, failure))
 
-        token = _running.set(_Running(execution, Counter(), set()))
+        token = _running.set(running := _Running(execution, Counter(), set()))
         outer = tenants.ambient.get()
         tenants.ambient.set(tenant[0] if tenant else None)
         try:
@@ -121,8 +121,8 @@ class _Code:
                 # A result that DBOS cannot store would fail the workflow after its commit.
                 yield self._as_step({"name": "onceward.result"}, lambda: _giving(result))
             except Exception as error:
-                failure = Failure(f"{type(error).__name__}: {error}", _mishap_in(error))
-                error.add_note((yield end(failure)))
+                why = f"{type(error).__name__}: {error}"
+                error.add_note((yield end(Failure(why, _mishap_in(error), Rerun(running.steps)))))
                 raise
             yield end(None)
             return result

@@ -120,19 +120,21 @@ class Onceward(AgentMiddleware[Any, Any]):
         return _unless_bypassed(request, await handler(protected), seen)
 
     def _allow_repeat(self, request: ToolCallRequest) -> Script[ToolMessage]:
-        call = request.tool_call
-        text = yield from self._guard.allow_repeat(_place(request), call["args"].get("effect_id"))
+        call, context = request.tool_call, _of_run(request.runtime)
+        text = yield from self._guard.allow_repeat(
+            _place(request), context, call["args"].get("effect_id")
+        )
         return ToolMessage(text, name=words.REPEAT, tool_call_id=call["id"] or "")
 
     def after_agent(self, state: Any, runtime: Any = None) -> None:
-        play(self._finish())
+        play(self._finish(state, runtime))
 
     async def aafter_agent(self, state: Any, runtime: Any = None) -> None:
-        await play_async(self._finish())
+        await play_async(self._finish(state, runtime))
 
-    def _finish(self) -> Script[None]:
+    def _finish(self, state: Any, runtime: Any) -> Script[None]:
         try:
-            yield from self._guard.finish(_conversation())
+            yield from self._guard.finish(_place_in(state, "", ""), _of_run(runtime))
         except Held as held:
             while True:  # each earlier resume answers one
                 interrupt({"onceward": words.of_hold(held, None, None)})
@@ -143,8 +145,7 @@ class Onceward(AgentMiddleware[Any, Any]):
         if (tool := request.tool) is None:
             return request, seen
         require_internals("langchain-core", tool, "_run", "_arun", "_injected_args_keys")
-        known = (*request.runtime.tools, tool)
-        self._guard.require_matched({one.name: _function(one, True) for one in known})
+        self._guard.require_matched({one.name for one in (*request.runtime.tools, tool)})
 
         @functools.wraps(tool._run)
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -264,6 +265,10 @@ def _function(tool: BaseTool, is_async: bool) -> Any:
     return coroutine or plain if is_async else plain
 
 
+def _of_run(runtime: Any) -> Context:
+    return Context({"runtime": runtime, "config": get_config()})
+
+
 def _context(
     request: ToolCallRequest, function: Any, given: dict[str, Any], kwargs: dict[str, Any]
 ) -> Context:
@@ -316,17 +321,20 @@ def _decision(answer: Any, effect_id: str) -> Decision:
 
 
 def _place(request: ToolCallRequest) -> Place:
-    state, call = request.state, request.tool_call
+    call = request.tool_call
+    return _place_in(request.state, call["id"] or "", wording(call["name"], call["args"]))
+
+
+def _place_in(state: Any, call_id: str, said: str) -> Place:
     if isinstance(state, list):
         state = {"messages": state}
     state = state if isinstance(state, Mapping) else vars(state)
-    if not (messages := state.get("messages")):
+    if not (messages := state.get("messages") or []) and said:
         raise Invalid('Onceward needs the conversation in the state, under "messages".')
     # A graph of the user's own has no stamp, but its messages have ids.
     asked = [message.id or "" for message in messages if isinstance(message, HumanMessage)]
     stamp = Stamp(*state.get("onceward_stamp") or asked[-1:])
-    said = wording(call["name"], call["args"])
-    return place_of(_conversation(), list(_history(messages)), call["id"] or "", said, stamp)
+    return place_of(_conversation(), list(_history(messages)), call_id, said, stamp)
 
 
 def _conversation() -> str:

@@ -34,20 +34,23 @@ from ._agents.sender import Dialect
 from ._agents.tenancy import Context
 from ._openai_mcp import MARK
 from ._openai_run import (
-    FUNCTION,
     Run,
     current,
-    functions_of,
     is_bare,
+    names_of,
+    of_run,
     pausing,
     pausing_config,
     require_protected,
+    sub_run,
     this_run,
 )
 
 __all__ = ["Onceward"]
 
 _A = TypeVar("_A", bound=Agent[Any])
+
+_FOLLOWED = "_onceward_followed"  # on an agent that is a tool
 
 
 class Onceward:
@@ -66,14 +69,14 @@ class Onceward:
     def protect(self, agent: _A) -> _A:
         """Changes the agent, and those that it hands off to or has as tools, and returns it."""
         reached = _reached(agent, {})
-        names = functions_of(tool for one in reached for tool in one.tools)
+        names = names_of(tool for one in reached for tool in one.tools)
         for name in names:
             if (short := name.rpartition(".")[2]) not in names:
                 self._guard.alias(name, short)
         for one in reached:
             tools: list[Any] = one.tools
-            one.tools = [_protected(self._guard, t) if is_bare(t) else t for t in tools]
-            own = functions_of(one.tools)
+            one.tools = [_protected(self._guard, t) if is_bare(t) else _followed(t) for t in tools]
+            own = names_of(one.tools)
             if (own or one.mcp_servers) and words.REPEAT not in own:
                 one.tools.append(_repeat_tool(self._guard))
             _openai_mcp.protect_servers(one, functools.partial(_protected, self._guard))
@@ -114,6 +117,7 @@ class Onceward:
             run.responses = [response.output for response in input._model_responses]
             run.request = next((response.request_id for response in input._model_responses), None)
             run.answered = {item.call_id or "" for item in input.get_interruptions()}
+            run.rejected = set(_rejected_in_sub_agents(input))
         token = current.set(run)
         try:
             yield
@@ -121,11 +125,34 @@ class Onceward:
             current.reset(token)
 
 
+def _rejected_in_sub_agents(state: RunState[Any, Any]) -> Iterator[str]:
+    require_internals("openai-agents", state, "_find_nested_approval_state", "_context")
+    for item in state.get_interruptions():
+        nested, id = state._find_nested_approval_state(item), item.call_id or ""
+        context = nested[0]._context if nested else None
+        if context and context.is_tool_approved(item.qualified_name or "", id) is False:
+            yield id
+
+
+def _followed(tool: Any) -> Any:
+    """An agent that is a tool tells nobody where its runs begin, so its copy does."""
+    if not (isinstance(tool, FunctionTool) and tool._is_agent_tool) or hasattr(tool, _FOLLOWED):
+        return tool
+
+    async def invoke(context: ToolContext[Any], arguments: str) -> Any:
+        with sub_run(context.tool_call_id, wording(tool.name, arguments)):
+            return await tool.on_invoke_tool(context, arguments)
+
+    outer = copy.copy(tool)
+    vars(outer).update({_FOLLOWED: True}, on_invoke_tool=invoke)
+    return outer
+
+
 def _repeat_tool(guard: Guard) -> FunctionTool:
     async def invoke(context: ToolContext[Any], arguments: str) -> str:
         place = this_run().place(context.tool_call_id, wording(words.REPEAT, arguments))
         args = _parsed(arguments) or {}
-        return await play_async(guard.allow_repeat(place, args.get("effect_id")))
+        return await play_async(guard.allow_repeat(place, of_run(context), args.get("effect_id")))
 
     tool = FunctionTool(words.REPEAT, words.REPEAT_DESCRIPTION, dict(words.REPEAT_SCHEMA), invoke)
     setattr(tool, MARK, guard._app.name)
@@ -172,7 +199,7 @@ def _protected(guard: Guard, tool: FunctionTool) -> FunctionTool:
 
     async def needs_approval(context: Any, args: dict[str, Any], call_id: str) -> bool:
         run, own = this_run(), tool.needs_approval
-        await run.require_matched(context)
+        await run.require_matched(context, name)
         use = use_of(context, args, call_id, wording(tool.name, args), None)
         waits = await play_async(guard.would_wait(use)) or call_id in run.pausing
         run.pausing.discard(call_id)
@@ -190,7 +217,7 @@ def _protected(guard: Guard, tool: FunctionTool) -> FunctionTool:
         if (parsed := _parsed(arguments)) is None:
             text = f"{name} was not sent: its arguments must be a JSON object."
             return _instead(context, words.said(text))
-        await run.require_matched(context)
+        await run.require_matched(context, name)
         use = use_of(context, args := parsed, call_id, said, send)
         if context.is_tool_approved(name, call_id):
             unasked, standing = tool.needs_approval is not False, call_id not in run.answered
@@ -210,7 +237,7 @@ def _protected(guard: Guard, tool: FunctionTool) -> FunctionTool:
         return _instead(context, outcome.hold["message"])
 
     outer.on_invoke_tool, outer.needs_approval = invoke, needs_approval
-    vars(outer).update({MARK: guard._app.name, FUNCTION: function})
+    setattr(outer, MARK, guard._app.name)
     return outer
 
 

@@ -56,7 +56,7 @@ class Onceward(AbstractCapability[Any]):
     def get_toolset(self) -> AbstractToolset[Any]:
         async def allow_repeat(ctx: RunContext[Any], effect_id: Any = None, **_: Any) -> str:
             place = _place(ctx, ctx.messages, ctx.tool_call_id or "", "")
-            return await play_async(self._guard.allow_repeat(place, effect_id))
+            return await play_async(self._guard.allow_repeat(place, _of_run(ctx), effect_id))
 
         about = words.REPEAT, words.REPEAT_DESCRIPTION, words.REPEAT_SCHEMA
         return FunctionToolset([Tool.from_schema(allow_repeat, *about, takes_ctx=True)], id=_NOTES)
@@ -92,13 +92,15 @@ class Onceward(AbstractCapability[Any]):
                 if isinstance(part, m.ToolReturnPart) and part.outcome == "denied":
                     past, id = history[: responses[-1] + 1], part.tool_call_id
                     place, by = _place(ctx, past, id, ""), part.answered_by or _SOMEBODY
-                    denial = self._guard.reject(place, by, str(part.content), _question(past, id))
+                    reason, question = str(part.content), _question(past, id)
+                    denial = self._guard.reject(place, _of_run(ctx), by, reason, question)
                     part.content = await play_async(denial) or part.content
         return request_context
 
     async def after_run(self, ctx: RunContext[Any], *, result: Any) -> Any:
         if not isinstance(result.output, DeferredToolRequests):
-            await play_async(self._guard.finish(_conversation(ctx)))
+            place = _place(ctx, result.all_messages(), "", "")._replace(stamp=self._stamp)
+            await play_async(self._guard.finish(place, _of_run(ctx)))
         return result
 
 
@@ -108,7 +110,7 @@ class _Protected(WrapperToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await super().get_tools(ctx)
-        self.guard.require_matched({name: _source(tool)[2] for name, tool in tools.items()})
+        self.guard.require_matched(tools)
         return tools
 
     async def call_tool(
@@ -230,6 +232,10 @@ def _fields(value: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return dict(value)
+
+
+def _of_run(ctx: RunContext[Any]) -> Context:
+    return Context({"ctx": ctx})
 
 
 def _conversation(ctx: RunContext[Any]) -> str:

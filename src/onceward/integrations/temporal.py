@@ -76,8 +76,11 @@ def _passing_through(runner: Any) -> Any:
 
 def _activities(app: App) -> list[Callable[..., Any]]:
     @activity.defn(name=END)
-    async def end(execution: list[Any], failure: str | None, mishap: str | None = None) -> str:
-        why = None if failure is None else _engines.Failure(failure, mishap)
+    async def end(
+        execution: list[Any], failure: str | None, mishap: str | None = None, so_far: Any = None
+    ) -> str:
+        run = _rerun(so_far, activity.info()) if so_far else None
+        why = None if failure is None else _engines.Failure(failure, mishap, run)
         ending = _engines.end(app, _located(execution, cron=True), why)
         task = asyncio.ensure_future(play_async(ending))
         try:

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple
 
-from ..._core import dedup, sharing, steps
+from ..._core import decided, dedup, sharing, steps
 from ..._core.dedup import Stopped, Verdict
 from ..._core.defaults import Defaults
 from ..._core.effect import Effect
 from ..._core.errors import Aborted, Conflict, Error, Held, Unavailable
-from ..._core.identity import Request, canonical, digest
+from ..._core.identity import LONGEST_ID, Request, canonical, digest, shorten
 from ..._core.key import Key
 from ..._core.mentions import CONVERSATION, Mention, Mentions
 from ..._core.records import Json
@@ -22,7 +22,7 @@ from ..._runtime.store import Draft, Stream
 from ..._runtime.worker import Worker
 from . import places
 from .places import Place
-from .repeats import PAUSED, STOPS, Past, Wish, of_tenant
+from .repeats import PAUSED, STOPS, Past, Wish
 from .sender import Sender
 
 _ASKED = "its framework asked for one"  # the reason of such an approval
@@ -58,6 +58,7 @@ class Conversation:
         self._store = worker.store
         self._effects = worker.effects
         self._block = block
+        self._id = shorten(id, LONGEST_ID)
         name = CONVERSATION + digest(worker.app, canonical(id))
         self._stream: Stream[Mentions] = self._store.named(name)
         self._keys: dict[str, Stream[Key]] = {}
@@ -73,6 +74,7 @@ class Conversation:
             is_own_approval = held.kind == "approval" and held.effect_id == call.effect_id
             if not (is_own_approval or held.kind == "bad_seal"):
                 await self._note(wish.mention(call.effect_id or "", "held"))
+            await self._pause_at(held.effect_id or "")
             raise
 
     async def _ask(
@@ -81,17 +83,18 @@ class Conversation:
         inquired = False
         while True:
             verdict = await self._verdict(wish)
+            await self._come_back_to(verdict.effect_id)
             if verdict.action == "doubt" and not inquired:
                 inquired, id = True, verdict.effect_id
                 await self.worker.dispatcher.inquire(self._keys[id], id)
                 continue
             if verdict.action == "join" and wish.token:
                 call.request = _with_tokens_of(self._effect(verdict.effect_id), call.request)
-            if decision and (decided := await self._decided_on(wish, verdict)):
-                await self._decide(decided, decision, wish.place, call)
-                if verdict.action != "join" and self._effect(decided).state != "refused":
-                    sharing.require_same(self._effect(decided), call.request)
-                verdict = Verdict("join", decided)
+            if decision and (subject := await self._decided_on(wish, verdict)):
+                await self._decide(subject, decision, wish.place, call)
+                if verdict.action != "join" and self._effect(subject).state != "refused":
+                    sharing.require_same(self._effect(subject), call.request)
+                verdict = Verdict("join", subject)
             action, id = verdict
             if action == "hold":
                 await self._effects.outcome(self._keys[id], id, None)
@@ -151,7 +154,26 @@ class Conversation:
         waits = steps.next_step(self._keys[id].state, effect, now) is steps.HOLD
         if waits and not (action == "join" and steps.awaits_approval(effect, now)):
             await self._note(wish.mention(id, "held"))
+        if waits:
+            await self._pause_at(id)
         return waits
+
+    async def _pause_at(self, id: str) -> None:
+        """Has a notice sent when the effect's hold ends, if the app wants one."""
+        key = self._keys.get(id)
+        if not key or key.fault or (self._id, id, True) not in key.state.conversations:
+            return
+        if not key.state[id].resolved:
+            await self._store.change(
+                [key], lambda d: d.add(key, decided.pause(d.state(key), self._id, id))
+            )
+
+    async def _come_back_to(self, id: str) -> None:
+        """A run that is at the effect needs no notice of what becomes of it."""
+        if (key := self._keys.get(id)) and (self._id, id) in key.state.paused:
+            await self._store.change(
+                [key], lambda d: d.add(key, decided.end_pause(d.state(key), self._id, id))
+            )
 
     async def hear(self, wish: Wish, id: str, deliberate: bool = False) -> tuple[Effect, bool]:
         """The effect, and whether it was first asked for somewhere else."""
@@ -164,20 +186,20 @@ class Conversation:
         elsewhere = first.how != "asked" or not places.is_at(first, wish.place)
         return self._effect(id), elsewhere or first.token not in ("", wish.token)
 
-    async def allow_repeat(self, place: Place, id: str, tenant: str) -> str | None:
+    async def allow_repeat(self, place: Place, id: str) -> str | None:
         """Records that the model means to repeat an effect. Gives its tool, if it may."""
         await self._store.refresh([self._stream])
-        for m in reversed(of_tenant(self._stream.state.mentions, tenant)):
+        for m in reversed(places.visible(self._stream.state.mentions, place)):
             if m.effect_id == id and m.how in ("declined", "doubted"):
                 wish = Wish(place, m.tool, m.fingerprint, tenant=m.tenant)
                 await self._note(wish.mention(id, "again"))
                 return m.tool
         return None
 
-    async def reject(self, place: Place, decision: Decision, tenant: str) -> Effect | None:
+    async def reject(self, place: Place, decision: Decision) -> Effect | None:
         """The effect of a call that a person has turned down in the framework, if it has one."""
         await self._store.refresh([self._stream])
-        mentions = of_tenant(self._stream.state.mentions, tenant)
+        mentions = places.visible(self._stream.state.mentions, place)
         here = [m for m in mentions if places.is_same_call(m, place)]
         if not (asked := [m for m in here if m.how == "asked"]):
             return None
@@ -188,10 +210,10 @@ class Conversation:
             await self._note(asked[-1]._replace(how="heard", error=error))
         return effect
 
-    async def end_run(self, run: Run | None, tenant: str) -> None:
+    async def end_run(self, run: Run | None, place: Place) -> None:
         """Raises `Held` while any of its effects is unknown."""
         await self._store.refresh([self._stream])
-        if not (mentions := of_tenant(self._stream.state.mentions, tenant)):
+        if not (mentions := places.visible(self._stream.state.mentions, place)):
             return
         heard = {m.effect_id for m in mentions if m.how == "heard"}
         asked = [m for m in mentions if m.how == "asked"]
@@ -202,13 +224,15 @@ class Conversation:
         for id in dict.fromkeys((*ids, *recent)):
             try:
                 if _is_unknown(self._effect(id)):
+                    await self._come_back_to(id)
                     await self._effects.outcome(self._keys[id], id, None)
             except Held:
                 if _is_unknown(self._effect(id)):
+                    await self._pause_at(id)
                     raise
         if (run or self._block) and any(self._effect(id).state == "refused" for id in recent):
             with contextlib.suppress(Aborted):
-                async with self._turn(run):
+                async with self._turn(run, last.owner):
                     pass
         await self._note(last._replace(how="ended", error=""))
 
@@ -258,7 +282,7 @@ class Conversation:
         """The effect that a decision is about. Its reviewer may have changed the arguments."""
         if verdict.action == "join":
             return verdict.effect_id
-        for m in reversed(of_tenant(self._stream.state.mentions, wish.tenant)):
+        for m in reversed(places.visible(self._stream.state.mentions, wish.place, wish.tenant)):
             here = m.how == "asked" and places.is_same_call(m, wish.place)
             if here and m.tool == wish.tool and not wish.matches(m):
                 await self._load([m.effect_id])
@@ -270,6 +294,7 @@ class Conversation:
         effect, decisions, app = self._effect(id), self.worker.decisions, self.worker.app
         if not self._answers(decision, effect, place):
             return
+        await self._come_back_to(id)
         with contextlib.suppress(Conflict):
             if decision.approved and call:
                 changes = (decision.changes or {}) if decision.effect_id else _given(call.request)
@@ -328,7 +353,7 @@ class Conversation:
             call.request = call.request._replace(approval=_ASKED)
         call.rider = Rider(self._stream, enter)
         try:
-            async with self._turn(run) as inside:
+            async with self._turn(run, wish.place.owner) as inside:
                 return await (asking.ask(inside, call) if inside else self._effects.call(call))
         finally:
             call.request, call.rider = request, None
@@ -342,10 +367,10 @@ class Conversation:
         return request._replace(key=key, args=args)
 
     @contextlib.asynccontextmanager
-    async def _turn(self, run: Run | None) -> AsyncIterator[Run | None]:
+    async def _turn(self, run: Run | None, owner: str) -> AsyncIterator[Run | None]:
         workflows, own = self.worker.workflows, None
         if run is None and self._block:
-            run = own = await workflows.enter(Caller(), self._block)
+            run = own = await workflows.enter(Caller(), self._block._replace(tenant=owner or None))
         try:
             if run and run.is_block:
                 self._excuse_refusals(run)

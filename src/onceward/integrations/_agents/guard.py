@@ -10,7 +10,6 @@ from ..._app.calling import Ask, Do, Script
 from ..._app.places import Origin
 from ..._app.results import value_of
 from ..._app.scope import Detour, InWorkflow, detour, scope, workflow_of
-from ..._app.tenants import ambient
 from ..._app.tool import Declared, Live
 from ..._app.tool_types import Duration
 from ..._core import decided, dedup, secrets
@@ -39,7 +38,7 @@ from .declared import SEND, Foreign, checked
 from .places import Place, Stamp
 from .repeats import PAUSED, Wish
 from .sender import Dialect, Sender
-from .tenancy import Context
+from .tenancy import Context, owner_of
 
 T = TypeVar("T")
 Contracts = Mapping[str, Mapping[str, Any]]
@@ -104,9 +103,12 @@ class Guard:
         self._terms = {name: checked(name, terms) for name, terms in (contracts or {}).items()}
         self._aliases: dict[str, str] = {}
         self._conversations: OrderedDict[tuple[str, Opening | None], Conversation] = OrderedDict()
-        for name in self._terms:
-            if self.wraps(name, None):
-                self._declare(name)
+        # One that has nothing to declare may be for a tool of the app's own.
+        self._tenancies = [
+            self._declare(name).tenancy
+            for name, terms in self._terms.items()
+            if terms.keys() - {"repeatable"} and self.wraps(name, None)
+        ]
 
     def wraps(self, tool: str, function: Any, hints: Hints | None = None) -> bool:
         """Whether a call of it is an effect of ours. That of an `app.tool` is one already."""
@@ -130,12 +132,10 @@ class Guard:
     def unmatched(self, tools: Collection[str]) -> list[str]:
         return [n for n in self._terms if n not in tools and n not in self._aliases]
 
-    def require_matched(self, tools: Mapping[str, Any]) -> None:
-        """`tools` are an agent's, each with its function if that can be seen."""
-        bare = [n for n, f in tools.items() if not (n in self._terms or declared_in(f))]
-        checks.require_matched(
-            self.unmatched(tools), [n for n in bare if not n.startswith(words.OURS)]
-        )
+    def require_matched(self, tools: Collection[str]) -> None:
+        """`tools` are all that an agent has."""
+        bare = [n for n in tools if not (n in self._terms or n.startswith(words.OURS))]
+        checks.require_matched(self.unmatched(tools), bare)
 
     def require_no_contract(self, tools: Collection[str], kind: str) -> None:
         """For tools whose calls never come here."""
@@ -165,7 +165,7 @@ class Guard:
 
     def call(self, use: Use) -> Script[Outcome]:
         """Raises only what is the framework's, or its user's, to handle."""
-        tool, use = self._foreign(use), use._replace(place=self._placed(use.place))
+        tool, use = self._foreign(use), use._replace(place=self._placed(use.place, use.context))
         calls: list[ModelCall] = []
         try:
             if tool:
@@ -184,12 +184,17 @@ class Guard:
             problem = str(error) if use.decision and isinstance(error, Invalid) else None
             return Outcome(text=words.of_error(use.tool, error), failed=True, problem=problem)
 
-    def _placed(self, place: Place) -> Place:
-        """A workflow's function that is run again makes the same requests, not new ones."""
-        place, inside = nesting.placed(self._app, place), scope.get()
-        if isinstance(inside, InWorkflow) and inside.app is self._app and not inside.run.is_block:
-            return place._replace(stamp=Stamp(digest(place.turn, inside.run.id)), replayed=True)
+    def _placed(self, place: Place, context: Context) -> Place:
+        """A workflow's function or an activity that is run again makes no new requests."""
+        place = place._replace(owner=owner_of(self._tenancies, context))
+        place, inside = nesting.placed(self._app, place), self._inside()
+        if inside and (work := inside.run.replays):
+            return place._replace(stamp=Stamp(digest(place.turn, work)), replayed=True)
         return place
+
+    def _inside(self) -> InWorkflow | None:
+        inside = scope.get()
+        return inside if isinstance(inside, InWorkflow) and inside.app is self._app else None
 
     def _foreign(self, use: Use) -> Foreign | None:
         if not self.wraps(use.tool, use.function, use.hints):
@@ -305,7 +310,7 @@ class Guard:
     def would_wait(self, use: Use) -> Script[bool]:
         """For a framework that can pause only before a call. If in doubt, the call will tell."""
         tool, declared = self._foreign(use), declared_in(use.function)
-        use = use._replace(place=self._placed(use.place))
+        use = use._replace(place=self._placed(use.place, use.context))
         inside = workflow_of(self._app, use.tool)
         try:
             if tool:
@@ -328,34 +333,31 @@ class Guard:
         except Error:
             return False
 
-    def allow_repeat(self, place: Place, effect_id: Any) -> Script[str]:
+    def allow_repeat(self, place: Place, context: Context, effect_id: Any) -> Script[str]:
         """Answers the tool with which a model says that it repeats a call on purpose.
 
         That tool sends nothing itself, since it would go around the framework's own approvals.
         """
-        place, id, tenant = self._placed(place), str(effect_id).strip(), ambient.get() or ""
-        tool = yield from self._in(place.conversation, lambda c: c.allow_repeat(place, id, tenant))
+        place, id = self._placed(place, context), str(effect_id).strip()
+        tool = yield from self._in(place.conversation, lambda c: c.allow_repeat(place, id))
         return words.of_repeat(tool)
 
     def reject(
-        self, place: Place, by: str, reason: str, question: str | None = None
+        self, place: Place, context: Context, by: str, reason: str, question: str | None = None
     ) -> Script[str | None]:
         """Records a person's no. Gives what to tell the model instead, if it came too late."""
-        place, tenant = self._placed(place), ambient.get() or ""
+        place = self._placed(place, context)
         decision = Decision(by, False, reason=shorten(reason, LONGEST_NOTE), question=question)
-        effect = yield from self._in(
-            place.conversation, lambda c: c.reject(place, decision, tenant)
-        )
+        effect = yield from self._in(place.conversation, lambda c: c.reject(place, decision))
         return words.of_rejection(effect) if effect else None
 
-    def finish(self, conversation: str) -> Script[None]:
+    def finish(self, place: Place, context: Context) -> Script[None]:
         """Raises `Held` unless the run may end."""
-        if nesting.outer_of(self._app, conversation):
+        if nesting.outer_of(self._app, place.conversation):
             return  # it would wait for the very call that runs it, whose own run is yet to end
-        inside = scope.get()
-        run = inside.run if isinstance(inside, InWorkflow) and inside.app is self._app else None
-        tenant = ambient.get() or ""
-        yield from self._in(conversation, lambda c: c.end_run(run, tenant))
+        place, inside = self._placed(place, context), self._inside()
+        run = inside.run if inside else None
+        yield from self._in(place.conversation, lambda c: c.end_run(run, place))
 
     def _in(
         self, id: str, work: Callable[[Conversation], Awaitable[T]], caller: Caller | None = None
@@ -372,8 +374,11 @@ class Guard:
         block, outer = None, nesting.outer_of(self._app, id)
         if self._is_workflow and not (outer and outer.in_effect):
             workflow_stream(self._app.name, id)
-            block = Opening(id, None, deadline=self._deadline, tenant=ambient.get())
-        result: T = yield Ask(self._app._host(), start, caller)
+            block = Opening(id, None, deadline=self._deadline)
+        host = self._app._host()
+        if (inside := self._inside()) and inside.host is not host:  # an engine's activity
+            host, caller = inside.host, caller or inside.caller()
+        result: T = yield Ask(host, start, caller)
         return result
 
 

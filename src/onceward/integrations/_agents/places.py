@@ -73,6 +73,8 @@ class Place(NamedTuple):
     running: Collection[str] = ()  # turns that go on beside it, where its response is not seen
     seen: Collection[str] | None = None  # there, the turns that its model has come by, if known
     inner: tuple["Place", ...] = ()  # where it stands in the sub-agents that this call runs
+    run: str = ""  # the run of the sub-agent that it is in, where `inner` cannot tell
+    owner: str = ""  # the tenant of the whole run, if that is known
 
     def around(self, inner: "Place") -> "Place":
         levels = (*self.inner, inner)
@@ -167,6 +169,29 @@ def is_in_turn(mention: Mention, place: Place) -> bool:
     return _same_request(mention, place) or mention.call in place.earlier
 
 
+def visible(mentions: Sequence[Mention], place: Place, tenant: str = "") -> list[Mention]:
+    """Leaves out those of other tenants, who may use the same id for a conversation.
+
+    `tenant` is that of the call at this place.
+    """
+    ours = {"", tenant, *([place.owner] if place.owner else _tenants_shown(mentions, place))}
+    own = (m for m in mentions if (m.owner or m.tenant) in ours)
+    return [m for m in own if not tenant or m.tenant in ("", tenant)]
+
+
+def _tenants_shown(mentions: Sequence[Mention], place: Place) -> set[str]:
+    """Those for whom a run's own request, or its history, has made calls."""
+    request = place.stamp.request
+    shown = {m.owner or m.tenant for m in mentions if request and m.request == request}
+    history = (place.answered | place.cut | place.earlier) - place.together
+    makers: dict[str, set[str]] = {}
+    for m in mentions:
+        if m.call in history or (m.call in place.together and not (request and m.request)):
+            makers.setdefault(m.call, set()).add(m.owner or m.tenant)
+    # Some models number their calls, so two tenants can have made a call with the same id.
+    return shown.union(*(names for names in makers.values() if len(names) == 1))
+
+
 def is_exact(mention: Mention, place: Place) -> bool:
     """Whether their steps can be compared, even if the history has been trimmed."""
     return _is_counted(mention, place) or place.replayed
@@ -209,6 +234,8 @@ def is_past(mention: Mention, place: Place) -> bool:
 
 def is_in_other_run(mention: Mention, place: Place) -> bool:
     """Whether one of the two is in a run of a sub-agent, and the other is not in that run."""
+    if mention.run and place.run:
+        return mention.run != place.run
     level, same_turn, _, _ = distance(mention, place)
     if len(mention.inner) != len(place.inner):
         return True

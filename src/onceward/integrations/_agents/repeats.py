@@ -40,7 +40,7 @@ class Wish(NamedTuple):
 
     @property
     def token_key(self) -> str:
-        return dedup.TOKEN + digest(self.fingerprint, self.token)
+        return dedup.TOKEN + digest(self.fingerprint, self.token, self.place.owner)
 
     def matches(self, mention: Mention) -> bool:
         alike = mention.fingerprint == self.fingerprint or mention.fingerprint in self.former
@@ -49,14 +49,8 @@ class Wish(NamedTuple):
     def mention(self, effect_id: str, how: How, error: str = "") -> Mention:
         place = self.place
         where = place.turn, place.step, place.said, how, place.call, place.levels, *place.stamp
-        return Mention(
-            effect_id, self.tool, self.fingerprint, *where, self.tenant, self.token, error
-        )
-
-
-def of_tenant(mentions: Sequence[Mention], tenant: str) -> list[Mention]:
-    """Two tenants may use one id for their conversations."""
-    return [m for m in mentions if not (m.tenant and tenant and m.tenant != tenant)]
+        rest = self.tenant, self.token, error, place.owner, place.run
+        return Mention(effect_id, self.tool, self.fingerprint, *where, *rest)
 
 
 class Past:
@@ -64,7 +58,7 @@ class Past:
 
     def __init__(self, mentions: Sequence[Mention], wish: Wish) -> None:
         self._wish, self._place = wish, wish.place
-        self._all = of_tenant(mentions, wish.tenant)
+        self._all = places.visible(mentions, wish.place, wish.tenant)
         self._first: dict[str, Mention] = {}
         self._hearings: dict[str, list[Mention]] = {}
         self._order = {mention: number for number, mention in enumerate(self._all)}
@@ -97,7 +91,8 @@ class Past:
             return wish.token_key
         count = str(sum(map(wish.matches, self._first.values())))
         request = place.stamp.request or place.turn
-        return digest(request, count, wish.fingerprint, canonical(place.conversation))[:20]
+        where = canonical([request, place.owner, place.conversation])
+        return dedup.CALL + digest(count, wish.fingerprint, where)
 
     def concerned(self) -> list[str]:
         """The effects whose state `verdict` needs."""

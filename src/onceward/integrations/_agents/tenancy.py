@@ -2,13 +2,15 @@
 
 import contextlib
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..._app import tenants
 from ..._app.signature import is_async
 from ..._core.errors import Invalid
 from ..._core.identity import shorten
+
+_OF_THE_RUN = {"runtime", "config", "ctx"}  # what a framework has at any point of a run
 
 
 class Context(NamedTuple):
@@ -35,6 +37,12 @@ class Tenancy:
                 f"The tenant of {tool} must be an argument's name, a plain function, "
                 f"onceward.tenant or onceward.SHARED, not {shorten(repr(option))}."
             )
+
+    @property
+    def is_of_the_run(self) -> bool:
+        """Whether it is a function that needs nothing of a call."""
+        is_own = callable(self._option) and self._option is not tenants.tenant
+        return is_own and _OF_THE_RUN.issuperset(self.takes)
 
     def require_fit(self, parameters: Collection[str], context: Context) -> None:
         known = list(dict.fromkeys((*parameters, *context.values)))
@@ -72,3 +80,15 @@ class Tenancy:
             values = {name: context.values.get(name, args.get(name)) for name in self.takes}
             with tenants.tenant(values[option] if isinstance(option, str) else option(**values)):
                 yield
+
+
+def owner_of(tenancies: Iterable[Tenancy], context: Context) -> str:
+    """The tenant of a whole run: the enclosing one, or else the one that a contract can tell."""
+    if enclosing := tenants.ambient.get():
+        return enclosing
+    tenancy = next((one for one in tenancies if one.is_of_the_run), None)
+    if tenancy and context.values.keys() >= {*tenancy.takes}:
+        # Agents share contracts, so it may be for another one's context. Its own tool still raises.
+        with contextlib.suppress(Exception), tenancy.of({}, context):
+            return tenants.ambient.get() or ""
+    return ""
