@@ -238,3 +238,22 @@ async def test_a_parent_graph_that_runs_its_agent_again_repeats_nothing(app):
     for times in (1, 2):
         await graph.compile().ainvoke({"messages": []}, config)
         assert (len(runs), paid) == (times + 1, ["A"] * times)
+
+
+@pytest.mark.parametrize("again", ["state", "turn"])
+async def test_openai_knows_what_the_first_release_did_for_a_request(app, monkeypatch, again):
+    """That release stamped no call, although the SDK's saved states had their request ids."""
+    (pay, paid), mention = payer(), Wish.mention
+    clerk = OpenAI(app, [pay], [[A]], gated=["pay"] * (again == "state"))
+    paused = await clerk.say("Go") if again == "state" else None
+
+    async def deliver():
+        if paused:
+            return await clerk.resume(paused)
+        return await clerk.guard.run(clerk.agent, "Go", conversation="chat", turn="m-1")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Wish, "mention", lambda *a: mention(*a)._replace(request="", response=0))
+        await deliver()
+    await deliver()
+    assert paid == ["A"]

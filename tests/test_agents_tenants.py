@@ -105,3 +105,16 @@ async def test_two_tenants_do_not_share_a_conversations_workflow(app):
         agent = driver("pydantic_ai")(app, [pay], [[A]], {"pay": BY_CONTEXT}, workflow=True)
         done = await agent.say("Go")
     assert paid == ["A"] and "taken by another tenant" in done.told[-1]
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS[1:])
+async def test_an_approval_of_a_call_does_not_say_whose_an_earlier_effect_was(app, framework):
+    pay, paid = payer()
+    agent = driver(framework)(app, [pay], [[A]], {"pay": {"key": "invoice"}}, gated=["pay"])
+    await agent.resume(await agent.say("Go", "before tenants"))
+    with ow.tenant("acme"):
+        doubted = await agent.resume(await agent.say("Go"))
+        (hold,) = await app.holds()
+        assert doubted.paused and paid == ["A"] and "may be this very effect" in hold.reason
+        await app.approve(hold.effect_id, by="operator")
+        assert ((await agent.resume(doubted)).output, paid) == ("done", ["A", "A"])

@@ -8,6 +8,9 @@ from .records import Json, Now, Record
 from .sharing import describe
 from .steps import awaits_approval
 
+# In the reason of an approval that asks whose some earlier work was.
+OWNERLESS = "key and no tenant, so it may be"
+
 
 def approved(
     effect: Effect, by: str, changes: dict[str, Json], expires_in: float | None, now: Now

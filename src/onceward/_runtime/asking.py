@@ -4,6 +4,7 @@ import asyncio
 import functools
 
 from .._core import sharing
+from .._core.approval import OWNERLESS
 from .._core.effect import Effect
 from .._core.errors import Conflict, Error, Refused, Stale
 from .._core.identity import Request, difference, digest, given, is_derived
@@ -207,11 +208,11 @@ def _vetted(run: Run, frame: Frame, request: Request) -> Request:
 
 def doubted(run: Run, request: Request) -> Request:
     """Work that may have been done before it had a tenant needs approval to be done now."""
-    if not (namesake := run.workflow.namesake) or request.approval:
+    if not (namesake := run.workflow.namesake):
         return request
     return request._replace(
-        approval=f"the workflow {namesake} has this one's key and no tenant, so it may be the "
-        f"same work. Approve this only if that one is not {run.workflow.tenant}'s"
+        approval=f"the workflow {namesake} has this one's {OWNERLESS} the same "
+        f"work. Approve this only if that one is not {run.workflow.tenant}'s"
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 
 from .._core import sharing
+from .._core.approval import OWNERLESS
 from .._core.identity import Guess, Request, digest, formerly_given, given
 from .store import Store
 
@@ -80,8 +81,8 @@ class Names:
                 if other.tenant == request.tenant:
                     return other
                 doubt = (
-                    f"{sharing.describe(effect)} has this key and no tenant, so it may be this "
-                    f"very effect. Approve this one only if that one is not {request.tenant}'s"
+                    f"{sharing.describe(effect)} has this {OWNERLESS} this very "
+                    f"effect. Approve this one only if that one is not {request.tenant}'s"
                 )
                 return request._replace(approval=doubt)
         return request

@@ -60,7 +60,8 @@ class Run(RunHooks[Any]):
         request = wording(self._turn, None) if self._turn else self.request
         stamp = Stamp(request, len(self.responses)) if request else Stamp()
         place = place_of(self._conversation, history, call_id, said, stamp)
-        return place._replace(turn=wording(self._turn, [place.turn]))
+        may_be_old = bool(self._turn or self.answered)
+        return place._replace(turn=wording(self._turn, [place.turn]), may_be_old=may_be_old)
 
     def place(self, call_id: str, said: str) -> Place:
         place = self._place_in(history := self._history(), call_id, said)

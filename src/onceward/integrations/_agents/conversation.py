@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple
 
 from ..._core import decided, dedup, sharing, steps
+from ..._core.approval import OWNERLESS
 from ..._core.dedup import Stopped, Verdict
 from ..._core.defaults import Defaults
 from ..._core.effect import Effect
@@ -313,6 +314,8 @@ class Conversation:
             return True
         if decision.question is not None:
             return decision.question == effect.id
+        if decision.approved and effect.approval and OWNERLESS in effect.approval.reason:
+            return False  # its approver was shown the call, and not this question
         held = [m for m in self._stream.state.mentions if m.how == "held"]
         if decision.standing:
             tool = effect.contract.tool

@@ -70,6 +70,7 @@ class Place(NamedTuple):
     cut: frozenset[str] = frozenset()  # of those that the user followed before any result
     stamp: Stamp = Stamp()
     replayed: bool = False  # a workflow's re-run comes here again, with other ids
+    may_be_old: bool = False  # its request may have been served by version 0.1.0, with no stamps
     running: Collection[str] = ()  # turns that go on beside it, where its response is not seen
     seen: Collection[str] | None = None  # there, the turns that its model has come by, if known
     inner: tuple["Place", ...] = ()  # where it stands in the sub-agents that this call runs
@@ -161,7 +162,7 @@ def _same_request(mention: Mention, place: Place) -> bool:
     request, response = place.stamp
     if mention.request and request:
         return mention.request == request
-    return mention.turn == place.turn and not response
+    return mention.turn == place.turn and (place.may_be_old or not response)
 
 
 def is_in_turn(mention: Mention, place: Place) -> bool:
