@@ -257,3 +257,23 @@ async def test_openai_knows_what_the_first_release_did_for_a_request(app, monkey
         await deliver()
     await deliver()
     assert paid == ["A"]
+
+
+@each
+async def test_a_workflow_that_makes_one_request_twice_gets_two_effects(app, framework):
+    (pay, paid), runs = payer(), []
+
+    @app.tool(approval=True)
+    async def sign() -> None: ...
+
+    @app.workflow(key="order")
+    async def work(order: str) -> list:
+        runs.append(order)
+        told = [(await driver(framework)(app, [pay], [[A]]).say("Go")).told[-1] for _ in range(2)]
+        await sign()
+        return told
+
+    with pytest.raises(ow.Held) as held:
+        await work("1")
+    await app.approve(held.value.effect_id, by="operator")
+    assert await work("1") == ["r1", "r2"] and len(runs) > 1 and paid == ["A", "A"]

@@ -32,10 +32,10 @@ from ..._runtime.decisions import LONGEST_NOTE
 from ..._runtime.opening import Opening
 from ..._runtime.ports import Answer, Caller
 from ..._runtime.worker import Worker
-from . import checks, nesting, words
+from . import checks, nesting, replays, words
 from .conversation import Conversation, Decision, ModelCall
 from .declared import SEND, Foreign, checked
-from .places import Place, Stamp
+from .places import Place
 from .repeats import PAUSED, Wish
 from .sender import Dialect, Sender
 from .tenancy import Context, owner_of
@@ -185,12 +185,8 @@ class Guard:
             return Outcome(text=words.of_error(use.tool, error), failed=True, problem=problem)
 
     def _placed(self, place: Place, context: Context) -> Place:
-        """A workflow's function or an activity that is run again makes no new requests."""
-        place = place._replace(owner=owner_of(self._tenancies, context))
-        place, inside = nesting.placed(self._app, place), self._inside()
-        if inside and (work := inside.run.replays):
-            return place._replace(stamp=Stamp(digest(place.turn, work)), replayed=True)
-        return place
+        place, inside = place._replace(owner=owner_of(self._tenancies, context)), self._inside()
+        return replays.placed(inside.run if inside else None, nesting.placed(self._app, place))
 
     def _inside(self) -> InWorkflow | None:
         inside = scope.get()
@@ -358,6 +354,7 @@ class Guard:
         place, inside = self._placed(place, context), self._inside()
         run = inside.run if inside else None
         yield from self._in(place.conversation, lambda c: c.end_run(run, place))
+        replays.note_end(run, place)
 
     def _in(
         self, id: str, work: Callable[[Conversation], Awaitable[T]], caller: Caller | None = None
