@@ -110,9 +110,6 @@ def test_false_omitted_and_malformed_are_kept_apart():
         (tool("t", {"dedupes_for": "long"}), [("misfit", True)]),
         (tool("t", {"undo": {"tool": "absent"}}), [("misfit", True)]),
         (tool("deleteUser", readOnlyHint=True), [("suspect", False)]),
-        (tool("query", destructiveHint=True), [("suspect", False)]),
-        (tool("get_ticket", idempotentHint=False), [("suspect", False)]),
-        (tool("query", {"idempotent": False}, destructiveHint=True), []),
         (tool("settings", readOnlyHint=True, idempotentHint=False), []),
     ],
 )

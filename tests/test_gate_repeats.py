@@ -457,3 +457,46 @@ async def test_anothers_like_write_does_not_end_what_a_client_has_missed(front, 
 
     assert "act 1" in text(await call("mail", to="bo"))
     assert counter.acts.count("mail bo") == 2
+
+
+@pytest.mark.parametrize("fault", ["lose", "err", None])
+async def test_a_key_that_is_added_later_sends_no_earlier_write_again(front, counter, fault):
+    counter.faults["mail"].append(fault)
+    before = await front({"mail": {"wait": 0}})
+    await before("mail", to="bo")
+    await before("put", name="x", value=1)
+    call = await front({"mail": {"wait": 0, "key": ["to"]}})
+
+    for _ in range(2):
+        assert (await call("mail", to="bo"))["isError"]
+    if fault:
+        assert (await call("mail", to="bo", ref="in other words"))["isError"]
+    assert counter.acts == ["mail bo", "put x 1"]
+
+
+async def test_under_a_key_a_new_token_is_no_conflict(front, counter):
+    call = await front({"mail": {"key": ["to"]}})
+    await call("mail", to="bo", idempotency_key="one")
+
+    assert is_replay(await call("mail", to="bo", idempotency_key="two"))
+    conflict = text(await call("mail", to="bo", ref="x", idempotency_key="one"))
+    assert "Do not change the to" in conflict and conflict.endswith("result: act 1")
+    assert counter.acts == ["mail bo"]
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        {"id_argument": "reff", "lookup": FIND},
+        {"id_argument": "ref", "lookup": FIND | {"arguments": {"reff": "id"}}},
+        {"lookup": FIND | {"arguments": {"ref": "args.reff"}}},
+        {"undo": {"tool": "mail", "arguments": {"to": "args.to"}, "id_argument": "reff"}},
+    ],
+)
+async def test_a_contract_with_a_misspelt_argument_sends_nothing(front, counter, terms):
+    call = await front({"mail": terms})
+
+    reply = await call("mail", to="bo")
+
+    assert "names reff" in text(reply) and "Did you mean 'ref'" in text(reply)
+    assert counter.requests == []

@@ -6,8 +6,9 @@ import subprocess
 
 import pytest
 from mcp import Client, MCPError
-from support import gateways
+from support import gateway_server, gateways
 
+from onceward._contracts.pins import pin
 from onceward._core.errors import NotSent
 from onceward._mcp import config
 from onceward._mcp.catalog import Catalog
@@ -134,3 +135,12 @@ async def test_a_resource_of_two_servers_is_read_from_neither(declared, shop):
     for uri in ("doc://one", "row://one/7"):
         with pytest.raises(MCPError, match="is a resource of a and b"):
             await Catalog(servers, NoTools()).holders(uri)
+
+
+async def test_a_misspelt_argument_stops_the_start(declared, shop):
+    terms = {"pin": pin(gateway_server.definition("work")), "id_argument": "lable"}
+    server, refused = declared(
+        shop | {"onceward": {"contracts": {"format": 1, "tools": {"work": terms}}}}
+    )
+    await server.ready()
+    assert "names lable" in refused.result() and "Did you mean 'label'?" in refused.result()

@@ -33,9 +33,6 @@ def findings(definition: Json, hints: Hints, choice: Choice) -> Iterator[Finding
         yield Finding("contradiction", "readOnlyHint and destructiveHint are both true")
     if choice.source == "hint" and (verb := _first_word(definition["name"])) in _WRITES:
         yield Finding("suspect", f"readOnlyHint is true, but its name starts with {verb}", False)
-    if choice.harmless and (doubt := _against_name(hints, choice)):
-        message = f"its name is a read's, so its retries are sent, but {doubt}"
-        yield Finding("suspect", f"{message}. Set idempotent to false in its contract", False)
     if choice.misfit:
         yield Finding("misfit", choice.misfit)
     elif choice.source in ("file", "server"):
@@ -67,16 +64,6 @@ def _malformed(definition: Json, hints: Hints) -> Iterator[Finding]:
             yield Finding("malformed", f"clients ignore {name} outside annotations")
     if not isinstance(definition.get("inputSchema"), dict):
         yield Finding("malformed", "it has no inputSchema, so its pin says nothing of its input")
-
-
-def _against_name(hints: Hints, choice: Choice) -> str | None:
-    """For a write that only its name makes harmless to repeat."""
-    contract = choice.contract
-    if contract.read_only or contract.key or contract.idempotent or hints.idempotent == "true":
-        return None
-    if hints.idempotent == "false":
-        return "idempotentHint is false"
-    return "destructiveHint is true" if hints.destructive == "true" else None
 
 
 def _against_hints(contract: ToolContract, hints: Hints) -> Iterator[str]:

@@ -213,5 +213,10 @@ def _report(
         terminal.say(line)
     for hold in after.status.holds:
         terminal.prose(f"{hold.reason} {hold.action}", "Still held: ")
-    if decision != "accept_residue":
+    if any(e.contract.needs_run and e.state == "ready" for e in after.effects):
+        terminal.prose(
+            "It is an agent's call, so no worker sends it. It goes out when its conversation is "
+            "resumed at this call or, if that has moved on, makes the same call again."
+        )
+    elif decision != "accept_residue":
         terminal.prose(f"Whatever follows from it is done by the next worker of {after.app}.")

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from .._core.dedup import is_named_like_a_read
 from .._core.errors import Invalid
+from .._core.near_misses import did_you_mean
 from .._core.records import Json
 from .files import published, shipped_contracts
 from .format import ToolContract
@@ -101,9 +102,22 @@ def _misfit(
             what = f"the schema of {tool} has changed since its contract was written"
             what = what if contract.pin else f"the contract of {tool} has no pin"
             return f'{what}. If the contract holds for the tool as it is now, set "pin": "{now}"'
-    schema = listed[name].get("inputSchema")
-    takes = schema.get("properties") if isinstance(schema, dict) else None
-    for option, names in (("key", own.key), ("secret", own.secret)):
-        if isinstance(takes, dict) and (strange := [arg for arg in names if arg not in takes]):
-            return f"its contract's {option} names {strange[0]}, which is none of its arguments"
+    return misnamed(name, own, listed)
+
+
+def misnamed(name: str, own: ToolContract, listed: Mapping[str, Json]) -> str | None:
+    """An argument that the contract names and its tool lacks.
+
+    Servers ignore such an argument, so a lookup would find nothing and the write be sent again.
+    """
+    for setting, tool, argument in own.trusted().arguments_named(name):
+        schema = listed.get(tool, {}).get("inputSchema")
+        takes = schema.get("properties") if isinstance(schema, dict) else None
+        if not isinstance(takes, dict) or argument in takes:
+            continue
+        if setting in ("key", "secret") or not schema.get("additionalProperties"):
+            whose = "its arguments" if tool == name else f"the arguments of {tool}"
+            hint = did_you_mean(argument, takes)
+            why = f"its contract's {setting} names {argument}, which is none of {whose}"
+            return f"{why} ({hint.strip()})" if hint else why
     return None

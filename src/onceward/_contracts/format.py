@@ -1,5 +1,7 @@
 """The format of a contract. Its JSON Schema is made from these models."""
 
+import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -13,6 +15,8 @@ CONTRACT = "onceward/contract"  # in a tool's _meta
 KEY = "onceward/key"  # in a call's _meta
 
 TIMEOUT, WAIT = 50.0, 5.0  # together below the minute after which most clients give up
+
+_ARGUMENT = re.compile(r"(?<![\w.'\"`])args\.([A-Za-z_]\w*)")  # in an expression
 
 Expression = Annotated[
     str, Field(min_length=1, max_length=expressions.LONGEST), AfterValidator(expressions.checked)
@@ -203,6 +207,27 @@ class ToolContract(Sending):
             return named(list(vars(part).values())) | ({own} if own else set())
 
         return named(self)
+
+    def arguments_named(self, name: str) -> Iterator[tuple[str, str, str]]:
+        """Each setting that names an argument, with the tool that must take it, and the name."""
+
+        def named(part: object, where: str, tool: str) -> Iterator[tuple[str, str, str]]:
+            if isinstance(part, list):
+                yield from (found for item in part for found in named(item, where, tool))
+            if not isinstance(part, Part):
+                return
+            tool, arguments = getattr(part, "tool", None) or tool, getattr(part, "arguments", {})
+            yield from ((f"{where}arguments", tool, argument) for argument in arguments)
+            for text in arguments.values():
+                yield from ((f"{where}arguments", name, used) for used in _ARGUMENT.findall(text))
+            if argument := getattr(part, "id_argument", None):
+                yield f"{where}id_argument", tool, argument
+            for setting, inner in vars(part).items():
+                yield from named(inner, f"{where}{setting}.", tool)
+
+        yield from (("key", name, argument) for argument in self.key)
+        yield from (("secret", name, argument) for argument in self.secret)
+        yield from named(self, "", name)
 
     def contract(self, name: str, timeout: float = TIMEOUT) -> Contract:
         """As the runtime takes it. What follows an @ in `name` stays at the end of other names."""

@@ -103,6 +103,7 @@ class Arrival(NamedTuple):
     at: Now = Now(0.0, 0.0)
     saw: Sighting | None = None  # None until it has to wait
     elsewhere: Elsewhere | None = None  # None until that matters
+    contract_key: str | None = None  # which earlier writes lack, if their contract was another
 
 
 class Gateway(NamedTuple):
@@ -213,7 +214,7 @@ def _facts(
         missed=(lacks or again) and (is_ours or not same),
         recent=new.window > 0 and new.at.earliest < ended + new.window,
         overtaken=old.overtaken or ended < elsewhere.moved_on,
-        rerun=in_task or bool(missed) or again or left_over,
+        rerun=in_task or bool(missed) or again or left_over or new.contract_key is not None,
         told=old.cleared or new.entry.fingerprint in old.told,
     )
 
@@ -236,13 +237,15 @@ def _is_in_place(new: Entry, old: Entry) -> bool:
 def _repeats(new: Arrival, old: Entry, effect: Effect) -> bool:
     """Each workflow has its own writes, but none makes again what another could not take back."""
     lasts = _is_in_place(new.entry, old) or effect.state == "uncertain" or effect.is_residue
-    return new.identity == "fingerprint" and _is_like(new.entry, old) and lasts
+    by_fingerprint = new.identity == "fingerprint" or new.contract_key not in (None, effect.key)
+    return by_fingerprint and _is_like(new.entry, old) and lasts
 
 
 def _resembles(new: Arrival, old: Entry, effect: Effect, here: Gateway) -> bool:
     """Whether it could be a retry in other words."""
     entry = new.entry
-    if new.identity == "key" or (new.identity == "again" and effect.resolved):
+    told_by_keys = new.contract_key is None or dedup.is_business_key(effect.key)
+    if (new.identity == "key" and told_by_keys) or (new.identity == "again" and effect.resolved):
         return False
     same_caller = old.tool == entry.tool and old.client in (entry.client, None)
     alike = _is_like(entry, old) or same_caller

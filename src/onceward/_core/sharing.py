@@ -1,6 +1,7 @@
 """Who gets which effect: joining one that exists, opening a generation, and leaving it."""
 
 from . import secrets
+from .dedup import is_business_key
 from .effect import BARE, Effect
 from .errors import Conflict, Exposure, Residue
 from .identity import Request, canonical, plain, shorten
@@ -129,7 +130,7 @@ def _outcome(effect: Effect, request: Request) -> str:
     if effect.state == "confirmed" and not effect.unstorable:
         found = secrets.of(effect, request) | secrets.in_args(effect.args, request.contract.secret)
         return f"happened, with the result {shorten(canonical(found.value(plain(effect.result))))}"
-    return f"is {effect.state}"
+    return "has not been sent yet" if effect.state in ("ready", "parked") else f"is {effect.state}"
 
 
 def correction(effect: Effect) -> str | None:
@@ -235,6 +236,6 @@ def reacted(effect: Effect, by: str, note: str) -> Record:
 
 
 def describe(effect: Effect) -> str:
-    key = "" if effect.key is None else f" for {shorten(effect.key, 80)!r}"
+    key = f" for {shorten(effect.key or '', 80)!r}" if is_business_key(effect.key) else ""
     whose = f" of {effect.tenant}" if effect.tenant else ""
     return f"{effect.contract.tool}{key}{whose} (effect {effect.id})"

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from .._contracts.choice import choose, misnamed
 from .._contracts.format import KEY
 from .._core.errors import Invalid, NotSent
 from .._core.identity import shorten
@@ -60,6 +61,8 @@ class Declared(Upstream):
     def _vet(self, tools: list[Json]) -> list[Json]:
         names = {tool["name"] for tool in tools}
         if not (missing := [name for name in self.entry.named if name not in names]):
+            if self._vetted is None:
+                self._vet_arguments({tool["name"]: tool for tool in tools})
             self._vetted = names
             return tools
         others = names - self.entry.named.keys()
@@ -78,6 +81,13 @@ class Declared(Upstream):
                 "The server %s has changed. %s Withheld: %s", self.entry.name, why, withheld
             )
         return [tool for tool in tools if tool["name"] not in new]
+
+    def _vet_arguments(self, listed: dict[str, Json]) -> None:
+        """The gate holds such a tool's calls too. One whose pin has changed is left to that."""
+        for name, contract in self.entry.contracts.items():
+            why = name in listed and misnamed(name, contract, listed)
+            if why and why == choose(name, listed, self.entry.contracts).misfit:
+                self._refuse(f"The tool {name} of the server {self.entry.name} is unsafe: {why}.")
 
     async def call(
         self, tool: str, arguments: dict[str, Json], meta: dict[str, Json], *more: Any, **also: Any

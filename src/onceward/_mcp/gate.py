@@ -179,13 +179,16 @@ class Gate:
         args.pop(tool.terms.id_argument or WORKFLOW, None)
         args = _ARGUMENTS.store(args)
         entry = tool.entry(args, shorten(incoming.client), workflow)
-        keys = (again,) if again else tool.keys(args, _key_in(incoming.meta))
+        given = _key_in(incoming.meta)
+        keys = (again,) if again else tool.keys(args, given)
         identity: Identity = "again" if again else "key" if keys else "fingerprint"
         key = keys[0] if keys else TOKEN + entry.token if entry.token else None
         request = tool.request(args, key)._replace(former_keys=tuple(keys[1:]))
         own_window = tool.terms.replay_window
         window = self._rules.replay_window if own_window is None else own_window
         arrival = Arrival(entry, identity, tool.nature, window)
+        if identity == "key" and given is None:
+            arrival = arrival._replace(contract_key=key)
         person = Person(self._host, incoming.ask, incoming.client) if incoming.ask else None
         for questions in itertools.count():
             tries.append(write := Write(request, live, arrival))
@@ -295,7 +298,9 @@ class Gate:
         if not (catalog and (tool := tools.get(tool_in(effect.contract)))):
             raise Invalid(f"The effect {id} is not a write to a server of this gateway.")
         if tool.terms.key:
-            raise Invalid(f"{tool.name} happens only once for each {', '.join(tool.terms.key)}.")
+            then = f" An operator says whether it has with `onceward resolve {id}`."
+            once = f"{tool.name} happens only once for each {', '.join(tool.terms.key)}."
+            raise Invalid(once + then * (effect.state == "uncertain"))
         return effect, server, tool
 
 

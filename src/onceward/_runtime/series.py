@@ -104,7 +104,7 @@ class Writes:
     async def arrive(self, write: Write) -> Effect | None:
         """The outcome of the write that it repeats, if that can be told at once."""
         arrival = write.arrival
-        kin = self._server.names()[1:] if arrival.identity != "key" else ()
+        kin = self._server.names()[1:] if arrival.identity != "key" or arrival.contract_key else ()
         for log in map(self._logs.of, kin):
             await log.catch_up()
             action, id = await self._clear(write, log, wait=True)

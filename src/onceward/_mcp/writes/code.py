@@ -179,7 +179,9 @@ class Code:
             await enter(noted=bool(live and order.with_intent))
             attempt = _Attempt(order, host, turn, self.contract.timeout, enter)
             if not order.may_start():
-                raise NotSent("its worker's lease had lapsed, or the gateway was stopping")
+                raise NotSent(
+                    "its server or the ledger was slow to answer, or the gateway was stopping"
+                )
             if self._sequel:
                 return await Calls(call).sequel(self._sequel, scope)
             # A read before a repeat could show what an earlier attempt has done.

@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
+from ..._core import sharing
 from ..._core.effect import Effect
-from ..._core.errors import Held
+from ..._core.errors import Conflict, Held
 from ..._core.records import Json
 from ..._core.series import Entry
 from ..._runtime import ordering
@@ -53,12 +54,21 @@ class Desk:
             return await self._write(server, tool, write, unsaid)
         except MayBeOne:
             await self.kin[server].refresh()  # a person may just have said
-        return await self._write(server, tool, write, unsaid)
+            return await self._write(server, tool, write, unsaid)
+        except Conflict as conflict:
+            if write.arrival.identity != "key" or not conflict.effect_id:
+                raise
+            effect = await self.effect(conflict.effect_id)
+            if effect.key != write.request.key or not sharing.differences(effect, write.request):
+                raise
+            return words.of_conflict(tool, write, effect)
 
     async def _write(self, server: str, tool: Tool, write: Write, unsaid: bool) -> Json:
         writes, workflow = self._writes[server], write.entry.workflow
         if write.request.key is not None:
             write.request = await self.kin[server].locate(write.request)
+        if write.arrival.contract_key:
+            write.arrival = write.arrival._replace(contract_key=write.request.key)
         if first := await writes.arrive(write):
             return words.of_effect(tool, write, first)
         if workflow is None:

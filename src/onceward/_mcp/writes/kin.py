@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Sequence
 
-from ..._core import servers, sharing
+from ..._core import dedup, servers, sharing
 from ..._core.effect import Effect
 from ..._core.errors import Held
-from ..._core.identity import Request
+from ..._core.identity import Request, canonical
 from ..._core.servers import Kinship, Servers
 from ..._runtime.store import Draft, Stream
 from ..._runtime.worker import Worker
@@ -82,7 +82,8 @@ class Kin:
         await self.refresh()
         tool = servers.tool_in(request.contract)
         own, store = self._fronted, self._worker.store
-        if not (self._kin() or self._stream.state.apart or request.former_keys):
+        bare, tokens = dedup.without_tokens(request.args)
+        if not (self._kin() or self._stream.state.apart or request.former_keys or tokens):
             return request
         spare = [
             (name, f"{request.key}@{place or name}")
@@ -103,6 +104,8 @@ class Kin:
         for kinship in ("same", "maybe"):
             for effect in (e for e in found.values() if self.kinship(e) == kinship):
                 self.require_own(effect)
+                if canonical(dedup.without_tokens(effect.args)[0]) == canonical(bare):
+                    request = request._replace(args=effect.args)  # a new token is no conflict
                 return request._replace(contract=effect.contract, key=effect.key, former_keys=())
         key = spare[0][1] if (own.name, request.key) in found else request.key
         return request._replace(key=key, former_keys=())

@@ -88,9 +88,9 @@ def of_effect(tool: Tool, write: Write, effect: Effect) -> Json:
             reply, {EFFECT: effect.id}, _once_more(effect) * (write.arrival.identity == "again")
         )
     note = (
-        f"This is a replay: the same call had already been made at {_time(effect)}, so it was not "
-        f"sent again, and this is its result. "
-        f"{'Other writes have been made since. ' * write.overtaken}{_once_more(effect)}"
+        f"This is a replay: the same call had already been made at {_time(effect)}. The two are "
+        "one write, and this is its result. "
+        f"{'Other writes have been made since. ' * write.overtaken}{_once_more(effect, tool)}"
     )
     return noted(reply, {EFFECT: effect.id, REPLAY: True}, note)
 
@@ -99,7 +99,9 @@ def _time(effect: Effect) -> str:
     return f"{moment(effect.created):%Y-%m-%d %H:%M:%S}Z"
 
 
-def _once_more(effect: Effect) -> str:
+def _once_more(effect: Effect, tool: Tool | None = None) -> str:
+    if tool and tool.terms.key:
+        return f"It happens only once for each {', '.join(tool.terms.key)}."
     if dedup.is_business_key(effect.key):
         return "To do it once more on purpose, use another key."
     if effect.pruned:
@@ -127,6 +129,20 @@ def of_error(name: str, error: Error) -> Json:
     return said(text, type(error).__name__.lower(), error.effect_id)
 
 
+def of_conflict(tool: Tool, write: Write, effect: Effect) -> Json:
+    """A model that was told to use another key would invent an order number."""
+    key = ", ".join(tool.terms.key) if write.arrival.contract_key else "key"
+    outcome = "has no outcome yet" if not effect.resolved else f"is {effect.state}"
+    if effect.state == "confirmed":
+        outcome = f"has succeeded, with the result: {_result(effect, 2000)}"
+    text = (
+        f"This call was not sent. {tool.name} happens only once for each {key}, and this one was "
+        f"asked for with other arguments: {sharing.differences(effect, write.request)}. Do not "
+        f"change the {key} to get around that. The earlier call {outcome}"
+    )
+    return said(text, "conflict", effect.id)
+
+
 def of_obstacle(name: str, held: Held) -> Json:
     """For a write that has no effect of its own, since something else is held."""
     why = "It had to wait too long for its resource." if held.kind == "resource" else held.reason
@@ -151,10 +167,13 @@ def _of_stop(name: str, stop: Stopped) -> Json:
     if stop.action in ("tell", "warn"):
         named = [earlier, *stop.others]
         facts = "\n".join(_objection(name, effect, 2000 // len(named)) for effect in named)
-        text = f"This call was not sent. If it is for something else, make it again.\n{facts}"
+        text = (
+            "This call was not sent. If it is for something else, or what follows shows that "
+            f"nothing has happened yet, make it again.\n{facts}"
+        )
         return said(text, "not_sent" if stop.action == "tell" else "uncertain", earlier.id)
     if stop.action == "doubt":
-        then = f"If it did not: {_once_more(earlier)}"
+        then = f'If it did not, call onceward_repeat with effect_id "{earlier.id}" to send it.'
         if dedup.is_business_key(earlier.key):
             then = f"Tell the user: an operator says so with `onceward resolve {earlier.id}`."
         text = f"This call was not sent. {_of_doubt(name, earlier, then, 2000)}"
@@ -175,7 +194,7 @@ def _before(name: str, earlier: Effect, most: int) -> str:
 
 
 def _result(earlier: Effect, most: int) -> str:
-    return quoted(earlier, reply, most) if (reply := reply_of(earlier)) else "It is not at hand."
+    return quoted(earlier, reply, most) if (reply := reply_of(earlier)) else "(not at hand)"
 
 
 def _objection(name: str, earlier: Effect, most: int) -> str:
