@@ -118,3 +118,18 @@ async def test_an_approval_of_a_call_does_not_say_whose_an_earlier_effect_was(ap
         assert doubted.paused and paid == ["A"] and "may be this very effect" in hold.reason
         await app.approve(hold.effect_id, by="operator")
         assert ((await agent.resume(doubted)).output, paid) == ("done", ["A", "A"])
+
+
+@each
+async def test_a_resume_that_has_lost_its_tenant_makes_no_effect_of_nobodys(app, framework):
+    pay, paid = payer()
+    contracts = {"pay": {"key": "invoice", "approval": lambda invoice: invoice == "A"}}
+    agent = driver(framework)(app, [pay], [[A], [B]], contracts)
+    with ow.tenant("acme"):
+        paused = await agent.say("Go")
+    with pytest.raises(Exception, match="began under a tenant"):
+        await agent.resume(paused, lambda args: True)
+    assert paid == ["A"]
+    with ow.tenant("acme"):
+        done = await agent.resume(paused, lambda args: True, again=True)
+    assert (paid, done.output) == (["A", "B"], "done")

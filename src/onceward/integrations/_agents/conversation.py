@@ -9,7 +9,7 @@ from ..._core.approval import OWNERLESS
 from ..._core.dedup import Stopped, Verdict
 from ..._core.defaults import Defaults
 from ..._core.effect import Effect
-from ..._core.errors import Aborted, Conflict, Error, Held, Unavailable
+from ..._core.errors import Aborted, Conflict, Error, Held, Misconfigured, Unavailable
 from ..._core.identity import LONGEST_ID, Request, canonical, digest, shorten
 from ..._core.key import Key
 from ..._core.mentions import CONVERSATION, Mention, Mentions
@@ -349,6 +349,8 @@ class Conversation:
             self._keys[effect.id], call.is_repeat = key, not is_new
             self._draft(draft, wish.mention(effect.id, "asked"))
 
+        if verdict.action == "go":
+            self._require_tenant(wish)
         request = call.request
         if not wish.keyed:
             call.request = self._keyed(request, wish, verdict)
@@ -360,6 +362,17 @@ class Conversation:
                 return await (asking.ask(inside, call) if inside else self._effects.call(call))
         finally:
             call.request, call.rider = request, None
+
+    def _require_tenant(self, wish: Wish) -> None:
+        """A resume that has lost its tenant would share its keys with all others that have."""
+        request, mentions = wish.place.stamp.request, self._stream.state.mentions
+        if wish.tenant or wish.place.owner or not request:
+            return
+        if any(m.owner and m.request == request for m in mentions):
+            raise Misconfigured(
+                f"{wish.tool} was not sent: its run began under a tenant, and has none now. "
+                "Resume it inside `with ow.tenant(name):`."
+            )
 
     def _keyed(self, request: Request, wish: Wish, verdict: Verdict) -> Request:
         if verdict.action == "join":
