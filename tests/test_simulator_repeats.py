@@ -37,7 +37,6 @@ def test_no_client_gets_a_duplicate_a_false_success_or_stuck():
         assert 0 < tally[group, "were held"] < tally[group, "all"] / 5
 
 
-@pytest.mark.xfail(strict=True, reason="an adapter takes a user's 'go on' to begin another task")
 def test_a_task_that_is_run_again_after_its_user_has_said_to_go_on():
     assert play(RERUN_AFTER_GO_ON).problems == []
 

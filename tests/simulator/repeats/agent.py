@@ -14,6 +14,7 @@ from onceward.integrations._agents import words
 from onceward.integrations._agents.guard import Guard, Hints, Use
 from onceward.integrations._agents.places import Item, Stamp, place_of, wording
 from onceward.integrations._agents.sender import Dialect, ToolError
+from onceward.integrations._agents.tenancy import Context
 
 from ..mishaps.host import App
 from ..plan import TIMEOUT
@@ -39,7 +40,8 @@ class Model(Client):
         self._request = f"Do {wishes[0].id} and the rest."
         self._hear_user(self._request)
         await super()._carry_out(task, wishes)
-        while (await self._exchange([Call(wishes[-1], _END, None)]))[0][0].kind != "success":
+        place = place_of(self.name, self._history, "", "", self._stamp)
+        while (await self._exchange([Call(wishes[-1], _END, None, place)]))[0][0].kind != "success":
             await asyncio.sleep(0.5)
         self._history.append(Item("model", "Done."))
 
@@ -111,9 +113,9 @@ class Site(site.Site):
     async def answer(self, client, call):
         try:
             if call.arguments == _END:
-                await play_async(self._guard.finish(client.name))
+                await play_async(self._guard.finish(call.place, Context()))
             elif call.arguments == _ALLOW:
-                await play_async(self._guard.allow_repeat(call.place, call.repeats))
+                await play_async(self._guard.allow_repeat(call.place, Context(), call.repeats))
             else:
                 return await self._use(call)
         except (ow.Held, ow.Unavailable):  # the run fails
@@ -147,7 +149,7 @@ def _read(call, outcome):
         return Reply("success", text, id, mark)
     if "has succeeded already" in text:
         return Reply("repeat", text, id, mark)
-    if "was first asked for with other arguments" in text:
+    if "asked for with other arguments" in text:
         return Reply("conflict", text)
     if "This call was not sent" in text:
         text = text.replace("The same call of", f"An earlier call of {call.wish.what} and")

@@ -25,7 +25,7 @@ _LOOKUP = {
 _PHRASES = {
     "The same call succeeded": "repeat",
     "An earlier call of": "earlier",
-    "was first asked for with other arguments": "conflict",
+    "asked for with other arguments": "conflict",
 }
 
 

@@ -249,6 +249,9 @@ class Past:
     def _of_its_task(self, id: str) -> list[str]:
         """The other writes of the turns in which it was asked for, but for those under way here."""
         turns = {_turn(m) for m in self._own if m.effect_id == id}
+        # Until a run ends, what the user says only takes the same task up again.
+        if any(self._order[m] > self._ended for m in self._own if m.effect_id == id):
+            turns |= set(map(_turn, self._all[self._ended + 1 :]))
         met = {m.effect_id for m in self._all if _turn(m) in turns and m.how != "ended"}
         latest = {(m.tool, m.fingerprint): m for m in self._first.values()}
         return [
