@@ -112,7 +112,7 @@ class Gateway(NamedTuple):
     epoch: int
     started: float
     receipts_since: float  # another gateway may yet give its receipt for a success after that
-    waiting: Collection[str]  # effects whose caller is still there
+    waiting: Mapping[str, bool]  # effects that have a caller here, and whether that is their first
     kinship: Callable[[Effect], Kinship]  # of an effect's server to the one that is called
     is_own: bool = True  # the series is that in which the new write would take its turn
 
@@ -327,7 +327,8 @@ def tasks(
         effect = effects[id]
         is_open = _in_doubt(entry, effect, _unsure(entry, effect, here.epoch))
         is_open = is_open or _may_be_cut_off(series, entry, effect, here)
-        if is_open and entry.client == client and id not in here.waiting:
+        # A retry that has joined it ends no doubt: the calls beside that may be retries too.
+        if is_open and entry.client == client and not here.waiting.get(id):
             yield effect.created - TASK, effect.created + TASK
     if (gave_up := series.gave_up.get(client)) is not None:
         yield gave_up - TASK, gave_up + TASK

@@ -65,8 +65,10 @@ class Logs:
             self._logs[name] = SeriesLog(self._worker.store, self._worker.dispatcher, name)
         return self._logs[name]
 
-    def waiting(self) -> set[str]:
-        return {write.bound_to for write in self.callers if not write.gone}
+    def waiting(self) -> dict[str, bool]:
+        present = [write for write in self.callers if not write.gone]
+        first = {write.bound_to for write in present if not write.is_repeat}
+        return {write.bound_to: write.bound_to in first for write in present}
 
     async def elsewhere(
         self, own: SeriesLog, new: Arrival, here: Callable[[], Gateway]
