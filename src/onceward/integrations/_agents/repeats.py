@@ -71,7 +71,7 @@ class Past:
         self._erred = {_turn(m) for m in self._all if m.error not in ("", "harmless")}
         self._own = [m for m in self._all if m.how in ("asked", *_STOPPED) and self._is_own(m)]
         self._here = [m for m in self._own if places.is_at(m, self._place)]
-        self._same = self._latest_same()
+        self._same, self._tokened = self._latest_same(), self._latest_with_its_token()
         self._alike = [] if wish.keyed else list(self._open_rewordings())
 
     def _is_own(self, m: Mention) -> bool:
@@ -97,8 +97,8 @@ class Past:
     def concerned(self) -> list[str]:
         """The effects whose state `verdict` needs."""
         found = [m.effect_id for m in (*self._here, *self._alike)]
-        if self._same:
-            found += [self._same, *self._of_its_task(self._same), *self._since(self._same)]
+        for id in filter(None, (self._same, self._tokened)):
+            found += [id, *self._of_its_task(id), *self._since(id)]
         return list(dict.fromkeys(found))
 
     def verdict(self, effects: Effects) -> Verdict:
@@ -106,7 +106,7 @@ class Past:
         if first := self._first_outcome(effects):
             return first
         earlier = [self._as_alike(effects[m.effect_id]) for m in self._alike]
-        if same := effects[self._same] if self._same else None:
+        if same := self._repeated(effects):
             is_news = not self._heard(same.id) and self._is_missed(same)
             if _is_final(same) and self._is_recent(same.id) and is_news:
                 return Verdict("join", same.id)
@@ -117,6 +117,13 @@ class Past:
             return verdict
         others = dedup.judge(earlier[:-1], self._wish.nature)
         return others if others.action == "hold" else Verdict("go", verdict.effect_id)
+
+    def _repeated(self, effects: Effects) -> Effect | None:
+        """The effect that the call is the same as. A token names its own, if that has succeeded."""
+        tokened = self._tokened
+        if tokened and dedup.stands(effects[tokened]) and not self._is_meant(tokened):
+            return effects[tokened]
+        return effects[self._same] if self._same else None
 
     def _first_outcome(self, effects: Effects) -> Verdict | None:
         """What this very response was given, when its saved state was resumed before."""
@@ -143,6 +150,11 @@ class Past:
         if near:
             return near[-1].effect_id
         return self._wish.twin or (own[-1].effect_id if own else "")
+
+    def _latest_with_its_token(self) -> str:
+        token = self._wish.token
+        own = (m for m in reversed(self._own) if m.how in ("asked", "declined", "doubted"))
+        return next((m.effect_id for m in own if token and m.token == token), "")
 
     def _open_rewordings(self) -> Iterator[Mention]:
         """The tool's other calls, unless this model has had a result or a refusal of them."""
@@ -173,6 +185,11 @@ class Past:
         )
         return is_cut_short or (heard.turn == place.turn and _turn(heard) in self._erred)
 
+    def _is_cut_short(self, m: Mention) -> bool:
+        """Whether its run never ended. A later request may take that task up from its start."""
+        request = self._place.stamp.request
+        return self._order[m] > self._ended and bool(request) and m.request not in ("", request)
+
     def _is_missed(self, effect: Effect) -> bool:
         """Whether this model lacks the outcome that the effect has now."""
         erred = effect.state == "uncertain"
@@ -198,6 +215,7 @@ class Past:
             id == wish.twin
             or any(m.token and m.token == wish.token for m in own)
             or any(self._is_in_doubt(effects[other]) for other in self._of_its_task(id))
+            or any(map(self._is_cut_short, own))
             or (bool(hearings) and self._is_lost(hearings[-1]))
             or any(places.is_in_turn(m, place) and places.is_in_other_run(m, place) for m in own)
         )
