@@ -120,6 +120,7 @@ def _effect(effect: Effect, parts: list[str], now: Now) -> Document:
         "id": effect.id,
         "tool": effect.contract.tool,
         "key": effect.key,
+        "tenant": effect.tenant,
         "state": effect.state,
         "workflow_ids": [member for member in members if not member.startswith(BARE)],
         "parts": parts,

@@ -118,6 +118,7 @@ def _effect(effect: Document, workflows: bool, undoes: Document | None = None) -
         _field("undoes", f"{undoes['tool']} {undoes['id']}")
     else:
         _field("key", effect["key"])
+        _field("tenant", effect["tenant"])
         # Nobody can answer for arguments that were cut short.
         _field("arguments", _value(effect["args"], whole=bool(effect["approval"])))
         _field("part", ", ".join(effect["parts"]))

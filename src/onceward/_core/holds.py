@@ -41,9 +41,10 @@ class Hold:
 
 
 def as_error(hold: Hold, workflow_id: str | None) -> Held:
+    # An agent's very same call joins the effect, and may be the only way to send it.
+    form = " in another form" if hold.conversation else ", in this or any other form"
     return Held(
-        f"{hold.reason} It is held, not failed: do not repeat it, in this or any other form. "
-        f"{hold.action}",
+        f"{hold.reason} It is held, not failed: do not repeat it{form}. {hold.action}",
         reason=hold.reason,
         kind=hold.kind,
         effect_id=hold.effect_id or None,
@@ -110,11 +111,13 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
     elif only_when:
         kind = "unsent"
         reason = f"{describe(effect)} has not happened yet: it is sent {only_when}."
-        action = (
-            f"Resume it, or an operator gives the call up with `{_command(effect.id)} --abort`."
-        )
+        give_up = f"gives the call up with `{_command(effect.id)} --abort`"
         if not any(member.startswith(BARE) for member in effect.members):
-            action = "Resume it, or an operator aborts its workflow."
+            give_up = "aborts its workflow"
+        action = (
+            "Resume it if it is still paused there. Otherwise send it any message, and its model "
+            f"is asked to make the call again. Or an operator {give_up}."
+        )
     else:
         why = effect.attempts[-1].note.removesuffix(".") if effect.attempts else ""
         why = why or "it needs a worker that has the tool and all of its arguments"

@@ -118,10 +118,12 @@ def require_same(effect: Effect, request: Request) -> None:
     if not (changes := differences(effect, request)):
         return
     first = "was approved" if correction(effect) else "was first asked for"
+    advice = "if this is a different operation, give it another key"
+    if request.conversation:  # a model would invent an order number
+        advice = "this happens only once, so do not change what identifies it to get around that"
     raise Conflict(
         f"{describe(effect)} {first} with other arguments: {changes}. That request "
-        f"{_outcome(effect, request)}. Nothing was sent now; if this is a different operation, "
-        "give it another key.",
+        f"{_outcome(effect, request)}. Nothing was sent now; {advice}.",
         effect_id=effect.id,
     )
 

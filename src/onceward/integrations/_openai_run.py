@@ -102,6 +102,9 @@ class Run(RunHooks[Any]):
         for call in _function_calls(self.responses[-1] if self.responses else ()):
             if context.is_tool_approved(_qualified(call), call.call_id) is False:
                 await self._reject(call.call_id, "", items)
+        place = self._place_in(self._history(), "", "")
+        if reminder := await play_async(self.guard.reminder(place, self._context)):
+            items.append({"role": "user", "content": reminder})
         await self._hooks.on_llm_start(context, agent, prompt, items)
 
     async def _reject(self, call_id: str, said: str, items: list[Any]) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Annotated, Any, NotRequired
 
 try:
@@ -90,11 +90,19 @@ class Onceward(AgentMiddleware[Any, Any]):
 
     def wrap_model_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
         count = self._count(request)
-        return ExtendedModelResponse(handler(request), count)
+        return ExtendedModelResponse(handler(play(self._informed(request))), count)
 
     async def awrap_model_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
         count = self._count(request)
-        return ExtendedModelResponse(await handler(request), count)
+        informed = await play_async(self._informed(request))
+        return ExtendedModelResponse(await handler(informed), count)
+
+    def _informed(self, request: Any) -> Script[Any]:
+        """Tells the model of calls that the thread has moved on from. The state stays as it is."""
+        messages, place = list(_all_answered(request.messages)), _place_in(request.state, "", "")
+        if reminder := (yield from self._guard.reminder(place, _of_run(request.runtime))):
+            messages.append(HumanMessage(reminder))
+        return request.override(messages=messages)
 
     def _count(self, request: Any) -> Command[Any] | None:
         hosted = [tool for tool in request.tools if isinstance(tool, dict)]
@@ -354,6 +362,20 @@ def _history(messages: list[Any]) -> Any:
             yield Item("model", message.text, tuple(calls))
         elif isinstance(message, ToolMessage):
             yield Item("result")
+
+
+def _all_answered(messages: list[Any]) -> Iterator[Any]:
+    """Providers refuse a history in which a call has no result."""
+    waiting: dict[str, str] = {}
+    for message in messages:
+        if isinstance(message, ToolMessage):
+            waiting.pop(message.tool_call_id, None)
+        else:
+            for id, name in waiting.items():
+                yield ToolMessage(words.NO_RESULT, name=name, tool_call_id=id)
+            calls = message.tool_calls if isinstance(message, AIMessage) else ()
+            waiting = {call["id"] or "": call["name"] for call in calls}
+        yield message
 
 
 def _pack(value: Any, depth: int = 0) -> Any:

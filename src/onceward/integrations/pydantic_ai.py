@@ -97,6 +97,15 @@ class Onceward(AbstractCapability[Any]):
                     part.content = await play_async(denial) or part.content
         return request_context
 
+    async def prepare_model_request(self, ctx: RunContext[Any], request_context: Any) -> Any:
+        """What is added here is not kept in the history, where it would outlast its truth."""
+        place = _place(ctx, ctx.messages, "", "")._replace(stamp=self._stamp)
+        if not (reminder := await play_async(self._guard.reminder(place, _of_run(ctx)))):
+            return request_context
+        *past, last = request_context.messages
+        last = dataclasses.replace(last, parts=[*last.parts, m.UserPromptPart(reminder)])
+        return dataclasses.replace(request_context, messages=[*past, last])
+
     async def after_run(self, ctx: RunContext[Any], *, result: Any) -> Any:
         if not isinstance(result.output, DeferredToolRequests):
             place = _place(ctx, result.all_messages(), "", "")._replace(stamp=self._stamp)

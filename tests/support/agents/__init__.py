@@ -36,9 +36,12 @@ class Scripted:
 
     def __init__(self, app, tools, script, contracts=None, gated=(), timeout=None, **options):
         self.script = script
+        self.reminders = []
         self.build(app, tools, contracts, gated, timeout, options)
 
     def respond(self, request, step, total):
+        if request.startswith("[Onceward]"):
+            self.reminders.append(request)
         steps = self.script(request) if callable(self.script) else self.script
         calls = steps[step] if step < len(steps) else []
         return [(tool, args, id or f"c{total}_{n}") for n, (tool, args, id) in enumerate(calls)]

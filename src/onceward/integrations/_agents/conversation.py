@@ -89,7 +89,7 @@ class Conversation:
                 inquired, id = True, verdict.effect_id
                 await self.worker.dispatcher.inquire(self._keys[id], id)
                 continue
-            if verdict.action == "join" and wish.token:
+            if verdict.action == "join":
                 call.request = _with_tokens_of(self._effect(verdict.effect_id), call.request)
             if decision and (subject := await self._decided_on(wish, verdict)):
                 await self._decide(subject, decision, wish.place, call)
@@ -109,6 +109,9 @@ class Conversation:
             try:
                 with contextlib.suppress(_Overtaken):
                     return await self._enter(call, wish, verdict, run, bool(consent))
+            except Conflict as conflict:
+                if not await self._take_tokens(call, conflict):
+                    raise
             except Held as held:
                 if held.kind != "approval" or held.effect_id != call.effect_id:
                     raise
@@ -116,6 +119,15 @@ class Conversation:
                     call.request = call.request._replace(approval=_ASKED)
                 elif not await self._carry_approval(call, wish):
                     raise
+
+    async def _take_tokens(self, call: Call, conflict: Conflict) -> bool:
+        """Whether the call differs from its key's effect in tokens, which it now has from that."""
+        if not conflict.effect_id or call.effect_id:
+            return False
+        await self._load([conflict.effect_id])
+        asked = call.request
+        call.request = _with_tokens_of(self._effect(conflict.effect_id), asked)
+        return canonical(call.request.args) != canonical(asked.args)
 
     async def _carry_approval(self, call: Call, wish: Wish) -> bool:
         """A tool's own pause ends its effect. The call that goes on after it is still approved."""
@@ -143,6 +155,8 @@ class Conversation:
             await self._store.refresh([key])
             latest = key.state.latest
             if not latest or sharing.is_free(key.state) or _is_undecided(latest):
+                if latest and not sharing.is_free(key.state):
+                    call.request = _with_tokens_of(latest, call.request)
                 with contextlib.suppress(_Overtaken, Held):
                     await self._enter(call, wish, verdict, run, False)
                 verdict = await self._verdict(wish)
@@ -210,6 +224,22 @@ class Conversation:
             error = "unexplained" if effect.state == "uncertain" else ""
             await self._note(asked[-1]._replace(how="heard", error=error))
         return effect
+
+    async def left_behind(self, place: Place) -> list[Effect]:
+        """The effects of earlier requests that wait for nothing but a run at their call."""
+        await self._store.refresh([self._stream])
+        mentions = places.visible(self._stream.state.mentions, place)
+        heard = {m.effect_id for m in mentions if m.how == "heard"}
+        last = {m.effect_id: m for m in mentions if m.how == "asked" and m.effect_id not in heard}
+        ids = [id for id, m in last.items() if not places.is_of_request(m, place)]
+        await self._load(ids)
+        now = self._store.lease.now()
+        return [
+            effect
+            for effect in map(self._effect, ids)
+            if effect.contract.needs_run and effect.state == "ready"
+            if not steps.awaits_approval(effect, now)
+        ]
 
     async def end_run(self, run: Run | None, place: Place) -> None:
         """Raises `Held` while any of its effects is unknown."""
@@ -352,7 +382,7 @@ class Conversation:
         if verdict.action == "go":
             self._require_tenant(wish)
         request = call.request
-        if not wish.keyed:
+        if not wish.keyed or verdict.action == "join":
             call.request = self._keyed(request, wish, verdict)
         if consent:
             call.request = call.request._replace(approval=_ASKED)
@@ -376,7 +406,9 @@ class Conversation:
 
     def _keyed(self, request: Request, wish: Wish, verdict: Verdict) -> Request:
         if verdict.action == "join":
-            return request._replace(key=self._effect(verdict.effect_id).key)
+            first = self._effect(verdict.effect_id).key
+            is_own = first in (request.key, *request.former_keys)
+            return request if is_own else request._replace(key=first, former_keys=())
         on_purpose = bool(verdict.effect_id)
         key = Past(self._stream.state.mentions, wish).key(on_purpose)
         args = dedup.with_new_tokens(request.args, key) if on_purpose else request.args
@@ -429,5 +461,9 @@ def _given(request: Request) -> dict[str, Json]:
 def _with_tokens_of(effect: Effect, request: Request) -> Request:
     """A call that joins an effect goes by that one's idempotency tokens."""
     first = (effect.approval and effect.approval.replaced) or effect.args
-    tokened = {n: v for n, v in first.items() if dedup.without_tokens({n: v})[1]}
-    return request._replace(args=request.args | tokened)
+    args = dict(request.args)
+    for name in {*first, *args}:
+        theirs, ours = ({name: one[name]} if name in one else {} for one in (first, args))
+        if canonical(dedup.without_tokens(theirs)[0]) == canonical(dedup.without_tokens(ours)[0]):
+            args = args | theirs if theirs else {n: v for n, v in args.items() if n != name}
+    return request._replace(args=args)

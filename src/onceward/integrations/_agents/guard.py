@@ -261,16 +261,17 @@ class Guard:
         harmless = request.contract.idempotent or hints.idempotent or hints.read_only
         harmless = harmless or dedup.is_named_like_a_read(tool)
         harmless = self._terms.get(use.tool, {}).get("repeatable", harmless)
-        args, tokens = (request.args, []) if keyed else dedup.without_tokens(request.args)
+        bare, tokens = dedup.without_tokens(request.args)
         return Wish(
             use.place,
             tool,
-            digest(tool, given(args, request.defaulted)),
+            digest(tool, given(request.args if keyed else bare, request.defaulted)),
             keyed,
             Nature(harmless, hints.closed_world),
-            _former_fingerprints(request, args),
+            _former_fingerprints(request, bare),
             request.tenant or "",
             digest(canonical(tokens)) if tokens else "",
+            keyless=digest(tool, given(bare, request.defaulted)) if keyed else "",
         )
 
     def _ask(self, use: Use, call: ModelCall, wish: Wish) -> Script[tuple[Answer, str | None]]:
@@ -298,8 +299,9 @@ class Guard:
                 yield from self._in(id, lambda c: c.hear(wish, heard, deliberate))
             raise
         effect, earlier = yield from self._in(id, lambda c: c.hear(wish, call.effect_id or ""))
-        repeat = earlier or call.is_repeat or use.place.echo
-        if repeat or effect.decided_by or (answer.unstorable and not answer.value):
+        has_sent = bool(call.sender and call.sender.has_run)
+        repeat = (earlier or call.is_repeat or use.place.echo) and not has_sent
+        if repeat or effect.vouched or (answer.unstorable and not answer.value):
             return answer, words.of_success(use.tool, effect, repeat)
         return answer, None
 
@@ -346,6 +348,12 @@ class Guard:
         decision = Decision(by, False, reason=shorten(reason, LONGEST_NOTE), question=question)
         effect = yield from self._in(place.conversation, lambda c: c.reject(place, decision))
         return words.of_rejection(effect) if effect else None
+
+    def reminder(self, place: Place, context: Context) -> Script[str | None]:
+        """Words for a model whose conversation has moved on from calls that can go out now."""
+        place = self._placed(place, context)
+        effects = yield from self._in(place.conversation, lambda c: c.left_behind(place))
+        return words.of_unsent(effects) if effects else None
 
     def finish(self, place: Place, context: Context) -> Script[None]:
         """Raises `Held` unless the run may end."""

@@ -146,7 +146,7 @@ class Distance(NamedTuple):
 def distance(mention: Mention, place: Place) -> Distance:
     counted = _is_counted(mention, place)
     steps = mention.response - place.stamp.response if counted else mention.step - place.step
-    found = Distance(place, _same_request(mention, place), steps, mention.said)
+    found = Distance(place, is_of_request(mention, place), steps, mention.said)
     for (turn, step, said), level in zip(mention.inner, place.inner, strict=False):
         if not found.same_turn or found.steps or found.said != found.level.said:
             break
@@ -158,7 +158,7 @@ def _is_counted(mention: Mention, place: Place) -> bool:
     return bool(mention.response and place.stamp.response)
 
 
-def _same_request(mention: Mention, place: Place) -> bool:
+def is_of_request(mention: Mention, place: Place) -> bool:
     request, response = place.stamp
     if mention.request and request:
         return mention.request == request
@@ -167,7 +167,7 @@ def _same_request(mention: Mention, place: Place) -> bool:
 
 def is_in_turn(mention: Mention, place: Place) -> bool:
     """Whether the user has not spoken between the two."""
-    return _same_request(mention, place) or mention.call in place.earlier
+    return is_of_request(mention, place) or mention.call in place.earlier
 
 
 def visible(mentions: Sequence[Mention], place: Place, tenant: str = "") -> list[Mention]:

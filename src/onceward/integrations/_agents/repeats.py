@@ -1,5 +1,6 @@
 """How a conversation's earlier writes stand to a new call. `dedup` then judges it. No I/O."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ STOPS: dict[Action, How] = {
     "doubt": "doubted",
 }
 _STOPPED = {how: action for action, how in STOPS.items()}
+_OLD_KEY = re.compile("[0-9a-f]{20}")  # what version 0.1.0 gave a call with no business key
 
 Effects = Mapping[str, Effect]
 
@@ -37,13 +39,14 @@ class Wish(NamedTuple):
     token: str = ""  # a digest of its idempotency tokens, if it has any
     twin: str = ""  # the effect with those very tokens, from whichever conversation
     along: Collection[str] = ()  # the fingerprints that this run of its tool has asked for
+    keyless: str = ""  # the fingerprint that it would have if its contract had no key
 
     @property
     def token_key(self) -> str:
-        return dedup.TOKEN + digest(self.fingerprint, self.token, self.place.owner)
+        return dedup.TOKEN + digest(self.keyless or self.fingerprint, self.token, self.place.owner)
 
     def matches(self, mention: Mention) -> bool:
-        alike = mention.fingerprint == self.fingerprint or mention.fingerprint in self.former
+        alike = mention.fingerprint in (self.fingerprint, self.keyless, *self.former)
         return alike and mention.tool == self.tool
 
     def mention(self, effect_id: str, how: How, error: str = "") -> Mention:
@@ -72,7 +75,7 @@ class Past:
         self._own = [m for m in self._all if m.how in ("asked", *_STOPPED) and self._is_own(m)]
         self._here = [m for m in self._own if places.is_at(m, self._place)]
         self._same, self._tokened = self._latest_same(), self._latest_with_its_token()
-        self._alike = [] if wish.keyed else list(self._open_rewordings())
+        self._alike = list(self._open_rewordings())
 
     def _is_own(self, m: Mention) -> bool:
         """The same words make the same call, even if its tool adds a time or a random id."""
@@ -105,18 +108,25 @@ class Past:
         """A `go` that names an effect repeats that one on purpose."""
         if first := self._first_outcome(effects):
             return first
-        earlier = [self._as_alike(effects[m.effect_id]) for m in self._alike]
+        alike = (effects[m.effect_id] for m in self._alike)
+        earlier = [self._as_alike(effect) for effect in alike if not self._keys_tell(effect)]
         if same := self._repeated(effects):
             is_news = not self._heard(same.id) and self._is_missed(same)
             if _is_final(same) and self._is_recent(same.id) and is_news:
                 return Verdict("join", same.id)
-            if not self._wish.keyed:
+            if not self._keys_tell(same):
                 earlier.append(self._as_same(same, effects))
         verdict = dedup.judge(earlier, self._wish.nature)
         if verdict.action not in ("decline", "doubt") or not self._is_meant(verdict.effect_id):
             return verdict
         others = dedup.judge(earlier[:-1], self._wish.nature)
         return others if others.action == "hold" else Verdict("go", verdict.effect_id)
+
+    def _keys_tell(self, effect: Effect) -> bool:
+        """Whether both have a business key. One from before its contract had a key has none."""
+        first = self._first.get(effect.id)
+        is_made_up = first and not first.request and _OLD_KEY.fullmatch(effect.key or "")
+        return self._wish.keyed and dedup.is_business_key(effect.key) and not is_made_up
 
     def _repeated(self, effects: Effects) -> Effect | None:
         """The effect that the call is the same as. A token names its own, if that has succeeded."""
@@ -212,7 +222,8 @@ class Past:
         own = [m for m in self._own if m.effect_id == id]
         hearings = self._hearings.get(id, [])
         rerun = (
-            id == wish.twin
+            wish.keyed
+            or id == wish.twin
             or any(m.token and m.token == wish.token for m in own)
             or any(self._is_in_doubt(effects[other]) for other in self._of_its_task(id))
             or any(map(self._is_cut_short, own))

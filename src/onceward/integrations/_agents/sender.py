@@ -54,6 +54,7 @@ class Sender:
     ) -> None:
         self.is_async = is_async
         self.passed: BaseException | None = None  # a pause, which is the framework's to handle
+        self.has_run = False
         self.deliberate = False  # its error was raised on purpose
         self._run = run
         self._asked = asked
@@ -63,6 +64,7 @@ class Sender:
         self._keyed = terms.get("key") is not None
 
     def __call__(self, args: dict[str, Json]) -> Any:
+        self.has_run = True
         changes = {name: value for name, value in args.items() if value != self._asked.get(name)}
         if self.is_async:
             return self._run_async(changes)

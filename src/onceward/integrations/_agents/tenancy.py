@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from ..._app import tenants
 from ..._app.signature import is_async
-from ..._core.errors import Invalid
+from ..._core.errors import Error, Invalid, Misconfigured
 from ..._core.identity import shorten
+from ..._core.no_result import of_error
 
 _OF_THE_RUN = {"runtime", "config", "ctx"}  # what a framework has at any point of a run
 
@@ -78,8 +79,19 @@ class Tenancy:
         else:
             # A model can send an argument that its tool lacks, and must not name a tenant so.
             values = {name: context.values.get(name, args.get(name)) for name in self.takes}
-            with tenants.tenant(values[option] if isinstance(option, str) else option(**values)):
+            with tenants.tenant(values[option] if isinstance(option, str) else self._ask(values)):
                 yield
+
+    def _ask(self, values: Mapping[str, Any]) -> Any:
+        try:
+            return self._option(**values)
+        except Error:
+            raise
+        except Exception as error:
+            raise Misconfigured(
+                f"{self._tool} was not sent: its tenant function raised {of_error(error).note}. "
+                "If that reads the run's context, give each run one, and each resume too."
+            ) from error
 
 
 def owner_of(tenancies: Iterable[Tenancy], context: Context) -> str:

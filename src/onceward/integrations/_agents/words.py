@@ -1,5 +1,6 @@
 """What a model, or whoever sees a paused run, is told."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..._core import secrets, sharing
@@ -21,19 +22,24 @@ REPEAT_SCHEMA = {
     "additionalProperties": False,
 }
 
+NO_RESULT = (
+    "[Onceward] The conversation moved on before this call had a result. It has not failed: it may "
+    "have happened, or may have been waiting for a person. Do not ask for it in another form."
+)
+
 
 def said(text: str) -> str:
     return "[Onceward] " + shorten(text, 20_000)
 
 
 def _result(effect: Effect, whose: str = "Its") -> str:
-    if effect.unstorable or (effect.decided_by and effect.result is None):
+    if effect.unstorable or (effect.vouched and effect.result is None):
         return "Its own reply is not at hand."
     return f"{whose} result: {shorten(canonical(secrets.shown(effect).result), 16_000)}"
 
 
 def of_success(tool: str, effect: Effect, repeat: bool) -> str:
-    how = f", as {effect.decided_by} has confirmed" if effect.decided_by else ""
+    how = f", as {effect.decided_by} has confirmed" if effect.vouched else ""
     again = " This call repeats that one, so it was not sent again." * repeat
     return said(f"{tool} has succeeded{how}.{again} {_result(effect)}")
 
@@ -90,6 +96,22 @@ def of_rejection(effect: Effect) -> str | None:
     return said(
         f"{tool} was turned down too late: it has no outcome yet (effect {effect.id}), and may "
         "have happened, or may still. Do not repeat it, in this or any other form. Tell the user."
+    )
+
+
+def of_unsent(effects: Sequence[Effect]) -> str:
+    lines = []
+    for effect in map(secrets.shown, effects):
+        approval = effect.approval
+        args = effect.args if not approval or approval.replaced is None else approval.replaced
+        why = "has been approved since" if approval else "can be sent now"
+        lines.append(
+            f"Your earlier call of {effect.contract.tool}, with {shorten(canonical(args), 2000)}, "
+            f"{why}, and has not happened yet."
+        )
+    return said(
+        f"{' '.join(lines)} Such a call goes out, once, when you make it again with the very same "
+        "arguments. Do that now, unless the user no longer wants it."
     )
 
 
