@@ -277,3 +277,19 @@ async def test_a_workflow_that_makes_one_request_twice_gets_two_effects(app, fra
         await work("1")
     await app.approve(held.value.effect_id, by="operator")
     assert await work("1") == ["r1", "r2"] and len(runs) > 1 and paid == ["A", "A"]
+
+
+async def test_a_permission_to_repeat_is_used_up_by_the_repeat_in_other_words(app):
+    ids = []
+
+    async def pay(invoice: str) -> str:
+        ids.append(ow.current().effect_id)
+        if invoice == "B":
+            raise KeyError()
+        return "paid"
+
+    def script(_):
+        return [[A], [A], [call("onceward_allow_repeat", effect_id="".join(ids[:1]))], [B], [A]]
+
+    told = (await Pydantic(app, [pay], script).say("Pay twice")).told
+    assert len(ids) == 2 and "has succeeded already" in told[-1]

@@ -101,8 +101,9 @@ class Conversation:
                 await self._effects.outcome(self._keys[id], id, None)
                 continue
             if action in STOPS:
+                others = await self._warnings(wish) if action == "warn" else []
                 await self._note(wish.mention(id, STOPS[action]))
-                raise Stopped(action, self._effect(id))
+                raise Stopped(action, self._effect(id), others)
             if action == "join" and self._is_ours(self._effect(id), run):
                 return await self._attend(call, wish, id)
             consent = decision and decision.unasked and not call.request.approval
@@ -291,6 +292,11 @@ class Conversation:
             await self._load(Past(self._stream.state.mentions, wish).concerned())
             if verdict := self._admit(wish):
                 return verdict
+
+    async def _warnings(self, wish: Wish) -> list[Effect]:
+        past = Past(self._stream.state.mentions, wish)
+        await self._load(ids := past.concerned())
+        return past.warnings({id: self._effect(id) for id in ids})
 
     def _admit(self, wish: Wish) -> Verdict | None:
         """None if an effect is yet to be read."""

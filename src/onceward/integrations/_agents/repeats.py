@@ -108,8 +108,7 @@ class Past:
         """A `go` that names an effect repeats that one on purpose."""
         if first := self._first_outcome(effects):
             return first
-        alike = (effects[m.effect_id] for m in self._alike)
-        earlier = [self._as_alike(effect) for effect in alike if not self._keys_tell(effect)]
+        earlier = self._reworded(effects)
         if same := self._repeated(effects):
             is_news = not self._heard(same.id) and self._is_missed(same)
             if _is_final(same) and self._is_recent(same.id) and is_news:
@@ -121,6 +120,15 @@ class Past:
             return verdict
         others = dedup.judge(earlier[:-1], self._wish.nature)
         return others if others.action == "hold" else Verdict("go", verdict.effect_id)
+
+    def warnings(self, effects: Effects) -> list[Effect]:
+        """All the errors that one `warn` stands for, since the call could be a retry of any."""
+        objections = dedup.objections(self._reworded(effects), self._wish.nature)
+        return [effect for effect in objections if effect.state == "uncertain"]
+
+    def _reworded(self, effects: Effects) -> list[Earlier]:
+        alike = (effects[m.effect_id] for m in self._alike)
+        return [self._as_alike(effect) for effect in alike if not self._keys_tell(effect)]
 
     def _keys_tell(self, effect: Effect) -> bool:
         """Whether both have a business key. One from before its contract had a key has none."""
@@ -227,6 +235,7 @@ class Past:
             or any(m.token and m.token == wish.token for m in own)
             or any(self._is_in_doubt(effects[other]) for other in self._of_its_task(id))
             or any(map(self._is_cut_short, own))
+            or self._has_outlived_a_doubt(id)
             or (bool(hearings) and self._is_lost(hearings[-1]))
             or any(places.is_in_turn(m, place) and places.is_in_other_run(m, place) for m in own)
         )
@@ -267,20 +276,18 @@ class Past:
         asked = [m for m in self._own if m.effect_id == id and m.how == "asked"]
         if not (asked and self._is_recent(id)):
             return []
-        last = asked[-1]
+        last, harmless = asked[-1], self._wish.nature.harmless
         return [
             other
             for other, m in self._first.items()
             if self._order[m] > self._order[last] and _response(m) != _response(last)
-            if places.is_past(m, self._place) and not dedup.is_named_like_a_read(m.tool)
+            if harmless or places.is_past(m, self._place)  # any makes a stored success stale
+            if not dedup.is_named_like_a_read(m.tool)
         ]
 
     def _of_its_task(self, id: str) -> list[str]:
         """The other writes of the turns in which it was asked for, but for those under way here."""
-        turns = {_turn(m) for m in self._own if m.effect_id == id}
-        # Until a run ends, what the user says only takes the same task up again.
-        if any(self._order[m] > self._ended for m in self._own if m.effect_id == id):
-            turns |= set(map(_turn, self._all[self._ended + 1 :]))
+        turns = self._turns_of(id)
         met = {m.effect_id for m in self._all if _turn(m) in turns and m.how != "ended"}
         latest = {(m.tool, m.fingerprint): m for m in self._first.values()}
         return [
@@ -289,14 +296,47 @@ class Past:
             if m.effect_id in met and m.effect_id != id and not places.is_beside(m, self._place)
         ]
 
+    def _turns_of(self, id: str) -> set[str]:
+        own = [m for m in self._own if m.effect_id == id]
+        # Until a run ends, what the user says only takes the same task up again.
+        is_open = any(self._order[m] > self._ended for m in own)
+        return set(map(_turn, own + self._all[self._ended + 1 :] * is_open))
+
+    def _has_outlived_a_doubt(self, id: str) -> bool:
+        """Whether a later write of its task was in doubt during this run.
+
+        A task that is run again can settle that doubt before it comes to this write.
+        """
+        if not (first := self._first.get(id)):
+            return False
+        turns, this_run = self._turns_of(id), self._all[self._ended + 1 :]
+        met = {(m.tool, m.fingerprint) for m in this_run}
+        for other, m in self._first.items():
+            is_later = self._order[m] > self._order[first] or _response(m) == _response(first)
+            if other == id or not is_later or _turn(m) not in turns:
+                continue
+            if (m.tool, m.fingerprint) not in met or places.is_beside(m, self._place):
+                continue
+            heard = self._hearings.get(other, [])
+            was_missed = heard and self._order[m] < self._ended < self._order[heard[0]]
+            if was_missed or any(one.error not in ("", "harmless") for one in heard):
+                return True
+        return False
+
     def _is_in_doubt(self, effect: Effect) -> bool:
         hearings = self._hearings.get(effect.id, ())
         nature = Nature(harmless=any(m.error == "harmless" for m in hearings))
         return dedup.in_doubt(effect, nature, missed=not hearings)
 
     def _is_meant(self, id: str) -> bool:
-        meant = (m for m in self._all if m.how == "again" and m.effect_id == id)
-        return any(places.is_in_turn(m, self._place) for m in meant)
+        """A permission is used up by the tool's next write, which may be it in other words."""
+        place, meant = self._place, False
+        for m in self._all:
+            if m.how == "again" and m.effect_id == id and places.is_in_turn(m, place):
+                meant = True
+            elif m is self._first.get(m.effect_id) and m.tool == self._wish.tool:
+                meant = meant and places.is_beside(m, place)
+        return meant
 
 
 def _turn(mention: Mention) -> str:

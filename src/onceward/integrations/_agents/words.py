@@ -46,15 +46,24 @@ def of_success(tool: str, effect: Effect, repeat: bool) -> str:
 
 def of_error(tool: str, error: Error) -> str:
     if isinstance(error, Stopped) and error.earlier:
-        return said(f"This call was not sent. {_why_not(tool, error.action, error.earlier)}")
+        why = _why_not(tool, error.action, error.earlier, error.others)
+        return said(f"This call was not sent. {why}")
     if isinstance(error, Uncertain):
         return said(f"{error} Find out whether it did before you try it again.")
     return said(str(error))
 
 
-def _why_not(tool: str, action: str, earlier: Effect) -> str:
+def _erred(effect: Effect) -> str:
+    error = effect.refusal.removesuffix(".")
+    return f"answered with an error, and may have acted before that: {error}."
+
+
+def _other(tool: str, effect: Effect) -> str:
+    return f"An earlier call of {tool}, with {shorten(canonical(secrets.args_of(effect)), 500)},"
+
+
+def _why_not(tool: str, action: str, earlier: Effect, others: Sequence[Effect]) -> str:
     how = f'call {REPEAT} with the effect_id "{earlier.id}", and then make this call again.'
-    error = f"answered with an error, and may have acted before that: {earlier.refusal}"
     if action == "decline":
         corrected = f" after {told}" if (told := sharing.correction(earlier)) else ""
         return (
@@ -64,18 +73,18 @@ def _why_not(tool: str, action: str, earlier: Effect) -> str:
         )
     if action == "doubt":
         return (
-            f"The same call of {tool} {error.removesuffix('.')}. Find out whether it did, or ask "
+            f"The same call of {tool} {_erred(earlier)} Find out whether it did, or ask "
             f"the user. If it is to be sent all the same, {how}"
         )
-    other = f"An earlier call of {tool}, with {shorten(canonical(secrets.args_of(earlier)), 500)},"
     if action == "warn":
+        errors = " ".join(f"{_other(tool, one)} {_erred(one)}" for one in (*others, earlier))
         return (
-            f"{other} {error.removesuffix('.')}. If that error shows that nothing happened, or "
+            f"{errors} If that error shows that nothing happened, or "
             "this call is for something else, make this call again, and it will be sent."
         )
     return (
-        f"{other} has succeeded, though its reply did not reach you. If you were trying that "
-        "again, it is done. If this call is for something else, make it again. "
+        f"{_other(tool, earlier)} has succeeded, though its reply did not reach you. If you were "
+        "trying that again, it is done. If this call is for something else, make it again. "
         f"{_result(earlier)}"
     )
 
