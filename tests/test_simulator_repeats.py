@@ -27,7 +27,7 @@ COVERED = {
 
 
 def test_no_client_gets_a_duplicate_a_false_success_or_stuck():
-    outcomes = [play(seed) for seed in SAMPLE if seed != RERUN_AFTER_GO_ON]
+    outcomes = [play(seed) for seed in SAMPLE]
 
     assert not (failed := [str(o) for o in outcomes if o.problems]), "\n".join(failed)
     assert COVERED - {name for outcome in outcomes for name in outcome.met} == set()
@@ -39,6 +39,21 @@ def test_no_client_gets_a_duplicate_a_false_success_or_stuck():
 
 def test_a_task_that_is_run_again_after_its_user_has_said_to_go_on():
     assert play(RERUN_AFTER_GO_ON).problems == []
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(1012, id="a re-run's calls come beside the retry that joins"),
+        pytest.param(1680, id="the same, at another server"),
+        pytest.param(2662, id="a re-run's calls come just after the write that ends the doubt"),
+        pytest.param(8476, id="a write at another server came between, and one more is beside it"),
+        pytest.param(9930, id="a frozen gateway hears of a cancel after the retry was answered"),
+        pytest.param(10334, id="a repeat on purpose of what a lookup has since ruled out"),
+    ],
+)
+def test_a_rare_schedule_at_the_gateway(seed):
+    assert play(seed).problems == []
 
 
 def test_plain_retries_fail_the_same_check():

@@ -24,6 +24,7 @@ NOBODY = ""  # in place of a client that may have an outcome, so that no call is
 _SAME = 4  # of the same call, those that are looked at. The latest may be another server's.
 _TOLD = 8
 _MOMENT = 1e-6
+_BESIDE = 0.5  # the calls of one response reach the gateway within so many seconds
 
 # A keyed write is a repeat only by its key. One that is asked for `again` is none on purpose.
 Identity = Literal["fingerprint", "key", "again"]
@@ -75,6 +76,10 @@ class Series(Plain):
     def find(self, id: str) -> Entry | None:
         gone = (old._replace(overtaken=True) for _, i, old in reversed(self.left) if i == id)
         return self.writes.get(id) or next(gone, None)
+
+    def of_client(self, client: str) -> list[Entry]:
+        known = (*self.writes.values(), *(old for _, _, old in self.left))
+        return [entry for entry in known if entry.client == client and entry.at]
 
     def record(self, id: str, writes: Mapping[str, Entry], **changes: Json) -> Record:
         body = {"writes": dict(writes), "latest": dict(self.latest), "shelved": self.shelved}
@@ -332,10 +337,9 @@ def tasks(
             yield effect.created - TASK, effect.created + TASK
     if (gave_up := series.gave_up.get(client)) is not None:
         yield gave_up - TASK, gave_up + TASK
-    known = (*series.writes.values(), *(old for _, _, old in series.left))
-    own = [entry for entry in known if entry.client == client and entry.at]
+    own = series.of_client(client)
     for entry in own:
-        for began, ended in ((entry.at, entry.heard_at), (entry.resumes, entry.at)):
+        for began, ended in ((entry.at, entry.heard_at), (entry.resumes, entry.at + _BESIDE)):
             if began and now < ended:  # the call was made beside the one that ended the doubt
                 yield began - TASK, ended
             elif began and now < ended + TASK:
@@ -418,11 +422,12 @@ def offered(entry: Entry, effect: Effect, client: str, now: Now, epoch: int) -> 
     return entry._replace(unheard=unheard, heard=own, heard_at=now.earliest)
 
 
-def received(entry: Entry, client: str) -> Entry:
+def received(entry: Entry, client: str, now: Now) -> Entry:
     """Noted once the reply has left that gave the outcome as the answer to the same call."""
     unheard = [other for other in entry.unheard if other != NOBODY]
+    heard_at = now.earliest if NOBODY in entry.unheard else entry.heard_at
     passed = entry.passed or client == entry.client
-    return entry._replace(unheard=unheard, passed=passed)
+    return entry._replace(unheard=unheard, passed=passed, heard_at=heard_at)
 
 
 def joined(entry: Entry, new: Entry) -> Entry:

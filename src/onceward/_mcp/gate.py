@@ -276,12 +276,14 @@ class Gate:
         send = functools.partial(self._catalogs[server].fronted.server.call, tool.name)
         args = dedup.with_new_tokens(effect.args, effect.id) | more
         call = incoming._replace(tool=tool.name, arguments=args, send=send)
-        reply = await self._call(server, call, AGAIN + effect.id)
+        # What has turned out not to have happened is asked for like any new write.
+        again = None if effect.state == "refused" else AGAIN + effect.id
+        reply = await self._call(server, call, again)
         return words.without(secrets.of(effect), reply)  # an id is all that this client gave
 
     async def _to_repeat(self, id: str) -> tuple[Effect, str, Tool]:
         effect = await self._host.ask(lambda _: self._desk.effect(id))
-        if effect.state not in ("confirmed", "uncertain"):
+        if effect.state not in ("confirmed", "uncertain", "refused"):
             raise Invalid(
                 f"The effect {id} is {effect.state}. Only a success or an error can be repeated."
             )

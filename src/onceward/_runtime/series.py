@@ -84,6 +84,7 @@ class Logs:
                 awaited = series.awaited(log.state, effects, here())
                 if not any(log.state.writes[id].client == client for id in awaited):
                     times.append(log.state.latest.get(client, 0.0))
+                    times += (entry.at for entry in log.state.of_client(client))
                     tasks += series.tasks(log.state, effects, new, here())
                     break
                 await self._worker.store.changed(log.stream, LOOK_AGAIN)

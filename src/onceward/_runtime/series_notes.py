@@ -6,7 +6,6 @@ noted before the reply leaves, and what would let a call through is noted only a
 
 import asyncio
 import contextlib
-import math
 from collections.abc import Collection, Coroutine, Sequence
 from typing import Any
 
@@ -35,6 +34,7 @@ class Write(Call):
     log: SeriesLog | None = None  # where its effect is entered, once it has one
     bound_to = ""  # that effect
     told_of: Sequence[str] = ()  # the effects for which it was turned back
+    offered_at = 0.0  # when the ledger last had its own reply down as given
     noted = False  # that its client has missed the outcome
     # To note once its reply has left. In place of a change, an effect id stands for its receipt.
     receipt: tuple[SeriesLog, Change | str] | None = None
@@ -90,11 +90,15 @@ class Notes:
                 return {}
             new = series.offered(entry, effect, client, now, self._store.lease.epoch)
             if new is not entry or (client == entry.client and series.NOBODY in entry.unheard):
-                write.receipt = (log, after)
+                write.receipt, write.offered_at = (log, after), new.heard_at
             return {id: series.joined(new, write.entry) if write.bound_to else new}
 
         def after(state: Series, now: Now) -> dict[str, Entry]:
-            return {id: series.received(e, client)} if (e := state.writes.get(id)) else {}
+            if not (entry := state.writes.get(id)):
+                return {}
+            if (new := series.received(entry, client, now)).heard_at != entry.heard_at:
+                write.offered_at = new.heard_at
+            return {id: new}
 
         await self.durable(client)
         await log.amend(before)
@@ -151,7 +155,7 @@ class Notes:
 
         def change(state: Series, now: Now) -> dict[str, Entry]:
             if entry := state.find(id):
-                since = math.inf if write.receipt else write.arrival.at.earliest
+                since = max(write.offered_at, write.arrival.at.earliest)
                 return {id: series.missed(entry, client, since)}
             told = (other for other in write.told_of if other in state.writes)
             return {other: series.untold(state.writes[other], write.entry) for other in told}

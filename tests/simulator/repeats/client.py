@@ -36,6 +36,10 @@ class Reply(NamedTuple):
 SILENCE = Reply("silence")
 
 
+class Retries(list):
+    """Wishes to try again, unless a reply has said by then that they are done."""
+
+
 class Belief:
     """What the client takes to have become of a wish."""
 
@@ -45,6 +49,7 @@ class Belief:
         self.wording = 0
         self.repeats = None
         self.doubted = None  # the effect that may have acted
+        self.unanswered = False  # a re-run has sent it anew, as is harmless, and got no outcome
 
 
 class Client:
@@ -93,9 +98,11 @@ class Client:
         while queue:
             for wish in queue[0]:
                 # Nothing could tell a deliberate repeat from a retry while the first is in doubt.
-                if self._earlier(wish, "left") and self._beliefs[wish].state == "open":
+                if self._follows_a_doubt(wish) and self._beliefs[wish].state == "open":
                     self._beliefs[wish].state = "left"
-            wishes = [wish for wish in queue.pop(0) if self._is_wanted(wish)]
+            wishes = [wish for wish in queue[0] if self._is_wanted(wish)]
+            if isinstance(queue.pop(0), Retries):
+                wishes = [wish for wish in wishes if self._beliefs[wish].state != "done"]
             if early := [wish for wish in wishes if self._earlier(wish, "open")]:
                 queue.append(early)
             if not (wishes := [wish for wish in wishes if wish not in early]):
@@ -118,6 +125,11 @@ class Client:
 
     def _is_wanted(self, wish):
         return self._beliefs[wish].state != "left" and not self._earlier(wish, "left")
+
+    def _follows_a_doubt(self, wish):
+        before = itertools.takewhile(lambda other: other != wish, self._beliefs)
+        like = (self._beliefs[w] for w in before if w.what == wish.what)
+        return self._earlier(wish, "left") or any(b.state == "done" and b.unanswered for b in like)
 
     def _earlier(self, wish, state):
         before = itertools.takewhile(lambda other: other != wish, self._beliefs)
@@ -146,6 +158,7 @@ class Client:
                 belief.wording, belief.repeats = next(self._serial), None
             elif how == "drop":
                 belief.state = "left"
+        again = Retries(again)
         return [*queue, again] if how == "put off" else [again, *queue]
 
     def _forget(self, wishes):
@@ -201,6 +214,7 @@ class Client:
     def _heed(self, call, reply):
         """Whether there is no more to do for this call."""
         wish, belief = call.wish, self._beliefs[call.wish]
+        belief.unanswered = reply.kind in ("silence", "held") and wish.tool.has("harmless")
         if reply.kind == "success":
             self._credit(wish, reply.mark)
             return True
