@@ -91,7 +91,7 @@ async def test_a_deploy_adds_an_optional_argument_while_a_call_waits(app, framew
 
 async def test_an_approved_call_whose_conversation_moved_on_is_listed_until_it_is_sent(app):
     pay, paid = payer()
-    agent = Lang(app, [pay], {"Pay": [[A]], "News?": []}.get, APPROVAL)
+    agent = Lang(app, [pay], lambda text: [] if text == "News?" else [[A]], APPROVAL)
     await agent.say("Pay")
     await agent.say("News?")
     (hold,) = await app.holds()
@@ -105,8 +105,8 @@ async def test_an_approved_call_whose_conversation_moved_on_is_listed_until_it_i
 
 async def test_a_call_does_not_wait_out_one_that_only_another_run_could_send(app):
     pay, paid = payer()
-    script = {"Pay": [[A]], "Pay B": [[call("pay", invoice="B")]]}
-    agent = Lang(app, [pay], script.get, {"pay": {"approval": True, "wait": 3600}})
+    contracts = {"pay": {"approval": True, "wait": 3600}}
+    agent = Lang(app, [pay], lambda text: [[A if text == "Pay" else B]], contracts)
     await agent.say("Pay")
     (hold,) = await app.holds()
     await app.approve(hold.effect_id, by="operator")

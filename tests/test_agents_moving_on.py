@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 
+import asyncio
 import json
 import re
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from pydantic_ai import messages as m
 from support.agents import FRAMEWORKS, call, driver, with_langchain
 from support.agents.fixtures import app, ledger, shared_ledger  # noqa: F401
 from support.waiting import until
+from typer.testing import CliRunner
 
 import onceward as ow
+from onceward._cli import cli
 from onceward.integrations.langchain import Onceward
 
 Lang, Pydantic, OpenAI = map(driver, FRAMEWORKS)
@@ -103,10 +106,12 @@ async def test_the_documented_notice_sends_an_approved_call(app, requests):
     exec(recipe, {"app": app, "ow": ow, "agent": agent, "Command": Command, "Shop": Shop})
     for text in requests:
         await agent.ainvoke({"messages": [("user", text)]}, config, context=Shop("acme"))
-    await app.approve((await app.holds())[0].effect_id, by="operator")
+    await app.approve(id := (await app.holds())[0].effect_id, by="operator")
 
     await until(lambda: "r1" in [one.text for one in agent.get_state(config).values["messages"]])
     assert paid == ["A"]
+    shown = await asyncio.to_thread(CliRunner().invoke, cli, ["show", id])
+    assert re.search(r"tenant +acme", shown.output)
 
 
 async def test_a_run_without_the_context_of_its_tenant_function_is_told_so(app):

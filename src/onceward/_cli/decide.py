@@ -216,8 +216,8 @@ def _report(
     if any(e.contract.needs_run and e.state == "ready" for e in after.effects):
         terminal.prose(
             "It is an agent's call, so no worker sends it. It goes out when its conversation is "
-            "resumed at this call or, if that has moved on, makes the same call again. Its next run "
-            "asks the model to."
+            "resumed at this call or, if that has moved on, makes the same call again. Its next "
+            "run asks the model to."
         )
     elif decision != "accept_residue":
         terminal.prose(f"Whatever follows from it is done by the next worker of {after.app}.")
