@@ -86,6 +86,8 @@ def test_a_seed_replays_alike_in_another_process(seed):
     assert told.splitlines()[:-1] == "\n".join(play(seed, tells=True).story).splitlines()
 
 
-@pytest.mark.parametrize("seed", [633, 697, 827, 845, 1025, 1567, 3405, 3919, 5169, 7465])
+@pytest.mark.parametrize(
+    "seed", [633, 697, 827, 845, 1025, 1065, 1293, 1567, 3405, 3919, 5169, 7465]
+)
 def test_an_agent_that_takes_up_an_interrupted_task_repeats_nothing(seed):
     assert play(seed).problems == []

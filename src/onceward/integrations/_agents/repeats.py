@@ -160,14 +160,16 @@ class Past:
         """An old state that is resumed is judged by its own turn, and not by later ones."""
         own = [m for m in self._own if m.how in ("asked", "declined", "doubted")]
         near = [
-            m
-            for m in own
+            number
+            for number, m in enumerate(own)
             if places.is_in_turn(m, self._place) or m.effect_id not in self._hearings
             or (m.token and m.token == self._wish.token)
         ]  # fmt: skip
-        if near:
-            return near[-1].effect_id
-        return self._wish.twin or (own[-1].effect_id if own else "")
+        if self._wish.twin and not near:
+            return self._wish.twin
+        # A token can bring an older effect up again, which does not make that one the latest.
+        ids = dict.fromkeys(m.effect_id for m in (own[: near[-1] + 1] if near else own))
+        return next(reversed(ids), "")
 
     def _latest_with_its_token(self) -> str:
         token = self._wish.token
