@@ -20,6 +20,8 @@ from typer.testing import CliRunner
 
 import onceward as ow
 from onceward._cli import cli
+from onceward.integrations._agents.places import Stamp
+from onceward.integrations._agents.repeats import Past
 from onceward.integrations.langchain import Onceward
 
 Lang, Pydantic, OpenAI = map(driver, FRAMEWORKS)
@@ -65,6 +67,7 @@ async def test_the_next_run_has_its_model_make_a_call_that_was_approved(app, fra
 
     done = await agent.say("News?")
     assert (paid, done.told[-1], await app.holds()) == (["A"], "r1", [])
+    assert "has been approved" not in json.dumps(done.state)
     await agent.say("Thanks", after=done)
     assert (paid, len(agent.reminders)) == (["A"], 1)
 
@@ -174,3 +177,14 @@ async def test_a_call_that_waits_while_a_key_is_added_goes_out_once(app):
         agent = Pydantic(deployed, [pay], [[A], [A], [B]], KEY)
         await agent.resume(paused, lambda args: True)
     assert paid == ["A", "B"]
+
+
+async def test_a_key_that_is_added_knows_a_keyless_call_of_the_first_release(app, monkeypatch):
+    pay, paid = payer(TimeoutError())
+    with monkeypatch.context() as patch:
+        patch.setattr(Past, "key", lambda *_: "0123456789abcdef0123")
+        patch.setattr(Stamp, "new", Stamp)
+        await Pydantic(app, [pay], [[A]]).say("Pay")
+    async with ow.App(app.name, lease=2) as deployed:
+        done = await Pydantic(deployed, [pay], [[A]], KEY).say("Again")
+    assert paid == ["A"] and done.paused
