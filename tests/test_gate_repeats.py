@@ -347,7 +347,11 @@ async def test_a_task_that_is_run_again_after_a_call_was_cancelled_in_the_queue(
     for to in ("bo", "cy", "di"):
         await call("mail", to=to)
     assert counter.acts == ["mail bo", "mail cy", "put x 1", "mail di"]
-    assert not (await call("mail", to="bo"))["isError"]  # nothing is in doubt any more
+
+    async def sent():  # once it cannot have been made beside the write that ended the doubt
+        return not (await call("mail", to="bo"))["isError"]
+
+    await until(sent)
 
 
 async def test_a_success_with_no_receipt_is_in_doubt_at_a_gateway_that_was_running(
