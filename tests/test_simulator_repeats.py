@@ -50,6 +50,7 @@ def test_a_task_that_is_run_again_after_its_user_has_said_to_go_on():
         pytest.param(8476, id="a write at another server came between, and one more is beside it"),
         pytest.param(9930, id="a frozen gateway hears of a cancel after the retry was answered"),
         pytest.param(10334, id="a repeat on purpose of what a lookup has since ruled out"),
+        pytest.param(26306, id="a re-run begins with the write in doubt, which had been put off"),
     ],
 )
 def test_a_rare_schedule_at_the_gateway(seed):

@@ -343,6 +343,8 @@ def tasks(
             if began and now < ended:  # the call was made beside the one that ended the doubt
                 yield began - TASK, ended
             elif began and now < ended + TASK:
+                if series.latest.get(client, 0.0) <= entry.at == began:
+                    yield began - TASK, began - _MOMENT  # a task may be run again in another order
                 # A re-run has yet to come to what followed that call, which may be in it twice.
                 same = (other.at for other in own if other.fingerprint == entry.fingerprint)
                 first = min([began, *(at for at in same if at > began - TASK)])

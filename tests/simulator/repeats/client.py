@@ -49,7 +49,9 @@ class Belief:
         self.wording = 0
         self.repeats = None
         self.doubted = None  # the effect that may have acted
-        self.unanswered = False  # a re-run has sent it anew, as is harmless, and got no outcome
+        self.unanswered = (
+            False  # a re-run got no outcome for it, and had sent it anew or forgotten it
+        )
 
 
 class Client:
@@ -214,7 +216,8 @@ class Client:
     def _heed(self, call, reply):
         """Whether there is no more to do for this call."""
         wish, belief = call.wish, self._beliefs[call.wish]
-        belief.unanswered = reply.kind in ("silence", "held") and wish.tool.has("harmless")
+        is_open = wish.tool.has("harmless") or wish not in self._credited.values()
+        belief.unanswered = is_open and reply.kind in ("silence", "held")
         if reply.kind == "success":
             self._credit(wish, reply.mark)
             return True
