@@ -86,7 +86,7 @@ class Grounds(grounds.Grounds):
             return True
         # Workflows that share each other's effects are released as one.
         theirs = (step for other in self._neighbours(id) for step in self._requests[other])
-        named = [step for step in theirs if repr(step.order) in self._causes(id)]
+        named = [step for step in theirs if _named(step) in self._causes(id)]
         return any(map(self._cannot_be_released, (*self._requests[id], *named)))
 
     def _cannot_be_released(self, step):
@@ -117,3 +117,8 @@ class Grounds(grounds.Grounds):
         records = (f.record for f in self._world.database.log.get(workflow_stream("shop", id), ()))
         ends = (body for kind, _, body in records if kind in ("aborting", "discarding"))
         return "\n".join(body["cause"]["message"] for body in ends if body.get("cause"))
+
+
+def _named(step):
+    """As a cause names its effect."""
+    return repr(step.order) if getattr(step, "keyed", True) else f"{step.tool} (effect"
