@@ -504,3 +504,11 @@ async def test_a_contract_with_a_misspelt_argument_sends_nothing(front, counter,
 
     assert "names reff" in text(reply) and "Did you mean 'ref'" in text(reply)
     assert counter.requests == []
+
+
+async def test_a_doubt_that_ends_within_its_own_call_makes_no_write_a_repeat(front, counter):
+    call = await front({"mail": {"id_argument": "ref", "lookup": FIND}})
+    counter.faults["mail"].append("lose")
+    for tool, arguments in (("add", {"name": "a", "amount": 1}), ("mail", {"to": "bo"})) * 2:
+        await call(tool, **arguments)
+    assert counter.values == {"a": 2}

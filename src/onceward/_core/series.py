@@ -50,6 +50,7 @@ class Entry(NamedTuple):
     closed: bool = False  # while it was its client's latest, that one's gateway stopped in order
     passed: bool = False  # its receipt: a gateway has passed the outcome on to its own client
     resumes: float = 0.0  # since when its client had been in doubt, if this write ends that
+    retried: bool = False  # the outcome that was missed went to a later call, not to its own
 
 
 class Series(Plain):
@@ -343,7 +344,7 @@ def tasks(
             if began and now < ended:  # the call was made beside the one that ended the doubt
                 yield began - TASK, ended
             elif began and now < ended + TASK:
-                if series.latest.get(client, 0.0) <= entry.at == began:
+                if entry.retried and series.latest.get(client, 0.0) <= entry.at == began:
                     yield began - TASK, began - _MOMENT  # a task may be run again in another order
                 # A re-run has yet to come to what followed that call, which may be in it twice.
                 same = (other.at for other in own if other.fingerprint == entry.fingerprint)

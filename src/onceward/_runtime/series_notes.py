@@ -91,6 +91,7 @@ class Notes:
             new = series.offered(entry, effect, client, now, self._store.lease.epoch)
             if new is not entry or (client == entry.client and series.NOBODY in entry.unheard):
                 write.receipt, write.offered_at = (log, after), new.heard_at
+                new = new._replace(retried=entry.retried or write.is_repeat)
             return {id: series.joined(new, write.entry) if write.bound_to else new}
 
         def after(state: Series, now: Now) -> dict[str, Entry]:
