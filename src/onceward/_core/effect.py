@@ -46,9 +46,7 @@ class Effect:
     send_by: Mapping[str, float] = {}  # members that want it only if it can be sent by then
     tenant: str | None = None
     defaulted: Collection[str] | None = None  # what its call left to a default, if on record
-    waiting: Mapping[
-        str, int
-    ] = {}  # its calls with no key that await the outcome, and their leases
+    waiting: Mapping[str, int] = {}  # its calls with no key that await the outcome, with leases
     missed: Collection[str] = ()  # those whose callers never got it, as far as is known
     retried: Collection[str] = ()  # those of them whose place a later call has taken
     code = ""  # the version of the code that made the last attempt, unless that was the first

@@ -210,7 +210,7 @@ def _facts(
     token = new.entry.token
     again = bool(token) and token in (old.token, *old.joined) and dedup.stands(effect)
     left_over = effect.is_residue and new.at.earliest < ended + TASK
-    spans = (*tasks(series, effects, new, here), *elsewhere.tasks)
+    spans = (*tasks(series, effects, new, here), *elsewhere.tasks) if same else ()
     in_task = new.window > 0 and any(start <= effect.created <= end for start, end in spans)
     return Earlier(
         effect,

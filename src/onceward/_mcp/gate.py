@@ -196,7 +196,7 @@ class Gate:
             try:
                 return await self._write(server, tool, write, unsaid=named is None)
             except (Held, Stopped) as error:
-                may_ask = person and questions < MOST_QUESTIONS
+                may_ask = questions < MOST_QUESTIONS
                 if not (person and may_ask and (outcome := await self._ask(person, error))):
                     is_own = write.effect_id or isinstance(error, Stopped | MayBeOne)
                     if isinstance(error, Held) and not is_own:

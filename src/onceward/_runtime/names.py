@@ -22,9 +22,6 @@ class Names:
             return digest(*self._start(request), "key", request.key)
         return digest(*self._start(request), "args", *scope, given(request.args, request.defaulted))
 
-    def of_key(self, tool: str, key: str) -> str:
-        return digest(self._store.ledger.id, self._app, tool, "key", key)
-
     def _start(self, request: Request) -> tuple[str, ...]:
         # What follows an @ says which workers can send it, and is no part of its identity.
         start = (self._store.ledger.id, self._app, request.contract.tool.partition("@")[0])

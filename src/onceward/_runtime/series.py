@@ -17,9 +17,10 @@ from .._core.records import Now
 from .._core.series import Arrival, Elsewhere, Entry, Gateway, Series
 from .._core.servers import Kinship
 from . import asking
+from .named_effects import Overtaken
 from .ports import Rider
 from .run import Run
-from .series_log import Overtaken, SeriesLog
+from .series_log import SeriesLog
 from .series_notes import Notes, Write
 from .store import Draft, Stream
 from .worker import Worker

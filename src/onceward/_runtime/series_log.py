@@ -5,19 +5,16 @@ from collections.abc import Callable, Iterable, Mapping
 
 from .._core import series
 from .._core.effect import Effect
-from .._core.errors import Error
 from .._core.identity import digest
 from .._core.key import Key
 from .._core.records import Now, Record
 from .._core.series import Arrival, Entry, Series, Sighting
+from . import named_effects
 from .dispatch import Dispatcher
+from .named_effects import Overtaken
 from .store import Draft, Store, Stream
 
 Change = Callable[[Series, Now], Mapping[str, Entry]]  # gives the entries that are to be replaced
-
-
-class Overtaken(Error):
-    """The series has moved on."""
 
 
 class SeriesLog:
@@ -37,18 +34,10 @@ class SeriesLog:
 
     def known(self, ids: Iterable[str]) -> dict[str, Effect] | None:
         """None if one is yet to be read."""
-        found = {}
-        for id in ids:
-            if (effect := self.keys.setdefault(id, self._store.key(id)).state.find(id)) is None:
-                return None
-            found[id] = effect
-        return found
+        return named_effects.known(self._store, self.keys, ids)
 
     async def catch_up(self) -> None:
-        if self.stream.head.log_id:
-            await self._store.refresh([self.stream])
-        else:
-            await self._store.skim(self.stream, series.REMEMBERED + 1)
+        await self._store.follow(self.stream, series.REMEMBERED + 1)
 
     async def read(self, new: Arrival | None, again: bool) -> Sighting:
         """Loads the effects that bear on a new write. Unless `again`, memory may serve."""
@@ -64,9 +53,7 @@ class SeriesLog:
         ]
         if behind:
             await self._store.refresh(behind)
-        for id, key in keys.items():
-            if key.state.find(id) is None:
-                raise await self._store.distrust(key, f"{key.name} lacks the effect {id}")
+        await named_effects.require_all(self._store, keys)
         self.keys = {id: key for id, key in self.keys.items() if id in self.state.writes} | keys
         over = (id for id in state.writes if keys[id].state[id].resolved)
         return Sighting(state.count, frozenset(over))

@@ -317,6 +317,10 @@ class Store:
                     del self._streams[stream.name]
         self.brakes = self.named(BRAKES)
 
+    async def follow(self, stream: Stream[Any], last: int = 1) -> None:
+        """Reads what is new or, of a stream that it has not read yet, only the last records."""
+        await (self.refresh([stream]) if stream.head.log_id else self.skim(stream, last))
+
     async def skim(self, stream: Stream[Any], last: int = 1) -> None:
         """Reads only the last records. Each seal vouches for its place and for the seal before."""
         start = await self.ledger.before_last(stream.name, last)

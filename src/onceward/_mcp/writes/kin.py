@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..._core import dedup, servers, sharing
 from ..._core.effect import Effect
@@ -90,8 +91,12 @@ class Kin:
             for name, _, place in (server.partition("@") for server in (self.ref, *self._kin()))
         ]
         keys = [request.key or "", *request.former_keys]
+        contracts = {
+            name: replace(request.contract, tool=f"{name}/{tool}") for name in self.names()
+        }
+        name_of = self._worker.effects.name
         streams = {
-            (name, key): store.key(self._worker.effects.names.of_key(f"{name}/{tool}", key))
+            (name, key): store.key(name_of(request._replace(contract=contracts[name], key=key)))
             for name, key in (*((name, key) for name in self.names() for key in keys), *spare)
         }
         await store.refresh(streams.values())

@@ -65,7 +65,7 @@ class Workflows:
     async def _read(self, client: str) -> dict[str, bool]:
         """Each workflow on the client's list, and whether it is still open."""
         store, stream, found = self._worker.store, self._list(client), {}
-        await (store.refresh([stream]) if stream.head.log_id else store.skim(stream))
+        await store.follow(stream)
         for id in stream.state.ids:
             workflow = await self._worker.desk.workflow(self._worker.app, id)
             found[id] = workflow is not None and workflow.state.phase == "open"

@@ -9,13 +9,14 @@ from ..._core.approval import OWNERLESS
 from ..._core.dedup import Stopped, Verdict
 from ..._core.defaults import Defaults
 from ..._core.effect import Effect
-from ..._core.errors import Aborted, Conflict, Error, Held, Misconfigured, Unavailable
+from ..._core.errors import Aborted, Conflict, Held, Misconfigured, Unavailable
 from ..._core.identity import LONGEST_ID, Request, canonical, digest, shorten
 from ..._core.key import Key
 from ..._core.mentions import CONVERSATION, Mention, Mentions
 from ..._core.records import Json
-from ..._runtime import asking
+from ..._runtime import asking, named_effects
 from ..._runtime.dispatch import local
+from ..._runtime.named_effects import Overtaken
 from ..._runtime.opening import Opening
 from ..._runtime.ports import Answer, Call, Caller, Ending, Rider
 from ..._runtime.run import Run
@@ -45,10 +46,6 @@ class Decision(NamedTuple):
 class ModelCall(Call):
     is_repeat = False  # its business key had an effect already
     sender: Sender | None = None  # None for a tool of the app's own
-
-
-class _Overtaken(Error):
-    """The conversation has moved on."""
 
 
 class Conversation:
@@ -108,7 +105,7 @@ class Conversation:
                 return await self._attend(call, wish, id)
             consent = decision and decision.unasked and not call.request.approval
             try:
-                with contextlib.suppress(_Overtaken):
+                with contextlib.suppress(Overtaken):
                     return await self._enter(call, wish, verdict, run, bool(consent))
             except Conflict as conflict:
                 if not await self._take_tokens(call, conflict):
@@ -158,7 +155,7 @@ class Conversation:
             if not latest or sharing.is_free(key.state) or _is_undecided(latest):
                 if latest and not sharing.is_free(key.state):
                     call.request = _with_tokens_of(latest, call.request)
-                with contextlib.suppress(_Overtaken, Held):
+                with contextlib.suppress(Overtaken, Held):
                     await self._enter(call, wish, verdict, run, False)
                 verdict = await self._verdict(wish)
         action, id = verdict
@@ -275,9 +272,7 @@ class Conversation:
         keys = {id: self._store.key(id) for id in ids}
         self._keys |= keys
         await self._store.refresh(keys.values())
-        for id, key in keys.items():
-            if key.state.find(id) is None:
-                raise await self._store.distrust(key, f"{key.name} lacks the effect {id}")
+        await named_effects.require_all(self._store, keys)
 
     async def _with_twin(self, call: ModelCall, wish: Wish) -> Wish:
         if not wish.token:
@@ -300,12 +295,9 @@ class Conversation:
 
     def _admit(self, wish: Wish) -> Verdict | None:
         """None if an effect is yet to be read."""
-        past, effects = Past(self._stream.state.mentions, wish), {}
-        for id in past.concerned():
-            if (effect := self._keys.setdefault(id, self._store.key(id)).state.find(id)) is None:
-                return None
-            effects[id] = effect
-        return past.verdict(effects)
+        past = Past(self._stream.state.mentions, wish)
+        effects = named_effects.known(self._store, self._keys, past.concerned())
+        return None if effects is None else past.verdict(effects)
 
     async def _note(self, mention: Mention) -> None:
         if mention not in self._stream.state.mentions:
@@ -381,7 +373,7 @@ class Conversation:
                 raise Unavailable("Its caller has left, so nothing was sent.")
             if self._admit(wish) != verdict or (is_new and verdict.action == "join"):
                 call.drafted = False
-                raise _Overtaken()
+                raise Overtaken()
             self._keys[effect.id], call.is_repeat = key, not is_new
             self._draft(draft, wish.mention(effect.id, "asked"))
 
