@@ -428,7 +428,8 @@ def offered(entry: Entry, effect: Effect, client: str, now: Now, epoch: int) -> 
 def received(entry: Entry, client: str, now: Now) -> Entry:
     """Noted once the reply has left that gave the outcome as the answer to the same call."""
     unheard = [other for other in entry.unheard if other != NOBODY]
-    heard_at = now.earliest if NOBODY in entry.unheard else entry.heard_at
+    # The next call can arrive before this note, and would seem to have been made beside the reply.
+    heard_at = now.earliest if entry.retried and NOBODY in entry.unheard else entry.heard_at
     passed = entry.passed or client == entry.client
     return entry._replace(unheard=unheard, passed=passed, heard_at=heard_at)
 
