@@ -244,6 +244,60 @@ async def test_a_sharer_that_comes_back_late_still_rests_on_the_senders_work(app
         assert street.acts == ["hall 7", "undo-hall 7"]
 
 
+@pytest.mark.parametrize("fails_first", [True, False])
+@pytest.mark.parametrize("retry", ["commits", "aborts"])
+async def test_a_bug_in_what_it_depends_on_undoes_nothing(app, street, fails_first, retry):
+    ticket, pause, mended = street.tool("ticket", undo=True), Pause(), []
+
+    @app.workflow(key="order")
+    async def check(order: str):
+        if not mended:
+            await pause()
+        elif retry == "aborts":
+            raise ValueError("no")
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        await ticket(order)
+        await app.depend_on(f"check:{order}", wait=0.1)
+
+    checking = await pause.start(check("7"))
+    if not fails_first:
+        await held(book("7"))
+    pause.end(KeyError("seat"))
+    await aborted(checking)
+    hold = await held(book("7"))
+    assert "That failed (KeyError" in hold.reason
+    assert "onceward resolve book:7 --abort" in str(hold)
+    assert street.acts == ["ticket 7"]
+
+    mended.append(True)
+    with contextlib.suppress(ow.Aborted):
+        await check.retry("7")
+
+    await reaches(app, "book:7", "committed" if retry == "commits" else "aborted")
+    assert street.acts == ["ticket 7"] + ["undo-ticket 7"] * (retry == "aborts")
+
+
+async def test_a_workflow_that_a_bug_ended_is_run_anew_as_a_nested_one(app, street):
+    ticket, seats = street.tool("ticket", undo=True), {}
+
+    @app.workflow(key="order")
+    async def check(order: str):
+        return seats[order]
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        await ticket(order)
+        return await check(order)
+
+    await aborted(check("7"))
+    seats["7"] = 12
+
+    assert await book("7") == 12
+    assert street.acts == ["ticket 7"]
+
+
 async def test_workflows_that_depend_on_each_other_do_not_wait_for_ever(app):
     both = asyncio.Barrier(2)
 

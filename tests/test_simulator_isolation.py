@@ -28,6 +28,18 @@ def test_no_anomaly_occurs_where_its_profile_is_required():
     assert COVERED - {name for outcome in outcomes for name in outcome.met} == set()
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        *(3689, 8309, 13054),  # what a workflow depends on meets a read that keeps failing
+        4018,  # a block's nested workflow swallows a hold, and enters another
+        *(9000, 9196),  # a function swallows a hold, and makes the same call again
+    ],
+)
+def test_a_rare_schedule(seed):
+    assert play(seed).problems == []
+
+
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name):
     bug = BUGS[name]

@@ -30,7 +30,15 @@ class Fate(NamedTuple):
 
 
 def has_ended(dependency: Dependency, other: Workflow) -> bool:
-    return other.number != dependency.number or other.finished
+    awaits_retry = other.failed and not dependency.effects
+    return other.number != dependency.number or (other.finished and not awaits_retry)
+
+
+def current(dependency: Dependency, other: Workflow) -> Dependency:
+    """A declared dependency passes from a run that failed on to its retry."""
+    is_retry = 0 < other.number - dependency.number <= other.follows
+    passes = is_retry and not dependency.effects
+    return dependency._replace(number=other.number) if passes else dependency
 
 
 def fate(
@@ -50,6 +58,7 @@ def fate(
         if dependency.via and not matter([dependency.via]):
             continue
         other, declared = others(dependency.on), not dependency.effects
+        dependency = current(dependency, other)
         ended = has_ended(dependency, other)
         decided = other.number == dependency.number and other.phase in ("committing", "committed")
         ids = matter(id for id in dependency.effects if id not in own)
@@ -77,7 +86,8 @@ def only_shares(workflow: Workflow, on: str, number: int) -> bool:
     A read of the other's writes, or a `depend_on`, puts the other strictly first.
     """
     own = _kept(workflow)
-    strict = (d for d in workflow.depends if not d.via and (d.on, d.number) == (on, number))
+    on_it = (d for d in workflow.depends if d.on == on and (d.number == number or not d.effects))
+    strict = (d for d in on_it if not d.via)
     return workflow.phase == "committing" and all(d.effects and own >= {*d.effects} for d in strict)
 
 

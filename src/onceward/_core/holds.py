@@ -209,7 +209,7 @@ def _last_look(effect: Effect) -> str:
 
 def of_snag(workflow: Workflow, snag: Snag, effect: Effect) -> Hold:
     effect = secrets.shown(effect)
-    command, abort = _command(effect.id), _abort(workflow)
+    command, abort = _command(effect.id), abort_command(workflow)
     if snag.kind == "unasked":
         reason = f"{describe(effect)} happened, but a re-run of its workflow no longer asks for it."
         action = f"An operator keeps it with `{command} --happened`, or undoes all with {abort}."
@@ -272,12 +272,12 @@ def of_fault(fault: str, effect_id: str, workflow_ids: tuple[str, ...], since: f
 
 def of_stall(workflow: Workflow) -> Hold:
     reason = f"The workflow {workflow.id} cannot be run to its end. {workflow.stall}"
-    action = f"Mend its code, or an operator gives it up with {_abort(workflow)}."
+    action = f"Mend its code, or an operator gives it up with {abort_command(workflow)}."
     return Hold("", "stalled", "", reason, action, (workflow.id,), moment(workflow.changed))
 
 
 def of_mishap(workflow: Workflow, mishap: Mishap) -> Hold:
-    go_on, abort = _about(workflow, "continue", "--only", mishap.kind), _abort(workflow)
+    go_on, abort = _about(workflow, "continue", "--only", mishap.kind), abort_command(workflow)
     if mishap.kind == "diverged":
         action = (
             "Deploy code that asks for the same again, and it goes on. Or an operator runs "
@@ -321,7 +321,7 @@ def _either(effect_id: str) -> str:
     return f"an operator runs `{command} --happened` or `{command} --not-happened`."
 
 
-def _abort(workflow: Workflow) -> str:
+def abort_command(workflow: Workflow) -> str:
     return _about(workflow, "resolve", "--abort")
 
 

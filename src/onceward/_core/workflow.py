@@ -42,7 +42,7 @@ TRANSITIONS: dict[str, dict[str, str]] = {
         "residue": "residue",
     },
     "committed": {},
-    "aborted": {"begun": "open"},
+    "aborted": {"begun": "open", "awaited": "aborted"},
     "residue": {"begun": "open"},
 }
 STALLED_AFTER = 3
@@ -50,7 +50,7 @@ FINISHED = ("committed", "aborted", "residue")
 # The fields that a remainder holds as they are.
 REMAINING = (
     *("app", "id", "name", "args", "phase", "begun", "changed", "result", "unstorable", "cause"),
-    *("residue", "exposed", "parent", "parent_run", "tenant", "defaulted"),
+    *("residue", "exposed", "parent", "parent_run", "tenant", "defaulted", "undecided"),
 )
 
 
@@ -117,6 +117,8 @@ class Workflow:
     residue: Json = ()
     exposed: Json = ()
     number = 0  # counts its runs: a retry is the next
+    undecided = False  # it was aborted by a mishap, which it can be while it has no effects
+    follows = 0  # how many runs in a row before this one ended in that way
     born = 0.0  # when the first of them began
     policy = Policy()
     parent: str | None = None  # the workflow that runs it as a part, and ends it
@@ -153,6 +155,11 @@ class Workflow:
     @property
     def finished(self) -> bool:
         return self.phase in FINISHED
+
+    @property
+    def failed(self) -> bool:
+        """Whether it has ended with nothing decided, so that only a retry gives it an outcome."""
+        return self.undecided and self.phase == "aborted"
 
     @property
     def stall(self) -> str | None:
@@ -264,6 +271,7 @@ class Workflow:
                 self.excused |= frozenset(body.get("excused", ()))
             case "aborting":
                 self.cause, self.waits_for, self.snag = body["cause"], None, None
+                self.undecided = body.get("undecided", False)
                 if "by" in body:  # an abort from outside does not wait for a run that may be stuck
                     self._resume(None, fact)
             case "aborted" | "residue":
@@ -333,8 +341,10 @@ class Workflow:
 
     def _begin(self, body: dict[str, Json], fact: Fact) -> None:
         number, born = self.number + 1, self.born or fact.at
+        follows = self.follows + 1 if self.undecided else 0
         self.__dict__ = Workflow().__dict__
-        self.number, self.born, self.parent = number, born, body.get("parent")
+        self.number, self.born, self.follows = number, born, follows
+        self.parent = body.get("parent")
         self.parent_run, self.keyed = body.get("parent_run", 0), body.get("keyed", True)
         if "policy" in body:
             self.policy = Policy.read(body["policy"])

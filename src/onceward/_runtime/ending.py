@@ -9,7 +9,7 @@ from .._core.effect import Effect
 from .._core.errors import Residue
 from .._core.identity import digest
 from .._core.key import Key
-from .._core.records import Record
+from .._core.records import Json, Record
 from .._core.release import confirm_slot
 from .._core.resource import Resource
 from .._core.workflow import Workflow
@@ -65,10 +65,15 @@ def end_nested(run: Run, draft: Draft, parts: Iterable[str], committed: bool) ->
             body = {"unstorable": part.unstorable} if part.unstorable else {"result": part.result}
             draft.add(stream, Record("committed", "", body))
         else:
-            draft.add(stream, Record("aborting", "", {"cause": part.cause or workflow.cause}))
+            undecided = workflow.undecided and not part.cause
+            draft.add(stream, aborting(part.cause or workflow.cause, undecided))
             inner = workflow.parts.within(name)
             ids = dict.fromkeys(a.effect_id for a in workflow.asks.values() if a.part in inner)
             draft.add(stream, aborted(run, list(ids)))
+
+
+def aborting(cause: Json, undecided: bool) -> Record:
+    return Record("aborting", "", {"cause": cause} | ({"undecided": True} if undecided else {}))
 
 
 def aborted(run: Run, ids: list[str]) -> Record:

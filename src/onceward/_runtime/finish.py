@@ -59,8 +59,8 @@ async def _decide(run: Run, ending: Ending) -> None:
     if pause := pause_in(ending.error):
         raise pause
     if ending.error:
-        await mishaps.require_decision(run, run.root, ending.error)
-        await undo.abort(run, run.cause(ending.error))
+        decided = await mishaps.require_decision(run, run.root, ending.error)
+        await undo.abort(run, run.cause(ending.error), undecided=not decided)
     else:
         await _ask_to_commit(run, ending)
 

@@ -73,6 +73,11 @@ class Frame:
         """What earlier runs asked for, in it or around it, and this run has not."""
         return self.expected | self.outer.outstanding if self.outer else self.expected
 
+    def lacks(self, slot: str) -> bool:
+        """Whether code that is to be run again, in it or around it, got no outcome there."""
+        around = self.outer is not None and self.outer.lacks(slot)
+        return around or (self.reruns and slot in self.missed)
+
     @property
     def is_closed(self) -> bool:
         return self.closed or (self.outer is not None and self.outer.is_closed)

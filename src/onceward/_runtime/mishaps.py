@@ -17,8 +17,11 @@ LONGEST_TRACEBACK = 4000
 _OURS = f"{Path(__file__).parents[1]}/"
 
 
-async def require_decision(run: Run, frame: Frame, error: BaseException) -> None:
-    """Raises a hold, unless the exception that has left the frame's code may undo its work."""
+async def require_decision(run: Run, frame: Frame, error: BaseException) -> bool:
+    """Raises a hold, unless the exception that has left the frame's code may undo its work.
+
+    Gives False for a mishap that may end the run only because there is nothing to undo.
+    """
     if run.pending:
         await run.store.change([run.stream], lambda _: None)  # an intent may be on its way
     leaves = list(failures.leaves(error))
@@ -32,7 +35,7 @@ async def require_decision(run: Run, frame: Frame, error: BaseException) -> None
     keeps_trying = keeps_trying or not (run.has_caller or natures == {"deliberate"})
     # What a part does is no guide to the effects of its siblings, which its abort could undo.
     if frame is run.root and not (keeps_trying or has_effects(run)):
-        return
+        return natures == {"deliberate"}
     cause = run.cause(error)
     told = f"{cause['type']}: {shorten(cause['message'], 500)}".removesuffix(": ")
     if natures == {"deliberate"}:
@@ -53,6 +56,7 @@ async def require_decision(run: Run, frame: Frame, error: BaseException) -> None
         # Its cause is for the caller's own log, unless that would show what is masked.
         text = "".join(traceback.format_exception(error))
         raise held from (error if run.masked(text) == text else None)
+    return True
 
 
 def _handled(run: Run, error: BaseException) -> tuple[str, ...]:

@@ -36,9 +36,11 @@ def begun(app: str, workflow: Workflow, opening: Opening, **more: Json) -> Recor
     """The record that begins the workflow; None if it exists.
 
     A nested run that was undone is no outcome of its id, since its parent may have been at fault.
+    Nor is a run that failed with nothing decided one for a parent, which it would make undo.
     One that left residue is run anew only by a retry: its own, or that of its parent.
     """
     anew = workflow.phase == "aborted" and (opening.retry or workflow.parent)
+    anew = anew or (workflow.failed and "parent" in more)
     if workflow.phase == "residue":
         same = workflow.parent and workflow.parent == more.get("parent")
         anew = opening.retry or (same and workflow.parent_run < more["parent_run"])

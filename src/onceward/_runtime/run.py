@@ -276,7 +276,7 @@ class Run:
         for error in self.unmet.values():
             if isinstance(error, Snagged | MishapHold):
                 raise error
-        skipped = (other for other in self.unmet if not self.is_block or other in frame.missed)
+        skipped = (other for other in self.unmet if not self.is_block or frame.lacks(other))
         first = next(skipped, slot)
         if first != slot and frame.reruns:
             raise self.unmet[first]

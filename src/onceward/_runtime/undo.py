@@ -35,13 +35,13 @@ async def resolved(run: Run, ids: list[str], or_parked: bool = False) -> list[Ef
             await run.effects.outcome(run.key(id), id, run.id)
 
 
-async def abort(run: Run, cause: Json | None) -> None:
+async def abort(run: Run, cause: Json | None, undecided: bool = False) -> None:
     """Decides to abort, unless that is decided, and in the same write stops all sending."""
     doubtful = await _doubtful(run, run.workflow.effect_ids)
 
     def decide(draft: Draft) -> None:
         if run.own(draft).phase != "aborting":
-            draft.add(run.stream, Record("aborting", "", {"cause": cause}))
+            draft.add(run.stream, ending.aborting(cause, undecided))
         _withdraw(draft, run.stream, doubtful)
 
     if cause or doubtful:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from .._core import deadlock
+from .._core import deadlock, holds
 from .._core.errors import Held
 from .._core.records import Json, Record
 from .._core.workflow import Workflow
@@ -82,6 +82,16 @@ async def for_end(
 def told_of(run: Run, other: Workflow, why: str) -> tuple[str, str, str]:
     """The kind, reason and action of a hold behind another workflow."""
     id = other.parent or other.id
+    if other.failed:
+        failure = f"{other.cause['type']}: {other.cause['message']}".removesuffix(".")
+        reason = (
+            f"The workflow {run.id} waits for {other.id}, since {why}. That failed ({failure})."
+        )
+        action = (
+            f"It goes on by itself once a retry of {other.id} has committed or aborted. Or an "
+            f"operator undoes all with {holds.abort_command(run.workflow)}."
+        )
+        return "dependency", reason, action
     reason = f"The workflow {run.id} waits for {id} to end, since {why}."
     return "dependency", reason, f"It goes on by itself once {id} has committed or aborted."
 

@@ -20,6 +20,7 @@ class Grounds(grounds.Grounds):
         super().__init__(world)
         self.denied = set()  # tools with an order
         self.corrected = set()  # likewise. A commit refuses one that its checks saw otherwise.
+        self.may_diverge = set()  # outermost jobs that swallowed a hold, and made the call again
         self._asked = defaultdict(set)  # the innermost jobs, by tool and order
         self._raced = set()  # tools with an order
         self._requests = defaultdict(set)  # the steps, by outermost job

@@ -19,10 +19,18 @@ async def decide(world, desk, hold):
         await _review(world, desk, hold)
     elif hold.kind in ("refused", "expired", "residue"):
         await _unsnag(world, desk, hold)
+    elif _is_beyond_workers(world, hold):
+        await person.give_up(world, desk, hold)
     elif hold.kind in ("unasked", "stalled", "bug", "diverged"):
         world.judge.problems.append(f"needless hold: {hold.reason}")
     elif hold.kind not in END_BY_THEMSELVES:
         await person.decide(world, desk, hold)
+
+
+def _is_beyond_workers(world, hold):
+    if hold.kind == "diverged":
+        return hold.workflow_ids[0] in world.grounds.may_diverge
+    return hold.kind == "dependency" and "That failed" in hold.reason
 
 
 async def _review(world, desk, hold):

@@ -95,9 +95,22 @@ async def _play(scene, steps):
         # After a held speculation, the next of its size is taken for the same call again.
         races = [len(s.branches) for s in steps[number:] if isinstance(s, Race)]
         is_followed = isinstance(step, Race) and races.count(races[0]) > 1
-        with contextlib.suppress(*[Held] * (scene.job.swallows and not is_followed)):
+        try:
             await _STEPS[type(step)](scene, step)
+        except Held:
+            if is_followed or not scene.job.swallows:
+                raise
+            # The later call stands in for this one now, but is a second one on a re-run.
+            if any(_calls(step) & _calls(later) for later in steps[number + 1 :]):
+                scene.site.world.grounds.may_diverge.add(scope.get().run.id)
     return scene.trace
+
+
+def _calls(step):
+    if isinstance(step, Nest):
+        return {step.job.id}
+    writes = step.writes if isinstance(step, Together) else [step]
+    return {write[:2] for write in writes if isinstance(write, Write)}
 
 
 async def _workflow(scene):
