@@ -33,6 +33,8 @@ def test_no_anomaly_occurs_where_its_profile_is_required():
     [
         *(3689, 8309, 13054),  # what a workflow depends on meets a read that keeps failing
         4018,  # a block's nested workflow swallows a hold, and enters another
+        *(22920, 29616),  # a branch swallows the hold of a read, and must not win
+        24590,  # every branch fails, and one only because a read keeps failing
         *(9000, 9196),  # a function swallows a hold, and makes the same call again
     ],
 )

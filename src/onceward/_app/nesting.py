@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 from .._core.errors import Aborted, Invalid
 from .._core.identity import digest
 from .._core.profiles import Policy
-from .._runtime import parts
+from .._runtime import mishaps, parts
 from .._runtime.finish import pause_in
 from .._runtime.frame import Frame
 from .._runtime.opening import Opening
 from .._runtime.ports import Answer, Caller
+from .._runtime.run import Run
 from . import slots
 from .calling import Ask, Script, play_async
 from .scope import InWorkflow, scope
@@ -113,7 +114,7 @@ async def speculate(
             if frame
         }
         try:
-            winner = await _race(list(tasks), None if entry.decided else choose)
+            winner = await _race(run, list(tasks), None if entry.decided else choose)
         except Exception as raised:
             error = raised
             await host.ask(lambda _: parts.fail(run, closer, entry, "speculate()", error), closer)
@@ -134,9 +135,12 @@ def _plain(inside: InWorkflow, frame: Frame, branch: Callable[[], Any]) -> Any:
 
 
 async def _race(
-    tasks: list["asyncio.Task[Any]"], choose: Callable[..., Any] | None
+    run: Run, tasks: list["asyncio.Task[Any]"], choose: Callable[..., Any] | None
 ) -> "asyncio.Task[Any]":
-    """The winner. Raises a hold at once, and the first branch's error if all of them fail."""
+    """The winner. Raises a hold at once, and the first branch's error if all of them fail.
+
+    A mishap comes before the others, since its branch might have won.
+    """
     try:
         running = set(tasks)
         while True:
@@ -153,7 +157,8 @@ async def _race(
         for task in tasks:
             task.cancel()
     if not returned or choose is None:
-        raise next(filter(None, errors.values()))
+        failed = list(filter(None, errors.values()))
+        raise next((error for error in failed if mishaps.is_mishap(run, error)), failed[0])
     chosen = choose([task.result() for task in returned])
     same = [task for task in returned if task.result() is chosen]
     if not (same := same or [task for task in returned if task.result() == chosen]):

@@ -9,7 +9,7 @@ from .._core.identity import shorten
 from .._core.mishap import CRASHES, Mishap, is_deadly
 from . import divergence
 from .frame import Frame
-from .run import Run
+from .run import Run, StepError
 from .workflow_holds import MishapHold
 
 LONGEST_TRACEBACK = 4000
@@ -25,12 +25,7 @@ async def require_decision(run: Run, frame: Frame, error: BaseException) -> bool
     if run.pending:
         await run.store.change([run.stream], lambda _: None)  # an intent may be on its way
     leaves = list(failures.leaves(error))
-    of_steps = {
-        id(e.error): e for e in run.step_errors if any(e.error is x for x in (error, *leaves))
-    }
-    natures = {e.nature for e in of_steps.values()}
-    if id(error) not in of_steps:
-        natures |= {failures.nature(leaf) for leaf in leaves if id(leaf) not in of_steps}
+    of_steps, natures = _of_steps(run, error), _natures(run, error)
     keeps_trying = not run.is_block and any(e.nature == "passing" for e in of_steps.values())
     keeps_trying = keeps_trying or not (run.has_caller or natures == {"deliberate"})
     # What a part does is no guide to the effects of its siblings, which its abort could undo.
@@ -57,6 +52,24 @@ async def require_decision(run: Run, frame: Frame, error: BaseException) -> bool
         text = "".join(traceback.format_exception(error))
         raise held from (error if run.masked(text) == text else None)
     return True
+
+
+def is_mishap(run: Run, error: BaseException) -> bool:
+    return _natures(run, error) != {"deliberate"}
+
+
+def _of_steps(run: Run, error: BaseException) -> dict[int, StepError]:
+    raised = (error, *failures.leaves(error))
+    return {id(e.error): e for e in run.step_errors if any(e.error is x for x in raised)}
+
+
+def _natures(run: Run, error: BaseException) -> set[failures.Nature]:
+    of_steps = _of_steps(run, error)
+    natures = {e.nature for e in of_steps.values()}
+    if id(error) not in of_steps:
+        others = (leaf for leaf in failures.leaves(error) if id(leaf) not in of_steps)
+        natures |= set(map(failures.nature, others))
+    return natures
 
 
 def _handled(run: Run, error: BaseException) -> tuple[str, ...]:

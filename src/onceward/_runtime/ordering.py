@@ -146,8 +146,9 @@ async def read(run: Run, call: Call, slot: str) -> Answer:
     vetted(request, frame.policies, False, run.id)
     if not (name := request.resource) or run.token is None:
         return await run.effects.read(call)
-    run.require_nothing_skipped(frame, slot)
-    await leftovers.clear(run)
+    with run.needing(frame, slot):
+        run.require_nothing_skipped(frame, slot)
+        await leftovers.clear(run)
     stream = run.effects.resources.stream(name)
     await _after_own_writes(run, call, name)
     for _ in range(READ_TRIES):
