@@ -55,10 +55,14 @@ def upgrade(deploy, released, cluster, database, folder):
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
+    migrate = "import sys, onceward._ledger.schema as s; s.migrate(*sys.argv[1:], create_role=True)"
+    as_released = os.environ | {"PYTHONPATH": str(released)}
+    subprocess.run([sys.executable, "-c", migrate, owner_url, ROLE], env=as_released, check=True)
     assert Path(run("before", released)).is_relative_to(released)
     with psycopg.connect(owner_url) as connection:
         pruned = "SELECT destination FROM onceward.log GROUP BY 1 HAVING min(log_id) > 1"
         assert connection.execute(pruned).fetchall()
+    assert schema.migrate(owner_url)
     told = run("after", ROOT / "src")
     lines = map(json.loads, journal.read_text().splitlines())
     return told, Counter((c, what) for c, what in lines if isinstance(what, str))
@@ -79,7 +83,6 @@ def is_only_a_digest(work, call):
 def test_released_work_goes_on_and_nothing_is_repeated(
     deploy, released, cluster, empty_database, tmp_path
 ):
-    schema.migrate(cluster.url(database=empty_database), ROLE, create_role=True)
     _keys.create(tmp_path / "keys.json")
     told, done = upgrade(deploy, released, cluster, empty_database, tmp_path)
 

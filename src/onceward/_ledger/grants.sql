@@ -4,3 +4,4 @@ GRANT SELECT ON onceward.migrations, onceward.ledger TO {role};
 GRANT SELECT, INSERT ON onceward.log, onceward.keys TO {role};
 GRANT SELECT, INSERT, UPDATE ON onceward.leases, onceward.streams, onceward.origin TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onceward.arrivals, onceward.nonces TO {role};
+GRANT SELECT, INSERT, UPDATE ON onceward.listings, onceward.tool_types TO {role};
