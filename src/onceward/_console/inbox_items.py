@@ -23,6 +23,7 @@ from .._core.records import Now
 from .._core.workflow import Workflow
 from .._ledger.inbox import Pile, Place
 from .._runtime.desk import PAGE, merge
+from .._runtime.nearby import Nearby
 from .._runtime.seen import Seen
 from .._runtime.store import Draft, Stream
 from .._runtime.worker import Worker
@@ -138,8 +139,9 @@ class Reader:
         await self._store.read(streams)
         members = [m for stream in streams for m in self._members(stream.state).values()]
         await self._store.read(members)
+        nearby = await self._desk.nearby(streams)
         for stream in streams:
-            found[stream.name] = await self._items_of(stream)
+            found[stream.name] = await self._items_of(stream, nearby)
         return [item for items in found.values() for item in items]
 
     def _members(self, key: object) -> dict[str, Stream[Workflow]]:
@@ -149,16 +151,16 @@ class Reader:
         ids = [id for id in dict.fromkeys(asked) if not id.startswith(BARE)][:MOST_WORKFLOWS]
         return {id: self._store.workflow(workflow_stream(key.app, id)) for id in ids}
 
-    async def _items_of(self, stream: Stream[Any]) -> list[Item]:
+    async def _items_of(self, stream: Stream[Any], nearby: Nearby) -> list[Item]:
         """Begins again if a stream moves on meanwhile, so that words and stamp never differ."""
         while True:
             head, items = stream.head, []
-            for hold in await self._desk.as_last_read(stream):
-                items.append(await self._item(stream, hold))
+            for hold in await self._desk.as_last_read(stream, nearby):
+                items.append(await self._item(stream, hold, nearby))
             if stream.head == head:
                 return items
 
-    async def _item(self, stream: Stream[Any], hold: Hold) -> Item:
+    async def _item(self, stream: Stream[Any], hold: Hold, nearby: Nearby) -> Item:
         if hold.kind == "bad_seal":
             app = getattr(stream.state, "app", "")
             return Item(hold, stream.name, self._store.lease.now(), app=app)
@@ -168,14 +170,15 @@ class Reader:
         draft = await self._desk.as_it_stands(key)
         own = stream if is_workflow(stream.name) else None
         seen = Seen.of(draft, list(filter(None, (key, own))), hold.effect_id)
-        state = draft.state(key) if key else None
+        workflow = own.state if own else None  # taken with `seen`, before anything is awaited
+        state = await nearby.informed(draft.state(key)) if key else None
         effect = state and state.find(hold.effect_id)
         workflows = {
             id: member.state
             for id, member in self._members(state).items()
             if effect and id in effect.members and not member.fault
         }
-        app, workflow = stream.state.app, own.state if own else None
+        app, workflow = stream.state.app, workflow and await nearby.informed(workflow)
         return Item(hold, stream.name, draft.now, seen, app, state, workflow, workflows)
 
 

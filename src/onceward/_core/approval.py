@@ -19,7 +19,7 @@ def approved(
     body: dict[str, Json] = {"by": by}
     if expires_in is not None:
         body["until"] = now.earliest + expires_in
-    if effect.contract.secret:
+    if effect.contract.secret or secrets.MASK in canonical(changes):
         real = plain(effect.args)
         shown = secrets.masked(real, effect.contract.secret, secrets.of(effect))
         changes = secrets.unmasked(changes, shown, real)

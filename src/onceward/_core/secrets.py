@@ -5,6 +5,7 @@ the effect or the workflow, so a process that has none of the code hides the sam
 """
 
 from collections.abc import Callable, Collection, Iterable
+from typing import TypeVar
 
 from .effect import Effect
 from .errors import Invalid
@@ -21,6 +22,9 @@ from .workflow import Workflow
 
 EVERY = "*"  # in a path: each item of a list, or each value of a mapping
 Marked = Effect | Request | Workflow
+State = TypeVar("State", Effect, Workflow)
+
+_BESIDE = "secrets_beside"  # no record sets this attribute, so only a copy for showing has it
 
 
 def argument(mark: str) -> str:
@@ -39,10 +43,23 @@ def in_args(args: Json, marks: Iterable[str]) -> Secrets:
     return Secrets(found) if found else NONE
 
 
+def beside(state: State, others: Secrets) -> State:
+    """A copy for showing, in which these are hidden as if they were its own."""
+    if not others:
+        return state
+    twin = state.copy()
+    vars(twin)[_BESIDE] = others
+    if isinstance(twin, Effect) and twin.undo:
+        twin.undo = beside(twin.undo, others)
+    return twin
+
+
 def of(*marked: Marked) -> Secrets:
     """The secrets of effects, requests and workflows, with those that an approver replaced."""
     found = NONE
     for item in marked:
+        if not isinstance(item, Request):
+            found |= vars(item).get(_BESIDE, NONE)
         if marks := marks_of(item):
             found |= in_args(item.args, marks)
             if isinstance(item, Effect) and item.approval:
@@ -82,11 +99,15 @@ def shown(effect: Effect, others: Secrets = NONE) -> Effect:
     twin.reports = tuple(
         r._replace(note=text(r.note), result=value(r.result)) for r in effect.reports
     )
+    twin.suspicion = effect.suspicion and effect.suspicion._replace(
+        note=text(effect.suspicion.note)
+    )
     twin.look = effect.look and effect.look._replace(note=text(effect.look.note))
     twin.undo = effect.undo and shown(effect.undo, found)
-    if effect.approval and effect.approval.replaced is not None:
-        first, _ = _compared(effect.approval.replaced, effect.args, effect.contract.secret, found)
-        twin.approval = effect.approval._replace(replaced=first)
+    if approval := effect.approval:
+        if (first := approval.replaced) is not None:
+            first, _ = _compared(first, effect.args, effect.contract.secret, found)
+        twin.approval = approval._replace(replaced=first, reason=text(approval.reason))
     return twin
 
 

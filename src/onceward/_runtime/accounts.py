@@ -13,6 +13,7 @@ from .._core.records import Now
 from .._core.resource import CALL, Resource, workflow_of
 from .._core.workflow import Workflow
 from .desk import Status
+from .nearby import Nearby
 from .scan import Catalogue, faults_in
 from .store import Stream
 from .worker import Worker
@@ -65,7 +66,17 @@ class Accounts:
         return next(iter(apps), None)
 
     async def of(self, id: str, app: str | None) -> Account:
-        return _masked(await self._whole(id, app))
+        account, nearby = await self._whole(id, app), Nearby(self._store)
+        keys = [self._store.key(effect.id) for effect in account.effects]
+        await self._store.read(keys)
+        await nearby.read([account.workflow, *(key.state for key in keys)])
+        around: list[secrets.Marked] = [
+            (await nearby.informed(key.state))[effect.id]
+            for key, effect in zip(keys, account.effects, strict=True)
+        ]
+        if account.workflow:
+            around.append(await nearby.informed(account.workflow))
+        return _masked(account, secrets.of(*around))
 
     async def _whole(self, id: str, app: str | None) -> Account:
         if owner := await self.app_of(id, app):
@@ -157,18 +168,23 @@ class Accounts:
         return Queue(name, list(map(_id_of, holders)), list(map(_id_of, resource.queue)))
 
 
-def _masked(account: Account) -> Account:
+def _masked(account: Account, nearby: secrets.Secrets) -> Account:
     workflow, outermost, status = account.workflow, account.outermost, account.status
     workflows = [w for w in (workflow, outermost) if w]
     staged = (item.request for w in workflows for item in w.staged.values())
     marked: list[secrets.Marked] = [*workflows, *staged, *account.effects]
-    found = secrets.of(*marked)
+    found = secrets.of(*marked) | nearby
     effects = [secrets.shown(effect, found) for effect in account.effects]
     workflow = workflow and secrets.shown_workflow(workflow, found)
     cause = status.cause and found.text(status.cause)
+    residue = tuple(replace(item, reason=found.text(item.reason)) for item in status.residue)
+    exposed = tuple(
+        replace(item, reactions=tuple(map(found.text, item.reactions))) for item in status.exposed
+    )
+    status = replace(status, cause=cause, residue=residue, exposed=exposed)
     return replace(
         account,
-        status=replace(status, result=found.value(status.result), cause=cause),
+        status=replace(status, result=found.value(status.result)),
         args=workflow.args if workflow else effects[0].args if effects else None,
         effects=effects,
         workflow=workflow,

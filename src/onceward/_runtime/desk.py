@@ -15,6 +15,7 @@ from .._core.records import Head
 from .._core.resource import Resource
 from .._core.workflow import Workflow
 from .dispatch import Dispatcher
+from .nearby import Nearby
 from .store import Draft, Store, Stream
 
 PAGE = 500
@@ -55,7 +56,9 @@ class Desk:
             self._dispatcher.draft_marks(draft, stream)
         return draft
 
-    async def _holds_in(self, stream: Stream[Key], only: str | None = None) -> list[Hold]:
+    async def _holds_in(
+        self, stream: Stream[Key], nearby: Nearby, only: str | None = None
+    ) -> list[Hold]:
         lease = self._store.lease
         if stream.fault:
             effect = stream.state.latest
@@ -64,15 +67,17 @@ class Desk:
             return [holds.of_fault(stream.fault, id, members, lease.now().earliest)]
         draft = await self.as_it_stands(stream)
         key = draft.state(stream)
-        found = (
-            holds.of_effect(key, effect, draft.now)
+        held = [
+            effect.id
             for effect, step in steps.plan(key, draft.now)
             if steps.held_at(effect, step) <= draft.now.latest
             and only in (None, effect.id, effect.id.removesuffix("u"))
-        )
+        ]
+        key = await nearby.informed(key) if held else key
+        found = (holds.of_effect(key, key[id], draft.now) for id in held)
         return list({hold.effect_id: hold for hold in found}.values())
 
-    async def _own_holds(self, stream: Stream[Workflow]) -> list[Hold]:
+    async def _own_holds(self, stream: Stream[Workflow], nearby: Nearby) -> list[Hold]:
         workflow, now = stream.state, self._store.lease.now().earliest
         if fault := stream.fault or workflow.fault:
             return [holds.of_fault(fault, "", (stream.name.split(":", 2)[2],), now)]
@@ -84,8 +89,10 @@ class Desk:
             return [holds.of_stall(workflow)] if workflow.stall else []
         key = self._store.key(workflow.snag.effect_id)
         await self._store.read([key])
-        effect = key.state.find(workflow.snag.effect_id)
-        return [holds.of_snag(workflow, workflow.snag, effect)] if effect else []
+        if not (effect := (await nearby.informed(key.state)).find(workflow.snag.effect_id)):
+            return []
+        snag = workflow.snag._replace(detail=secrets.of(effect).text(workflow.snag.detail))
+        return [holds.of_snag(workflow, snag, effect)]
 
     async def _strays(self, stream: Stream[Resource]) -> list[Hold]:
         """The attempts that keep a resource from its queue until a person vouches for them."""
@@ -109,8 +116,9 @@ class Desk:
         for start in range(0, len(rows), PAGE):
             page = {self._store.named(name): since for name, _, since in rows[start : start + PAGE]}
             await self._store.read(list(page))
+            nearby = await self.nearby(list(page))
             for stream, since in page.items():
-                for hold in await self._find(stream):
+                for hold in await self._find(stream, nearby):
                     merge(found, hold, since)
         return sorted(found.values(), key=lambda hold: hold.since)
 
@@ -128,14 +136,23 @@ class Desk:
         """Reads these streams, and gives the holds and the residue of each."""
         streams = [self._store.named(name) for name in names]
         await self._store.read(streams)
-        return {stream: await self.as_last_read(stream) for stream in streams}
+        nearby = await self.nearby(streams)
+        return {stream: await self.as_last_read(stream, nearby) for stream in streams}
 
-    async def as_last_read(self, stream: Stream[Any]) -> list[Hold]:
-        return await self._find(stream) + _residue(stream)
+    async def nearby(self, streams: Sequence[Stream[Any]]) -> Nearby:
+        """Reads at once the secrets that the effects in these streams may repeat."""
+        nearby = Nearby(self._store)
+        await nearby.read(stream.state for stream in streams if isinstance(stream.state, Key))
+        return nearby
 
-    async def _find(self, stream: Stream[Any]) -> list[Hold]:
+    async def as_last_read(self, stream: Stream[Any], nearby: Nearby) -> list[Hold]:
+        return await self._find(stream, nearby) + await _residue(stream, nearby)
+
+    async def _find(self, stream: Stream[Any], nearby: Nearby) -> list[Hold]:
+        if is_resource(stream.name):
+            return await self._strays(stream)
         find = self._own_holds if is_workflow(stream.name) else self._holds_in
-        return await (self._strays if is_resource(stream.name) else find)(stream)
+        return await find(stream, nearby)
 
     async def snagged(self, key: Stream[Key], effect_id: str) -> list[Stream[Workflow]]:
         """The effect's records name each workflow that can be held on it, even one that left."""
@@ -160,7 +177,7 @@ class Desk:
         if app is not None and (stream := await self.workflow(app, id)):
             return await self._status(stream)
         key, effect_id = await self.effect(app, id, "workflow or effect")
-        found = tuple(await self._holds_in(key, effect_id))
+        found = tuple(await self._holds_in(key, Nearby(self._store), effect_id))
         effect = key.state[effect_id]
         state = "held" if found else steps.bare_state(effect)
         return Status(
@@ -188,12 +205,13 @@ class Desk:
         keys = {id: self._store.key(id) for id in ids}
         await self._store.read(list(keys.values()))
         found: dict[tuple[str, ...], Hold] = {}
+        nearby = Nearby(self._store)
         for id, key in keys.items():
             effect, asked = key.state.find(id), id in workflow.effect_ids
             if key.fault or not (asked and effect and sharing.is_others(workflow.id, effect)):
-                for hold in await self._holds_in(key, id):
+                for hold in await self._holds_in(key, nearby, id):
                     merge(found, hold, None)
-        for hold in await self._own_holds(stream):
+        for hold in await self._own_holds(stream, nearby):
             merge(found, hold, None)
 
         state, residue = workflow.phase, [Residue(**item) for item in workflow.residue]
@@ -219,11 +237,11 @@ class Desk:
         )
 
 
-def _residue(stream: Stream[Any]) -> list[Hold]:
+async def _residue(stream: Stream[Any], nearby: Nearby) -> list[Hold]:
     """What stands though nobody wants it, until a person accepts that."""
     key, found = stream.state, []
     for id, since in key.residue.items() if isinstance(key, Key) and not stream.fault else ():
-        effect = secrets.shown(key[id])
+        effect = secrets.shown((await nearby.informed(key))[id])
         if left := sharing.residue(effect):
             why = left.reason.removesuffix(".")
             reason = f"{sharing.describe(effect)} is no longer wanted, and was not undone: {why}."
