@@ -4,6 +4,7 @@ from ._app.app import App
 from ._app.block import Block
 from ._app.checks import Staged
 from ._app.inbox import Message
+from ._app.records_hook import Listed
 from ._app.replies import ABSENT, PARTIAL, PENDING
 from ._app.scope import Attempt, current
 from ._app.tenants import SHARED, tenant
@@ -41,6 +42,7 @@ __all__ = [
     "Held",
     "Hold",
     "Invalid",
+    "Listed",
     "Message",
     "Misconfigured",
     "NotSent",

@@ -24,12 +24,11 @@ from .._signals import notices
 from .._signals.crier import Crier
 from .._signals.health import Health
 from .._signals.journal import Journal
-from . import connect, loop_hooks
+from . import connect, listings, loop_hooks
 from .inbox import Inbox
 from .lender import Lender
 from .mailbox import Mailbox
 from .places import Places
-from .schema_publisher import Publisher
 from .scope import serving
 from .threads import start_thread
 
@@ -80,7 +79,6 @@ class Host:
         self._worker: Worker | None = None
         self._stop = asyncio.Event()
         self._stopping = False
-        self._tools = {} if code is None else code.tools
         self._inboxes = {} if inboxes is None else inboxes
         self.consumers: dict[str, Consumer] = {}
         self.health = Health(None if code is None else app, self._inboxes)
@@ -215,8 +213,8 @@ class Host:
                 self._begin(work, caller)
             self._early.clear()
             worker.tasks.spawn(self._watch(worker))
-            publisher = Publisher(worker.app, self.url, self._tools)
-            worker.tasks.spawn(publisher.keep())
+            if sweep:
+                worker.tasks.spawn(listings.keep(worker, self.ledger.tools, worker.code.tools))
             self._open_inboxes(worker)
             await self._stop.wait()
             if self.consumers:
@@ -225,8 +223,6 @@ class Host:
             await asyncio.gather(*(consumer.drain() for consumer in self.consumers.values()))
             self._stopping = True
             await worker.drain()
-            if not self.ledger.failure:
-                await publisher.finish()
             await self._cancel_all()
             await self.ledger.close()
             await worker.lease.end()

@@ -17,7 +17,7 @@ ABSENT: Final[Literal[NoResult.ABSENT]] = NoResult.ABSENT
 PENDING: Final[Literal[NoResult.PENDING]] = NoResult.PENDING
 """The provider has accepted the request, and has yet to carry it out."""
 PARTIAL: Final[Literal[NoResult.PARTIAL]] = NoResult.PARTIAL
-"""Only part of the effect happened, as of a batch. It is held."""
+"""Only part of the effect happened, as of a batch. It is completed, or else held."""
 
 
 class Found(NamedTuple):

@@ -20,6 +20,7 @@ from .._signals import spans
 from . import omitted, replies, results, slots, tenants, within
 from .calling import Ask, Script, like
 from .places import Job, Origin
+from .records_hook import RecordsHook
 from .scope import (
     Attempt,
     InHandler,
@@ -34,7 +35,7 @@ from .scope import (
 from .signature import Fit, Signature, is_async
 from .step import hide, recorded
 from .terms import Terms, contract_of
-from .tool_types import Duration, UndoOptions
+from .tool_types import Duration, RecordsOptions, UndoOptions
 from .values import Codec
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ class Declared:
         self.signature = signature
         self.role = role
         self.undo_code: Declared | None = None
+        self.records_hook: RecordsHook | None = None
         self._app = app
         self._terms = terms
         self._follows = follows
@@ -115,6 +117,22 @@ class Declared:
     def void(self, function: F, /) -> F:
         self._add("void", function, void=True)
         return function
+
+    def complete(self, function: F, /) -> F:
+        self._add("complete", function, complete=True)
+        return function
+
+    def records(self, function: Any = None, /, **options: Unpack[RecordsOptions]) -> Any:
+        if function is None:
+            return functools.partial(self.records, **options)
+        if self.records_hook or self.contract.read_only:
+            why = "has its records hook already" if self.records_hook else "only reads"
+            raise Invalid(f"{self.contract.tool} {why}, so it takes none.")
+        self.records_hook = RecordsHook(self.contract.tool, function, self._listed, **options)
+        return function
+
+    def _listed(self, value: Any) -> Reply:
+        return replies.of_value("send", self.result.fitted(value), self.result, self._classify)
 
     def classify(self, function: F, /) -> F:
         if self._classify or is_async(function):
@@ -171,6 +189,7 @@ class Declared:
 
     def _with_hooks(self, function: Any) -> Any:
         function.lookup, function.void, function.classify = self.lookup, self.void, self.classify
+        function.complete, function.records = self.complete, self.records
         return function
 
     def public(self) -> Any:
@@ -287,7 +306,8 @@ class Declared:
         return self._hooks[order.hook]
 
     def start(self, order: Order, done: Callable[[Reply, Any], None]) -> Cancel:
-        if order.hook == "send" and not self.can("send", order.live):
+        sends = order.hook in ("send", "complete")
+        if sends and not self.can(order.hook, order.live):
             done(Reply("not_sent", "the caller that it needs left while it was recorded"), None)
             return lambda: None
         fit, live, host = self._fit(order), order.live, serving.host
@@ -298,7 +318,7 @@ class Declared:
         def work() -> Any:
             nonlocal span
             span = spans.of_call(self._app.name, self.contract.tool, self.role, order)
-            own = order.tenant, order.hook == "send", dropped, within.keys_for(order)
+            own = order.tenant, sends, dropped, within.keys_for(order)
             called = live is not None and (self.role, order.hook) == ("tool", "send")
             is_lone = called and scope.get() is None
             scope.set(Attempt(order.sent_id, order.attempt, order.key, *own, is_lone))
@@ -316,7 +336,7 @@ class Declared:
         def ended(value: Any, error: BaseException | None) -> None:
             try:
                 if error is None:
-                    reply, value = self._read_reply(order.hook, fit, value)
+                    reply, value = self._read_reply("send" if sends else order.hook, fit, value)
                     if dropped and reply.seen in ("confirmed", "absent", "gone"):
                         reply = Reply("unknown", dropped[0])
             except BaseException as raised:

@@ -37,6 +37,11 @@ class ToolOptions(UndoOptions, total=False):
     approval: bool | Callable[..., bool]
 
 
+class RecordsOptions(TypedDict, total=False):
+    every: Duration
+    looks_back: Duration
+
+
 class Hooks(Protocol):
     """How to learn what became of an attempt. A tool has these, and so has its undo."""
 
@@ -47,6 +52,14 @@ class Hooks(Protocol):
 
     def void(self, function: F, /) -> F:
         """Returns the result if the effect happened; else bars its id and returns `ABSENT`."""
+
+    def complete(self, function: F, /) -> F:
+        """Carries out only what is missing of a partial effect, and returns the whole result."""
+
+    @overload
+    def records(self, function: F, /) -> F: ...
+    @overload
+    def records(self, **options: Unpack[RecordsOptions]) -> Callable[[F], F]: ...
 
     def classify(self, function: F, /) -> F:
         """Reads a result: raises `Refused` or `NotSent`, returns `PENDING`, `PARTIAL` or None."""

@@ -27,6 +27,7 @@ from . import (
     producers,
     prune,
     reap,
+    reconcile,
     relay,
     report,
     serve,
@@ -44,7 +45,8 @@ cli = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for group in (
-    *(demo, setup, worker, report, decide, go_on, verify, checkpoint, explain, history, chaos),
+    *(demo, setup, worker, report, decide, reconcile, go_on, verify, checkpoint),
+    *(explain, history, chaos),
     *(doctor, brakes, prune),
     *(serve, operators, producers, relay, reap, messages),
     *(mcp, mcp_servers, audit, census, probe),

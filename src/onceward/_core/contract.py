@@ -35,6 +35,7 @@ class Contract:
     lookup: bool = False
     retained_for: float | None = None
     void: bool = False
+    complete: bool = False  # a hook carries out what is missing where only a part happened
     undo: "Contract | None" = None  # for a reservation, its cancel
     verify: bool = False  # of an undo: a hook tells whether the effect is really gone
     quote: bool = False
@@ -70,7 +71,7 @@ class Contract:
             if getattr(self, name) == 0:
                 return f"{name} must be more than zero"
         if self.read_only:
-            for name in (*_PROPERTIES, "approval"):
+            for name in (*_PROPERTIES, "approval", "complete"):
                 if name not in ("idempotent", "resource") and self._declares(name):
                     return f"a read_only tool changes nothing, so it cannot have {name}"
         if self.retained_for is not None and self.retained_for <= (self.settles_in or 0):
@@ -98,7 +99,8 @@ class Contract:
         """What still holds for attempts made under this contract, now that the code says `code`.
 
         A promise withdrawn since is withdrawn for them too; one added since says nothing of them.
-        The exception is a new lookup, which may find them, though never prove them absent.
+        The exceptions are a new lookup, which may find them, though never prove them absent, and
+        a new way to complete them.
         """
         retentions = [c.retained_for for c in (self, code) if c.retained_for is not None]
         return replace(
@@ -113,6 +115,7 @@ class Contract:
             if self.settles_in is None or code.settles_in is None
             else max(self.settles_in, code.settles_in),
             lookup=self.lookup or code.lookup,
+            complete=self.complete or code.complete,
             retained_for=0.0 if code.lookup and not self.lookup else min(retentions, default=None),
         ).hiding(code.secret)
 

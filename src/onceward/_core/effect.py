@@ -29,6 +29,8 @@ class Effect:
     round = 0
     barred = False  # this round's id is spent: a void was asked for it, or its work removed
     partial = False
+    completions: tuple[int, ...] = ()  # the attempts that were to carry out only what was missing
+    listed: int | None = None  # how many rows the provider had, when that was last disputed
     troubled: float | None = None  # since when it has gone without an outcome
     decided_by: str | None = None
     undo: "Effect | None" = None
@@ -93,6 +95,10 @@ class Effect:
             if attempt.erred:
                 return attempt
         return None
+
+    @property
+    def needs_completing_by_hand(self) -> bool:
+        return self.partial and not self.contract.complete
 
     @property
     def crashed(self) -> bool:
@@ -231,10 +237,13 @@ class Effect:
         if self.deferred:
             self.deferred = False
         if self.attempts:
-            self.code, self.reprieved = body.get("code", ""), False
-        if self.barred:
-            self.round, self.barred = self.round + 1, False
+            self.code, self.reprieved, self.listed = body.get("code", ""), False, None
         number = len(self.attempts) + 1
+        if "completes" in body:
+            self._close([attempt.number for attempt in self.doubts], "found")
+            self.completions += (number,)
+        elif self.barred:
+            self.round, self.barred = self.round + 1, False
         self.attempts += (Attempt(number, self.round, fact.epoch, fact.at, body["until"]),)
 
     def _on_extended(self, body: dict[str, Json], fact: Fact) -> None:
@@ -298,6 +307,9 @@ class Effect:
             self.partial = self.partial or (body["seen"] == "partial" and not self.outcome)
             self.troubled = self.troubled or fact.at
             self._conclude()
+
+    def _on_listed(self, body: dict[str, Json], fact: Fact) -> None:
+        self.listed, self.dispute, self.troubled = body["rows"], body["dispute"], fact.at
 
     def _on_voiding(self, body: dict[str, Json], fact: Fact) -> None:
         self.barred = True

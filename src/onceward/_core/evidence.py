@@ -102,7 +102,8 @@ def _contradiction(effect: Effect, attempt: Attempt, reply: Reply) -> str | None
     if attempt.seen is None and len(effect.attempts) == 1 and not effect.outcome:
         return None
     late = f"a late reply shows that attempt {attempt.number}"
-    others = (a for a in effect.attempts if a.number != attempt.number)
+    # What was sent under an earlier id was ruled out or removed before this one was used.
+    others = (a for a in effect.attempts if a.number != attempt.number and a.round >= attempt.round)
     explained = any(attempt.may_have_acted for attempt in others)
     if reply.seen in ("refused", "not_sent"):
         if effect.outcome == "confirmed" and not explained:
@@ -126,9 +127,18 @@ def _contradiction(effect: Effect, attempt: Attempt, reply: Reply) -> str | None
         pass
     elif effect.undo and effect.undo.attempts and overran:
         return f"{late} took effect, perhaps after the effect was undone"
+    elif _was_completed(effect, attempt) and (
+        attempt.number == len(effect.attempts) or not overran
+    ):
+        pass
     elif not effect.contract.idempotent:
         return f"{late} took effect, perhaps a second time: the provider may have forgotten its id"
     return None
+
+
+def _was_completed(effect: Effect, attempt: Attempt) -> bool:
+    """Whether the attempts under its id add up to one effect, each after the last had settled."""
+    return any(effect.attempts[n - 1].round == attempt.round for n in effect.completions)
 
 
 def looked(before: Effect, effect: Effect, hook: str, reply: Reply, span: Now) -> Record | None:

@@ -8,7 +8,7 @@ from .effect import BARE, Effect
 from .key import Key
 from .mishap import TOPIC
 from .records import Now, Row
-from .traces import Attempt
+from .traces import Attempt, Look
 
 SHORTEST_PAUSE = 0.1
 LONGEST_PAUSE = 300.0
@@ -96,6 +96,9 @@ def _seek_proof(effect: Effect, now: Now) -> Step:
     if contract.lookup and not look:
         return Step("lookup", effect.attempts[-1].seen_at)
 
+    if effect.partial and (completion := _completion(effect, look)):
+        return completion
+
     again = _after_pause(look.at, since=doubts[0].seen_at) if look else effect.attempts[-1].seen_at
     accepted = any(attempt.seen == "pending" for attempt in doubts)
     may_void = contract.void and not effect.partial and not (accepted and effect.wanted)
@@ -109,6 +112,18 @@ def _seek_proof(effect: Effect, now: Now) -> Step:
         settled = max(settles(effect, attempt) for attempt in doubts)
         return Step("lookup", min(again, settled) if look.began < settled else again)
     return WAIT if any(attempt.ended is None for attempt in doubts) else HOLD
+
+
+def _completion(effect: Effect, look: Look | None) -> Step | None:
+    """Has the rest of a partial effect carried out, once no earlier attempt can still do that."""
+    contract = effect.contract
+    if not contract.complete or effect.erred or not (effect.wanted or effect.revocable):
+        return None
+    unanswered = (attempt for attempt in effect.doubts if attempt.seen != "partial")
+    settled = max((settles(effect, attempt) for attempt in unanswered), default=0.0)
+    if contract.lookup and not (look and look.seen == "partial" and look.began >= settled):
+        return None
+    return Step("send", max(settled, _retry_at(effect))) if settled < math.inf else None
 
 
 def _survey(effect: Effect) -> Step:
@@ -225,7 +240,7 @@ def pause(trouble: float) -> float:
 
 def held_at(effect: Effect, step: Step) -> float:
     """When the effect counts as a hold, unless it has an outcome by then."""
-    if step is HOLD or effect.partial:
+    if step is HOLD or effect.needs_completing_by_hand:
         return effect.troubled or effect.created
     if effect.suspicion and effect.quarantined:
         return max(effect.suspicion.began, effect.created) + effect.contract.wait

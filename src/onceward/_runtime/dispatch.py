@@ -113,7 +113,9 @@ class Dispatcher:
             if step.at == math.inf:
                 break
             delay, hook = step.at - now.earliest, step.action
-            if hook == "survey":
+            if hook == "send" and effect.partial:
+                hook = "complete"
+            elif hook == "survey":
                 code, hook = code.undo_code if code and effect.outcome else code, "lookup"
             if code is None or not self._can(stream, effect, code, hook):
                 # Workers that lack the tool altogether are not handed its effects again.
@@ -219,6 +221,11 @@ class Dispatcher:
                 return later
             until = min(step.by, self.until(draft.now, key[effect_id].contract.timeout))
             body: dict[str, Any] = {"until": until}
+            if key[effect_id].partial:
+                code = self._code_for(key, key[effect_id])
+                if not (code and self._can(stream, key[effect_id], code, "complete")):
+                    return None
+                body["completes"] = True
             if key[effect_id].crashed:
                 draft.add(stream, Record("continued", effect_id, {}))
             if key[effect_id].losses:
@@ -259,9 +266,9 @@ class Dispatcher:
         code = self._code_for(stream.state, effect)
         if code is None:
             raise LookupError(f"an attempt at {effect.id} was begun without its tool")
-        reply, value = await call.first(
-            code, self._order(stream, effect, "send", call), self.timeouts
-        )
+        hook = "complete" if attempt.number in effect.completions else "send"
+        order = self._order(stream, effect, hook, call)
+        reply, value = await call.first(code, order, self.timeouts)
         ended = lease.now().latest if call.last else None
         await self._observe(stream, effect, reply, value, ended)
         if ended is None:

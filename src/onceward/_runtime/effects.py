@@ -232,7 +232,11 @@ class Effects:
             give_up = max(steps.held_at(effect, step), asked + effect.contract.wait)
             if effect.state == "sending":
                 give_up = max(give_up, effect.attempts[-1].until)
-            elif effect.partial or effect.dispute or (step is steps.HOLD and not ours):
+            elif (
+                effect.needs_completing_by_hand
+                or effect.dispute
+                or (step is steps.HOLD and not ours)
+            ):
                 give_up = asked
             elif step.action == "send" and effect.contract.needs_run:
                 lent = local(stream, effect_id)

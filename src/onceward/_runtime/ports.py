@@ -83,7 +83,7 @@ class Extension(Protocol):
 class Order(NamedTuple):
     """One call of a tool or of one of its hooks."""
 
-    hook: str  # send, lookup, void, verify or quote
+    hook: str  # send, complete, lookup, void, verify or quote
     sent_id: str
     attempt: int
     key: str | None

@@ -47,7 +47,7 @@ class Worker:
             self.store, self.effects, self.desk, code, self.tasks, self.dispatcher.suspects
         )
         self._ledger = ledger
-        self._code = code
+        self.code = code
         self._resumed = Tasks()
         self._hurry: asyncio.Future[None] | None = None
         self._revisited: set[str] = set()
@@ -80,13 +80,13 @@ class Worker:
 
     async def _sweep(self) -> int:
         await self.lease.held()
-        tools = dict(self._code.tools)
-        if new := sorted({n for n, t in tools.items() if _looks_up(t)} - self._revisited):
-            # A lookup that this code has gained may end holds that had no way to end.
+        tools = dict(self.code.tools)
+        if new := sorted({n for n, t in tools.items() if _ends_holds(t)} - self._revisited):
+            # A hook that this code has gained may end holds that had no way to end.
             await self._ledger.revisit(self.app, [f"tool:{name}" for name in new])
             self._revisited.update(new)
         of_effects = ["loss", *(f"tool:{name}" for name in tools)]
-        of_workflows = ["", *(f"workflow:{name}" for name in list(self._code.workflows))]
+        of_workflows = ["", *(f"workflow:{name}" for name in list(self.code.workflows))]
         if (offer := (self.lease.epoch, of_effects + of_workflows)) != self._advertised:
             await self._ledger.advertise(offer[0], self.app, offer[1])
             self._advertised = offer
@@ -94,7 +94,7 @@ class Worker:
                 await self._ledger.retry_mishaps(self.app, new)
                 self._retried.update(new)
         age = self.lease.elapsed() - self._born
-        if self._retry_at <= age and self._code.version():
+        if self._retry_at <= age and self.code.version():
             await self._ledger.retry_mishaps(self.app, sorted(self._retried))
             self._retry_at = 2 * age if age < LONGEST_DEPLOY else math.inf
         codes = of_effects if len(self.dispatcher.driven) < MOST_RESUMED else []
@@ -114,7 +114,7 @@ class Worker:
         self.dispatcher.stopping = True
         self.workflows.note_stop()
         await asyncio.sleep(0)
-        contracts = [tool.contract for tool in list(self._code.tools.values())]
+        contracts = [tool.contract for tool in list(self.code.tools.values())]
         timeouts = [c.timeout for c in (*contracts, *(c.undo for c in contracts)) if c]
         began = self.lease.elapsed()
         while (self.store.writing and self.lease.elapsed() - began < FIRST_PATIENCE) or (
@@ -126,5 +126,5 @@ class Worker:
             log.error("Stopping with outcomes that could not be recorded. They will be unknown.")
 
 
-def _looks_up(tool: ToolCode) -> bool:
-    return tool.contract.lookup or bool(tool.contract.undo and tool.contract.undo.lookup)
+def _ends_holds(tool: ToolCode) -> bool:
+    return any(c.lookup or c.complete for c in (tool.contract, tool.contract.undo) if c)

@@ -1,0 +1,1 @@
+"""Compares what a provider has on record with what the ledger has."""

@@ -1,0 +1,159 @@
+"""Which of a provider's rows belong to which effects."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .. import secrets
+from ..dedup import is_business_key
+from ..effect import Effect
+from ..errors import Invalid
+from ..identity import canonical, key_text, normal_text, plain, same
+from ..records import Json
+
+_SENT_ID = re.compile(r"(?<![0-9a-f])([0-9a-f]{32}-\d+u?)(?:-r(\d+))?", re.I | re.A)
+_WHOLE_NUMBER = re.compile(r"(\d)[.,]0+$")
+_LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
+_NOISE = re.compile(r"[^0-9a-z]")
+
+
+class Row(NamedTuple):
+    """One of the provider's records."""
+
+    place: str  # such as "line 7"
+    value: str  # a key, an argument's value, or text that holds the id which was sent
+    result: tuple[Json, ...] = ()
+    unstorable: str | None = None
+    done: bool = True  # or else it shows only that the provider has the request
+
+    @property
+    def sent(self) -> tuple[str, int] | None:
+        """The effect id in it, and the round."""
+        found = _SENT_ID.search(self.value)
+        return (found[1].lower(), int(found[2] or 0)) if found else None
+
+
+class Match(NamedTuple):
+    effect: Effect
+    rows: Sequence[Row]
+    unclear: str = ""  # why its rows cannot be told from those of others
+
+
+def joined(values: Sequence[Json]) -> str:
+    """The text of a key with these parts. Empty if they all are."""
+    try:
+        return normal_text(key_text("", values))
+    except Invalid:
+        return ""
+
+
+def name_of(effect: Effect, arguments: Sequence[str]) -> str:
+    """What a row has for it, other than its id: its key, or these arguments. Empty if nothing."""
+    if not arguments:
+        return normal_text(effect.key or "") if is_business_key(effect.key) else ""
+    args, shown = plain(effect.args), secrets.args_of(effect)
+    values = [_at(args, path) for path in arguments]
+    if values != [_at(shown, path) for path in arguments]:
+        raise Invalid(f"Rows cannot be matched by {', '.join(arguments)}, which holds a secret.")
+    return "" if None in values else joined(values)
+
+
+def _at(value: Json, path: str) -> Json:
+    for name in path.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def blurred(text: str) -> str:
+    """What is left of a value whatever a spreadsheet or a wrong encoding has done to it."""
+    letters = _NOISE.sub("", _WHOLE_NUMBER.sub(r"\1", unicodedata.normalize("NFC", text).lower()))
+    digits = _LEADING_ZEROS.sub("", letters)
+    if digits.isdigit():
+        return digits[:14].ljust(len(digits), "0")  # a spreadsheet rounds to 15 digits
+    return digits
+
+
+class Matcher:
+    """Is shown every effect, and keeps those that a row may speak of."""
+
+    def __init__(self, rows: Sequence[Row], arguments: Sequence[str]) -> None:
+        self._rows, self._arguments = rows, arguments
+        self._ids = {sent[0] for row in rows if (sent := row.sent)}
+        self._blurs = {blurred(row.value) for row in rows if row.value}
+        self._effects: dict[str, tuple[Effect, str]] = {}
+
+    @property
+    def has_ids(self) -> bool:
+        return bool(self._ids)
+
+    def add(self, effect: Effect, name: str, needed: bool) -> None:
+        """One that is `needed` is kept even if it has no row."""
+        if needed or effect.id in self._ids or (name and blurred(name) in self._blurs):
+            self._effects[effect.id] = effect, name
+
+    def matches(self) -> tuple[list[Match], list[Row]]:
+        """Each effect that was kept with its rows, and the rows that no effect explains."""
+        named: dict[str, list[Effect]] = defaultdict(list)
+        for effect, name in sorted(self._effects.values(), key=lambda kept: kept[0].created):
+            named[name].append(effect)
+        by_id: dict[str, list[Row]] = defaultdict(list)
+        by_name: dict[str, list[Row]] = defaultdict(list)
+        strays = []
+        for row in self._rows:
+            if row.value and row.value in named:
+                by_name[row.value].append(row)
+            elif (sent := row.sent) and sent[0] in self._effects:
+                by_id[sent[0]].append(row)
+            else:
+                strays.append(row)
+        lookalikes = {blurred(row.value): row for row in strays if row.value}
+        found = []
+        for name, effects in named.items():
+            for effect, rows, unclear in _shared_out(effects, by_name.get(name, [])):
+                rows = [*by_id.get(effect.id, ()), *rows]
+                if name and not rows and (near := lookalikes.get(blurred(name))):
+                    unclear = f"{near.place} has {near.value!r}, which is nearly its {name!r}"
+                found.append(Match(effect, rows, unclear))
+        return found, strays
+
+
+def may_stand(effect: Effect) -> bool:
+    acted = any(attempt.may_have_acted for attempt in effect.attempts)
+    return effect.state != "refused" and bool(acted or effect.outcome or effect.quarantined)
+
+
+def _shared_out(effects: list[Effect], rows: list[Row]) -> Iterator[Match]:
+    """Among effects of one name, such as the generations of a key. The oldest comes first."""
+    if len(effects) > 1 and rows:
+        for effect in [effect for effect in effects if effect.outcome == "confirmed"]:
+            # A known result, such as the provider's own id, shows whose a row is.
+            own = [r for r in rows if r.result and _has_result(effect, r.result[0])]
+            if len(own) == 1:
+                effects = [other for other in effects if other is not effect] or effects
+                if effect not in effects:
+                    rows = [row for row in rows if row is not own[0]]
+                    yield Match(effect, own)
+    standing = [effect for effect in effects if may_stand(effect)]
+    reached = [e for e in effects if e in standing or any(a.seen != "not_sent" for a in e.attempts)]
+    rivals = standing if all(effect.outcome for effect in standing) else reached
+    if len(rivals) <= 1 or not rows:
+        owner = (standing or effects)[-1]
+        yield from (Match(effect, rows if effect is owner else []) for effect in effects)
+        return
+    confirmed = [effect for effect in rivals if effect.outcome == "confirmed"]
+    surplus = len(rows) - len(standing)
+    why = f"it shares {rows[0].value!r} with {len(rivals) - 1} more, and no row says whose it is"
+    for effect in effects:
+        if surplus > 0 and effect is (confirmed or standing)[-1]:
+            yield Match(effect, rows[-surplus - 1 :])
+        elif surplus >= 0 and effect in confirmed:
+            yield Match(effect, [rows[0]._replace(result=())])
+        else:
+            yield Match(effect, [], why if effect in standing else "")
+
+
+def _has_result(effect: Effect, result: Json) -> bool:
+    known = plain(effect.result)
+    return known is not None and (same(effect.result, result) or canonical(known) == result)

@@ -1,0 +1,234 @@
+"""Reads a table from CSV, xlsx or JSON, as providers export it and spreadsheets save it."""
+
+import csv
+import io
+import json
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import date, time
+from typing import Any, NamedTuple
+
+from .._core.errors import Invalid
+from .._core.identity import normal_text, shorten
+from .._core.records import Json
+from . import count_values, require_size, too_deep
+
+LARGEST = 100 << 20
+MOST_ROWS = 1_000_000
+HEADER_WITHIN = 50  # rows, since a title may stand above it
+
+_DELIMITERS = ",;\t|"
+_AS_TEXT = re.compile(r'="(.*)"', re.S)  # how exports keep a spreadsheet from dropping zeros
+_INVISIBLE = " \t\r\n\u00a0\u200b\ufeff"
+
+
+class Table(NamedTuple):
+    columns: list[str]
+    rows: list[tuple[str, dict[str, Json]]]  # each with its place, such as "line 7"
+    is_text: bool = True  # or else its values have JSON's types
+    has_more: bool = False  # it says itself that it is only a page
+
+    def column(self, name: str) -> str:
+        """As the file spells it."""
+        found = [column for column in self.columns if _plain(column) == _plain(name)]
+        if not found:
+            raise _no_column(name, self.columns)
+        if len(found) > 1 and found.count(name) != 1:
+            raise Invalid(
+                f"The export has {len(found)} columns named {name!r}. Rename all but one."
+            )
+        return found[0] if len(found) == 1 else name
+
+
+def read(data: bytes, where: str, column: str) -> Table:
+    """The header is the first row that has this column."""
+    require_size(data, where, LARGEST)
+    if data.startswith(b"PK\3\4"):
+        return _of_workbook(data, where, column)
+    if data.startswith((b"\xd0\xcf\x11\xe0", b"%PDF", b"\x1f\x8b")):
+        raise Invalid(f"{where} is no CSV, JSON or plain xlsx file. Save it as one of those.")
+    from charset_normalizer import from_bytes
+
+    if not (text := str(from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "")):
+        raise Invalid(f"{where} is empty, or is no text in UTF-8, UTF-16 or Windows-1252.")
+    text = text.lstrip("\ufeff")
+    if re.match(r'\s*(\[\s*[{\]]|\{\s*")', text):
+        return _of_json(text, where)
+    return _of_csv(text, where, column)
+
+
+def _plain(name: str) -> str:
+    return " ".join(normal_text(name).casefold().split())
+
+
+def _no_column(name: str, columns: Iterable[str]) -> Invalid:
+    named = shorten(", ".join(filter(None, columns)), 600) or "none"
+    return Invalid(f"The export has no column {name!r}. It has: {named}.")
+
+
+def _widest(rows: list[list[str]]) -> list[str]:
+    return max(rows, key=lambda cells: sum(map(bool, cells)), default=[])
+
+
+def _cell(text: str) -> str:
+    text = text.strip(_INVISIBLE)
+    return found[1] if (found := _AS_TEXT.fullmatch(text)) else text
+
+
+Line = tuple[str, list[str]]
+
+
+def _header(lines: Iterator[Line], column: str, seen: list[list[str]]) -> list[str] | None:
+    for _, (_, cells) in zip(range(HEADER_WITHIN), lines, strict=False):
+        if _plain(column) in map(_plain, cells):
+            return cells
+        seen.append(cells)
+    return None
+
+
+def _body(header: list[str], lines: Iterable[Line], where: str) -> Table:
+    rows: list[tuple[str, dict[str, Json]]] = []
+    for place, cells in lines:
+        if any(cells[len(header) :]):
+            raise Invalid(
+                f"{where} has more cells on {place} than in its header, so they may have slipped. "
+                "Put values that hold the delimiter in quotes."
+            )
+        if any(cells) and cells != header:  # exports that were joined repeat it
+            rows.append((place, dict(zip(header, cells, strict=False))))
+            _require_room(rows, where)
+    return Table(header, rows)
+
+
+def _require_room(rows: Sequence[object], where: str) -> None:
+    if len(rows) > MOST_ROWS:
+        raise Invalid(f"{where} has more than the limit of {MOST_ROWS:,} rows. Split it by time.")
+
+
+def _of_csv(text: str, where: str, column: str) -> Table:
+    def lines(delimiter: str) -> Iterator[Line]:
+        file = io.StringIO(text, newline="")
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+        first = 1
+        try:
+            for cells in reader:
+                yield f"line {first}", [_cell(cell) for cell in cells]
+                first = reader.line_num + 1
+        except csv.Error as error:
+            raise Invalid(f"{where} cannot be read from line {first} on: {error}.") from None
+
+    seen: list[list[str]] = []
+    headers = {d: found for d in _DELIMITERS if (found := _header(lines(d), column, seen))}
+    if not headers:
+        raise _no_column(column, _widest(seen))
+    delimiter = max(headers, key=lambda d: len(headers[d]))
+    rest = lines(delimiter)
+    table = _body(_header(rest, column, []) or [], rest, where)
+    _require_whole(table, text, where)
+    return table
+
+
+def _require_whole(table: Table, text: str, where: str) -> None:
+    """A row that is cut off, or swallowed by a quote, would pass for one that does not exist."""
+    width = len(set(table.columns))
+    for place, cells in table.rows:
+        is_last = place == table.rows[-1][0]
+        is_cut = is_last and len(cells) < width and not text.endswith(("\n", "\r"))
+        is_open = is_last and text.count('"') % 2 and any("\n" in cell for cell in cells.values())
+        if is_cut or is_open:
+            how = "has a quote that is never closed" if is_open else "ends in the middle"
+            raise Invalid(f"{where} {how}, on {place}. Export it again.")
+
+
+def _of_workbook(data: bytes, where: str, column: str) -> Table:
+    import openpyxl
+
+    seen: list[list[str]] = []
+    tables = {}
+    try:
+        if (
+            sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist())
+            > 4 * LARGEST
+        ):
+            raise Invalid(f"{where} unpacks to more than the limit of {4 * LARGEST:,} bytes.")
+        with warnings.catch_warnings(action="ignore"):  # of styles, which do not matter here
+            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+            for sheet in book.worksheets:
+                lines = _of_sheet(sheet)
+                if header := _header(lines, column, seen):
+                    tables[sheet.title] = _body(header, lines, where)
+    except Invalid:
+        raise
+    except Exception as error:  # a damaged workbook can fail in any of several parsers
+        raise Invalid(f"{where} cannot be read as xlsx: {shorten(str(error))}.") from None
+    if len(tables) > 1:
+        raise Invalid(
+            f"{where} has the column {column!r} on the sheets {', '.join(tables)}. Save the one "
+            "that is meant as a file of its own."
+        )
+    if not tables:
+        raise _no_column(column, _widest(seen))
+    return next(iter(tables.values()))
+
+
+def _of_sheet(sheet: Any) -> Iterator[Line]:
+    sheet.reset_dimensions()  # some writers state a smaller sheet than they write
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        yield f"row {number}", [_as_shown(cell.value, cell.number_format) for cell in cells]
+
+
+def _as_shown(value: object, number_format: str | None) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if type(value) is int and number_format and not number_format.strip("0"):
+        return str(value).zfill(len(number_format))
+    if isinstance(value, date | time):
+        return value.isoformat().removesuffix("T00:00:00")
+    return "" if value is None else _cell(str(value))
+
+
+def _of_json(text: str, where: str) -> Table:
+    """A list of objects, an object around one such list, or several of either in a row."""
+    items: list[Json] = []
+    has_more = False
+    documents = list(_documents(text, where))
+    for document in documents:
+        count_values(document, where)
+        if isinstance(document, dict) and (inner := _records_in(document, len(documents) == 1)):
+            has_more, document = document.get("has_more") is True, inner[0]
+        items += document if isinstance(document, list) else [document]
+        _require_room(items, where)
+    rows = [(f"item {number}", item) for number, item in enumerate(items, 1)]
+    if odd := next((place for place, item in rows if not isinstance(item, dict)), None):
+        raise Invalid(f"{where} must hold objects, and its {odd} is none.")
+    flat = [(place, dict(_flattened(item, ""))) for place, item in rows]
+    return Table(list(dict.fromkeys(name for _, c in flat for name in c)), flat, False, has_more)
+
+
+def _records_in(document: dict[str, Json], is_alone: bool) -> list[list[Json]]:
+    """Its one list of objects, if it is a page around that."""
+    lists = [v for v in document.values() if type(v) is list and all(type(i) is dict for i in v)]
+    lists = [items for items in lists if items] or lists[:1]
+    is_page = "has_more" in document or (is_alone and "id" not in document)
+    return lists if is_page and len(lists) == 1 else []
+
+
+def _documents(text: str, where: str) -> Iterator[Json]:
+    decoder, at, blank = json.JSONDecoder(), 0, re.compile(r"\s*")
+    while (found := blank.match(text, at)) and found.end() < len(text):
+        try:
+            document, at = decoder.raw_decode(text, found.end())
+        except RecursionError:
+            raise too_deep(where) from None
+        except ValueError as error:
+            raise Invalid(f"{where} is no valid JSON: {error}.") from None
+        yield document
+
+
+def _flattened(item: dict[str, Json], prefix: str) -> Iterator[tuple[str, Json]]:
+    for name, value in item.items():
+        yield prefix + name, value
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")

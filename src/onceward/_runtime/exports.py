@@ -1,0 +1,146 @@
+"""Reconciles by an export that a person brings: first what it would do, and then that."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from .._core.errors import Invalid
+from .._core.identity import shorten
+from .._core.reconcile.findings import SETTLING, Comparison, Finding, Period, Report
+from .._files.export import Export
+from . import reconcile
+from .decisions import require_name
+from .reconcile import Index, Reading, Subject
+from .worker import Worker
+
+ALL_TENANTS = "*"
+
+
+class Scope(NamedTuple):
+    """What the export is of."""
+
+    tool: str
+    app: str | None = None
+    tenant: str | None = None
+    arguments: Sequence[str] = ()  # that its key columns hold, if not the key or the id
+    complete_from: str | None = None
+    complete_until: str | None = None
+    saved: float | None = None  # when the file was last written, if that is known
+
+
+class Plan(NamedTuple):
+    subject: Subject
+    source: str
+    period: Period | None
+    report: Report
+    reading: Reading
+    notes: list[str]  # what the operator should know before applying it
+
+
+async def plan(worker: Worker, index: Index, export: Export, scope: Scope) -> Plan:
+    """Changes nothing. Raises `Invalid` where the export cannot be what it is said to be."""
+    await worker.lease.held()
+    period = _period(scope, worker.lease.now().latest)
+    if period and export.has_more:
+        raise Invalid(f"{export.name} says that it has more pages, so it is not complete.")
+    subject = await _subject(worker, index, scope)
+    comparison = Comparison(export.rows, period, scope.arguments)
+    reading = Reading(worker, subject)
+    names: set[str] = set()
+    tenants: Counter[str | None] = Counter()
+    pruned = 0
+    async for effect in reading.effects(await index.streams(subject.app, subject.tool)):
+        tenants[effect.tenant] += 1
+        if scope.tenant in (None, ALL_TENANTS, effect.tenant or ""):
+            names.add(comparison.add(effect))
+            pruned += bool(effect.pruned)
+    names.discard("")
+    by_id = not period and all(row.sent for row in export.rows if row.value)
+    _require_tenant(scope, tenants, by_id)
+    if scope.arguments and not names:
+        raise Invalid(f"No effect of {scope.tool} has the argument {', '.join(scope.arguments)}.")
+    export.require_best_column(names)
+    report = comparison.report()
+    if report.incomplete:
+        raise Invalid(
+            f"{export.name} cannot be complete for that period: {report.incomplete}. Check the "
+            "file, the column and the period, or leave the period out. Nothing was recorded."
+        )
+    notes = []
+    if reading.untrusted:
+        notes.append(f"Left out for a bad seal: {shorten(', '.join(reading.untrusted))}.")
+    if pruned and scope.arguments:
+        notes.append(f"Pruned effects keep only their short arguments, and there are {pruned:,}.")
+    return Plan(subject, export.name, period, report, reading, notes)
+
+
+async def apply(worker: Worker, plan: Plan, by: str) -> list[Finding]:
+    """Records each finding apart. Gives those whose effect has changed since the plan."""
+    require_name(by)
+
+    async def record(finding: Finding) -> None:
+        if finding.kind not in SETTLING:
+            return await reconcile.dispute(worker, finding, plan.source, by)
+        id, result = finding.effect.id, [r for row in finding.rows for r in row.result]
+        happened, seen = finding.kind != "not_happened", plan.reading.seen[id]
+        await worker.decisions.resolve(plan.subject.app, id, happened, result, by, seen)
+
+    return await reconcile.record_each(plan.report.findings, record)
+
+
+def _period(scope: Scope, now: float) -> Period | None:
+    """It ends no later than the file was saved, so an old file says nothing of newer attempts."""
+    if scope.complete_from is None and scope.complete_until is None:
+        return None
+    if scope.complete_from is None or scope.complete_until is None:
+        raise Invalid("A period needs both its start and its end.")
+    start, end = _instant(scope.complete_from), _instant(scope.complete_until)
+    if scope.saved is None and end > now:
+        raise Invalid(f"No export can be complete until {scope.complete_until}, which is to come.")
+    if (end := min(end, scope.saved or now, now)) <= start:
+        raise Invalid("The period must start before it ends, and before the file was saved.")
+    return Period(start, end)
+
+
+def _instant(text: str) -> float:
+    try:
+        if (instant := datetime.fromisoformat(text.strip())).tzinfo:
+            return instant.timestamp()
+    except ValueError:
+        pass
+    raise Invalid(
+        f"{shorten(text)!r} is no time with a zone, such as 2026-03-01T09:00Z or "
+        "2026-03-01T10:00+01:00."
+    )
+
+
+async def _subject(worker: Worker, index: Index, scope: Scope) -> Subject:
+    tools = [found for found in await index.tools() if scope.app in (None, found[0])]
+    newest = {Subject(app, tool): worker.store.named(stream) for app, tool, stream in tools}
+    await worker.store.read(newest.values())
+    named = [(subject.tool, subject) for subject in newest]
+    for subject, stream in newest.items():
+        if (effect := stream.state.latest) and effect.contract.undo:
+            named.append((effect.contract.undo.tool, subject._replace(undos=True)))
+    found = [subject for name, subject in named if name == scope.tool]
+    found = [subject for subject in found if not subject.undos] or found
+    if not found:
+        known = shorten(", ".join(sorted({name for name, _ in named})), 600) or "none"
+        raise Invalid(f"No effect is of a tool named {scope.tool!r}. There are: {known}.")
+    if len(apps := sorted({subject.app for subject in found})) > 1:
+        raise Invalid(f"The apps {', '.join(apps)} all have {scope.tool}. Choose one with --app.")
+    if len(found) > 1:
+        raise Invalid(f"{scope.tool} undoes several tools. Give each one's undo a name of its own.")
+    return found[0]
+
+
+def _require_tenant(scope: Scope, tenants: Counter[str | None], by_id: bool) -> None:
+    """One tenant's export would otherwise confirm, or rule out, the effects of another."""
+    if scope.tenant is None and len(tenants) > 1 and not by_id:
+        raise Invalid(
+            f"{scope.tool} has effects of {len(tenants):,} tenants. Say whose export this is with "
+            f"--tenant NAME, or with --tenant '{ALL_TENANTS}' that it has those of all."
+        )
+    if scope.tenant not in (None, ALL_TENANTS) and (scope.tenant or None) not in tenants:
+        raise Invalid(f"{scope.tool} has no effect of the tenant {scope.tenant!r}.")

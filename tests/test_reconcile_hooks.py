@@ -1,0 +1,210 @@
+"""The hooks that need no person: `records` and `complete`."""
+
+import asyncio
+import contextlib
+import time
+
+import pytest
+from support.books import Books
+from support.shop import held
+from support.street import aborted, hold_of
+from support.waiting import reaches, until
+
+import onceward as ow
+
+
+def lister(books, tool, asked, by="sent_id", fails=()):
+    @tool.records(every=0.1)
+    async def records(since):
+        asked.append(since)
+        for charge in list(books.charges):
+            if charge.at >= since.timestamp():
+                yield ow.Listed(getattr(charge, by), charge.receipt)
+        if fails:
+            raise ConnectionError("the next page did not come")
+
+
+async def outcome(tool, order):
+    async def ask():
+        with contextlib.suppress(ow.Held):
+            return await tool(order)
+
+    return await until(ask)
+
+
+async def listings(asked, count=3):
+    before = len(asked)
+    await until(lambda: len(asked) >= before + count)
+
+
+@pytest.mark.parametrize("by", ["sent_id", "order"])
+async def test_a_listing_ends_unknowns(app, by):
+    books = Books()
+    charge = books.tool(app, settles_in=0.2)
+    lister(books, charge, [], by)
+    books.faults += ["lose_reply", "lose_request"]
+
+    assert [await outcome(charge, "1"), await outcome(charge, "2")] == ["01", "02"]
+    assert books.counts == {"1": 1, "2": 1}
+
+
+@pytest.mark.parametrize("doubt", ["no settles_in", "a listing that fails"])
+async def test_a_missing_record_is_not_always_proof(app, doubt):
+    books, asked = Books(), []
+    charge = books.tool(app, settles_in=None if doubt == "no settles_in" else 0)
+    lister(books, charge, asked, fails=doubt != "no settles_in")
+    books.faults.append("lose_request")
+
+    await held(charge("1"))
+    await listings(asked, 5)
+
+    assert books.charges == []
+    assert [hold.kind for hold in await app.holds()] == ["unknown"]
+
+
+@pytest.mark.parametrize(("fault", "says"), [("twice", "more than once"), ("forget", "no row")])
+async def test_what_no_client_can_prevent_is_held_once(app, fault, says):
+    books, asked = Books(), []
+    charge = books.tool(app, settles_in=0)
+    lister(books, charge, asked)
+    books.faults += [None, fault]
+    await charge("1")
+    await charge("2")
+
+    hold = await hold_of(app, "disputed")
+    assert "charge for '2'" in hold.reason and says in hold.reason
+    await app.resolve(hold.effect_id, happened=True, by="operator")
+    await listings(asked)
+    assert await app.holds() == []
+
+
+async def test_a_request_that_lands_after_it_was_ruled_out_is_flagged(app):
+    books = Books()
+    charge = books.tool(app, settles_in=0)
+    lister(books, charge, [])
+    books.faults.append("lose_request")
+    await outcome(charge, "1")
+
+    books.charges.append(books.charges[0]._replace(receipt="late", at=time.time()))
+
+    assert "more than once" in (await hold_of(app, "disputed")).reason
+
+
+async def test_each_tenant_is_listed_apart(app):
+    books = Books()
+    charge = books.tool(app, settles_in=0.2)
+
+    @charge.records(every=0.1)
+    def records(since, tenant):
+        return [ow.Listed(c.order, c.receipt) for c in books.charges if c.tenant == tenant]
+
+    books.faults += ["lose_reply", "lose_request"]
+    for tenant in ("east", "west"):
+        with ow.tenant(tenant):
+            await outcome(charge, "1")
+
+    assert [(c.tenant, c.order) for c in books.charges] == [("east", "1"), ("west", "1")]
+
+
+async def test_a_records_hook_is_checked_when_it_is_declared(app):
+    charge = Books().tool(app)
+    with pytest.raises(ow.Invalid, match="must take `since`"):
+        charge.records(lambda start, end: None)
+    with pytest.raises(ow.Invalid, match="more than zero"):
+        charge.records(every=0)(lambda since: [])
+
+
+class Mailer:
+    """Sends a batch one item at a time. Each of `stops` ends a request after one item."""
+
+    def __init__(self, app, *stops, lookup=True, **options):
+        self.sent, self.stops, self.completions = [], list(stops), []
+
+        @app.tool(key="batch", **options)
+        async def mail(batch: str, to: list[str]) -> int:
+            return self._send(to)
+
+        async def find(batch: str, to: list[str]):
+            return len(to) if self.sent == to else ow.PARTIAL if self.sent else ow.ABSENT
+
+        self.mail = mail
+        if lookup:
+            mail.lookup(find)
+
+    def _send(self, to):
+        stop = self.stops.pop(0) if self.stops else None
+        self.sent += to[:1] if stop else to
+        if stop == "says so":
+            return ow.PARTIAL
+        if stop:
+            raise stop
+        return len(self.sent)
+
+    async def complete(self, batch: str, to: list[str]):
+        self.completions.append((ow.current().effect_id, time.monotonic()))
+        return self._send([address for address in to if address not in self.sent])
+
+
+@pytest.mark.parametrize(
+    ("stops", "options"),
+    [
+        (["says so"], {"lookup": False}),
+        (["says so", "says so", ow.Refused("full")], {"lookup": False}),
+        ([TimeoutError()], {"settles_in": 0.1}),
+        ([TimeoutError(), TimeoutError()], {"settles_in": 0.1}),
+    ],
+)
+async def test_half_a_batch_is_completed_with_no_person(app, stops, options):
+    mailer = Mailer(app, *stops, **options)
+    mailer.mail.complete(mailer.complete)
+
+    assert await mailer.mail("7", list("abcd")) == 4
+
+    assert mailer.sent == list("abcd")
+    assert len(mailer.completions) == len(stops)
+    assert len({id for id, _ in mailer.completions}) == 1
+    assert await app.holds() == []
+
+
+@pytest.mark.parametrize("settles_in", [None, 600])
+async def test_nothing_is_completed_while_the_first_request_may_go_on(app, settles_in):
+    mailer = Mailer(app, TimeoutError(), settles_in=settles_in, wait=0.5)
+    mailer.mail.complete(mailer.complete)
+
+    await held(mailer.mail("7", list("abc")))
+
+    await hold_of(app, "partial")
+    assert (mailer.sent, mailer.completions) == (["a"], [])
+
+
+async def test_a_completed_batch_can_be_undone(app):
+    mailer, recalled = Mailer(app, "says so", lookup=False), []
+    mailer.mail.complete(mailer.complete)
+
+    @mailer.mail.undo
+    async def recall(count: int) -> None:
+        recalled.append(count)
+
+    @app.workflow(key="batch")
+    async def announce(batch: str):
+        await mailer.mail(batch, list("abc"))
+        raise ValueError("withdrawn")
+
+    await aborted(announce("7"))
+
+    assert (mailer.sent, recalled) == (list("abc"), [3])
+
+
+async def test_a_new_hook_completes_what_was_held_before(app, ledger):
+    mailer = Mailer(app, "says so", lookup=False)
+    id = (await held(mailer.mail("7", list("abc")))).effect_id
+    await asyncio.sleep(0.3)
+    assert mailer.sent == ["a"]
+
+    async with ow.App(app.name) as deployed:
+        later = Mailer(deployed, lookup=False)
+        later.sent = mailer.sent
+        later.mail.complete(later.complete)
+        await reaches(deployed, id, "committed")
+
+    assert mailer.sent == list("abc")
