@@ -1,11 +1,11 @@
 """`approve`, `deny` and `react`, as real processes."""
 
-import json
 import os
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from pydantic import BaseModel
+from support.deploys import unchecked
 from support.shop import Provider, held, tool
 from support.waiting import reaches, until
 from test_cli import HOSTILE, refusal, report, run
@@ -124,15 +124,16 @@ async def test_arguments_that_a_check_has_passed_are_shown_as_fixed(app):
 
 
 @pytest.mark.slow
-async def test_a_bad_approval_records_nothing(app):
+async def test_a_bad_approval_records_nothing(app, ledger):
     office = Office(app)
     id = (await held(office.settle("7"))).effect_id
+    await until(lambda: ledger.sql("SELECT 1 FROM onceward.tool_types"))
     for correction, why in {
         "cents=40": "not valid JSON",
         "[40]": "must be a JSON object",
-        '{"cents": "40"}': "another type",
-        '{"memo": 40}': "another type",
-        '{"cents": true}': "another type",
+        '{"cents": "40"}': "cents must be a whole number",
+        '{"memo": 40}': "Put it in quotes",
+        '{"cents": true}': "cents must be a whole number",
         '{"cents": 40, "cents": 400}': "appears twice",
         '{"cent": 40}': "no argument 'cent'",
         '{"order": "8"}': "another effect",
@@ -160,7 +161,7 @@ async def test_a_correction_that_does_not_fit_never_reaches_the_tool(app, correc
     office = Office(app)
     id = (await held(office.settle("7"))).effect_id
 
-    await run("approve", id, "--args", json.dumps(correction))
+    await unchecked(app, lambda d: d.approve(None, id, "al", correction, None))
 
     async def returned():
         return [hold for hold in await app.holds() if "does not fit" in hold.reason]

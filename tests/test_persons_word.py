@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 from pydantic import BaseModel, Field
-from support.deploys import as_printed, command_line, hold_of
+from support.deploys import as_printed, command_line, hold_of, unchecked
 from support.shop import Provider, held, tool
 from support.waiting import reaches, until
 
@@ -78,7 +78,7 @@ async def test_a_result_that_does_not_fit_is_asked_for_again(app):
     with pytest.raises(ow.Invalid, match="does not fit"):
         await app.resolve(id, happened=True, result={"track": 1}, by="al")
 
-    await command_line("resolve", id, "--happened", "--result", '"T0"')
+    await unchecked(app, lambda d: d.resolve(None, id, True, ["T0"], "al"))
     hold = await hold_of(app, "result_lost")
     assert "does not fit" in hold.reason
     await as_printed(hold, "--result", '{"tracking": "T1"}')
@@ -87,7 +87,7 @@ async def test_a_result_that_does_not_fit_is_asked_for_again(app):
     assert (mails.acts, refunds.acts) == (["T1"], [])
 
 
-@pytest.mark.parametrize("first", [(), ("--result", "7")])
+@pytest.mark.parametrize("first", [[], [7]])
 async def test_an_undo_waits_for_a_result_that_it_needs(app, first):
     recalled = []
 
@@ -105,7 +105,7 @@ async def test_an_undo_waits_for_a_result_that_it_needs(app, first):
 
     id = (await held(fulfil("7"))).effect_id
     await app.abort("fulfil:7", by="al")
-    await command_line("resolve", id, "--happened", *first)
+    await unchecked(app, lambda d: d.resolve(None, id, True, first, "al"))
     await as_printed(await hold_of(app, "result_lost"), "--result", '{"tracking": "T1"}')
 
     await reaches(app, "fulfil:7", "aborted")

@@ -38,3 +38,8 @@ async def command_line(*words, input="", exits=0):
     done = await asyncio.to_thread(forked.run, words, input=input)
     assert done.returncode == exits, done
     return done.stdout
+
+
+async def unchecked(app, decide):
+    """Records a person's word as a process does that knows nothing of the tool's types."""
+    await app._decide(decide)

@@ -29,6 +29,7 @@ from .inbox import Inbox
 from .lender import Lender
 from .mailbox import Mailbox
 from .places import Places
+from .schema_publisher import Publisher
 from .scope import serving
 from .threads import start_thread
 
@@ -79,6 +80,7 @@ class Host:
         self._worker: Worker | None = None
         self._stop = asyncio.Event()
         self._stopping = False
+        self._tools = {} if code is None else code.tools
         self._inboxes = {} if inboxes is None else inboxes
         self.consumers: dict[str, Consumer] = {}
         self.health = Health(None if code is None else app, self._inboxes)
@@ -215,6 +217,8 @@ class Host:
             worker.tasks.spawn(self._watch(worker))
             if sweep:
                 worker.tasks.spawn(listings.keep(worker, self.ledger.tools, worker.code.tools))
+            publisher = Publisher(worker.app, self.url, self._tools)
+            worker.tasks.spawn(publisher.keep())
             self._open_inboxes(worker)
             await self._stop.wait()
             if self.consumers:
@@ -223,6 +227,8 @@ class Host:
             await asyncio.gather(*(consumer.drain() for consumer in self.consumers.values()))
             self._stopping = True
             await worker.drain()
+            if not self.ledger.failure:
+                await publisher.finish()
             await self._cancel_all()
             await self.ledger.close()
             await worker.lease.end()

@@ -6,10 +6,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from .._core.contract import seconds
 from .._core.errors import Invalid
 from .._core.holds import Hold
+from .._core.identity import plain
+from .._core.key import Key
 from .._core.message import is_on_bus
 from .._runtime.decisions import Decisions
 from .._runtime.desk import Status
+from .._runtime.store import Stream
 from .._runtime.worker import Worker
+from . import schemas
 from .lifetime import Lifetime
 from .tool_types import Duration
 from .values import Codec
@@ -54,6 +58,10 @@ class Rulings(Lifetime):
                 declared = declared.undo_code
             codec = declared.result if declared else Codec("The result", Any, self._max_bytes)
             stored = codec.store(codec.fitted(result))
+            if happened and not declared:
+                schemas.require_fit(
+                    "The result", (await self._types(key, id)).result, plain(stored)
+                )
             given.append(codec.store(codec.check(stored, strict=True)) if happened else stored)
 
         await self._decide(lambda d: d.resolve(self.name, effect_id, happened, given, by))
@@ -97,6 +105,8 @@ class Rulings(Lifetime):
                 changes[name] = (
                     declared.signature.corrected(name, value) if declared else codec.store(value)
                 )
+            if not declared:
+                schemas.require_corrections(await self._types(key, id), key.state[id], changes)
         await self._decide(lambda d: d.approve(self.name, effect_id, by, changes, lasts))
 
     async def deny(self, effect_id: str, *, by: str, reason: str = "") -> None:
@@ -106,6 +116,11 @@ class Rulings(Lifetime):
     async def react(self, effect_id: str, *, by: str, note: str = "") -> None:
         """Records that the outsider `by` has acted on an effect, which no undo takes back."""
         await self._decide(lambda d: d.react(self.name, effect_id, by, note))
+
+    async def _types(self, key: Stream[Key], id: str) -> schemas.ToolTypes:
+        """For a tool whose code is not at hand."""
+        host = self._host()
+        return await host.ask(lambda _: schemas.of_effect(host.ledger, key.state, id))
 
     async def _decide(self, decision: Callable[[Decisions], Awaitable[None]]) -> None:
         async def decide(worker: Worker) -> None:

@@ -134,6 +134,14 @@ class Signature:
     def _codecs(self) -> dict[str, Codec]:
         return {n: self._codec(n, self._kind(n)) for n in self.names if n not in self.omitted}
 
+    def open_codecs(self) -> dict[str, Codec]:
+        """For the arguments that hold no secret.
+
+        They are made anew, since a name in an annotation may be defined only before the first call.
+        """
+        hidden = {*self.omitted, *map(secrets.argument, self.secret)}
+        return {n: self._codec(n, self._kind(n)) for n in self.names if n not in hidden}
+
     @cached_property
     def result(self) -> Codec:
         return self.result_of(self.name, self._function)

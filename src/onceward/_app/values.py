@@ -68,6 +68,10 @@ class Codec:
         except PydanticUserError:  # such as typing.TypedDict on Python 3.11
             return TypeAdapter(tuple[Any], config=config)
 
+    def json_schema(self, generator: Any) -> Json:
+        """That of a tuple whose only item is the value."""
+        return self._adapter.json_schema(schema_generator=generator)
+
     @cached_property
     def _classes(self) -> Classes:
         return Classes(self._annotation)

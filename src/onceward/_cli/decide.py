@@ -5,8 +5,10 @@ from typing import Annotated
 
 import typer
 
+from .._app import schemas
 from .._core import sharing
 from .._core.contract import seconds
+from .._core.effect import Effect
 from .._core.errors import Invalid
 from .._core.identity import effect_id_in, shorten
 from .._core.message import is_on_bus
@@ -94,7 +96,16 @@ def resolve(
         else:
             await decisions.resolve(app, id, happened, given, name)
 
-    _report(_record(database_url, id, app, decide), decision, name, as_json)
+    told = []
+
+    def check(types: schemas.ToolTypes, effect: Effect) -> None:
+        for value in given:
+            schemas.require_fit("--result", types.result, value)
+        if effect.state == "ready":
+            told.append("It had not been sent. It counts as done by hand, and will not be sent.")
+
+    after = _record(database_url, id, app, decide, check if happened else None)
+    _report(after, decision, name, as_json, lines=told)
 
 
 @commands.command()
@@ -123,7 +134,11 @@ def approve(
         raise Invalid("--expires-in must be more than zero. Without it, an approval never expires.")
     name = decider(by)
     after = _record(
-        database_url, id, None, lambda d, _: d.approve(None, id, name, changes, expires_in)
+        database_url,
+        id,
+        None,
+        lambda d, _: d.approve(None, id, name, changes, expires_in),
+        lambda types, effect: schemas.require_corrections(types, effect, changes),
     )
     (effect,) = documents.account(after)["effects"]
     expires, told = effect["approval"]["expires"], []
@@ -179,11 +194,15 @@ def _record(
     id: str,
     app: str | None,
     word: Callable[[Decisions, Accounts], Awaitable[None]],
+    check: Callable[[schemas.ToolTypes, Effect], None] | None = None,
 ) -> Account:
-    """Returns where things stand afterwards."""
+    """Returns where things stand afterwards. `check` can first turn the word down."""
 
     async def record(worker: Worker) -> Account:
         accounts = Accounts(worker, host.ledger)
+        if check:
+            key, found = await worker.desk.effect(app, id)
+            check(await schemas.of_effect(host.ledger, key.state, found), key.state[found])
         await word(worker.decisions, accounts)
         return await accounts.of(id, app)
 

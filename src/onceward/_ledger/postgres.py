@@ -25,6 +25,7 @@ from .producer_keys import DerivedKeys, MovedKeys, ProducerKeys, TransitKeys
 from .reconcile import ToolIndex
 from .seals import FileSeals, Stretch, trusted_keyring
 from .sql import SQL
+from .tool_types import TypeTable
 from .vault_key import VaultKey, require_no_vault
 from .vault_seals import VaultSeals, is_vaults
 
@@ -52,6 +53,7 @@ class Postgres:
         self.bus = Index(self._reads)
         self.piles = Piles(self._reads)
         self.tools = ToolIndex(self._aside)
+        self.tool_types = TypeTable(self._reads)
         self._query: Execute = self._reads.patiently
         self._lent: Execute | None = None
         self._most: int | None = None
