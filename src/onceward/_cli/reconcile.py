@@ -1,21 +1,22 @@
 """`reconcile`: compares a provider's export with the ledger, and clears holds by it."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from .._core import holds, secrets
+from .._core import holds
 from .._core.reconcile import words
 from .._core.reconcile.findings import DISPUTES, KINDS, Finding
 from .._core.reconcile.matching import Row
+from .._files import read_bytes, table
+from .._files.export import Columns, Export
+from .._runtime import exports
+from .._runtime.exports import Plan
 from .._runtime.worker import Worker
 from . import ledger, terminal
 from .documents import Document
 from .options import AsJson, By, DatabaseUrl, OnlyApp, decider
-
-if TYPE_CHECKING:
-    from .._runtime.exports import Plan
 
 commands = typer.Typer()
 
@@ -70,19 +71,13 @@ def reconcile(
     as_json: AsJson = False,
 ) -> None:
     """Compare a provider's export with the ledger, and clear holds by it."""
-    from .._files import read_bytes, table
-    from .._files.export import Columns, Export
-    from .._runtime import exports
-
-    if argument and len(argument) != len(key):
-        raise typer.BadParameter("give one --argument for each --key.")
     columns = Columns(key, result or (), where or (), ignore or ())
     export = Export(read_bytes(file, table.LARGEST), file.name, columns)
     period = complete_from, complete_until, file.stat().st_mtime
     scope = exports.Scope(tool, app, tenant, argument or (), *period)
     name = decider(by) if apply else None
 
-    async def compare(worker: Worker) -> tuple["Plan", list[Finding]]:
+    async def compare(worker: Worker) -> tuple[Plan, list[Finding]]:
         plan = await exports.plan(worker, host.ledger.tools, export, scope)
         return plan, [] if name is None else await exports.apply(worker, plan, name)
 
@@ -94,34 +89,23 @@ def reconcile(
     _conclude(plan, changed, name)
 
 
-def _document(plan: "Plan", changed: list[Finding], by: str | None) -> Document:
+def _document(plan: Plan, changed: list[Finding], by: str | None) -> Document:
     period = plan.period and [holds.moment(time) for time in plan.period]
     return {
         "app": plan.subject.app,
         "applied": by is not None,
         "complete": period and {"from": period[0], "until": period[1]},
         "counts": {kind: len(plan.report.of(kind)) for kind in KINDS},
-        "findings": [_finding(found) for found in plan.report.findings if found.kind != "agrees"],
+        "findings": [
+            exports.described(found) for found in plan.report.findings if found.kind != "agrees"
+        ],
         "unexplained": [{"place": r.place, "value": r.value} for r in plan.report.unexplained],
         "changed": [found.effect.id for found in changed],
         "notes": plan.notes,
     }
 
 
-def _finding(found: Finding) -> Document:
-    effect, hidden = found.effect, secrets.of(found.effect)
-    return {
-        "kind": found.kind,
-        "effect_id": effect.id,
-        "key": effect.key,
-        "tenant": effect.tenant,
-        "rows": [row.place for row in found.rows],
-        "result": next((hidden.value(r) for row in found.rows for r in row.result), None),
-        "why": hidden.text(found.why),
-    }
-
-
-def _show(plan: "Plan", rows: int, ignored: int) -> None:
+def _show(plan: Plan, rows: int, ignored: int) -> None:
     skipped = f", and {ignored:,} ignored" if ignored else ""
     terminal.say(f"{plan.source} has {terminal.count(rows, 'row')}{skipped}.")
     if plan.period:
@@ -129,7 +113,11 @@ def _show(plan: "Plan", rows: int, ignored: int) -> None:
         terminal.say(f"It is taken to be complete from {start} until {end}.")
     for kind in KINDS:
         if found := plan.report.of(kind):
-            lines = [] if kind == "agrees" else [_line(_finding(f)) for f in found[:MOST_SHOWN]]
+            lines = (
+                []
+                if kind == "agrees"
+                else [_line(exports.described(f)) for f in found[:MOST_SHOWN]]
+            )
             _section(words.HEADINGS[kind], len(found), lines)
     if strays := plan.report.unexplained:
         _section(words.UNEXPLAINED, len(strays), [_stray(row) for row in strays[:MOST_SHOWN]])
@@ -158,7 +146,7 @@ def _stray(row: Row) -> str:
     return f"{row.place}  {row.value or '(empty)'}"
 
 
-def _conclude(plan: "Plan", changed: list[Finding], by: str | None) -> None:
+def _conclude(plan: Plan, changed: list[Finding], by: str | None) -> None:
     news = sum(found.is_news for found in plan.report.findings)
     terminal.say()
     if not news:

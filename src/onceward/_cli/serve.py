@@ -77,7 +77,14 @@ def serve(
 
 
 def require_extra(command: str) -> None:
-    needed = ("fastapi", "jinja2", "prometheus_client", "standardwebhooks", "uvicorn")
+    needed = (
+        "fastapi",
+        "jinja2",
+        "prometheus_client",
+        "python_multipart",
+        "standardwebhooks",
+        "uvicorn",
+    )
     if not all(map(find_spec, needed)):
         raise Misconfigured(f"`onceward {command}` needs an extra: pip install 'onceward[server]'.")
 

@@ -1,7 +1,7 @@
 """Turns a provider's export into rows to compare, by what an operator says of its columns."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from .._core.errors import Invalid
@@ -29,11 +29,18 @@ class Columns(NamedTuple):
     ignore: Sequence[str] = ()  # the same; such rows count as absent
 
 
+Spelling = Callable[[str, str], str]  # how an error says to give an option this value
+
+
+def as_flag(option: str, value: str) -> str:
+    return f"--{option} {value}" if value.isalpha() else f"--{option} '{value}'"
+
+
 class Export:
-    def __init__(self, data: bytes, name: str, columns: Columns) -> None:
+    def __init__(self, data: bytes, name: str, columns: Columns, spell: Spelling = as_flag) -> None:
         if not (columns.key and all(column.strip() for column in columns.key)):
             raise Invalid("Name the export's column that holds each effect's key or id.")
-        self.name = shorten(name)
+        self.name, self.columns, self.spell = shorten(name), columns, spell
         self._table = table.read(data, self.name, columns.key[0])
         self.is_text, self.has_more = self._table.is_text, self._table.has_more
         self.rows: list[Row] = []
@@ -92,10 +99,11 @@ class Export:
             values = sorted({_folded(c.get(name)) for c in rows if type(c.get(name)) is not dict})
             if not all(map(_SUCCESS.fullmatch, values)):
                 listed = shorten(", ".join(repr(value) for value in values))
+                where, ignore = (self.spell(o, f"{name}=VALUE") for o in ("where", "ignore"))
                 raise Invalid(
                     f"The column {name!r} of {self.name} has {listed}, so some rows may not have "
-                    f"been carried out. Say which were with --where '{name}=VALUE', and which "
-                    f"failed for good with --ignore '{name}=VALUE'."
+                    f"been carried out. Say which were with {where}, and which failed for good "
+                    f"with {ignore}."
                 )
 
     def require_best_column(self, names: Collection[str]) -> None:

@@ -1,5 +1,6 @@
 """Reads a table from CSV, xlsx or JSON, as providers export it and spreadsheets save it."""
 
+import contextlib
 import csv
 import io
 import json
@@ -8,6 +9,7 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, time
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from .._core.errors import Invalid
@@ -21,6 +23,7 @@ HEADER_WITHIN = 50  # rows, since a title may stand above it
 
 _DELIMITERS = ",;\t|"
 _AS_TEXT = re.compile(r'="(.*)"', re.S)  # how exports keep a spreadsheet from dropping zeros
+_JSON = re.compile(r'\s*(\[\s*[{\]]|\{\s*")')
 _INVISIBLE = " \t\r\n\u00a0\u200b\ufeff"
 
 
@@ -44,19 +47,44 @@ class Table(NamedTuple):
 
 def read(data: bytes, where: str, column: str) -> Table:
     """The header is the first row that has this column."""
+    if (text := _text(data, where)) is None:
+        return _of_workbook(data, where, column)
+    return _of_json(text, where) if _JSON.match(text) else _of_csv(text, where, column)
+
+
+def columns(data: bytes, where: str) -> list[str]:
+    """Those to offer a person. Until they name one, which row is the header is only a guess."""
+    if (text := _text(data, where)) is None:
+        with _workbook(data, where) as book:
+            found = [n for sheet in book.worksheets for n in _guess(_of_sheet(sheet))[1]]
+    elif _JSON.match(text):
+        found = _of_json(text, where).columns
+    else:
+        found = max(_guess(_lines(text, delimiter, where)) for delimiter in _DELIMITERS)[1]
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def _guess(lines: Iterator["Line"]) -> tuple[tuple[int, int], list[str]]:
+    """A score, and the first of the rows that reach furthest. Rows as wide after it score."""
+    rows = [cells for _, cells in islice(lines, HEADER_WITHIN)] or [[]]
+    reaches = [max((n for n, cell in enumerate(cells, 1) if cell), default=0) for cells in rows]
+    rows = rows[reaches.index(max(reaches)) :]
+    run = list(takewhile(lambda cells: len(cells) == len(rows[0]) > 1, rows))
+    return (len(run), len(rows[0])), rows[0]
+
+
+def _text(data: bytes, where: str) -> str | None:
+    """None for a workbook."""
     require_size(data, where, LARGEST)
     if data.startswith(b"PK\3\4"):
-        return _of_workbook(data, where, column)
+        return None
     if data.startswith((b"\xd0\xcf\x11\xe0", b"%PDF", b"\x1f\x8b")):
         raise Invalid(f"{where} is no CSV, JSON or plain xlsx file. Save it as one of those.")
     from charset_normalizer import from_bytes
 
     if not (text := str(from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "")):
         raise Invalid(f"{where} is empty, or is no text in UTF-8, UTF-16 or Windows-1252.")
-    text = text.lstrip("\ufeff")
-    if re.match(r'\s*(\[\s*[{\]]|\{\s*")', text):
-        return _of_json(text, where)
-    return _of_csv(text, where, column)
+    return text.lstrip("\ufeff")
 
 
 def _plain(name: str) -> str:
@@ -107,17 +135,21 @@ def _require_room(rows: Sequence[object], where: str) -> None:
         raise Invalid(f"{where} has more than the limit of {MOST_ROWS:,} rows. Split it by time.")
 
 
+def _lines(text: str, delimiter: str, where: str) -> Iterator[Line]:
+    file = io.StringIO(text, newline="")
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+    first = 1
+    try:
+        for cells in reader:
+            yield f"line {first}", [_cell(cell) for cell in cells]
+            first = reader.line_num + 1
+    except csv.Error as error:
+        raise Invalid(f"{where} cannot be read from line {first} on: {error}.") from None
+
+
 def _of_csv(text: str, where: str, column: str) -> Table:
     def lines(delimiter: str) -> Iterator[Line]:
-        file = io.StringIO(text, newline="")
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-        first = 1
-        try:
-            for cells in reader:
-                yield f"line {first}", [_cell(cell) for cell in cells]
-                first = reader.line_num + 1
-        except csv.Error as error:
-            raise Invalid(f"{where} cannot be read from line {first} on: {error}.") from None
+        return _lines(text, delimiter, where)
 
     seen: list[list[str]] = []
     headers = {d: found for d in _DELIMITERS if (found := _header(lines(d), column, seen))}
@@ -142,11 +174,10 @@ def _require_whole(table: Table, text: str, where: str) -> None:
             raise Invalid(f"{where} {how}, on {place}. Export it again.")
 
 
-def _of_workbook(data: bytes, where: str, column: str) -> Table:
+@contextlib.contextmanager
+def _workbook(data: bytes, where: str) -> Iterator[Any]:
     import openpyxl
 
-    seen: list[list[str]] = []
-    tables = {}
     try:
         if (
             sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist())
@@ -154,15 +185,21 @@ def _of_workbook(data: bytes, where: str, column: str) -> Table:
         ):
             raise Invalid(f"{where} unpacks to more than the limit of {4 * LARGEST:,} bytes.")
         with warnings.catch_warnings(action="ignore"):  # of styles, which do not matter here
-            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-            for sheet in book.worksheets:
-                lines = _of_sheet(sheet)
-                if header := _header(lines, column, seen):
-                    tables[sheet.title] = _body(header, lines, where)
+            yield openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
     except Invalid:
         raise
     except Exception as error:  # a damaged workbook can fail in any of several parsers
         raise Invalid(f"{where} cannot be read as xlsx: {shorten(str(error))}.") from None
+
+
+def _of_workbook(data: bytes, where: str, column: str) -> Table:
+    seen: list[list[str]] = []
+    tables = {}
+    with _workbook(data, where) as book:
+        for sheet in book.worksheets:
+            lines = _of_sheet(sheet)
+            if header := _header(lines, column, seen):
+                tables[sheet.title] = _body(header, lines, where)
     if len(tables) > 1:
         raise Invalid(
             f"{where} has the column {column!r} on the sheets {', '.join(tables)}. Save the one "

@@ -1,14 +1,17 @@
 """Reconciles by an export that a person brings: first what it would do, and then that."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from .._core import secrets
 from .._core.errors import Invalid
 from .._core.identity import shorten
 from .._core.reconcile.findings import SETTLING, Comparison, Finding, Period, Report
-from .._files.export import Export
+from .._core.records import Json
+from .._files.export import Export, Spelling
 from . import reconcile
 from .decisions import require_name
 from .reconcile import Index, Reading, Subject
@@ -27,6 +30,7 @@ class Scope(NamedTuple):
     complete_from: str | None = None
     complete_until: str | None = None
     saved: float | None = None  # when the file was last written, if that is known
+    received: float | None = None  # when it was uploaded, by the ledger's clock
 
 
 class Plan(NamedTuple):
@@ -39,13 +43,18 @@ class Plan(NamedTuple):
 
 
 async def plan(worker: Worker, index: Index, export: Export, scope: Scope) -> Plan:
-    """Changes nothing. Raises `Invalid` where the export cannot be what it is said to be."""
+    """Changes nothing. Raises `Invalid` where the export cannot be what it is said to be.
+
+    What goes through every row runs on a thread, since this loop also renews the lease.
+    """
+    if scope.arguments and len(scope.arguments) != len(export.columns.key):
+        raise Invalid(f"Give one {export.spell('argument', 'NAME')} for each of the key's columns.")
     await worker.lease.held()
-    period = _period(scope, worker.lease.now().latest)
+    period = _period(scope, scope.received or worker.lease.now().latest)
     if period and export.has_more:
         raise Invalid(f"{export.name} says that it has more pages, so it is not complete.")
-    subject = await _subject(worker, index, scope)
-    comparison = Comparison(export.rows, period, scope.arguments)
+    subject = await _subject(worker, index, scope, export.spell)
+    comparison = await asyncio.to_thread(Comparison, export.rows, period, scope.arguments)
     reading = Reading(worker, subject)
     names: set[str] = set()
     tenants: Counter[str | None] = Counter()
@@ -56,12 +65,12 @@ async def plan(worker: Worker, index: Index, export: Export, scope: Scope) -> Pl
             names.add(comparison.add(effect))
             pruned += bool(effect.pruned)
     names.discard("")
-    by_id = not period and all(row.sent for row in export.rows if row.value)
-    _require_tenant(scope, tenants, by_id)
+    by_id = not period and await asyncio.to_thread(all, (r.sent for r in export.rows if r.value))
+    _require_tenant(scope, tenants, by_id, export.spell)
     if scope.arguments and not names:
         raise Invalid(f"No effect of {scope.tool} has the argument {', '.join(scope.arguments)}.")
-    export.require_best_column(names)
-    report = comparison.report()
+    await asyncio.to_thread(export.require_best_column, names)
+    report = await asyncio.to_thread(comparison.report)
     if report.incomplete:
         raise Invalid(
             f"{export.name} cannot be complete for that period: {report.incomplete}. Check the "
@@ -89,6 +98,20 @@ async def apply(worker: Worker, plan: Plan, by: str) -> list[Finding]:
     return await reconcile.record_each(plan.report.findings, record)
 
 
+def described(found: Finding) -> dict[str, Json]:
+    """What a person may see of it."""
+    effect, hidden = found.effect, secrets.of(found.effect)
+    return {
+        "kind": found.kind,
+        "effect_id": effect.id,
+        "key": effect.key,
+        "tenant": effect.tenant,
+        "rows": [row.place for row in found.rows],
+        "result": next((hidden.value(r) for row in found.rows for r in row.result), None),
+        "why": hidden.text(found.why),
+    }
+
+
 def _period(scope: Scope, now: float) -> Period | None:
     """It ends no later than the file was saved, so an old file says nothing of newer attempts."""
     if scope.complete_from is None and scope.complete_until is None:
@@ -97,7 +120,7 @@ def _period(scope: Scope, now: float) -> Period | None:
         raise Invalid("A period needs both its start and its end.")
     start, end = _instant(scope.complete_from), _instant(scope.complete_until)
     if scope.saved is None and end > now:
-        raise Invalid(f"No export can be complete until {scope.complete_until}, which is to come.")
+        raise Invalid(f"The period ends at {scope.complete_until}, after the export was made.")
     if (end := min(end, scope.saved or now, now)) <= start:
         raise Invalid("The period must start before it ends, and before the file was saved.")
     return Period(start, end)
@@ -115,32 +138,42 @@ def _instant(text: str) -> float:
     )
 
 
-async def _subject(worker: Worker, index: Index, scope: Scope) -> Subject:
-    tools = [found for found in await index.tools() if scope.app in (None, found[0])]
+async def subjects(worker: Worker, index: Index, of: str | None) -> list[tuple[str, Subject]]:
+    """The tools and undos of that app, or of all, each by its name."""
+    tools = [found for found in await index.tools() if of in (None, found[0])]
     newest = {Subject(app, tool): worker.store.named(stream) for app, tool, stream in tools}
     await worker.store.read(newest.values())
     named = [(subject.tool, subject) for subject in newest]
     for subject, stream in newest.items():
         if (effect := stream.state.latest) and effect.contract.undo:
             named.append((effect.contract.undo.tool, subject._replace(undos=True)))
+    return named
+
+
+async def _subject(worker: Worker, index: Index, scope: Scope, spell: Spelling) -> Subject:
+    named = await subjects(worker, index, scope.app)
     found = [subject for name, subject in named if name == scope.tool]
     found = [subject for subject in found if not subject.undos] or found
     if not found:
         known = shorten(", ".join(sorted({name for name, _ in named})), 600) or "none"
         raise Invalid(f"No effect is of a tool named {scope.tool!r}. There are: {known}.")
     if len(apps := sorted({subject.app for subject in found})) > 1:
-        raise Invalid(f"The apps {', '.join(apps)} all have {scope.tool}. Choose one with --app.")
+        how = spell("app", "NAME")
+        raise Invalid(f"The apps {', '.join(apps)} all have {scope.tool}. Choose one with {how}.")
     if len(found) > 1:
         raise Invalid(f"{scope.tool} undoes several tools. Give each one's undo a name of its own.")
     return found[0]
 
 
-def _require_tenant(scope: Scope, tenants: Counter[str | None], by_id: bool) -> None:
+def _require_tenant(
+    scope: Scope, tenants: Counter[str | None], by_id: bool, spell: Spelling
+) -> None:
     """One tenant's export would otherwise confirm, or rule out, the effects of another."""
     if scope.tenant is None and len(tenants) > 1 and not by_id:
         raise Invalid(
             f"{scope.tool} has effects of {len(tenants):,} tenants. Say whose export this is with "
-            f"--tenant NAME, or with --tenant '{ALL_TENANTS}' that it has those of all."
+            f"{spell('tenant', 'NAME')}, or with {spell('tenant', ALL_TENANTS)} that it has those "
+            "of all."
         )
     if scope.tenant not in (None, ALL_TENANTS) and (scope.tenant or None) not in tenants:
         raise Invalid(f"{scope.tool} has no effect of the tenant {scope.tenant!r}.")
