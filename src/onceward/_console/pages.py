@@ -15,7 +15,7 @@ from .._core.errors import Conflict, Error, Invalid
 from .._server.api import NO_TELEMETRY
 from .._server.problems import Away
 from .._server.site import Site
-from . import brakes, frame, inbox, listing, overview, render, signin, workflow
+from . import brakes, frame, inbox, listing, overview, reconcile, render, signin, workflow
 from .guard import Guard
 from .sessions import Sessions
 
@@ -37,6 +37,7 @@ def mount(api: FastAPI, site: Site, listener: socket.socket, protected: bool) ->
     console.include_router(signin.routes)
     for page in PAGES:
         console.include_router(page.routes, dependencies=[Depends(frame.admitted)])
+    reconcile.include(console)
     api.mount(render.ROOT, Guard(console, protected))
     api.add_route(render.ROOT, lambda _: frame.redirect(None), include_in_schema=False)
 
