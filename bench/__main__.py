@@ -10,6 +10,7 @@ from rich.console import Console
 from bench import (
     checker,
     engines,
+    find,
     footprint,
     gateway,
     growth,
@@ -41,6 +42,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "engines": engines,
     "gateway": gateway,
     "inbox": inbox,
+    "find": find,
     "snapshot": snapshot,
 }
 

@@ -79,12 +79,13 @@ def _fill(owner_url: str, settings: dict[str, str], workflows: int) -> None:
         [(ledger_id,)] = connection.execute("SELECT id::text FROM onceward.ledger")
         records = connection.execute(f"SELECT {read} FROM onceward.log ORDER BY 7, 3")
         model = [Envelope(*record) for record in records]
-        cursor = connection.execute("SELECT * FROM onceward.streams")
+        columns = "head, opened_at, blocked, stream, app, label, code, state"
+        cursor = connection.execute(f"SELECT {columns} FROM onceward.streams")
         rows = cursor.fetchall()
         with cursor.copy(f"COPY onceward.log ({fields}) FROM STDIN") as copy:
             for record in _copies(model, orders, keyring, ledger_id):
                 copy.write_row(record)
-        with cursor.copy("COPY onceward.streams FROM STDIN") as copy:
+        with cursor.copy(f"COPY onceward.streams ({columns}) FROM STDIN") as copy:
             for order in orders:
                 for row in rows:
                     copy.write_row([_renamed(v, order) if type(v) is str else v for v in row])

@@ -25,6 +25,7 @@ from ._core.errors import (
     Unsafe,
 )
 from ._core.holds import Hold
+from ._find.found import Found, Match
 from ._runtime.desk import Status
 
 __all__ = [
@@ -39,10 +40,12 @@ __all__ = [
     "Conflict",
     "Decision",
     "Error",
+    "Found",
     "Held",
     "Hold",
     "Invalid",
     "Listed",
+    "Match",
     "Message",
     "Misconfigured",
     "NotSent",

@@ -9,6 +9,7 @@ from .._core.contract import seconds
 from .._core.errors import Invalid
 from .._core.identity import checked_name, workflow_stream
 from .._core.message import checked_destination
+from .._find.found import Found
 from .._runtime import dependencies
 from .._runtime.opening import Opening
 from .._signals import notices
@@ -283,6 +284,13 @@ class App(Rulings):
         await inside.host.ask(
             lambda _: dependencies.declare(inside.run, caller, workflow_id, patience), caller
         )
+
+    async def find(self, text: str | int, *, limit: int = 50) -> Found:
+        """The app's work with this value as its id, key, tenant or conversation, or in its data."""
+        from .._find.finder import Finder
+
+        host = self._host()
+        return await host.ask(lambda w: Finder(w, host.ledger).find(text, self.name, limit))
 
 
 def _register(declared: dict[str, Any], kind: str, name: str, code: object) -> None:

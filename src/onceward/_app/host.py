@@ -16,6 +16,7 @@ from .._bus.consumer import Consumer
 from .._bus.staged import Poster
 from .._core.errors import Invalid, Unavailable
 from .._core.records import Write
+from .._find.indexer import Indexer
 from .._ledger.postgres import Execute, Postgres
 from .._runtime.ports import Caller, Code
 from .._runtime.store import Draft, Store
@@ -217,6 +218,7 @@ class Host:
             worker.tasks.spawn(self._watch(worker))
             if sweep:
                 worker.tasks.spawn(listings.keep(worker, self.ledger.tools, worker.code.tools))
+                self.keep_indexing(worker)
             publisher = Publisher(worker.app, self.url, self._tools)
             worker.tasks.spawn(publisher.keep())
             self._open_inboxes(worker)
@@ -236,6 +238,10 @@ class Host:
             await self.ledger.close()
             for lender in self._lenders:
                 lender.close()
+
+    def keep_indexing(self, worker: Worker) -> None:
+        """Fills the search index in the background. To be called on the runtime's loop."""
+        worker.tasks.spawn(Indexer(worker, self.ledger).keep())
 
     def _open_inboxes(self, worker: Worker) -> None:
         for destination in self._inboxes.keys() - self.consumers.keys():

@@ -17,6 +17,7 @@ from . import (
     demo,
     doctor,
     explain,
+    find,
     go_on,
     history,
     mcp,
@@ -45,7 +46,7 @@ cli = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for group in (
-    *(demo, setup, worker, report, decide, reconcile, go_on, verify, checkpoint),
+    *(demo, setup, worker, report, find, decide, reconcile, go_on, verify, checkpoint),
     *(explain, history, chaos),
     *(doctor, brakes, prune),
     *(serve, operators, producers, relay, reap, messages),

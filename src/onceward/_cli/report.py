@@ -1,8 +1,10 @@
 """`list`, `show` and `holds`: where things stand."""
 
+import json
+from collections.abc import Iterable
 from dataclasses import asdict
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +17,7 @@ from .options import AsJson, DatabaseUrl, OnlyApp, WhichApp
 commands = typer.Typer()
 
 MOST_LISTED = 1_000_000
+LONGEST_ARGS = 200
 
 Limit = Annotated[int, typer.Option(metavar="N", min=1, max=MOST_LISTED, help="At most this many.")]
 
@@ -40,20 +43,62 @@ def list_(
     as_json: AsJson = False,
 ) -> None:
     """List workflows and calls outside any, newest first."""
+    from .._find.reader import Reader
+
     with ledger.operator(database_url) as host:
         found = host.wait(lambda _: host.ledger.listing(app, state and state.value, limit + 1))
-    rows = [(app, id, state, moment(started)) for app, id, state, started in found[:limit]]
+        listed = [(stream, id) for _, id, _, _, stream in found[:limit]]
+        summaries = host.wait(lambda worker: Reader(worker, host.ledger).summaries(listed))
+    rows = [
+        {
+            "app": app,
+            "id": id,
+            "state": state,
+            "started": moment(started),
+            "verified": bool(summary),
+        }
+        | {name: getattr(summary, name, None) for name in ("tool", "key", "tenant", "args")}
+        for (app, id, state, started, _), summary in zip(found, summaries, strict=False)
+    ]
     if as_json:
-        terminal.emit([dict(zip(("app", "id", "state", "started"), r, strict=True)) for r in rows])
+        terminal.emit(rows)
     elif rows:
-        terminal.table(
-            ("STARTED", "STATE", "APP", "ID"),
-            [(terminal.when(at), terminal.state(state), app, id) for app, id, state, at in rows],
-        )
+        _table(rows)
     else:
         terminal.say("Nothing to list.")
     if len(found) > limit:
         terminal.note(f"These are the newest {limit:,}. For more, raise --limit.")
+
+
+def _table(rows: list[dict[str, Any]]) -> None:
+    names = ["app", "id", "tool", "key", *["tenant"] * any(row["tenant"] for row in rows)]
+    terminal.table(
+        ("STARTED", "STATE", *map(str.upper, names), "ARGUMENTS"),
+        [
+            (
+                terminal.when(row["started"]),
+                terminal.state(row["state"]),
+                *(row[name] or "-" for name in names),
+                brief(row["args"]) or ("-" if row["verified"] else "(cannot be verified)"),
+            )
+            for row in rows
+        ],
+    )
+
+
+def fields(values: Iterable[tuple[str, str | None]]) -> None:
+    """A line for each that is not empty."""
+    for label, value in values:
+        if value:
+            terminal.say((f"  {label:<11} ", "dim"), value)
+
+
+def brief(args: Any) -> str:
+    """Arguments for one line of a list. It says so if they are cut."""
+    text = "" if args is None else json.dumps(args, ensure_ascii=False)
+    if len(text) > LONGEST_ARGS:
+        return f"{text[:LONGEST_ARGS]}... (--json has all {len(text):,} characters)"
+    return text
 
 
 @commands.command()
@@ -92,6 +137,8 @@ def holds(
     else:
         for hold in found:
             pages.hold(hold)
+            known = {"key": hold["key"], "tenant": hold["tenant"], "arguments": brief(hold["args"])}
+            fields(known.items())
             if hold["kind"] == "approval":
                 pages.note("in full", f"`onceward show {hold['effect_id']}`")
             terminal.say()

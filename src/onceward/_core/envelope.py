@@ -38,6 +38,7 @@ class Keyring:
     def __init__(self, secrets: Mapping[int, bytes]) -> None:
         self._secrets = {f"v{version}": secret for version, secret in secrets.items()}
         self._newest = f"v{max(secrets)}"
+        self._first = secrets[min(secrets)]
         self._derived: dict[tuple[str, str], hmac.HMAC] = {}
 
     def seal(self, fields: Fields, payload: bytes, previous: str) -> str:
@@ -66,8 +67,11 @@ class Keyring:
 
     def remote_key(self, ledger_id: str, producer: str, version: int) -> bytes:
         """From the first secret, so that rotating the ledger's key changes no producer's."""
-        first = self._secrets[min(self._secrets, key=lambda name: int(name[1:]))]
-        return _derive(first, f"remote:{ledger_id}:{version}:{producer}")
+        return _derive(self._first, f"remote:{ledger_id}:{version}:{producer}")
+
+    def search_key(self, ledger_id: str) -> bytes:
+        """From the first secret too, so that the search index outlasts a rotation."""
+        return _derive(self._first, f"search:{ledger_id}")
 
 
 def sealed_bytes(version: str, previous: str, fields: Fields, payload: bytes) -> bytes:

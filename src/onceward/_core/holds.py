@@ -2,10 +2,11 @@
 
 import copy
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from . import secrets, servers
+from .dedup import is_business_key
 from .effect import BARE, Effect
 from .envelope import VAULT_AWAY, VAULT_REFUSES
 from .errors import Held
@@ -33,11 +34,26 @@ class Hold:
     workflow_ids: tuple[str, ...]
     since: datetime
     args: Json = field(default=None, hash=False)
-    """All the arguments of an effect that waits for approval, as JSON values."""
+    """All the arguments of its effect, or else of its workflow, as JSON values."""
     traceback: str = field(default="", repr=False)
     """Where the workflow's code failed, if that is why it is held."""
     conversation: str | None = None
     """That of the agent which has asked for the effect."""
+    key: str | None = None
+    """The business key of its effect, or else of its workflow."""
+    tenant: str | None = None
+
+
+def shown_key(subject: Effect | Workflow) -> str | None:
+    """Its business key, if it has one. An argument can be marked secret after it has made one."""
+    key = subject.key
+    return secrets.of(subject).text(key) if key and is_business_key(key) else None
+
+
+def about(subject: Effect | Workflow, hold: Hold) -> Hold:
+    """The hold with what tells it from others of its kind. `subject` is not masked yet."""
+    args = copy.deepcopy(secrets.args_of(subject))
+    return replace(hold, args=args, key=shown_key(subject), tenant=subject.tenant)
 
 
 def as_error(hold: Hold, workflow_id: str | None) -> Held:
@@ -133,9 +149,8 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
     waiting = (w.split(":", 2)[2] for w, id in key.waiters.items() if id == effect.id)
     workflows = tuple(dict.fromkeys((*members, *waiting)))
     since = moment(effect.troubled or effect.created)
-    args = copy.deepcopy(effect.args) if kind == "approval" else None
-    known = workflows, since, args, "", conversation
-    return Hold(subject.id, kind, subject.contract.tool, reason, action, *known)
+    hold = Hold(subject.id, kind, subject.contract.tool, reason, action, workflows, since)
+    return about(key[subject.id], replace(hold, conversation=conversation))
 
 
 def _quarantined(effect: Effect) -> tuple[str, str]:
@@ -174,12 +189,17 @@ def of_stray(effect: Effect, resource: str) -> Hold:
     """An attempt that never settles, and so keeps a resource from those who wait for it."""
     reason = f"{shorten(resource)!r} is not free: an attempt at {describe(effect)} may still land."
     since = moment(effect.confirmed_at)
-    return Hold(effect.id, "unsettled", effect.contract.tool, reason, _vouch(effect.id), (), since)
+    hold = Hold(effect.id, "unsettled", effect.contract.tool, reason, _vouch(effect.id), (), since)
+    return about(effect, hold)
 
 
 def of_wait(workflow: Workflow) -> Hold:
     kind, reason, action = workflow.waiting
-    return Hold("", kind, "", reason, action, (workflow.id,), moment(workflow.changed))
+    return _of_workflow(workflow, kind, reason, action, workflow.changed)
+
+
+def _of_workflow(workflow: Workflow, kind: str, reason: str, action: str, since: float) -> Hold:
+    return about(workflow, Hold("", kind, "", reason, action, (workflow.id,), moment(since)))
 
 
 def _unknown(effect: Effect) -> str:
@@ -208,7 +228,7 @@ def _last_look(effect: Effect) -> str:
 
 
 def of_snag(workflow: Workflow, snag: Snag, effect: Effect) -> Hold:
-    effect = secrets.shown(effect)
+    subject, effect = effect, secrets.shown(effect)
     command, abort = _command(effect.id), abort_command(workflow)
     if snag.kind == "unasked":
         reason = f"{describe(effect)} happened, but a re-run of its workflow no longer asks for it."
@@ -256,7 +276,8 @@ def of_snag(workflow: Workflow, snag: Snag, effect: Effect) -> Hold:
             supply(effect.id),
         )
     since = moment(workflow.changed)
-    return Hold(effect.id, snag.kind, effect.contract.tool, reason, action, (workflow.id,), since)
+    hold = Hold(effect.id, snag.kind, effect.contract.tool, reason, action, (workflow.id,), since)
+    return about(subject, hold)
 
 
 def of_fault(fault: str, effect_id: str, workflow_ids: tuple[str, ...], since: float) -> Hold:
@@ -273,7 +294,7 @@ def of_fault(fault: str, effect_id: str, workflow_ids: tuple[str, ...], since: f
 def of_stall(workflow: Workflow) -> Hold:
     reason = f"The workflow {workflow.id} cannot be run to its end. {workflow.stall}"
     action = f"Mend its code, or an operator gives it up with {abort_command(workflow)}."
-    return Hold("", "stalled", "", reason, action, (workflow.id,), moment(workflow.changed))
+    return _of_workflow(workflow, "stalled", reason, action, workflow.changed)
 
 
 def of_mishap(workflow: Workflow, mishap: Mishap) -> Hold:
@@ -294,8 +315,8 @@ def of_mishap(workflow: Workflow, mishap: Mishap) -> Hold:
             f"It is run again {when}. An operator has it run now with {go_on}{then}; or undoes "
             f"all with {abort}."
         )
-    since, ids = moment(mishap.since), (workflow.id,)
-    return Hold("", mishap.kind, "", mishap.reason, action, ids, since, None, mishap.traceback)
+    hold = _of_workflow(workflow, mishap.kind, mishap.reason, action, mishap.since)
+    return replace(hold, traceback=mishap.traceback)
 
 
 def moment(time: float) -> datetime:

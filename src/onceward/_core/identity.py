@@ -22,6 +22,7 @@ MOST_FORMER_KEYS = 64
 
 _EFFECT_ID = re.compile(r"([0-9a-f]{32})-\d+u?")
 _STAND_IN = "pruned:"
+_IS_STAND_IN = re.compile(_STAND_IN + "[0-9a-f]{24}")
 _NAME = re.compile(r"[\w.\-/ ]{1,128}")
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
@@ -138,11 +139,11 @@ def same(first: Json, now: Json) -> bool:
     old, new = _comparable(first, now)
     if canonical(old) == canonical(new):
         return _same_classes(first, now)
-    return _is_stand_in(first) and first in (stand_in(now), stand_in(notes.split(now)[0]))
+    return is_stand_in(first) and first in (stand_in(now), stand_in(notes.split(now)[0]))
 
 
-def _is_stand_in(value: Json) -> bool:
-    return isinstance(value, str) and value.startswith(_STAND_IN)
+def is_stand_in(value: Json) -> bool:
+    return isinstance(value, str) and bool(_IS_STAND_IN.fullmatch(value))
 
 
 def _comparable(first: Json, now: Json) -> tuple[Json, Json]:
@@ -196,7 +197,7 @@ class _Comparison(NamedTuple):
             return self._same(name, first, now)
         if same(first, now):
             return True
-        if _is_stand_in(first) and first in self._stand_ins(name, now):
+        if is_stand_in(first) and first in self._stand_ins(name, now):
             return True
         return self._same(name, *_comparable(first, now)) and _same_classes(first, now)
 

@@ -157,6 +157,11 @@ class Workflow:
         return self.phase in FINISHED
 
     @property
+    def key(self) -> str | None:
+        """The business key in the id of a workflow function."""
+        return self.id.partition(":")[2] or None if self.name and self.keyed else None
+
+    @property
     def failed(self) -> bool:
         """Whether it has ended with nothing decided, so that only a retry gives it an outcome."""
         return self.undecided and self.phase == "aborted"

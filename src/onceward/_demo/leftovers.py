@@ -51,6 +51,6 @@ async def _apps(operator: Host, only: str | None) -> list[str]:
         # While an app runs, one statement reads it all, or a workflow could slip between states.
         states = [None] if only else _UNFINISHED
         rows = [row for s in states for row in await operator.ledger.listing(only, s, _MOST)]
-        return sorted({app for app, _, state, _ in rows if state in _UNFINISHED})
+        return sorted({app for app, _, state, *_ in rows if state in _UNFINISHED})
 
     return [app for app in await operator.ask(find) if _OURS.fullmatch(app)]

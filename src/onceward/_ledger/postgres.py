@@ -1,6 +1,7 @@
 """The ledger's operations, one statement each."""
 
 import copy
+import functools
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -24,6 +25,7 @@ from .lineage import Lineage
 from .producer_keys import DerivedKeys, MovedKeys, ProducerKeys, TransitKeys
 from .reconcile import ToolIndex
 from .seals import FileSeals, Stretch, trusted_keyring
+from .search import SearchIndex
 from .sql import SQL
 from .tool_types import TypeTable
 from .vault_key import VaultKey, require_no_vault
@@ -97,6 +99,13 @@ class Postgres:
             if fact.record.kind == "keyed" and fact.record.body["version"] == version:
                 return not is_vaults(envelope.payload_digest)
         raise Unavailable(f"The key of {producer} is not on record: {tail.fault or 'none is'}.")
+
+    @functools.cached_property
+    def search(self) -> SearchIndex:
+        """Once the ledger is open. It keeps off the connections that writes and sweeps use."""
+        key, purpose = self._vault_key, f"search:{self.id}".encode()
+        vault = functools.partial(key.derive, purpose) if key else None
+        return SearchIndex(self._aside, self.id, self._seals.keyring, vault)
 
     @property
     def failure(self) -> Error | None:
@@ -246,8 +255,8 @@ class Postgres:
 
     async def listing(
         self, app: str | None, state: str | None, most: int
-    ) -> list[tuple[str, str, str, float]]:
-        """The app, id, state and start of the newest workflows and bare calls."""
+    ) -> list[tuple[str, str, str, float, str]]:
+        """The app, id, state, start and stream of the newest workflows and bare calls."""
         return await self._reads.once(SQL["listing"], {"app": app, "state": state, "most": most})
 
     async def apps_with(self, workflow_id: str) -> list[str]:

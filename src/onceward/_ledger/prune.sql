@@ -22,6 +22,16 @@ FROM jsonb_each(%(heads)s::jsonb) head, LATERAL (
 WHERE head.key COLLATE "C" >= %(stream)s
 ORDER BY destination, log_id LIMIT %(most)s
 
+-- name: prune_unindex
+-- The revision goes first, so that nobody who has read the earlier records can index them after.
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+SET LOCAL enable_seqscan = off;
+SET LOCAL jit = off;
+UPDATE onceward.search SET revision = revision + 1;
+DELETE FROM onceward.search_entries
+WHERE stream = ANY (ARRAY(SELECT jsonb_object_keys(%(heads)s::jsonb)))
+  AND head < (%(heads)s::jsonb->stream->0)::bigint
+
 -- name: prune_behind
 -- Only what lies behind a remainder that this very server has.
 WITH gone AS (
@@ -46,12 +56,15 @@ SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
 SET LOCAL lock_timeout = '150ms';
 SET LOCAL enable_seqscan = off;
 SET LOCAL jit = off;
+UPDATE onceward.search SET revision = revision + 1;
 SELECT pg_advisory_xact_lock('onceward.log'::regclass::oid::bigint);
 WITH unmoved AS (
     SELECT head.key FROM jsonb_each(%(heads)s::jsonb) head
     WHERE ARRAY[head.value->>1] = ARRAY(
         SELECT payload_digest FROM onceward.log WHERE destination = head.key LIMIT 2
     )
+), unindexed AS (
+    DELETE FROM onceward.search_entries WHERE stream = ANY (ARRAY(SELECT key FROM unmoved))
 ), unlisted AS (
     DELETE FROM onceward.streams WHERE stream = ANY (ARRAY(SELECT key FROM unmoved))
 )

@@ -129,7 +129,7 @@ SELECT * FROM (
     SELECT app, label,
            CASE WHEN blocked OR held_at <= clock_timestamp() AND topic IS DISTINCT FROM 'residue'
                 THEN 'held' ELSE state END AS state,
-           extract(epoch FROM opened_at)::float8 AS opened
+           extract(epoch FROM opened_at)::float8 AS opened, stream
     FROM onceward.streams
     WHERE label IS NOT NULL AND (%(app)s::text IS NULL OR app = %(app)s)
 ) listed

@@ -14,7 +14,7 @@ from .sql import SQL
 
 log = logging.getLogger("onceward")
 
-# Its HMAC is a version's fingerprint. All else that is sealed is a SHA-256, so of another length.
+# Its HMAC is a version's fingerprint. All that is sealed is a SHA-256, so of another length.
 _PROBE = b"fingerprint"
 
 
@@ -47,6 +47,16 @@ class VaultKey:
 
     async def verify(self, sealed: Sequence[tuple[bytes, Mac]]) -> list[Verdict]:
         return await self._verifying.ask(sealed)
+
+    async def derive(self, purpose: bytes, version: int) -> Mac:
+        """A secret under that version, or under the newest if it is 0 or has been retired."""
+        await self.require_ours()
+        try:
+            return (await self._transit.macs(self._name, [purpose], version))[0]
+        except Misconfigured as error:
+            if not (version and "too old" in str(error)):
+                raise
+        return (await self._transit.macs(self._name, [purpose]))[0]
 
     async def _seal(self, texts: list[bytes]) -> list[Mac]:
         while True:

@@ -47,7 +47,10 @@ class Owner:
             place = {"stream": envelopes[-1].destination, "log_id": envelopes[-1].log_id}
 
     def delete_behind(self, remainders: Mapping[str, Head]) -> int:
-        return int(self._run("prune_behind", heads=_json(remainders))[0][0])
+        """Also takes those records' values out of the search index. Gives how many went."""
+        values = {"heads": _json(remainders)}
+        psycopg.ClientCursor(self._connection).execute(SQL["prune_unindex"], values)
+        return int(self._run("prune_behind", **values)[0][0])
 
     def forget(self, remainders: Mapping[str, Head]) -> set[str]:
         """Deletes those streams that still consist of just this record, and gives their names."""

@@ -1,10 +1,12 @@
 """What one prune has found out so far. It lies in a temporary file, as it grows with the ledger."""
 
+import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from .._core.records import Head
+from .._core.secrets import Secrets
 from .archive import Chain
 
 PAGE = 100
@@ -14,6 +16,7 @@ _TABLES = """
     CREATE TABLE stay (stream TEXT PRIMARY KEY, why TEXT, followed INT) WITHOUT ROWID;
     CREATE INDEX unfollowed ON stay (followed) WHERE NOT followed;
     CREATE TABLE remembered (stream TEXT PRIMARY KEY) WITHOUT ROWID;
+    CREATE TABLE nearby (stream TEXT PRIMARY KEY, secrets TEXT) WITHOUT ROWID;
     CREATE TABLE archived (stream TEXT PRIMARY KEY, log_id INT, seal TEXT, marks TEXT) WITHOUT ROWID
 """
 
@@ -54,6 +57,15 @@ class Plan:
     def is_remembered(self, stream: str) -> bool:
         query = "SELECT 1 FROM remembered WHERE stream = ?"
         return self._db.execute(query, (stream,)).fetchone() is not None
+
+    def hide(self, nearby: Mapping[str, Secrets]) -> None:
+        """Keeps the secrets that each stream may repeat, as their own streams may go before it."""
+        rows = ((stream, json.dumps(list(found.values))) for stream, found in nearby.items())
+        self._db.executemany("REPLACE INTO nearby VALUES (?, ?)", rows)
+
+    def nearby(self, stream: str) -> Secrets:
+        row = self._db.execute("SELECT secrets FROM nearby WHERE stream = ?", (stream,)).fetchone()
+        return Secrets(json.loads(row[0]) if row else ())
 
     def note(self, chain: Chain) -> None:
         """Where a stream stands whose records up to there are all in an archive, or a remainder."""

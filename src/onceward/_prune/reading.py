@@ -4,11 +4,16 @@ import itertools
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
+from .._core import secrets
+from .._core.key import Key
 from .._core.pruned import PRUNED
 from .._core.records import Head, Impossible, Tail
+from .._core.workflow import Workflow
 from .._ledger.postgres import Postgres
 from .._ledger.seals import Stretch
+from .._runtime.nearby import Nearby
 from .._runtime.scan import PAGE, STEP, require_vault
+from .._runtime.snapshot import Snapshot
 from .._runtime.store import Store
 from .._runtime.worker import Worker
 from .rules import Found
@@ -54,6 +59,23 @@ def streams(host: Host, wanted: Iterable[str]) -> Iterator[Found]:
     rest = iter(dict.fromkeys(wanted))
     while page := list(itertools.islice(rest, PAGE)):
         yield from host.wait(lambda worker: _read(worker, host.ledger, page))
+
+
+def nearby_secrets(host: Host, page: Sequence[Found]) -> dict[str, secrets.Secrets]:
+    """Those that each of these keys and workflows may repeat, where there are any."""
+
+    async def read(worker: Worker) -> dict[str, secrets.Secrets]:
+        nearby, found = Nearby(store := Snapshot(worker, host.ledger)), {}
+        await nearby.read(one.state for one in page)
+        require_vault(store.faults)
+        for one in page:
+            if isinstance(one.state, Key):
+                found[one.name] = secrets.of(*(await nearby.informed(one.state)).effects.values())
+            elif isinstance(one.state, Workflow):
+                found[one.name] = secrets.of(await nearby.informed(one.state))
+        return {name: hidden for name, hidden in found.items() if hidden}
+
+    return host.wait(read)
 
 
 async def _read(worker: Worker, ledger: Postgres, page: list[str]) -> list[Found]:

@@ -1,12 +1,11 @@
 """What is left of a stream: enough to answer a repeat, with no secret and no large value."""
 
-import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 
 from .._core import remainder, secrets
 from .._core.effect import Effect
-from .._core.identity import canonical, plain, stand_in
+from .._core.identity import canonical, is_stand_in, plain, stand_in
 from .._core.key import Key
 from .._core.message import Message
 from .._core.pruned import PRUNED, heading
@@ -17,26 +16,25 @@ from .rules import Found
 LONGEST_ARGUMENT = 40  # characters of JSON; a stand-in is a little shorter
 LONGEST_RESULT = 1000
 
-_STAND_IN = re.compile(r"pruned:[0-9a-f]{24}")
 _GONE = "it was pruned, and is only in the archive"
 
 
 def record(
-    found: Found, marks: str, ledger_id: str, archive: str, effects: Iterable[Effect]
+    found: Found, marks: str, ledger_id: str, archive: str, nearby: secrets.Secrets
 ) -> Record:
-    """`effects` are those of a workflow, whose secrets its result or its cause may repeat."""
+    """`nearby` are the secrets of the work around it, which it may repeat."""
     state, body = found.state, heading(found.head, marks, ledger_id, archive, found.changed)
     if isinstance(state, Key) and (latest := state.latest):
-        lean = {id[32:]: remainder.stored(_lean(effect)) for id, effect in state.effects.items()}
+        lean = {id[32:]: remainder.stored(_lean(e, nearby)) for id, e in state.effects.items()}
         body |= {"app": state.app, "key": latest.key, "effects": lean}
         return Record(PRUNED, latest.id, body)
     if isinstance(state, Workflow):
-        return Record(PRUNED, "", _of_workflow(state, secrets.of(state, *effects)) | body)
+        return Record(PRUNED, "", _of_workflow(state, secrets.of(state) | nearby) | body)
     return Record(PRUNED, state.id, _of_message(state) | body)
 
 
 def _short(value: Json, secret: bool = False) -> Json:
-    if value is None or (isinstance(value, str) and _STAND_IN.fullmatch(value)):
+    if value is None or is_stand_in(value):
         return value
     return stand_in(value) if secret or len(canonical(value)) > LONGEST_ARGUMENT else value
 
@@ -58,12 +56,12 @@ def _fits(result: Json, hidden: secrets.Secrets) -> bool:
     return len(canonical(result)) <= LONGEST_RESULT and hidden.value(result) == result
 
 
-def _lean(effect: Effect) -> Effect:
+def _lean(effect: Effect, nearby: secrets.Secrets) -> Effect:
     if effect.contract.confirm and effect.state == "confirmed":
         return effect  # whoever shares a reservation confirms it with its arguments and result
-    hidden, approval = secrets.of(effect), effect.approval
+    hidden, approval = secrets.of(effect) | nearby, effect.approval
     secret = _secret(effect.contract.secret, hidden, effect.args, approval and approval.replaced)
-    lean = secrets.shown(effect).copy()
+    lean = secrets.shown(effect, nearby).copy()
     lean.args = _args(effect.args, secret)
     lean.contract = replace(effect.contract, secret=tuple(map(secrets.path, secret)))
     if approval:

@@ -111,7 +111,7 @@ class _Prune:
             totals.archive = str(path := folder / f"{self._name}{archive.SUFFIX}")
             self._archive(path, first, chosen)
             archived(path)
-            # Workflows first: it takes their effects' arguments to keep secrets out of them.
+            # Workflows first, so that the effects of one which has moved on stay with it.
             for kind in (WORKFLOW, KEY, MESSAGE):
                 self._replace(kind, totals)
             for kind in (KEY, MESSAGE, WORKFLOW) if self._forget_after is not None else ():
@@ -211,6 +211,7 @@ class _Prune:
         with archive.writing(path, ledger.id) as draft:
             page: list[Found] | None = first
             while page:
+                self._plan.hide(reading.nearby_secrets(host, [f for f in page if not f.bare]))
                 for envelope in self._owner.envelopes({found.name: found.head for found in page}):
                     draft.add(envelope)
                 page = next(rest, None)
@@ -227,10 +228,8 @@ class _Prune:
             except Invalid as error:
                 raise Invalid(f"Nothing was deleted, as the archive failed: {error}") from error
 
-    def _unmoved(
-        self, kind: str, forgetting: bool
-    ) -> Iterator[list[tuple[Found, str, list[Effect]]]]:
-        """Pages of the archived streams that nothing speaks for now, with marks and effects."""
+    def _unmoved(self, kind: str, forgetting: bool) -> Iterator[list[tuple[Found, str]]]:
+        """Pages of the archived streams that nothing speaks for now, with their marks."""
         for archived in self._plan.archived(kind):
             page, unmoved = (
                 self._read(list(archived), "Forgetting" if forgetting else "Pruning"),
@@ -242,8 +241,7 @@ class _Prune:
                 if why := self._objection(found, effects) if found.head == head else RECENT:
                     self._spare(found, why, counted=not (forgetting or found.bare))
                 else:
-                    ids = rules.effect_ids(found.state) if kind == WORKFLOW else ()
-                    unmoved.append((found, marks, list(filter(None, map(effects.get, ids)))))
+                    unmoved.append((found, marks))
             self._require_no_quarantine()
             yield unmoved
 
@@ -255,15 +253,15 @@ class _Prune:
         self._mind(found)
 
     def _replace(self, kind: str, totals: Totals) -> None:
-        ledger_id = self._host.ledger.id
+        ledger_id, nearby = self._host.ledger.id, self._plan.nearby
         for page in self._unmoved(kind, forgetting=False):
-            due = [(found, marks, effects) for found, marks, effects in page if not found.bare]
+            due = [(found, marks) for found, marks in page if not found.bare]
             records = [
-                (found, remainders.record(found, marks, ledger_id, self._name, effects))
-                for found, marks, effects in due
+                (found, remainders.record(found, marks, ledger_id, self._name, nearby(found.name)))
+                for found, marks in due
             ]
             heads = {}
-            for (found, marks, _), head in zip(due, self._append(records), strict=True):
+            for (found, marks), head in zip(due, self._append(records), strict=True):
                 if head:
                     heads[found.name] = head
                     self._plan.note(Chain(found.name, head, marks + mark(head.seal)))
@@ -274,14 +272,14 @@ class _Prune:
 
     def _forget(self, kind: str, totals: Totals) -> None:
         for page in self._unmoved(kind, forgetting=True):
-            due = [(f, marks) for f, marks, _ in page if f.bare and self._may_forget(f)]
+            due = [(f, marks) for f, marks in page if f.bare and self._may_forget(f)]
             gone: set[str] = set()
             if due:
                 listed = {"archive": self._name, "streams": {trace(f.name): m for f, m in due}}
                 stream = Found(FORGOTTEN + secrets.token_hex(8), Forgotten())
                 if self._append([(stream, Record("forgotten", "", listed))])[0]:
                     gone = self._owner.forget({found.name: found.head for found, _ in due})
-            for found, _, _ in page:
+            for found, _ in page:
                 if found.name not in gone:
                     self._mind(found)
             totals.forgotten[NOUNS[kind]] += len(gone)

@@ -81,6 +81,8 @@ class Desk:
         workflow, now = stream.state, self._store.lease.now().earliest
         if fault := stream.fault or workflow.fault:
             return [holds.of_fault(fault, "", (stream.name.split(":", 2)[2],), now)]
+        if _has_own_hold(workflow):
+            workflow = await nearby.informed(workflow)
         if workflow.waiting and workflow.phase != "aborting":
             return [holds.of_wait(workflow)]
         if workflow.mishap:
@@ -94,7 +96,7 @@ class Desk:
         snag = workflow.snag._replace(detail=secrets.of(effect).text(workflow.snag.detail))
         return [holds.of_snag(workflow, snag, effect)]
 
-    async def _strays(self, stream: Stream[Resource]) -> list[Hold]:
+    async def _strays(self, stream: Stream[Resource], nearby: Nearby) -> list[Hold]:
         """The attempts that keep a resource from its queue until a person vouches for them."""
         if stream.fault:
             return [holds.of_fault(stream.fault, "", (), self._store.lease.now().earliest)]
@@ -103,7 +105,9 @@ class Desk:
         await self._store.read(keys.values())
         effects = [effect for id, key in keys.items() if (effect := key.state.find(id))]
         return [
-            holds.of_stray(stray, stream.state.name)
+            holds.of_stray(
+                (await nearby.informed(keys[effect.id].state))[stray.id], stream.state.name
+            )
             for effect in effects
             for stray in (effect, effect.undo)
             if stray and stray.resolved and steps.settled_at(stray) == math.inf
@@ -140,9 +144,10 @@ class Desk:
         return {stream: await self.as_last_read(stream, nearby) for stream in streams}
 
     async def nearby(self, streams: Sequence[Stream[Any]]) -> Nearby:
-        """Reads at once the secrets that the effects in these streams may repeat."""
+        """Reads at once the secrets that the holds of these streams may repeat."""
         nearby = Nearby(self._store)
-        await nearby.read(stream.state for stream in streams if isinstance(stream.state, Key))
+        states = (stream.state for stream in streams)
+        await nearby.read(s for s in states if isinstance(s, Key) or _has_own_hold(s))
         return nearby
 
     async def as_last_read(self, stream: Stream[Any], nearby: Nearby) -> list[Hold]:
@@ -150,7 +155,7 @@ class Desk:
 
     async def _find(self, stream: Stream[Any], nearby: Nearby) -> list[Hold]:
         if is_resource(stream.name):
-            return await self._strays(stream)
+            return await self._strays(stream, nearby)
         find = self._own_holds if is_workflow(stream.name) else self._holds_in
         return await find(stream, nearby)
 
@@ -237,18 +242,24 @@ class Desk:
         )
 
 
+def _has_own_hold(state: object) -> bool:
+    """Whether it is a workflow with a hold that concerns no one effect."""
+    return isinstance(state, Workflow) and bool(state.waiting or state.mishap or state.stall)
+
+
 async def _residue(stream: Stream[Any], nearby: Nearby) -> list[Hold]:
     """What stands though nobody wants it, until a person accepts that."""
     key, found = stream.state, []
     for id, since in key.residue.items() if isinstance(key, Key) and not stream.fault else ():
-        effect = secrets.shown((await nearby.informed(key))[id])
+        effect = secrets.shown(subject := (await nearby.informed(key))[id])
         if left := sharing.residue(effect):
             why = left.reason.removesuffix(".")
             reason = f"{sharing.describe(effect)} is no longer wanted, and was not undone: {why}."
             action = f"Put it right or leave it, then run `onceward resolve {id} --accept-residue`."
             workflows = () if effect.sender.startswith(BARE) else (effect.sender,)
             at = holds.moment(since)
-            found.append(Hold(id, "residue", left.tool, reason, action, workflows, at))
+            hold = Hold(id, "residue", left.tool, reason, action, workflows, at)
+            found.append(holds.about(subject, hold))
     return found
 
 

@@ -27,6 +27,8 @@ def is_destination(name: str) -> bool:
 def letter(to: str, key: str, app: str | None, hold: Hold) -> Letter:
     since = hold.since.isoformat()
     data = {"app": app, **asdict(hold), "workflow_ids": list(hold.workflow_ids), "since": since}
+    if hold.kind != "approval":
+        data["args"] = None  # a notice is stored, and leaves for a pager
     return Letter(PRODUCER, to, key, {"type": "hold.created", "timestamp": since, "data": data})
 
 

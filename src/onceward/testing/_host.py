@@ -145,6 +145,9 @@ class TrialHost(Host):
         self.ledger = Postgres(url, self._database.key_path, app, lease)
         return _Worker(app, cast(Ledger, self._counting), code, lease, self.mailbox.loop.time)
 
+    def keep_indexing(self, worker: Worker) -> None:
+        """A trial's ledger does not last, and `find` catches up by itself."""
+
     def conduct(self, work: Work[T]) -> T:
         """For the trial itself, which outlives the worker: it gets an error if that dies."""
         return super().wait(work)

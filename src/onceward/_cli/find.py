@@ -1,0 +1,78 @@
+"""`find`: work by any of its values."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from .._core.errors import Invalid
+from .._find.found import Match
+from . import ledger, terminal
+from .options import AsJson, DatabaseUrl, OnlyApp
+from .report import brief, fields
+
+commands = typer.Typer()
+
+
+@commands.command()
+def find(
+    text: Annotated[
+        str | None, typer.Argument(metavar="TEXT", help="A value, such as an order number.")
+    ] = None,
+    app: OnlyApp = None,
+    limit: Annotated[int, typer.Option(metavar="N", min=1, help="At most this many.")] = 50,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="First index all that is not, however long it takes.")
+    ] = False,
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="First index everything anew.")
+    ] = False,
+    database_url: DatabaseUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find work by its id, key, tenant or conversation, or a value in its arguments or result."""
+    from .._find.finder import Finder, caveats
+    from .._find.indexer import Indexer
+
+    if text is None and not (wait or rebuild):
+        raise Invalid("Give the value to find, as in `onceward find 1042`.")
+    with ledger.operator(database_url) as host:
+        if rebuild:
+            host.wait(lambda _: host.ledger.search.begin_rebuild())
+        if wait or rebuild:
+            with terminal.progress() as show:
+                host.wait(
+                    lambda worker: Indexer(worker, host.ledger).catch_up(
+                        progress=lambda done: show(f"Indexing ({done:,} streams)")
+                    )
+                )
+        if text is None:
+            return terminal.note("The search index is up to date.")
+        found = host.wait(lambda worker: Finder(worker, host.ledger).find(text, app, limit))
+    if as_json:
+        terminal.emit({**asdict(found), "complete": found.complete})
+    else:
+        for match in found.matches:
+            _show(match)
+        count = len(found.matches)
+        terminal.say(f"{count:,} found." if count else "Nothing found.")
+    if found.more:
+        terminal.note(f"These are the newest {limit:,}. For more, raise --limit.")
+    for caveat in caveats(found):
+        terminal.note(caveat)
+
+
+def _show(match: Match) -> None:
+    name = f"workflow {match.id}" if match.kind == "workflow" else f"{match.tool}  {match.id}"
+    terminal.say((name, "bold"), "  ", terminal.state(match.state))
+    known = (
+        ("found in", ", ".join(match.matched)),
+        ("app", match.app),
+        ("started", terminal.when(match.started)),
+        ("key", match.key),
+        ("tenant", match.tenant),
+        ("arguments", brief(match.args)),
+        *(("part of", id) for id in match.workflow_ids),
+    )
+    fields(known)
+    terminal.say()

@@ -1,0 +1,26 @@
+"""A store for those who only look, and so must leave no mark on the ledger."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from .ports import Ledger
+from .store import Store, Stream, Untrusted
+from .worker import Worker
+
+
+class Snapshot(Store):
+    """Reads each stream once. One that does not verify is noted, where a worker would hold it."""
+
+    def __init__(self, worker: Worker, ledger: Ledger) -> None:
+        super().__init__(ledger, worker.lease, worker.tasks)
+        self.faults: list[str] = []
+        self._read: set[Stream[Any]] = set()
+
+    async def read(self, streams: Iterable[Stream[Any]]) -> None:
+        new = [stream for stream in streams if stream not in self._read]
+        self._read.update(new)
+        await super().read(new)
+
+    async def distrust(self, stream: Stream[Any], fault: str) -> Untrusted:
+        self.faults.append(fault)
+        return Untrusted(stream, fault)
