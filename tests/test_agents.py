@@ -449,6 +449,7 @@ async def test_a_secret_argument_reaches_its_tool_and_is_in_no_hold(app, framewo
     paused = await agent.say("Sign in")
     hold = await held(app)
     assert hold.args == {"user": "ann", "password": "[secret]", "code": "[secret]"}
+    assert [match.id for match in (await app.find(hold.conversation)).matches] == [hold.effect_id]
     await app.approve(hold.effect_id, by="al")
     await agent.resume(paused)
     assert got == [(token, token.upper())]

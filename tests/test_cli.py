@@ -234,7 +234,7 @@ async def test_users_text_stays_text_and_ids_stay_whole(app):
     for text in (listed, holds, shown, as_json, missing):
         assert "[bold red]x[/] :smile: \\" in text
         assert text.replace("\n", "").isprintable() and "\nforged" not in text
-    assert f"book:{long}\n" in listed and f"book:{long}\n" in holds
+    assert f"book:{long} " in listed and f"book:{long}\n" in holds
     assert f"`onceward resolve {effect_id} --happened`" in holds
     assert json.loads(as_json)[0]["workflow_ids"] == [f"book:{HOSTILE}"]
 

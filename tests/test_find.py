@@ -13,6 +13,7 @@ from support import vault as vaults
 from support.shop import Provider, held, tool
 from support.waiting import until
 from test_cli import refusal, report, run
+from test_promises_ledger import released as released
 
 import onceward as ow
 from onceward import _keys
@@ -141,7 +142,7 @@ async def test_an_earlier_run_and_a_staged_call_are_found(app, index_only):
         await book("7", "1A")
     await book.retry("7", "2B")
     async with app.begin("chat-1") as block:
-        await mail.stage("8", "for later")
+        await mail.on_commit("8", "for later")
         assert [m.id for m in (await app.find("for later")).matches] == ["chat-1"]
         await block.commit()
 
@@ -355,6 +356,15 @@ async def test_the_index_follows_a_vaults_key(by_hand, site, index_only):
         assert len((await report("find", "7"))["matches"]) == 1 and hashes() != first
         await send("8")
         assert await tools(app, "7") + await tools(app, "8") == ["echo", "echo"]
+
+
+async def test_a_released_ledger_is_searched_as_soon_as_it_is_migrated(released):
+    assert backlog(released.ledger)
+
+    for text, id in (("Done \N{PINEAPPLE}", "book:done \N{PINEAPPLE}"), ("chat", "chat")):
+        found = await report("find", text)
+        assert found["complete"] and id in [match["id"] for match in found["matches"]]
+    assert not backlog(released.ledger)
 
 
 async def test_lists_and_holds_say_what_each_is_about(app):
