@@ -61,7 +61,7 @@ _FILL = """
 
 def add_options(options: _ArgumentGroup) -> None:
     options.add_argument(
-        "--effects", type=int, default=1_000_000, metavar="N", help="(default: 1000000)"
+        "--among", type=int, default=1_000_000, metavar="N", help="(default: 1000000)"
     )
 
 
@@ -166,9 +166,9 @@ def _command(settings: dict[str, str], *words: str) -> tuple[float, bytes]:
 
 
 def run(cluster: Cluster, options: Namespace) -> Report:
-    count, settings = options.effects, create_ledger(cluster, "find")
+    count, settings = options.among, create_ledger(cluster, "find")
     if count <= 2 * REAL:
-        raise SystemExit(f"--effects must be more than the {2 * REAL} that are real.")
+        raise SystemExit(f"--among must be more than the {2 * REAL} that are real.")
     print(f"find: making {count:,} effects", file=sys.stderr)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         times, rate = process.submit(

@@ -141,10 +141,9 @@ async def test_an_earlier_run_and_a_staged_call_are_found(app, index_only):
     with pytest.raises(ow.Aborted, match="sold out"):
         await book("7", "1A")
     await book.retry("7", "2B")
-    async with app.begin("chat-1") as block:
+    async with app.begin("chat-1"):
         await mail.on_commit("8", "for later")
         assert [m.id for m in (await app.find("for later")).matches] == ["chat-1"]
-        await block.commit()
 
     assert [m.matched for m in (await app.find("1a")).matches] == [("run 1: args.seat",)]
     assert await tools(app, "for later") == ["mail"]
