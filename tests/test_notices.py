@@ -64,7 +64,7 @@ async def test_a_hold_is_told_once_among_workers_and_again_when_it_comes_back(ap
 
         assert sorted(hold.effect_id for hold in heard) == sorted(ids)
         told = {replace(hold, since=None) for hold in heard}
-        assert told == {replace(hold, since=None) for hold in await app.holds()}
+        assert told == {replace(hold, since=None, args=None) for hold in await app.holds()}
         assert all(abs(datetime.now(UTC) - hold.since).total_seconds() < 120 for hold in heard)
 
         await app.resolve(ids[0], happened=False, by="ada")
