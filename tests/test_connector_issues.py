@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 from support import gitea as servers
+from support.listings import QUICK, disputes, listed
 from support.proxy import LOSSES, Fault, Proxy
 from support.scripted_http import held, howto, ledger_text, once
 from support.waiting import reaches, until
@@ -169,3 +170,46 @@ async def test_an_undo_leaves_a_comment_that_someone_has_edited(app, gitea, repo
     assert [left.tool for left in caught.value.residue] == ["issues.comment"]
     [kept] = gitea.call("GET", f"repos/{repo}/issues/1/comments")
     assert kept["body"].endswith("Mine.")
+
+
+@pytest.mark.parametrize("kind", ["open", "comment"])
+async def test_a_post_that_lands_twice_is_flagged(app, ledger, gitea, repo, proxy, connect, kind):
+    issues, path = await connect(reconcile_every=QUICK), f"repos/{repo}/issues"
+    await issues.open(repo, "a", "Title", "Text\r\n")
+    await issues.comment(repo, 1, "a", "Text\r\n")
+    path += "/1/comments" * (kind == "comment")
+    [post] = gitea.call("GET", path)
+    for _ in range(servers.PAGE):  # so that the two are on different pages
+        gitea.call("POST", path, json={"title": "Title", "body": "Another"})
+
+    gitea.call("POST", path, json={"title": "Title", "body": post["body"]})
+
+    [(effect_id, reason)] = (await until(lambda: disputes(app))).items()
+    assert effect_id in post["body"] and "more than once" in reason
+
+
+async def test_nothing_that_people_do_to_posts_is_a_dispute(app, ledger, gitea, repo, connect):
+    issues, path = await connect(settles_in=0, reconcile_every=QUICK), f"repos/{repo}/issues"
+    moved = gitea.call("POST", "user/repos", json={"name": f"repo-{next(_numbers)}"})["full_name"]
+    await issues.open(moved, "a", "Title")
+    await issues.comment(moved, 1, "a", "Text")
+    comments = []
+    for key in ("copied", "edited", "deleted"):
+        await issues.open(repo, key, "Title", "Text")
+        comments.append(f"{path}/comments/{(await issues.comment(repo, 1, key, 'Text'))['id']}")
+    issue, comment = (gitea.call("GET", url)["body"] for url in (f"{path}/1", comments[0]))
+
+    for url, body in ((path, issue), (f"{path}/1/comments", comment)):
+        gitea.call("POST", url, "other", json={"title": "Title", "body": body})
+        gitea.call("POST", url, json={"title": "Title", "body": f"> {body}"})
+        gitea.call("POST", url, json={"title": "Title", "body": f"{body}, once more"})
+    gitea.call("POST", path, json={"title": "A follow-up", "body": issue})
+    gitea.call("POST", f"{path}/2/comments", json={"body": comment})
+    for url in (f"{path}/2", comments[1]):
+        gitea.call("PATCH", url, json={"body": "Rewritten"})
+    for url in (f"{path}/3", comments[2]):
+        gitea.call("DELETE", url)
+    gitea.call("PATCH", f"repos/{moved}", json={"name": f"repo-{next(_numbers)}"})
+
+    await listed(ledger, "issues.open", "issues.comment")
+    assert await app.holds() == []

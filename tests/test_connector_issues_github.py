@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from email.utils import formatdate
 
 import pytest
+from support.listings import QUICK, disputes, listed
 from support.scripted_http import serving
 from support.waiting import reaches, until
 
@@ -41,7 +42,8 @@ class GitHub:
         if self.answers.get(request.method):
             return self.answers[request.method].pop(0)
         if request.method == "POST":
-            post = self.add(json.loads(request.body)["body"])
+            post = self.add()
+            post |= json.loads(request.body)
             return (502, None) if self.loses_reply else (201, post)
         if request.method == "PATCH":
             self.posts[-1] |= json.loads(request.body)
@@ -294,3 +296,40 @@ async def test_an_undo_outlasts_a_token_that_is_turned_away(app, github, connect
 
     assert not (await aborted(app, connect(), expire)).residue
     assert github.posts[0]["state"] == "closed"
+
+
+async def test_a_post_that_is_pushed_onto_the_next_page_is_one_post(app, ledger, github, connect):
+    await connect(reconcile_every=QUICK).open(REPO, "a", "Title")
+    github.add(), github.posts.append(github.posts[0] | {"id": 0})
+    github.between_pages = lambda: len(github.posts) == 3 and github.add()
+
+    await listed(ledger, "issues.open")
+
+    assert (len(github.posts), await app.holds()) == (4, [])
+
+
+async def test_a_listing_uses_each_tenants_token_and_an_apps_author(app, github, connect):
+    github.is_app = True
+    issues = connect(lambda: ow.current().tenant, author="bot", reconcile_every=QUICK)
+    for tenant in ("east", "west"):
+        with ow.tenant(tenant):
+            await issues.open(f"{tenant}/site", "a", "Title")
+
+    github.add(github.posts[0]["body"]).update(title="Title")
+
+    [effect_id] = await until(lambda: disputes(app))
+    assert effect_id in github.posts[0]["body"]
+    asked = {(r.path, r.headers["authorization"]) for r in github.requests if r.path != "/user"}
+    assert asked == {(f"/repos/{name}/site/issues", f"Bearer {name}") for name in ("east", "west")}
+
+
+async def test_a_busy_repository_is_read_in_part(app, ledger, github, connect, caplog):
+    await connect(settles_in=0, reconcile_every=QUICK).open(REPO, "a", "Title")
+    for _ in range(30):
+        github.add()
+
+    await listed(ledger, "issues.open")
+
+    assert await app.holds() == []
+    assert "issues.open has too many records" in caplog.text
+    assert max(int(request.query.get("after", 0)) for request in github.requests) == 18

@@ -1,15 +1,19 @@
 """Against localstripe, which ignores keys: only the lookups stand between a loss and a double."""
 
 import asyncio
+import re
 from collections import Counter
 
+import pytest
 import stripe
+from support.listings import QUICK, disputes, listed
 from support.proxy import LOSSES, Proxy
 from support.services import DECLINED_CARD, GOOD_CARD, STRIPE_KEY, localstripe
 from support.stripe_stand_in import without_keys
 from support.waiting import until
 
 import onceward as ow
+from onceward.connectors.stripe import Stripe
 
 STORIES = {
     "paid": ("succeeded", 0),
@@ -73,3 +77,50 @@ async def test_every_write_meets_every_loss_and_happens_once(app, monkeypatch):
             assert isinstance(end, ow.Aborted) and not end.residue, end
         else:
             assert end is None
+
+
+class Unfiltered(stripe.RequestsClient):
+    """Unlike Stripe, localstripe answers 500 to a list of refunds by their time."""
+
+    def request(self, method, url, *rest):
+        return super().request(method, re.sub(r"(?<=refunds\?)created[^&]*&", "", url), *rest)
+
+
+async def test_a_second_record_of_each_kind_is_flagged(app, ledger, monkeypatch):
+    monkeypatch.setattr(stripe, "enable_telemetry", False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    async with localstripe() as local:
+        address = {"api": f"http://127.0.0.1:{local.port}"}
+        client = stripe.StripeClient(STRIPE_KEY, base_addresses=address, http_client=Unfiltered())
+        payments = Stripe(app, client, reconcile_every=QUICK)
+        customer = await local.customer(GOOD_CARD)
+        card = (await local.http.get(f"customers/{customer}")).json()["default_source"]
+        sale = {"amount": 900, "currency": "eur", "customer": customer, "payment_method": card}
+
+        @app.workflow(key="keep")
+        async def sell(keep: bool) -> None:
+            await payments.authorize(str(keep), **sale)
+            payment = await payments.pay(str(keep), **sale)
+            if not keep:
+                raise ValueError("sold out")
+            await payments.refund("case-1", payment, 400)
+
+        await sell(True)
+        with pytest.raises(ow.Aborted):
+            await sell(False)
+        await listed(ledger, "stripe.pay", "stripe.pay:undo", "stripe.authorize", "stripe.refund")
+        assert await app.holds() == []
+
+        hold, payment, *_ = await local.records("payment_intents")
+        refunds = await local.records("refunds")
+        for intent, more in ((hold, {"capture_method": "manual"}), (payment, {})):
+            more |= {"confirm": True, "metadata": intent["metadata"]}
+            client.v1.payment_intents.create(sale | more)
+        for refund in refunds:
+            client.v1.refunds.create({n: refund[n] for n in ("payment_intent", "metadata")})
+        doubled = {record["metadata"]["onceward_effect"] for record in (hold, payment, *refunds)}
+
+        await listed(ledger, "stripe.pay", "stripe.pay:undo", "stripe.authorize", "stripe.refund")
+        found = await disputes(app)
+    assert found.keys() == doubled and len(doubled) == 4
+    assert all("more than once" in reason for reason in found.values())

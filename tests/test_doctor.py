@@ -242,3 +242,32 @@ async def test_the_queries_of_other_sessions_are_not_shown(ledger):
         assert f"session {session.info.backend_pid}" in report.one("vacuum", "ok")
 
     assert "hunter2" not in str(report.findings)
+
+
+async def test_a_listing_that_keeps_failing_or_is_overdue_is_a_warning(ledger):
+    async with ow.App("shop") as app:
+        charge = tool(app, "charge", Provider())
+
+        @charge.records(every=0.1)
+        def records(since):
+            raise ConnectionError("https://provider.example/?token=hush")
+
+        await charge("7")
+        await until(lambda: ledger.sql("SELECT 1 FROM onceward.listings WHERE failure ~ 'hush'"))
+
+    async def after(change):
+        ledger.sql(f"UPDATE onceward.listings SET {change}")
+        report = await doctor(ledger.url)
+        assert "hush" not in repr(report.findings)
+        return report
+
+    report = await after("done_at = NULL, failure = 'hush'")
+    assert "charge in shop fails, and none has succeeded" in report.one("listings", "warning")
+    assert (await after("done_at = now() - interval '20 minutes'")).levels("listings") == ["ok"]
+    report = await after("done_at = now() - interval '3 hours'")
+    assert "fails, and the last that succeeded was 03:0" in report.one("listings", "warning")
+    assert (await after("failure = NULL")).levels("listings") == ["ok"]
+    report = await after("due_at = now() - interval '2 hours'")
+    assert "is 02:0" in report.one("listings", "warning")
+    follow_fix(ledger, report.of("listings")[0])
+    assert (await doctor(ledger.url)).levels("listings") == ["ok"]

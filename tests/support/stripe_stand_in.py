@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 from urllib.parse import parse_qsl
 
 from onceward.connectors.stripe import Stripe
@@ -30,10 +31,11 @@ class StandIn:
         self.readable = self.lists = True
         self.hold_for = 7 * DAY
         self.finish = threading.Event()
+        self.after_page = lambda: None
         self._saved = {}
 
     def all(self, kind):
-        return [record for record in self.records.values() if record["object"] == kind]
+        return [record for record in list(self.records.values()) if record["object"] == kind]
 
     def __call__(self, request):
         if (given := request.headers["authorization"].split()[-1]) != KEY:
@@ -87,7 +89,7 @@ class StandIn:
         record = {name: value for name, value in form.items() if "[" not in name} | {
             "id": f"{'re' if kind == 'refunds' else 'pi'}_{len(self.records)}",
             "object": kind.removesuffix("s"),
-            "created": 1000,
+            "created": int(time.time()),
             "status": fate if fate in ("pending", "processing", "requires_action") else usual,
             "metadata": {n[9:-1]: v for n, v in form.items() if n.startswith("metadata[")},
         }
@@ -104,11 +106,16 @@ class StandIn:
         if rest and rest[0] not in self.records:
             return error(404, "invalid_request_error", "No such record")
         if rest:
-            card = {"type": "card", "card": {"capture_before": 1000 + self.hold_for}}
-            charge = {"payment_method_details": card} if query else "ch_1"
-            return 200, self.records[rest[0]] | {"latest_charge": charge}
+            return 200, self._shown(self.records[rest[0]], expands=bool(query))
+        since, expands = int(query.pop("created[gte]", 0)), query.pop("expand[0]", None)
         limit, after = int(query.pop("limit")), query.pop("starting_after", None)
         found = [r for r in self.all(kind.removesuffix("s"))[::-1] if query.items() <= r.items()]
         if after:
             found = found[[record["id"] for record in found].index(after) + 1 :]
+        found = [self._shown(record, expands) for record in found if record["created"] >= since]
+        self.after_page()
         return 200, {"object": "list", "data": found[:limit], "has_more": len(found) > limit}
+
+    def _shown(self, record, expands):
+        card = {"type": "card", "card": {"capture_before": record["created"] + self.hold_for}}
+        return record | {"latest_charge": {"payment_method_details": card} if expands else "ch_1"}

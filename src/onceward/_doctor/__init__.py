@@ -3,7 +3,7 @@
 import psycopg
 
 from .._core.errors import Error
-from . import access, brakes, contents, durability, vacuum
+from . import access, brakes, contents, durability, listings, vacuum
 from .visit import Finding, Visit, refusal
 
 CHECKS = {
@@ -18,6 +18,7 @@ CHECKS = {
     "keys": contents.keys,
     "code": contents.code,
     "brakes": brakes.brakes,
+    "listings": listings.listings,
 }
 
 _CONNECT = "Check the URL, and that it names a primary that is up and admits this role."

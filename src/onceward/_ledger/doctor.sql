@@ -116,3 +116,12 @@ SELECT app, code, held, due, (SELECT count(*) FROM workers WHERE app = waiting.a
 FROM waiting
 WHERE NOT EXISTS (SELECT FROM workers WHERE app = waiting.app AND (code = '' OR code = ANY (codes)))
 ORDER BY 1, 2
+
+-- name: doctor_listings
+-- Those that are long overdue, and those that fail and have not succeeded for as long.
+SELECT app, tool, CASE WHEN due_at < lately THEN date_trunc('second', now() - due_at)::text END,
+       date_trunc('second', now() - done_at)::text,
+       '(' || quote_literal(app) || ', ' || quote_literal(tool) || ')'
+FROM onceward.listings, LATERAL (SELECT now() - %(grace)s * interval '1 second') since (lately)
+WHERE due_at < lately OR failure IS NOT NULL AND (done_at IS NULL OR done_at < lately)
+ORDER BY 1, 2

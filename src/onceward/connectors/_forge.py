@@ -47,6 +47,17 @@ def marked(body: str) -> str:
     return f"<!-- onceward:{current().effect_id} -->\n\n{body}"
 
 
+def unmarked(body: str) -> tuple[str, str]:
+    """The id in the marker that a post starts with, or "", and the rest of its text."""
+    marker = _MARKER.match(body)
+    return (marker[1], body[marker.end() :]) if marker else ("", body)
+
+
+def same_text(shown: str, sent: object) -> bool:
+    """A service may trim a text, or change its line ends."""
+    return shown.split() == f"{sent}".split()
+
+
 def _checked_token(token: object) -> str:
     if not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token.strip())):
         raise Invalid("The token must be one word of ASCII.")
@@ -121,6 +132,7 @@ class Forge:
             raise Invalid("The URL takes no user or password: give a token.")
         self.is_gitea = base.path.rstrip("/").endswith("/api/v1")
         self._token = token if callable(token) else _checked_token(token)
+        self.token_varies = callable(token)
         self._author = author
         secure = base.scheme == "https"
         client = httpx.Client(
@@ -158,10 +170,8 @@ class Forge:
     def delete_comment(self, repo: str, number: int, id: int, body: str) -> None:
         path = f"{issues_of(repo)}/comments/{checked_number(id)}"
         try:
-            now = self.call("GET", path, httpx.Response.json)["body"] or ""
-            marker = _MARKER.match(now)
-            # A service may trim a text, or change its line ends.
-            if not marker or now[marker.end() :].split() != f"{body}".split():
+            marker, text = unmarked(self.call("GET", path, httpx.Response.json)["body"] or "")
+            if not (marker and same_text(text, body)):
                 raise Refused("the comment has been edited since, so it was left")
             self.call("DELETE", path, lambda _: None)
         except Rejected as refusal:
@@ -186,6 +196,10 @@ class Forge:
         if not found and again != pages:
             raise Unknown("the list changed while it was read")
         return found
+
+    def author(self) -> str:
+        """The login under which the token posts."""
+        return self._account()[0] or self._author or ""
 
     def _account(self) -> tuple[str | None, dict[str, str]]:
         """The token's login if the service tells it, and a filter by the service's own clock."""

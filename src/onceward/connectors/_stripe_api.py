@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import Any
 
 import stripe
 
-from .. import ABSENT, PARTIAL, PENDING, Invalid, NotSent, Refused, current
+from .. import ABSENT, PARTIAL, PENDING, Invalid, Listed, NotSent, Refused, current
 from ._exchange import Unknown
+from ._records import MOST_PAGES, TooMany
 from ._setup_faults import not_carried_out
 
 MARK = "onceward_effect"
@@ -82,6 +84,21 @@ class Api:
     def find_end(self, intent: str, goal: str) -> Any:
         return _ended(_read(self._intents.retrieve, intent), goal)
 
+    def payments(self, since: datetime) -> Iterator[Listed]:
+        for id, intent in _made(self._intents, since):
+            if intent.get("capture_method") != "manual":
+                yield Listed(id, _result(intent))
+
+    def holds(self, since: datetime) -> Iterator[Listed]:
+        """A cancelled one says nothing: it may have stood, or been released as too short."""
+        for id, intent in _made(self._intents, since, expand=["data.latest_charge"]):
+            if intent.get("capture_method") == "manual":
+                unclear = intent["status"] == "canceled" or self._lapses_early(intent)
+                yield Listed(id, PENDING if unclear else _result(intent))
+
+    def refunds(self, since: datetime) -> Iterator[Listed]:
+        return (Listed(id, _result(refund)) for id, refund in _made(self._refunds, since))
+
     def has(self, record: Record) -> bool:
         """Whether it is in this client's account and mode. Another can have the same effect id."""
         service = self._refunds if record["object"] == "refund" else self._intents
@@ -102,8 +119,9 @@ class Api:
     def _lapses_early(self, intent: Record) -> bool:
         if intent["status"] != "requires_capture":
             return False
-        expanded = _read(self._intents.retrieve, intent["id"], {"expand": ["latest_charge"]})
-        details = (expanded.get("latest_charge") or {}).get("payment_method_details") or {}
+        if not isinstance(intent.get("latest_charge"), dict):
+            intent = _read(self._intents.retrieve, intent["id"], {"expand": ["latest_charge"]})
+        details = (intent.get("latest_charge") or {}).get("payment_method_details") or {}
         until = (details.get(details.get("type")) or {}).get("capture_before")
         return bool(until and until - intent["created"] < self._expires_in)
 
@@ -124,6 +142,13 @@ def outcome(record: Record) -> Any:
         why = (error or {}).get("message") or record.get("failure_reason") or status
         raise Refused(f"{record['id']}: {why}", stored=True)
     return PENDING
+
+
+def _result(record: Record) -> Any:
+    try:
+        return outcome(record)
+    except Refused as refusal:
+        return refusal
 
 
 def _ended(intent: Record, goal: str) -> Any:
@@ -199,16 +224,30 @@ def _words(error: stripe.StripeError) -> str:
 
 def _find(service: Any, field: str, value: str) -> Record | None:
     """In a list, since the search index lags by up to an hour."""
-    for record in _listed(service, {field: value}):
-        if (record.get("metadata") or {}).get(MARK) == current().effect_id:
-            return record
-    return None
+    try:
+        records = _listed(service, {field: value}, PAGES)
+        return next((record for record in records if _mark(record) == current().effect_id), None)
+    except TooMany:
+        raise Unknown(f"it is not in the first {PAGES} pages, and there are more") from None
 
 
-def _listed(service: Any, params: Record) -> Iterator[Record]:
-    """Page by page, since the SDK's own paging brings its retries back."""
+def _made(service: Any, since: datetime, **params: Any) -> Iterator[tuple[str, Record]]:
+    """The records that effects have made since then, the newest first, each after the id sent."""
+    records = _listed(service, {"created": {"gte": int(since.timestamp())}, **params}, MOST_PAGES)
+    return ((id, record) for record in records if (id := _mark(record)))
+
+
+def _mark(record: Record) -> str | None:
+    return (record.get("metadata") or {}).get(MARK)
+
+
+def _listed(service: Any, params: Record, pages: int) -> Iterator[Record]:
+    """Page by page, since the SDK's own paging brings its retries back.
+
+    A page starts after a record, so one that is made meanwhile moves no other.
+    """
     after: Record = {}
-    for _ in range(PAGES):
+    for _ in range(pages):
         try:
             page = _read(service.list, params | after | {"limit": 100})
         except _Unread as unread:
@@ -220,4 +259,4 @@ def _listed(service: Any, params: Record) -> Iterator[Record]:
         if not page["has_more"]:
             return
         after = {"starting_after": page["data"][-1]["id"]}
-    raise Unknown(f"it is not in the first {PAGES} pages, and there are more")
+    raise TooMany

@@ -7,7 +7,9 @@ from typing import Any
 from .. import ABSENT, App, Invalid, Tool
 from .._core.contract import seconds
 from ._forge import RETAINED, Forge, Post, checked_number, issues_of, marked
+from ._forge_records import Posts
 from ._kinds import of_kind
+from ._records import declare_records
 
 __all__ = ["Issues"]
 
@@ -31,11 +33,13 @@ class Issues:
         approval: bool | Callable[..., bool] = False,
         settles_in: float | timedelta | None = None,
         author: str | None = None,
+        reconcile_every: float | timedelta | None = 600,
     ) -> None:
         """`url` is the root of the API, which for Gitea ends in /api/v1.
 
         Neither service bounds how late a request can land, so `settles_in` is yours to promise.
         `author` is the login of a token that may not ask for its own, as a GitHub App's.
+        `reconcile_every` is how often recent posts are listed to find duplicates. None is never.
         """
         forge = Forge(url, token, author, seconds("timeout", timeout))
         terms: dict[str, Any] = {"timeout": timeout, "wait": wait, "settles_in": settles_in}
@@ -88,6 +92,9 @@ class Issues:
         )
         self.comment.lookup(retained_for=RETAINED)(find_comment)
         self.comment.undo(name=f"{name}.comment.delete", idempotent=True, **terms)(delete)
+
+        declare_records(app, self.open, Posts(forge, _issue, is_issue=True), reconcile_every)
+        declare_records(app, self.comment, Posts(forge, _comment, is_issue=False), reconcile_every)
 
 
 def _checked(repo: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from .. import PENDING, App, Invalid, Message, Misconfigured, Refused, Tool
 from .._core.contract import seconds
 from ._kinds import of_kind
+from ._records import declare_records
 
 try:
     import stripe
@@ -44,8 +45,12 @@ class Stripe:
         wait: float | timedelta = 60,
         approval: bool | Callable[..., bool] = False,
         expires_in: float | timedelta = 2 * _DAY,
+        reconcile_every: float | timedelta | None = 600,
     ) -> None:
-        """`expires_in` is how long a card hold is relied on."""
+        """`expires_in` is how long a card hold is relied on.
+
+        `reconcile_every` is how often recent records are listed to find duplicates. None is never.
+        """
         if not isinstance(client, stripe.StripeClient):
             raise Invalid(f"{name} takes a stripe.StripeClient, not {type(client).__name__}.")
         self._app = app
@@ -102,6 +107,12 @@ class Stripe:
             lambda result: api.end(result, "canceled")
         )
         cancel.lookup(lambda result: api.find_end(result, "canceled"))
+
+        every = reconcile_every
+        declare_records(app, self.pay, lambda since, _: api.payments(since), every)
+        declare_records(app, self.authorize, lambda since, _: api.holds(since), every)
+        declare_records(app, self.refund, lambda since, _: api.refunds(since), every)
+        declare_records(app, self.pay, lambda since, _: api.refunds(since), every, undos=True)
 
     async def settle(self, message: Message) -> bool:
         """Passes on what a webhook proves. False if it is no outcome of this app's effects."""
