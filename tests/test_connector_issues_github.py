@@ -333,3 +333,18 @@ async def test_a_busy_repository_is_read_in_part(app, ledger, github, connect, c
     assert await app.holds() == []
     assert "issues.open has too many records" in caplog.text
     assert max(int(request.query.get("after", 0)) for request in github.requests) == 18
+
+
+async def test_a_listing_fails_only_if_no_token_is_to_be_had(app, ledger, github, connect):
+    tokens = {"east": "one", "west": "two"}
+    issues = connect(lambda: tokens[ow.current().tenant], reconcile_every=QUICK)
+    for tenant in tokens:
+        with ow.tenant(tenant):
+            await issues.open(REPO, "a", "Title")
+    del tokens["west"]
+
+    github.add(github.posts[-1]["body"]).update(title="Title")
+
+    await until(lambda: disputes(app))
+    tokens.clear()
+    await until(lambda: ledger.sql("SELECT 1 FROM onceward.listings WHERE failure ~ 'no token'"))

@@ -1,6 +1,7 @@
 # ruff: noqa: F811
 """Reconciling with Stripe's lists and its export, on the stand-in."""
 
+import itertools
 import re
 import shlex
 import time
@@ -20,6 +21,7 @@ from onceward.connectors import _records, _stripe_api
 from onceward.connectors.stripe import Stripe
 
 ALL = ("stripe.pay", "stripe.pay:undo", "stripe.authorize", "stripe.refund")
+_numbers = itertools.count()
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def payments(app, bank):
 
 
 def add(bank, like, **changes):
-    id = f"{like[:2]}_x{len(bank.records)}"
+    id = f"{like[:2]}_x{next(_numbers)}"
     bank.records[id] = bank.records[like] | {"id": id, **changes}
 
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import httpx
 
-from .. import Attempt, Listed
+from .. import Attempt, Listed, NotSent, Refused
 from .._app import tenants
 from .._app.scope import scope
 from .._core.effect import Effect
 from .._core.identity import effect_id_in, plain, sent_id
 from ._exchange import Rejected, Unknown
 from ._forge import PAGES, Forge, Post, issues_of, same_text, unmarked
-from ._records import MOST_PAGES, TooMany
+from ._records import MOST_PAGES, TooMany, log
 
 _COMMENT_ON = re.compile(r"/(\d+)#issuecomment-\d+$")
 
@@ -32,13 +32,21 @@ class Posts:
         """Neither service lists an account's comments, so it reads each repository in use."""
         authors: dict[str | None, str] = {}
         left, is_cut = MOST_PAGES, False
-        for (tenant, repo), sent in self._places(effects).items():
+        places, failures = self._places(effects), 0
+        for (tenant, repo), sent in places.items():
             if not left:
                 raise TooMany
             asking = _as_lookup_of(next(iter(sent.values())))
-            if tenant not in authors:
-                authors[tenant] = asking.run(self._forge.author)
-            posts, pages, more = asking.run(self._read, repo, since, authors[tenant], left)
+            try:
+                if tenant not in authors:
+                    authors[tenant] = asking.run(self._forge.author)
+                posts, pages, more = asking.run(self._read, repo, since, authors[tenant], left)
+            except (Refused, NotSent) as error:
+                # One token or repository that is shut must not keep the others from being read.
+                if (failures := failures + 1) == len(places):
+                    raise
+                log.warning("The posts in %s were not listed: %s", repo, error)
+                posts, pages, more = [], 1, False
             left, is_cut = left - pages, is_cut or more
             for post in posts:
                 id, text = unmarked(post["body"] or "")
