@@ -68,7 +68,8 @@ async def test_a_hold_that_is_too_short_is_not_confirmed(app, ledger, bank):
     bank.hold_for, bank.script = DAY, [None, *["rate limit"] * 500]
     await held(selling(app, payments.authorize)("7"))
 
-    await listed(ledger, "stripe.authorize")
+    for _ in range(3):  # one that meets a new attempt concludes nothing anyway
+        await listed(ledger, "stripe.authorize")
 
     assert bank.records["pi_0"]["status"] == "requires_capture"
     bank.script.clear()
