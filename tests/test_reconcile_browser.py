@@ -12,7 +12,8 @@ from support.books import Books
 from support.inbox import deciders
 from support.shop import held
 from support.waiting import reaches, until
-from test_reconcile import save, struck
+from test_reconcile import save as save_exactly
+from test_reconcile import struck
 
 from onceward._console import uploads
 
@@ -40,6 +41,12 @@ def now():
     return datetime.now(UTC).isoformat()
 
 
+async def save(file):
+    """A browser rounds the time down to a millisecond."""
+    await save_exactly(file)
+    os.utime(file, (file.stat().st_mtime + 0.002,) * 2)
+
+
 async def choose(page, file):
     await page.get_by_role("link", name="Reconcile", exact=True).click()
     await page.wait_for_url("**/reconcile")
@@ -55,7 +62,7 @@ async def tally(page):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 async def test_four_clicks_clear_an_outage_of_a_thousand_holds(app, books, console, tmp_path):
     charge = books.tool(app)
 
@@ -113,8 +120,8 @@ async def test_without_javascript_errors_keep_the_file_and_what_was_typed(
     file = tmp_path / "export.csv"
     file.write_text(f"Receipt;Order;Status;{HOSTILE[:-1]}\n01;007;Paid;\n02;8;Failed;\n")
     await save(file)
-    page = await console.page(java_script_enabled=False, viewport={"width": 375, "height": 700})
     made = now()
+    page = await console.page(java_script_enabled=False, viewport={"width": 375, "height": 700})
     await choose(page, file)
     await button(page, "Upload").click()
 

@@ -110,7 +110,7 @@ async def test_what_is_kept_is_bounded_in_size_and_in_time():
 
     for item in (first, second, first, third):
         memory.keep(item)
-    with pytest.raises(ow.Invalid, match="more than the console can keep"):
+    with pytest.raises(ow.Invalid, match="than the console can keep"):
         memory.keep(Kept(owner="ada", size=6))
 
     assert list(memory.of("ada", Kept).values()) == [first, third]

@@ -18,7 +18,7 @@ from .._runtime.reconcile import Index
 from . import reconcile_form as form
 from . import render, uploads
 from .frame import Visit, Visiting
-from .reconcile_memory import EFFECT_BYTES, LIFETIME, ROW_BYTES, Comparison, File, Memory
+from .reconcile_memory import LIFETIME, Comparison, File, Memory, size_of
 
 log = logging.getLogger("onceward")
 
@@ -106,14 +106,13 @@ async def _compare(visit: Visit, file: File) -> Comparison:
         export = await asyncio.to_thread(Export, file.data, file.name, columns, form.spell)
         plan = await visit.ask(lambda worker: exports.plan(worker, _index(visit), export, scope))
     findings = [found for found in plan.report.findings if found.kind != "agrees"]
-    effects = {found.effect.id for found in findings} | plan.reading.seen.keys()
-    rows = len(plan.report.unexplained) + sum(len(found.rows) for found in findings)
+    kept = plan._replace(report=plan.report._replace(findings=findings))
     return Comparison(
         owner=file.owner,
-        size=len(file.data) + len(effects) * EFFECT_BYTES + rows * ROW_BYTES,
+        size=await asyncio.to_thread(size_of, kept),
         file_id=file.id,
         tool=scope.tool,
-        plan=plan._replace(report=plan.report._replace(findings=findings)),
+        plan=kept,
         rows=len(export.rows),
         ignored=export.ignored,
         agreeing=len(plan.report.findings) - len(findings),

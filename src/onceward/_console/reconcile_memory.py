@@ -17,8 +17,8 @@ from .._runtime.exports import Plan
 LIFETIME = 3600
 MOST_KEPT = 100
 MOST_BYTES = 256 << 20
-# Roughly what each takes in memory.
-EFFECT_BYTES, ROW_BYTES = 6000, 400
+# Roughly what memory an effect takes, and a value for each character that it is written with.
+EFFECT_BYTES, CHARACTER_BYTES = 6000, 4
 
 
 @dataclass(kw_only=True)
@@ -50,6 +50,17 @@ class Comparison(Kept):
     applying: asyncio.Task[list[Finding]] | None = None
 
 
+def size_of(plan: Plan) -> int:
+    """An estimate. The size of the file is no guide to it, since a workbook is compressed."""
+    findings = plan.report.findings
+    effects = {found.effect.id for found in findings} | plan.reading.seen.keys()
+    values = [
+        *plan.report.unexplained,
+        *((f.rows, f.effect.args, f.effect.result) for f in findings),
+    ]
+    return len(effects) * EFFECT_BYTES + sum(len(repr(value)) for value in values) * CHARACTER_BYTES
+
+
 K = TypeVar("K", bound=Kept)
 
 
@@ -62,7 +73,10 @@ class Memory:
     def keep(self, item: Kept) -> None:
         """For its lifetime from now. The oldest are forgotten to make room."""
         if item.size > self._most_bytes // 2:
-            raise Invalid("That is more than the console can keep. Use `onceward reconcile`.")
+            raise Invalid(
+                "There are more findings and unexplained rows than the console can keep. Check the "
+                "key's column, or use `onceward reconcile`."
+            )
         self._forget(item.id)
         expiry = asyncio.get_running_loop().call_later(self._lifetime, self._forget, item.id)
         self._kept[item.id] = item, expiry
