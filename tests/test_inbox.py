@@ -6,7 +6,7 @@ import re
 import pytest
 from support import console as consoles
 from support import street as streets
-from support.inbox import card, cards, decide, deciders, listed, words
+from support.inbox import card, cards, decide, deciders, listed, published, words
 from support.shop import Provider, held, tool
 from support.street import aborted
 from support.waiting import reaches, until
@@ -14,6 +14,7 @@ from test_cli import refusal, report, run
 
 import onceward as ow
 from onceward._console.inbox import PAGE_SIZE
+from onceward._console.inbox_forms import read_token
 from onceward._ledger.connection import Line
 from onceward._ledger.inbox import Piles, Place
 from onceward._ledger.sql import SQL
@@ -42,7 +43,7 @@ async def test_pages_filters_and_lookups_find_each_item_once(app, street, consol
 
     async def walk():
         first = await client.get("/")
-        after = re.search(r'rel="next" href=".*?after=(.+?)"', first.text)[1]
+        after = re.search(r'name="to" value=".*?after=(.+?)"', first.text)[1]
         return [card.id for card in cards(first)] + await found(after=after)
 
     assert await walk() == ids
@@ -162,7 +163,7 @@ async def test_a_change_between_the_check_and_the_write_refuses_the_decision(app
     assert deciders(ledger, "decided") == ["bo"]
 
 
-async def test_a_correction_is_typed_and_leaves_secrets_alone(app, console):
+async def test_a_correction_is_typed_and_leaves_secrets_alone(app, console, ledger):
     sent, password = [], "correct horse battery"
 
     @app.tool(key="user", approval=True, secret=["password"])
@@ -170,6 +171,7 @@ async def test_a_correction_is_typed_and_leaves_secrets_alone(app, console):
         sent.append((password, seats, plan))
 
     id = (await held(enrol("u", password, 3, "free"))).effect_id
+    await published(ledger, "enrol")
     client, viewer = await console.client(), await console.client("vi", "viewer")
     asked = await card(client, id)
     assert list(asked.fields) == ["seats", "plan"]
@@ -178,8 +180,8 @@ async def test_a_correction_is_typed_and_leaves_secrets_alone(app, console):
     assert (await card(viewer, id)).choices == {}
     await decide(viewer, asked, "approve", 403)
     for choice, typed, cause in [
-        ("correct", "1,000", "seats must be a number"),
-        ("correct", "2.5", "another type"),
+        ("correct", "1,000", "seats must be a whole number"),
+        ("correct", "2.5", "seats must be a whole number"),
         ("correct", "3", "No argument was edited"),
         ("approve", "4", "You have edited seats"),
     ]:
@@ -201,19 +203,28 @@ async def test_in_bulk_each_item_is_decided_apart_and_only_once_confirmed(app, s
     street.faults["mail"].append(TimeoutError("no reply"))
     await held(street.tool("mail")("4"))
     client = await console.client()
-    form = {"item": [card.token for card in await listed(client)], "choice": "approve"}
+    tokens = [card.token for card in await listed(client)]
+    form = {"item": tokens, "bulk": "approve"} | {read_token(t).tick: "on" for t in tokens}
 
-    assert "can be recorded for 3 of 4" in (await client.submit("/inbox/bulk", **form)).text
+    review = await client.submit("/inbox/bulk", **form)
+    assert "can be recorded for 3 of 4" in review.text
     assert len(await listed(client)) == 4
     await app.deny(ids[1], by="bo")
-    told = words((await client.submit("/inbox/bulk", **form, confirmed="")).text)
+    stranger, id = await console.client("cy"), review.url.params["id"]
+    assert (await stranger.submit("/inbox/confirm", review=id)).status_code == 404
+
+    async def confirmed():
+        told = words((await client.submit("/inbox/confirm", review=id)).text)
+        return "is being recorded" not in told and told
+
+    told = await until(confirmed)
 
     assert "was recorded for 2 of 4" in told
     assert "was by bo" in told
     assert "That choice is not open" in told
     await until(lambda: sorted(street.acts) == ["pay 1 5", "pay 3 5"])
-    for items in ([], ["nonsense"], [form["item"][0].replace(".", f"{n}.", 1) for n in range(101)]):
-        assert (await client.submit("/inbox/bulk", item=items, choice="deny")).status_code == 400
+    assert "Tick at least one" in (await client.submit("/inbox/bulk", bulk="deny")).text
+    assert (await client.submit("/inbox/bulk", item="nonsense", bulk="deny")).status_code == 400
 
 
 async def test_a_workflows_own_hold_and_a_held_message_are_cleared(app, street, console):

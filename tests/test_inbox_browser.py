@@ -39,15 +39,16 @@ async def test_an_operator_clears_a_hold_and_approves_a_corrected_call(
     await held(repay("8"))
 
     await page.get_by_text("Did mail for “7” happen?", exact=True).click()
-    await page.get_by_label("Result").fill("{receipt: 1}")
+    await page.get_by_label("Result").fill('"found by')
     await button(page, "It happened").click()
     await expect(page.get_by_role("alert")).to_contain_text("The result is not valid JSON")
-    await expect(page.get_by_label("Result")).to_have_value("{receipt: 1}")
+    await expect(page.get_by_label("Result")).to_have_value('"found by')
     await page.get_by_label("Result").fill('"found by hand"')
     await button(page, "It happened").click()
 
-    await page.get_by_label("cents").fill("40")
-    await page.get_by_label("cents").press("Enter")
+    await page.get_by_text("May refund for “8” go out?", exact=True).click()
+    await page.get_by_role("textbox", name="cents").fill("40")
+    await page.get_by_role("textbox", name="cents").press("Enter")
     await button(page, "Approve as corrected").click()
     await expect(page.get_by_text("Nothing waits for a person.")).to_be_visible()
 
@@ -101,8 +102,8 @@ async def test_an_update_keeps_what_is_typed_and_swaps_nothing_unnoticed(app, st
     await expect(first).to_contain_text("Attempt 2")
     await expect(first.get_by_label("Result")).to_have_value('"half typ')
 
-    await page.get_by_label("For the ticked items").select_option("It did not")
-    await button(page, "Review").click()
+    await page.get_by_label("For many items").select_option("It did not")
+    await button(page, "Review the ticked").click()
     await button(page, "Confirm for 1 item").click()
     await reaches(app, ticked, "committed")
     assert street.acts == ["mail 2"]
@@ -123,10 +124,10 @@ async def test_hostile_text_stays_text_and_goes_out_as_it_was(app, console):
     page = await console.page(viewport={"width": 375, "height": 700})
 
     await expect(page.locator(".title")).to_contain_text("<script>alert(2)</script>")
-    await expect(page.locator('textarea[name="argument-0"]')).to_have_value("\n" + HOSTILE)
+    await expect(page.locator('textarea[name^="argument-0."]')).to_have_value("\n" + HOSTILE)
     assert await page.locator("main img, main script").count() == 0
     assert await page.evaluate("document.documentElement.scrollWidth") <= 375
-    await page.get_by_label("urgent").select_option("true")
+    await page.get_by_role("combobox", name="urgent").select_option("true")
     await button(page, "Approve as corrected").click()
 
     await reaches(app, id, "committed")

@@ -39,14 +39,22 @@ class Client(httpx.AsyncClient):
         return await self.post(path, data={"csrf": self.csrf, **fields}, follow_redirects=True)
 
 
+async def chromium(stack):
+    path = need("chromium")
+    playwright = await stack.enter_async_context(async_playwright())
+    browser = await playwright.chromium.launch(executable_path=path, args=FLAGS)
+    stack.push_async_callback(browser.close)
+    return browser
+
+
 class Console:
-    def __init__(self, origin, stack):
+    def __init__(self, origin, stack, browser=None):
         self.origin = origin
         self.url = f"{origin}/console"
         self.passwords = {}
         self.complaints = []  # script errors, and whatever the CSP had to stop
         self._stack = stack
-        self._browser = None
+        self._browser = browser
 
     def add(self, name, role="operator"):
         if name not in self.passwords:
@@ -64,13 +72,10 @@ class Console:
 
     async def page(self, name="ada", role="operator", **context):
         """A signed-in page at the inbox, with cookies of its own. `context` is Playwright's."""
-        if not self._browser:
-            path = need("chromium")
-            playwright = await self._stack.enter_async_context(async_playwright())
-            self._browser = await playwright.chromium.launch(executable_path=path, args=FLAGS)
-            self._stack.push_async_callback(self._browser.close)
+        self._browser = self._browser or await chromium(self._stack)
         password = self.add(name, role)
         page = await (await self._browser.new_context(**context)).new_page()
+        self._stack.push_async_callback(page.context.close)
         page.on("pageerror", self.complaints.append)
         page.on("console", self._note)
         await page.goto(self.url)
@@ -86,9 +91,9 @@ class Console:
 
 
 @contextlib.asynccontextmanager
-async def visiting(origin):
+async def visiting(origin, browser=None):
     async with contextlib.AsyncExitStack() as stack:
-        yield (console := Console(origin, stack))
+        yield (console := Console(origin, stack, browser))
     assert not console.complaints
 
 

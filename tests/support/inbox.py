@@ -4,6 +4,8 @@ import html
 import re
 from typing import NamedTuple
 
+from onceward._console.inbox_forms import read_token
+
 from .waiting import until
 
 
@@ -35,7 +37,7 @@ def cards(reply):
                 name: words(said)
                 for name, said in re.findall(r'<p id="(\S+)-\w{32}">(.*?)</p>', part)
             },
-            dict(re.findall(r'<span><code>(\w+)</code>.*?name="(argument-\d+)"', part, re.S)),
+            dict(re.findall(r'<span><code>(\w+)</code>.*?name="(argument-[\w.]+)"', part, re.S)),
         )
         for part in reply.text.split('<li class="item"')[1:]
     ]
@@ -56,9 +58,18 @@ async def card(client, id, kind=None, saying=""):
 
 
 async def decide(client, card, choice, status=200, **typed):
+    name = read_token(card.token).name
+    typed = {field if "." in field else f"{field}.{name}": text for field, text in typed.items()}
     reply = await client.submit("/inbox/decide", item=card.token, choice=choice, **typed)
     assert reply.status_code == status, words(reply.text)
     return reply
+
+
+async def published(ledger, *tools):
+    """Waits until a worker has told the types of these tools."""
+    await until(
+        lambda: {*tools} <= {t for (t,) in ledger.sql("SELECT tool FROM onceward.tool_types")}
+    )
 
 
 def deciders(ledger, kind):

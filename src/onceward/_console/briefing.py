@@ -5,16 +5,20 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
+from .._app import schemas
 from .._core import quarantine, secrets, steps
 from .._core.effect import Effect
-from .._core.identity import digest, plain, sent_id, shorten
+from .._core.identity import canonical, plain, sent_id, shorten
 from .._core.records import Json
+from .._core.secrets import Secrets
 from .._core.traces import Attempt
 from . import inbox_forms as forms
+from . import render
 from .briefing_choices import Choice, choices, correctable
 from .inbox_items import Item
 
 MOST_ATTEMPTS = 5
+MOST_IN_LINE = 6  # of an item's values, in the line that tells it from others
 
 _TITLES = {
     "unknown": "Did {it} happen?",
@@ -95,8 +99,7 @@ class Search(NamedTuple):
 
 @dataclass(slots=True)
 class Briefing:
-    name: str  # the same for each version of an item
-    token: str
+    token: forms.Token
     kind: str
     title: str
     id: str
@@ -114,18 +117,33 @@ class Briefing:
     left_out: int = 0  # earlier attempts
     search: Search | None = None
     fields: list[forms.Field] = field(default_factory=list)
+    context: list[str] = field(default_factory=list)  # whose it is, and since when
+    result_label: str = ""  # empty if a result would be of no use
+    result_hint: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.token.name
+
+    @property
+    def facts(self) -> list[str]:
+        """What tells it from items with the same title, as those with no key have."""
+        values = (f"{name}={shorten(canonical(v), 60)}" for name, v in self.values[:MOST_IN_LINE])
+        return [*values, *["…"] * (len(self.values) > MOST_IN_LINE), *self.context]
+
+
+def hidden_in(item: Item) -> Secrets:
+    involved = (item.effect, item.original, item.own, *item.workflows.values())
+    return secrets.of(*filter(None, involved))
 
 
 def of(item: Item) -> Briefing:
-    hold, effect = item.hold, item.effect
-    involved = (effect, item.original, item.own, *item.workflows.values())
-    hidden = secrets.of(*filter(None, involved))
+    hold, effect, hidden = item.hold, item.effect, hidden_in(item)
     title = _TITLES.get(hold.kind, "{it} is held")
     if hold.kind == "quarantined" and effect and effect.outcome:
         title = "Does {it} still stand?"
     told = Briefing(
-        digest(hold.kind, hold.effect_id, item.stream),
-        forms.token(item),
+        forms.Token.of(item),
         hold.kind,
         hidden.text(title.format(it=_subject(item))),
         hold.effect_id,
@@ -140,8 +158,11 @@ def of(item: Item) -> Briefing:
         shown = secrets.shown(effect, hidden)
         _add_effect(told, item, shown)
         if any(choice.action == "correct" for choice in told.choices):
-            told.fields = forms.fields(plain(effect.args), shown.args, correctable(effect))
+            told.fields = forms.fields(
+                plain(effect.args), shown.args, correctable(effect), item.types
+            )
         told.choices = [c for c in told.choices if c.action != "correct" or told.fields]
+        _add_result(told, item, effect)
     elif item.message and item.message.id:
         letter = item.message.letter
         told.values = [("from", letter.producer), ("key", letter.key), ("payload", letter.payload)]
@@ -150,7 +171,40 @@ def of(item: Item) -> Briefing:
         told.values = list(secrets.args_of(item.own).items())
     told.traceback = hidden.text(hold.traceback)
     told.known = [hidden.text(sentence) for sentence in told.known]
+    told.context = list(map(hidden.text, _context(item)))
     return told
+
+
+def _context(item: Item) -> list[str]:
+    state, hold = item.effect or item.own or item.message, item.hold
+    tenant = getattr(state, "tenant", None)
+    found = [f"tenant {shorten(tenant, 60)}"] if tenant else []
+    found += (f"workflow {shorten(id, 60)}" for id in hold.workflow_ids[:2] if hold.effect_id)
+    if hold.conversation:
+        found.append(f"conversation {shorten(hold.conversation, 60)}")
+    began = getattr(state, "created", 0) or getattr(state, "begun", 0) or hold.since
+    found.append(render.templates.filters["stamp"](began))
+    if hold.effect_id and not (item.effect and item.effect.key is not None):
+        found.append(f"id {hold.effect_id[:12]}…")  # all else can be the same
+    return found
+
+
+def _add_result(told: Briefing, item: Item, effect: Effect) -> None:
+    """Whether "it happened" needs a result, and of what shape."""
+    types, tool = item.types, effect.contract.tool
+    takes = next((choice.result for choice in told.choices if choice.result), "")
+    if takes == "optional" and (item.original or schemas.is_nothing(types.result)):
+        why = "nothing uses that of an undo" if item.original else f"{tool} returns nothing"
+        told.result_hint = f"No result is needed: {why}."
+        told.choices = [choice._replace(result="") for choice in told.choices]
+    elif takes:
+        need = "optional: code that uses it waits until it is given"
+        if takes == "required":
+            need = "needed"
+        elif types.undo and types.undo.uses_result and effect.revocable and not effect.wanted:
+            need = "needed: the undo waits until it is given"
+        told.result_label = f"Result ({need})"
+        told.result_hint = f"Give {schemas.in_words(types.result)}."
 
 
 def _subject(item: Item) -> str:
@@ -160,6 +214,8 @@ def _subject(item: Item) -> str:
         return (
             f"{effect.contract.tool}{undoes}{key}{f' of {effect.tenant}' if effect.tenant else ''}"
         )
+    if item.message and item.message.id:
+        return f"The message “{shorten(item.message.letter.key, 80)}” to {item.hold.tool}"
     if item.hold.tool:
         return f"A message to {item.hold.tool}"
     return shorten(next(iter(item.hold.workflow_ids), item.hold.effect_id or item.stream), 80)

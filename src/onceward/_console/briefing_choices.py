@@ -151,7 +151,7 @@ def _resolution(item: Item, key: Key, effect: Effect, happened: bool) -> Choice:
         label = "It is gone" if happened else "It still stands"
         outcome = "It counts as undone." if happened else "It becomes residue. Nothing is sent."
     else:
-        label = "I did it by hand" if item.hold.kind in ("unsent", "paused") else LABELS[action]
+        label = "I did it by hand" if effect.state == "ready" else LABELS[action]
         outcome = (_if_so if happened else _if_not)(item, after)
     return Choice(action, label, outcome, result="required" if lost else takes)
 

@@ -1,26 +1,25 @@
-"""The console's home: what waits for a person, and the routes that take their decisions."""
+"""The console's home: what waits for a person, and what became of their last decision."""
 
-import logging
 from typing import Any
 
 from fastapi import APIRouter, Response
 
-from .._core.errors import Error, Invalid
-from .._ledger.inbox import MOST_COUNTED, Pile
+from .._core.errors import Invalid
+from .._ledger.inbox import MOST_COUNTED, Pile, Place
 from .._runtime.worker import Worker
-from . import briefing, render
+from . import briefing, inbox_bulk, inbox_memory, render
 from . import inbox_forms as forms
-from .actions import Actions, Outcome
-from .briefing_choices import LABELS
+from .briefing import Briefing
 from .frame import Visit, Visiting
 from .inbox_items import Filter, Page, Reader
-
-log = logging.getLogger("onceward")
+from .inbox_progress import Progress
 
 routes = APIRouter()
 
 PAGE_SIZE = 25
-MOST_AT_ONCE = 100
+# The page is one form, which must stay within `frame`'s limits when it is encoded.
+MOST_EDITABLE = 1500
+LONGEST_EDITABLE = 250_000
 TABS = {
     "": "All",
     "hold": "Holds",
@@ -28,7 +27,6 @@ TABS = {
     "residue": "Residue",
     "message": "Messages",
 }
-IN_BULK = {action: label for action, label in LABELS.items() if action != "correct"}
 
 
 @routes.get("/")
@@ -50,91 +48,58 @@ async def _listing(visit: Visit) -> dict[str, Any]:
     if chosen.what not in TABS:
         raise Invalid(f"what must be one of {', '.join(filter(None, TABS))}.")
 
+    memory, decided = inbox_memory.of(visit), query.get("decided", "")
+    receipt = next((r for r in memory.receipts.values() if r.id == decided), None)
+
     async def read(worker: Worker) -> tuple[list[Pile], Page]:
         reader = Reader(worker, visit.console.site.bus)
         piles = await reader.piles.all()
-        if id.strip():
-            return piles, Page(await reader.called(id) or await reader.called(id.strip()))
-        return piles, await reader.page(list(filter(chosen.admits, piles)), place, PAGE_SIZE)
+        return piles, await reader.search(id, list(filter(chosen.admits, piles)), place, PAGE_SIZE)
+
+    async def follow(worker: Worker) -> str:
+        trail = receipt and receipt.row.trail
+        return await Progress(worker, visit.console.site.bus).of(trail) if trail else ""
 
     piles, page = await visit.ask(read)
     asked = {**chosen._asdict(), "id": id, "after": after}
+    told, more = _within_a_form(page) if not id.strip() else ([*map(briefing.of, page.items)], None)
+    here = {item.name for item in told}
     return {
-        "items": [briefing.of(item) for item in page.items],
+        "items": told,
+        "entries": memory.entries,
+        "elsewhere": sum(e.ticked and name not in here for name, e in memory.entries.items()),
+        "page": forms.page_name(),
+        "decided": decided,
+        "receipt": receipt,
+        "progress": await visit.ask(follow) if receipt else "",
+        "unsent": "unsent" in query,
         "asked": asked,
         "back": render.url("/", **asked),
-        "more": page.more and forms.cursor(page.more),
+        "more": more and forms.cursor(more),
         "tabs": [
             (what, label, _count(piles, chosen._replace(what=what))) for what, label in TABS.items()
         ],
         "tools": sorted({chosen.tool, *(pile.tool for pile in piles)} - {""}),
         "apps": sorted({chosen.app, *(p.app for p in piles if p.what != "message")} - {""}),
-        "in_bulk": IN_BULK,
-        "typed": {},
+        "in_bulk": inbox_bulk.CHOICES,
     }
+
+
+def _within_a_form(page: Page) -> tuple[list[Briefing], Place | None]:
+    """A page with much to edit ends early."""
+    told: list[Briefing] = []
+    fields: list[forms.Field] = []
+    for last, item in zip([None, *page.items], page.items, strict=False):
+        one = briefing.of(item)
+        fields += one.fields
+        is_full = len(fields) > MOST_EDITABLE or sum(len(f.text) for f in fields) > LONGEST_EDITABLE
+        if is_full and last and last.listed and last.stream != item.stream:
+            return told, Place(last.listed, last.stream)
+        told.append(one)
+    return told, page.more
 
 
 def _count(piles: list[Pile], chosen: Filter) -> str:
     heights = [pile.height for pile in piles if chosen.admits(pile)]
     counted = sum(min(height, MOST_COUNTED) for height in heights)
     return f"{counted:,}{'+' if counted < sum(heights) else ''}"
-
-
-def _actions(visit: Visit, worker: Worker) -> Actions:
-    return Actions(worker, visit.console.site.bus, visit.operator.name)
-
-
-@routes.post("/inbox/decide")
-async def decide(visit: Visiting) -> Response:
-    form = visit.form
-    token, name = forms.read_token(form.get("item", "")), form.get("choice", "")
-    outcome = await visit.ask(lambda worker: _actions(visit, worker).take(token, name, form))
-    if outcome.item and (choice := outcome.choice):
-        visit.flash(f"{outcome.item.title} — {choice.label}. {choice.outcome}")
-        return visit.redirect(form.get("back"))
-    typed = {
-        name: text for name, text in form.items() if name not in ("csrf", "item", "choice", "back")
-    }
-    values = {"outcome": outcome, "typed": typed, "back": _back(visit), "id": token.effect_id}
-    return visit.page("inbox_refused.html", outcome.status, **values)
-
-
-@routes.post("/inbox/bulk")
-async def bulk(visit: Visiting) -> Response:
-    """First shows what the choice would cause for each item. Once confirmed, decides each apart."""
-    texts, name = dict.fromkeys(visit.form.getlist("item")), visit.form.get("choice", "")
-    if not texts or name not in IN_BULK:
-        raise Invalid("Tick at least one item, and choose what to do with them.")
-    if len(texts) > MOST_AT_ONCE:
-        raise Invalid(f"At most {MOST_AT_ONCE} items can be decided at once.")
-    tokens, confirmed = list(map(forms.read_token, texts)), "confirmed" in visit.form
-    typed = {"note": visit.form.get("note", "")}
-
-    async def one(token: forms.Token) -> Outcome:
-        if not confirmed:
-            return await visit.ask(lambda w: _actions(visit, w).preview(token, name))
-        return await visit.ask(lambda w: _actions(visit, w).take(token, name, typed))
-
-    outcomes: list[Outcome] = []
-    try:
-        for token in tokens:
-            outcomes.append(await one(token))
-    except Error as error:  # those before it are decided, which the operator must learn
-        log.warning("A decision in bulk was cut short: %s", error)
-        doubt = "The ledger did not answer. Look at this item before you decide it again."
-        untried = "It was not tried, since the ledger did not answer."
-        rest = [doubt, *[untried] * (len(tokens) - len(outcomes) - 1)]
-        outcomes += [Outcome(None, None, why) for why in rest]
-    return visit.page(
-        "inbox_bulk.html",
-        rows=list(zip(tokens, outcomes, strict=True)),
-        accepted=sum(outcome.choice is not None for outcome in outcomes),
-        choice=name,
-        label=IN_BULK[name],
-        confirmed=confirmed,
-        back=_back(visit),
-    )
-
-
-def _back(visit: Visit) -> str:
-    return visit.redirect(visit.form.get("back")).headers["location"]

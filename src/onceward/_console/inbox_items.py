@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from .._app import schemas
 from .._bus import desk as messages
 from .._bus.bus import Bus
 from .._core.effect import BARE, Effect
@@ -32,6 +33,7 @@ MOST_READS = 4  # for one page, where streams that the index lists turn out to h
 MOST_WORKFLOWS = 5  # that are shown with an effect which they share
 MOST_FOUND = 100
 UNSEEN = Seen((), "", "")  # of what no stream that can be trusted tells
+UNKNOWN_TYPES = schemas.ToolTypes()
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class Item:
     workflows: Mapping[str, Workflow] = field(default_factory=dict)  # that asked for the effect
     message: Message | None = None
     listed: datetime | None = None  # when it entered the inbox, which is what orders a page
+    types: schemas.ToolTypes = UNKNOWN_TYPES  # of its effect
 
     @property
     def effect(self) -> Effect | None:
@@ -78,6 +81,13 @@ class Reader:
     def __init__(self, worker: Worker, bus: Bus) -> None:
         self._store, self._desk, self._bus = worker.store, worker.desk, bus
         self.piles = bus.ledger.piles
+        self._types: dict[tuple[str, str, bool], schemas.ToolTypes] = {}
+
+    async def search(self, id: str, piles: Sequence[Pile], after: Place, size: int) -> Page:
+        """Those with this id if one is given, and else a page of the piles."""
+        if id.strip():
+            return Page(await self.called(id) or await self.called(id.strip()))
+        return await self.page(piles, after, size)
 
     async def page(self, piles: Sequence[Pile], after: Place, size: int) -> Page:
         """Oldest first. A stream's items are never split between two pages."""
@@ -142,7 +152,15 @@ class Reader:
         nearby = await self._desk.nearby(streams)
         for stream in streams:
             found[stream.name] = await self._items_of(stream, nearby)
-        return [item for items in found.values() for item in items]
+        return [await self._typed(item) for items in found.values() for item in items]
+
+    async def _typed(self, item: Item) -> Item:
+        if not (item.key and (effect := item.effect)):
+            return item
+        name = item.app, (item.original or effect).contract.tool, bool(item.original)
+        if name not in self._types:
+            self._types[name] = await schemas.of_effect(self._bus.ledger, item.key, effect.id)
+        return replace(item, types=self._types[name])
 
     def _members(self, key: object) -> dict[str, Stream[Workflow]]:
         if not isinstance(key, Key):

@@ -15,13 +15,25 @@ from .._core.errors import Conflict, Error, Invalid
 from .._server.api import NO_TELEMETRY
 from .._server.problems import Away
 from .._server.site import Site
-from . import brakes, frame, inbox, listing, overview, reconcile, render, signin, workflow
+from . import (
+    brakes,
+    frame,
+    inbox,
+    inbox_decisions,
+    inbox_memory,
+    listing,
+    overview,
+    reconcile,
+    render,
+    signin,
+    workflow,
+)
 from .guard import Guard
 from .sessions import Sessions
 
 log = logging.getLogger("onceward")
 
-PAGES = (inbox, listing, workflow, overview, brakes)
+PAGES = (inbox, inbox_decisions, listing, workflow, overview, brakes)
 
 
 def mount(api: FastAPI, site: Site, listener: socket.socket, protected: bool) -> None:
@@ -30,6 +42,7 @@ def mount(api: FastAPI, site: Site, listener: socket.socket, protected: bool) ->
     cookie = f"{'__Secure-' if protected else ''}onceward-{listener.getsockname()[1]}"
     sessions = Sessions(_settings.operator_path())
     console.state.console = frame.Console(site, sessions, protected, cookie)
+    console.state.inbox = inbox_memory.Memories()
     console.add_exception_handler(frame.SignedOut, _to_sign_in)
     for kind in (Error, HTTPException, RequestValidationError, Exception):
         console.add_exception_handler(kind, _problem)
@@ -43,6 +56,8 @@ def mount(api: FastAPI, site: Site, listener: socket.socket, protected: bool) ->
 
 
 async def _to_sign_in(request: Request, _: Exception) -> Response:
+    if rescued := await inbox_memory.rescue(request):
+        return rescued
     back = frame.address(request) if request.method == "GET" else None
     return frame.redirect(render.url("/sign-in", next=None if back == render.url("/") else back))
 

@@ -1,5 +1,6 @@
 // Keeps the inbox up to date. What somebody has opened, ticked or typed in is never swapped for
 // another version unasked, and no row moves while their hands are on the list.
+// `form` and `save` are those of inbox_form.js.
 "use strict";
 
 const PAUSE = 2000;
@@ -9,6 +10,7 @@ const trouble = document.getElementById("trouble");
 const all = document.getElementById("all");
 const edited = new WeakMap(); // for each item, the fields that were typed in
 const newest = new WeakMap(); // for each item that is out of date, what it has become
+let signedOut = false;
 
 const tick = (item) => item.querySelector(".tick input");
 const inUse = (item) => item.querySelector("details").open || tick(item)?.checked || edited.has(item);
@@ -48,7 +50,7 @@ function renew(item) {
   const fresh = newest.get(item);
   fresh.querySelector("details").open = item.querySelector("details").open;
   for (const old of edited.get(item) ?? []) {
-    const field = fresh.querySelector("form")?.elements[old.name];
+    const field = fresh.querySelector(`[name="${old.name}"]`);
     if (field) field.value = old.value;
     else fresh.querySelector(".body").append(old.closest("label"));
     edited.set(fresh, (edited.get(fresh) ?? new Set()).add(field ?? old));
@@ -90,6 +92,14 @@ function merge(page) {
     }
     next = item;
   }
+  const progress = page.getElementById("progress");
+  if (progress) refresh(document.getElementById("progress"), progress);
+  // After signing in again in another tab, the form belongs to the new session.
+  const [ours, theirs] = [form, page.getElementById("inbox")].map((one) => one.elements);
+  if (ours.by.value === theirs.by.value && ours.csrf.value !== theirs.csrf.value) {
+    ours.csrf.value = theirs.csrf.value;
+    if (all) save();
+  }
   // A banner that comes or goes would move the rows.
   for (const id of busy ? ["tabs", "pager"] : ["brakes", "tabs", "pager"]) {
     refresh(document.getElementById(id), page.getElementById(id));
@@ -105,6 +115,9 @@ async function poll() {
     if (reply.ok) merge(new DOMParser().parseFromString(await reply.text(), "text/html"));
     else if (reply.type === "opaqueredirect") problem = "you have been signed out";
     else problem = "the server cannot read the ledger";
+    // A server that has restarted has forgotten what was typed. It keeps this for the next session.
+    if (reply.type === "opaqueredirect" && all && !signedOut) save();
+    signedOut = reply.type === "opaqueredirect";
   } catch {
     problem = "the server does not answer";
   } finally {
@@ -123,6 +136,7 @@ if (all) {
   all.parentElement.hidden = false;
   all.onchange = () => {
     for (const box of list.querySelectorAll(".item:not(.gone) .tick input")) box.checked = all.checked;
+    save();
   };
 }
 setTimeout(poll, PAUSE);
