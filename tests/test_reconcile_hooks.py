@@ -90,6 +90,24 @@ async def test_a_request_that_lands_after_it_was_ruled_out_is_flagged(app):
     assert "more than once" in (await hold_of(app, "disputed")).reason
 
 
+async def test_half_of_a_second_copy_is_a_duplicate(app):
+    books, asked = Books(), []
+    charge = books.tool(app, settles_in=0)
+
+    @charge.records(every=0.1)
+    def records(since):
+        asked.append(since)
+        return [ow.Listed(c.sent_id, r) for c in books.charges for r in (c.receipt, ow.PARTIAL)]
+
+    await charge("1")
+
+    hold = await hold_of(app, "disputed")
+    assert "more than once" in hold.reason
+    await app.resolve(hold.effect_id, happened=True, by="operator")
+    await listings(asked)
+    assert await app.holds() == []
+
+
 async def test_each_tenant_is_listed_apart(app):
     books = Books()
     charge = books.tool(app, settles_in=0.2)
@@ -175,6 +193,16 @@ async def test_nothing_is_completed_while_the_first_request_may_go_on(app, settl
 
     await hold_of(app, "partial")
     assert (mailer.sent, mailer.completions) == (["a"], [])
+
+
+async def test_a_completion_that_was_turned_away_waits_as_it_was_told(app):
+    mailer = Mailer(app, "says so", ow.NotSent("busy", retry_after=0.7), lookup=False)
+    mailer.mail.complete(mailer.complete)
+
+    await mailer.mail("7", list("abcd"))
+
+    (_, first), (_, second) = mailer.completions
+    assert second - first >= 0.7
 
 
 async def test_a_completed_batch_can_be_undone(app):

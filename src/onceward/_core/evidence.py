@@ -33,7 +33,8 @@ def observed(effect: Effect, number: int, reply: Reply, ended: float | None) -> 
     if ended is not None and ended > attempt.until:
         attempt = attempt._replace(until=ended)  # its request may have left as late as that
     if effect.partial and attempt.open and reply.seen in ("refused", "not_sent", "uncertain"):
-        reply = Reply("partial", reply.note)  # it failed only after a part had happened
+        # It failed only after a part had happened.
+        reply = Reply("partial", reply.note, retry_after=reply.retry_after)
     body = {"attempt": number, "ended": ended, **_seen(effect, reply)}
     if reply.retry_after:
         body["retry_after"] = reply.retry_after
@@ -123,6 +124,9 @@ def _contradiction(effect: Effect, attempt: Attempt, reply: Reply) -> str | None
             return f"{late} reached the provider, but it had been ruled out{again}"
     elif effect.reports and _may_be_double(effect, attempt.round, reply):
         return f"{late} took effect, perhaps beside an attempt that had been ruled out"
+    elif attempt.number in effect.completions and overran and not attempt.open:
+        # It asked what was missing long before, and no provider takes it for a repeat.
+        return f"{late} completed it, perhaps after something else had"
     elif deduplicated or not explained:
         pass
     elif effect.undo and effect.undo.attempts and overran:

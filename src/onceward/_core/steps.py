@@ -115,12 +115,15 @@ def _seek_proof(effect: Effect, now: Now) -> Step:
 
 
 def _completion(effect: Effect, look: Look | None) -> Step | None:
-    """Has the rest of a partial effect carried out, once no earlier attempt can still do that."""
+    """Has the rest of a partial effect carried out, once no earlier attempt can still do that.
+
+    An answered attempt must settle too, since only then is the hook sure to see what it did.
+    """
     contract = effect.contract
     if not contract.complete or effect.erred or not (effect.wanted or effect.revocable):
         return None
-    unanswered = (attempt for attempt in effect.doubts if attempt.seen != "partial")
-    settled = max((settles(effect, attempt) for attempt in unanswered), default=0.0)
+    awaited = (a for a in effect.doubts if a.seen != "partial" or contract.settles_in is not None)
+    settled = max((settles(effect, attempt) for attempt in awaited), default=0.0)
     if contract.lookup and not (look and look.seen == "partial" and look.began >= settled):
         return None
     return Step("send", max(settled, _retry_at(effect))) if settled < math.inf else None

@@ -48,11 +48,19 @@ class Report(NamedTuple):
 
 
 class Comparison:
-    """Is shown all effects of a tool that may matter, and then gives the report."""
+    """Is shown all effects of a tool that may matter, and then gives the report.
+
+    If `none_failed`, a row that is not done stands for a request that is pending or partial.
+    """
 
     def __init__(
-        self, rows: Sequence[Row], period: Period | None, arguments: Sequence[str] = ()
+        self,
+        rows: Sequence[Row],
+        period: Period | None,
+        arguments: Sequence[str] = (),
+        none_failed: bool = False,
     ) -> None:
+        self._none_failed = none_failed
         self._rows, self._period, self._arguments = rows, period, arguments
         self._matcher = Matcher(rows, arguments)
 
@@ -74,7 +82,8 @@ class Comparison:
         # Rows that hold keys say nothing of an effect that has none.
         names_all = self._matcher.has_ids or not self._rows
         found = (
-            finding(m, period if names_all or name_of(m.effect, self._arguments) else None)
+            _duplicate(m, self._none_failed)
+            or _single(m, period if names_all or name_of(m.effect, self._arguments) else None)
             for m in matches
         )
         return sorted(filter(None, found), key=lambda f: (KINDS.index(f.kind), f.effect.created))
@@ -95,13 +104,22 @@ def is_in_doubt(effect: Effect) -> bool:
     return state in ("unknown", "uncertain") or (state == "quarantined" and not effect.outcome)
 
 
-def finding(match: Match, period: Period | None) -> Finding | None:
+def _duplicate(match: Match, none_failed: bool) -> Finding | None:
+    effect, rows, _ = match
+    copies = [row for row in rows if row.done]
+    # Half of a second batch is a duplicate too. But each completion may leave an unfinished row.
+    if none_failed and copies and len(rows) > len(copies) + len(effect.completions):
+        copies = list(rows)
+    if len(copies) > max(effect.listed or 0, 1) or (effect.dispute and len(copies) > 1):
+        places = ", ".join(row.place for row in copies)
+        return Finding("duplicate", effect, copies, f"it has {len(copies)} rows: {shorten(places)}")
+    return None
+
+
+def _single(match: Match, period: Period | None) -> Finding | None:
     """None if the effect has no row, and none was to be expected."""
     effect, rows, unclear = match
     done = [row for row in rows if row.done]
-    if len(done) > max(effect.listed or 0, 1) or (effect.dispute and len(done) > 1):
-        places = ", ".join(row.place for row in done)
-        return Finding("duplicate", effect, done, f"it has {len(done)} rows: {shorten(places)}")
     if effect.dispute:
         if effect.listed == 0 and not rows:
             return Finding("lost", effect, (), "it has no row")
