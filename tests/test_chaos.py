@@ -20,11 +20,20 @@ import psutil
 import pytest
 
 import onceward as ow
-from onceward._chaos import disk, judge, script, server, terms
+from onceward._chaos import disk, hooks, judge, script, server, terms
 from onceward._chaos.bus.plan import UNWANTED
 from onceward._chaos.mishaps.plan import HARMLESS, Mishap
 from onceward._chaos.outcomes import BACKOFF, Truth
-from onceward._chaos.plan import KEY_EXPIRY, OUTAGE, OVERDUE, UNTIL_EXPIRY, Call, Plan, Records
+from onceward._chaos.plan import (
+    DOUBLED,
+    KEY_EXPIRY,
+    OUTAGE,
+    OVERDUE,
+    UNTIL_EXPIRY,
+    Call,
+    Plan,
+    Records,
+)
 from onceward._chaos.provider import Fault, Provider, Request, Terms
 from onceward._chaos.report import document
 from onceward._chaos.run import run
@@ -82,6 +91,14 @@ def test_every_fault_once_shows_no_anomaly_and_no_loss(scratch, monkeypatch):
     for kind, numbers in report["providers"].items():
         assert numbers["committed"]
         assert bool(numbers["held_as"]["unknown"]) == (kind == terms.BLACK_BOX)
+    for how in (OVERDUE, DOUBLED):
+        assert (
+            report["broken_contracts"][how]["flagged"]
+            == report["broken_contracts"][how]["listable"]
+            > 0
+        )
+    assert report["hooks"]["half_applied"] > report["hooks"]["needed_a_person"] == 0
+    assert report["hooks"]["disputes"] > report["hooks"]["needless_disputes"] == 0
     mishaps = report["mishaps"]
     assert all(numbers["struck"] for numbers in mishaps.values())
     assert [mishaps[name]["share_held"] for name in HARMLESS] == [0, 0, 0]
@@ -208,8 +225,8 @@ class Scene:
         self.said = {"freezing": self.tool, "late reply": "done"} if frozen else {}
         self.provider, self.calls = Provider(terms.TERMS), []
 
-    def send(self, id="a", fault=None, noted=None, declined=False):
-        answer = self.provider.send(0, Request(self.tool, id, "7", declined=declined), fault)
+    def send(self, id="a", fault=None, noted=None, **more):
+        answer = self.provider.send(0, Request(self.tool, id, "7", **more), fault)
         self.calls.append(Call("send", self.tool, id, "7", 1, 0, fault=noted, status=answer.status))
         return self
 
@@ -221,14 +238,24 @@ class Scene:
     def truth(self):
         return Truth(self.script, Records(self.provider.events, self.calls, {}, 0), self.said)
 
-    def judged(self, state, hold=None):
+    def judged(self, state, hold=None, listed=False, ruled_out=False):
         attempt = {"event": "attempt", "at": 0, "tool": self.tool}
         attempts = [attempt | {"effect": call.id} for call in self.calls]
         ask = {"event": "ask", "at": 0, "workflow": "chaos:book:7", "effect": "a"}
         evidence = judge.Evidence({"book:7": self.status(state, hold)}, [ask, *attempts])
+        evidence.log += [{"route_status": "listed", "effect_id": "a"}] * listed
+        absent = {
+            "event": "observe",
+            "at": 0,
+            "effect": "a",
+            "outcome": "failed",
+            "source": "records",
+        }
+        evidence.events += [absent] * ruled_out
         truth, result = self.truth(), judge.Result(0)
         judge.anomalies(result, truth, judge.history(truth, evidence, 0))
         judge.workflows(result, truth, evidence)
+        hooks.judge(result, truth, evidence)
         return {name.rpartition("/")[2] for name in +result.counts}, bool(result.problems)
 
 
@@ -245,6 +272,9 @@ class Scene:
         (terms.VOIDABLE, HALF, "held", "unknown", "stuck", True),
         (terms.DEDUPLICATING, HALF, "held", "unknown", "stuck", True),
         (terms.DEDUPLICATING, HALF, "held", "partial", "half_applied", False),
+        (terms.LISTING, {}, "held", "unknown", "stuck", True),
+        (terms.LISTING, HALF, "held", "unknown", "half_applied", False),
+        (terms.LOOKUP_LISTING, HALF, "held", "partial", "stuck", True),
         (terms.BLACK_BOX, HALF, "held", "unknown", "unknown", False),
         (terms.BLACK_BOX, HALF, "held", "partial", "stuck", True),
         (terms.VOIDABLE, {}, "open", None, "stuck", True),
@@ -304,3 +334,46 @@ def test_a_duplicate_that_a_worker_saw_must_be_disputed():
 
 def test_a_freeze_is_no_excuse_where_the_provider_can_void():
     assert "A1" in Scene(terms.VOIDABLE, frozen=True).send().send("b").judged("committed")[0]
+
+
+def delivered_twice(kind):
+    scene = Scene(kind).send()
+    scene.calls[0].doubled = True
+    scene.provider.send(0, Request(scene.tool, "a", "7"))
+    return scene
+
+
+@pytest.mark.parametrize("kind", terms.CAN_LIST)
+def test_a_duplicate_that_the_provider_lists_must_be_disputed(kind):
+    overdue = Scene(kind).send(noted=OVERDUE, fault=Fault.ERROR_AFTER).send()
+    for scene in (overdue, delivered_twice(kind)):
+        counted, failed = scene.judged("committed")
+        assert failed and "listable" in counted and "flagged" not in counted
+        counted, failed = scene.judged("held", "disputed", listed=True)
+        assert not failed and {"listable", "flagged", "disputes"} <= counted
+
+
+def test_a_duplicate_that_nobody_can_know_of_is_only_counted():
+    counted, failed = delivered_twice(terms.LOOKUP).judged("committed")
+    assert not failed and "duplicates" in counted and "listable" not in counted
+
+
+def test_a_listings_dispute_needs_a_cause_in_the_providers_books():
+    counted, failed = Scene(terms.LISTING).send().judged("committed", listed=True)
+    assert failed and "needless_disputes" in counted
+
+    overdue = Scene(terms.LISTING).send(noted=OVERDUE, fault=Fault.ERROR_AFTER)
+    assert "needless_disputes" in overdue.judged("held", "disputed", listed=True)[0]
+    assert not overdue.judged("held", "disputed", listed=True, ruled_out=True)[1]
+
+
+@pytest.mark.parametrize("kind", terms.CAN_COMPLETE)
+def test_a_batch_that_has_a_hook_must_be_completed_with_no_item_twice(kind):
+    scene = Scene(kind, step=terms.BATCH).send(**HALF)
+    counted, failed = scene.judged("held", "partial")
+    assert failed and "needed_a_person" in counted
+
+    counted, failed = scene.send(to=1, adds=(2, 3)).judged("committed")
+    assert not failed and "half_applied" in counted
+    assert "needed_a_person" in scene.judged("held", "partial")[0]
+    assert "A1" in scene.send(to=1, adds=(3,)).judged("committed")[0]

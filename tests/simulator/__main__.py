@@ -16,7 +16,8 @@ def main():
     parser.add_argument(
         "--family",
         choices=FAMILIES,
-        help="grid: every fault at every step; isolation: workflows that stage, nest and contend; "
+        help="grid: every fault at every step; batches: the same, at half-applied batches that a "
+        "hook completes; isolation: workflows that stage, nest and contend; "
         "guarantees: the same, held to what `explain` says of them; sharing: rings of workflows "
         "that share each other's effects; mishaps: deploys, bugs, failing steps and careless "
         "operators; repeats: models and clients that call again, behind the gateway or an adapter "

@@ -1,12 +1,12 @@
 """The families of schedules, and each one's share of a run that plays them all."""
 
-from . import world
+from . import batches, world
 from .isolation import promises, sharing
 from .isolation import world as isolation
 from .mishaps import world as mishaps
 from .repeats import world as repeats
 
-SHARES = {world: 84, repeats: 4, isolation: 3, promises: 3, sharing: 1, mishaps: 5}
+SHARES = {world: 83, batches: 1, repeats: 4, isolation: 3, promises: 3, sharing: 1, mishaps: 5}
 FAMILIES = {module.World.family: module.World for module in SHARES}
 
 

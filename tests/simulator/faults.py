@@ -3,6 +3,7 @@
 from onceward._chaos.provider import Fault
 
 from .plan import CALL_FAULTS, LEASE, MISHAPS, SHORT, SLOW_THREAD, WRITE_FAULTS
+from .tools import SENDS
 
 ODDS_FOR_A_CALL = 0.3
 ODDS_FOR_A_MOMENT = 0.04
@@ -58,7 +59,7 @@ class Faults:
 
     def for_call(self, site, tool, hook):
         now = site.process.time()
-        fault = self.strike(site, tool, "call") if hook == "send" else None
+        fault = self.strike(site, tool, "call") if hook in SENDS else None
         if fault is None or fault in WRITE_FAULTS:
             fault = self._extra(ODDS_FOR_A_CALL, CALL_FAULTS)
         self.log += [(fault, tool)] if fault else []

@@ -9,6 +9,7 @@ from .plan import LAG, SEND_AFTER_FREEZE, SETTLES_IN, SLOW_THREAD, TIMEOUT
 
 LATEST_LANDING = SETTLES_IN - LAG - 0.05  # after the call has ended, and still within the contract
 HUNG_UP = Reply("unknown", "no reply")
+SENDS = ("send", "complete")
 
 
 class Tool:
@@ -22,7 +23,7 @@ class Tool:
 
     def start(self, order, done):
         call = self._site.world.Call(self._site, self.contract, order, done)
-        if order.hook == "send":
+        if order.hook in SENDS:
             self._site.faults.strike(self._site, self.contract.tool, "start")
         self._site.process.call_soon(call.begin)
         return call.cancel
@@ -49,7 +50,7 @@ class Call:
             return self._end(Reply("not_sent", "its lease had lapsed"))
         order, tool = self._order, self._contract.tool
         self._site.calls[self] = order.sent_id
-        if order.hook == "send" and not self._contract.read_only:
+        if order.hook in SENDS and not self._contract.read_only:
             self._world.judge.sending(tool, order)
         fault = self._site.faults.for_call(self._site, tool, order.hook)
         if fault == SEND_AFTER_FREEZE:
@@ -76,7 +77,7 @@ class Call:
 
     def _arrive(self, fault):
         tool, (hook, id, *_) = self._contract.tool, self._order
-        sends = hook == "send" and not self._contract.read_only
+        sends = hook in SENDS and not self._contract.read_only
         if sends:
             answer = self._send(fault)
         elif fault in (Fault.REQUEST_LOST, Fault.ERROR_BEFORE, Fault.RATE_LIMIT):
@@ -108,7 +109,7 @@ class Call:
             return Answer("unauthorised")
         if fault in (Fault.LATE_COMMIT, "pending"):
             self._expect(late_by := self._late())
-        if fault in (Fault.HALF_APPLIED, "pending"):
+        if fault == "pending" or (fault == Fault.HALF_APPLIED and not self._contract.complete):
             self._world.may_need_a_person.add(tool)
         fault = Fault.LATE_COMMIT if fault == "pending" else fault
         fault = fault if isinstance(fault, Fault) else None

@@ -47,7 +47,7 @@ class Client:
         return Answer(*await self._apost("void", _body(Request(tool, id, "")), timeout))
 
     async def ask(self, verb: str, **body: object) -> Any:
-        """What is no effect: `read`, `stands`, `meet` and `sign`; see `server`."""
+        """What is no effect, such as `read`, `listing` or `missing`; see `server`."""
         return await self._apost(verb, body, 2 * PATIENCE)
 
     def reset(self, plan: Plan) -> None:

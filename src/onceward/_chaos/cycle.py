@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .._core.history import workflow_name
 from .._runtime.desk import Status
-from . import audit, judge, terms, undos
+from . import audit, hooks, judge, terms, undos
 from .blows import Dealer
 from .books import Books
 from .bus import verdict
@@ -26,7 +26,7 @@ from .mishaps import verdict as mishaps
 from .mishaps.duty import Operator
 from .mishaps.marks import Marks
 from .mishaps.rollout import Rollout
-from .outcomes import Truth, flagged
+from .outcomes import Truth
 from .reader import Reader
 from .script import Blow, Order, Script
 
@@ -74,6 +74,7 @@ class Cycle:
         history += audit.declarations(books, evidence)
         judge.anomalies(result, truth, history)
         judge.workflows(result, truth, evidence)
+        hooks.judge(result, truth, evidence)
         audit.deals(result, books, evidence, self._dealer.dealt)
         mishaps.judge(result, self._facts, truth.records, evidence)
         undos.judge(result, self._script.orders, books, self._facts)
@@ -172,10 +173,7 @@ class Cycle:
             status = statuses.get(order.workflow_id)
             if truth.may_yet_repeat(order, status, calm_at):
                 return True
-            return truth.outcome(order, status) == "stuck" or any(
-                truth.seen_duplicate(name) and not flagged(name, order, status)
-                for name in truth.breaches.keys() & map(order.operation, order.steps)
-            )
+            return truth.outcome(order, status) == "stuck" or bool(truth.unflagged(order, status))
 
         return [order for order in orders if unsettled(order)]
 

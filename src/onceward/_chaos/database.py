@@ -114,7 +114,8 @@ class Database:
     def empty(self) -> None:
         """So that no cycle depends on an earlier one, or is slowed by it."""
         self.sql(
-            "TRUNCATE onceward.log, onceward.streams, onceward.leases, onceward.arrivals, entries"
+            "TRUNCATE onceward.log, onceward.streams, onceward.leases, onceward.arrivals, "
+            "onceward.listings, entries"
         )
 
     def kill(self) -> None:

@@ -71,15 +71,17 @@ def anomalies(result: Result, truth: Truth, events: list[Event]) -> None:
     for anomaly, unsure in report.cannot_tell.items():
         if unsure:
             result.problems.append(f"The history leaves {unsure} cases of {anomaly} open.")
-    result.add("effects", by=sum(event["event"] == "externalize" for event in events))
+    result.add("effects", by=len({e["instance"] for e in events if e["event"] == "externalize"}))
 
 
 def _is_breach(truth: Truth, finding: Finding) -> bool:
     """One request broke the contract, which explains one copy too many and nothing else."""
     for name in truth.breaches:
-        copies = truth.externalized(name)
+        copies = truth.copies(name)
         if len(copies) == 2 and {*finding.effects} == {copy["effect"] for copy in copies}:
-            return finding.anomaly == "A1"
+            # To the checker, a batch is not whole while half of a second copy stands beside it.
+            with_half = copies[0]["partial"] != copies[1]["partial"]
+            return finding.anomaly == "A1" or (finding.anomaly == "A2" and with_half)
     return False
 
 
@@ -92,15 +94,17 @@ def workflows(result: Result, truth: Truth, evidence: Evidence) -> None:
             result.fail(problem, "providers", order.kind, outcome)
         else:
             result.add("providers", order.kind, outcome)
-        for name in truth.breaches.keys() & map(order.operation, order.steps):
-            row = "broken_contracts", truth.breaches[name][0]
-            seen, held = truth.seen_duplicate(name), flagged(name, order, status)
+        for name in truth.breaches_of(order):
+            row = "broken_contracts", truth.breaches[name].how
+            seen, listable = truth.seen_duplicate(name), truth.listable_duplicate(name)
             result.add(*row, "injected")
-            result.add(*row, "duplicates", by=len(truth.externalized(name)) > 1)
+            result.add(*row, "duplicates", by=len(truth.copies(name)) > 1)
             result.add(*row, "seen", by=seen)
-            result.add(*row, "flagged", by=seen and held)
-            if seen and not held:
-                result.problems.append(f"A worker saw the duplicate of {name}, and none is held.")
+            result.add(*row, "listable", by=listable)
+            result.add(*row, "flagged", by=(seen or listable) and flagged(name, order, status))
+        for name in truth.unflagged(order, status):
+            how = "A worker saw" if truth.seen_duplicate(name) else "The provider lists"
+            result.problems.append(f"{how} the duplicate of {name}, and none is held.")
 
 
 def losses(result: Result, truth: Truth, evidence: Evidence, acknowledged: set[Written]) -> None:

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._core.holds import Hold
 from .._core.steps import pause
 from .._runtime.desk import Status
 from . import terms
-from .plan import OVERDUE, Records
+from .plan import DOUBLED, OVERDUE, Records
 from .provider import operation
 from .script import Blow, Order, Script
 
@@ -19,6 +19,15 @@ FAILURES = ("stuck", "wrongly_aborted")
 BACKOFF = pause(terms.SHORT_WINDOW)  # between sends, by the time that a key expires
 
 
+class Breach(NamedTuple):
+    """A request that was made to break its tool's contract."""
+
+    how: str
+    tool: str
+    order: str
+    late_reply: str | None = None  # what a worker heard of it
+
+
 class Truth:
     """What the provider saw, and what the workers `said` of the freeze that they were set."""
 
@@ -26,23 +35,40 @@ class Truth:
         self.script, self.records = script, records
         self._now = time.monotonic()
         self._sends = [call for call in records.calls if call.verb == "send"]
-        # For each operation that was made to break its contract: how, and the reply it got.
-        self.breaches: dict[str, tuple[str, str | None]] = {
-            operation(call.tool, call.order): (OVERDUE, call.status)
-            for call in self._sends
-            if call.fault == OVERDUE
-        }
+        broken = [Breach(OVERDUE, c.tool, c.order) for c in self._sends if c.fault == OVERDUE]
+        broken += [Breach(DOUBLED, c.tool, c.order) for c in self._sends if c.doubled]
         # The other kinds promise to survive it, so what comes of it there is an anomaly.
         if "freezing" in said and script.freezes and script.freezes.kind == terms.LOOKUP:
-            frozen = operation(said["freezing"], script.freezes.id)
-            self.breaches[frozen] = (Blow.SEND_AFTER_FREEZE, said.get("late reply"))
+            frozen = said["freezing"], script.freezes.id, said.get("late reply")
+            broken.append(Breach(Blow.SEND_AFTER_FREEZE, *frozen))
+        self.breaches = {operation(breach.tool, breach.order): breach for breach in broken}
+
+    def breaches_of(self, order: Order) -> list[str]:
+        return [name for name, breach in self.breaches.items() if breach.order == order.id]
+
+    def copies(self, name: str) -> list[dict[str, Any]]:
+        """The last event of each entry that an order's sends to one tool have made."""
+        ids = {call.id for call in self._sends if operation(call.tool, call.order) == name}
+        done = (e for e in self.records.events if e["event"] == "externalize")
+        return [*{e["instance"]: e for e in done if e["effect"] in ids}.values()]
 
     def externalized(self, name: str) -> list[dict[str, Any]]:
         return [event for event in self.records.events if event.get("operation") == name]
 
     def seen_duplicate(self, name: str) -> bool:
         """Whether a worker got a reply that shows the duplicate which a breach caused."""
-        return self.breaches[name][1] == "done" and len(self.externalized(name)) > 1
+        return self.breaches[name].late_reply == "done" and len(self.copies(name)) > 1
+
+    def listable_duplicate(self, name: str) -> bool:
+        can_list = terms.kind_of(self.breaches[name].tool) in terms.CAN_LIST
+        return can_list and len(self.copies(name)) > 1
+
+    def unflagged(self, order: Order, status: Status | None) -> list[str]:
+        """The operations whose duplicate workers can know of, and that are not in dispute."""
+        names = (name for name in self.breaches_of(order) if not flagged(name, order, status))
+        return [
+            name for name in names if self.seen_duplicate(name) or self.listable_duplicate(name)
+        ]
 
     def outcome(self, order: Order, status: Status | None) -> str:
         """One of `ENDED`, `HELD` and `FAILURES`."""
@@ -73,8 +99,10 @@ class Truth:
             if "partial" in answers:
                 return "half_applied" if hold.kind in ("unknown", "partial") else "stuck"
             return "unknown" if hold.kind == "unknown" else "stuck"
-        if hold.kind == "partial" and any(event["partial"] for event in self.externalized(name)):
-            return "half_applied"
+        # A listing ends an unknown only by a whole record, or by none.
+        is_part = hold.kind == "partial" or (hold.kind, order.kind) == ("unknown", terms.LISTING)
+        if is_part and any(copy["partial"] for copy in self.copies(name)):
+            return "stuck" if order.kind in terms.CAN_COMPLETE else "half_applied"
         if hold.kind == "unknown" and name in self.script.plan.expiring:
             proved = answers & {"done", "declined", "partial"}
             if not proved and self._expires_at(order, hold) <= self._now:

@@ -9,11 +9,12 @@ OUTAGE = "outage"
 KEY_EXPIRY = "key expiry"
 UNTIL_EXPIRY = "500 until the key expires"
 OVERDUE = "commit later than settles_in"
+DOUBLED = "request delivered twice"
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`expiring` and `overdue` name operations, as `provider.operation` does."""
+    """`expiring`, `overdue` and `doubled` name operations, as `provider.operation` does."""
 
     seed: int
     terms: dict[str, Terms]
@@ -25,6 +26,14 @@ class Plan:
     expiring: tuple[str, ...] = ()
     # The first send gets a 500, and commits so much later, whatever its `lands_by`.
     overdue: dict[str, float] = field(default_factory=dict)
+    # The first send that gets through arrives once more, so much later.
+    doubled: dict[str, float] = field(default_factory=dict)
+    # For some tools, the share of sends that are half applied beside any other fault.
+    fragile: dict[str, float] = field(default_factory=dict)
+
+    def halves(self, tool: str, order: str, nth: int) -> bool:
+        dice = random.Random(f"halves:{self.seed}:{tool}:{order}:{nth}")
+        return dice.random() < self.fragile.get(tool, 0.0)
 
     def draw(self, tool: str, order: str, nth: int) -> tuple[Fault | None, float, bool]:
         """The fault of an operation's nth send, how late it commits, and whether it is silent."""
@@ -55,6 +64,7 @@ class Call:
     status: str | None = None  # of the reply, if one was written
     ended: float | None = None  # when it was answered, or either side closed the connection
     cents: int = 0
+    doubled: bool = False  # it was delivered twice
 
 
 @dataclass
@@ -66,3 +76,4 @@ class Records:
     accounts: dict[str, list[int]] = field(default_factory=dict)  # the receipts that each lists
     met: list[str] = field(default_factory=list)  # the meetings at which both were at once
     signed: dict[str, float] = field(default_factory=dict)  # when each item's approver decided
+    listings: int = 0  # how many were answered

@@ -7,8 +7,10 @@ import enum
 import heapq
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+ITEMS = (0, 1, 2, 3)  # of which a batch consists
 
 
 class Terms(NamedTuple):
@@ -40,6 +42,10 @@ class Request(NamedTuple):
     on: str = ""  # the account that it changes
     cites: tuple[int, ...] = ()  # the receipts that it was built on
     cents: int = 0
+    halved: bool = False  # the provider gets only halfway through it, whatever else goes wrong
+    # Adds these items to the batch with that receipt. Nothing deduplicates or bars this.
+    adds: tuple[int, ...] = ()
+    to: int = 0
 
     @property
     def subject(self) -> str:
@@ -53,6 +59,11 @@ class Answer(NamedTuple):
     receipt: int | None = None
 
 
+class Rest(NamedTuple):
+    receipt: int  # of the batch
+    items: tuple[int, ...]
+
+
 @dataclass
 class Entry:
     """Something that happened in the world. Its receipt is its place, counted from 1."""
@@ -62,6 +73,7 @@ class Entry:
     at: float
     partial: bool
     standing: bool = True
+    items: dict[int, float] = field(default_factory=dict)  # of a partial one: when each was applied
 
     @property
     def answer(self) -> Answer:
@@ -70,6 +82,10 @@ class Entry:
 
 def operation(tool: str, order: str) -> str:
     return f"{tool}:{order}"
+
+
+def _half(items: tuple[int, ...]) -> tuple[int, ...]:
+    return items[: len(items) // 2]
 
 
 class Provider:
@@ -103,11 +119,27 @@ class Provider:
 
     def lookup(self, now: float, tool: str, id: str) -> Answer:
         self.land(now)
-        terms = self.terms[tool]
+        found = (entry for entry in self._by_id.get(id, ()) if self._is_indexed(now, tool, entry))
+        return next((entry.answer for entry in found), Answer("absent"))
+
+    def listing(self, now: float, tool: str, since: float) -> list[tuple[str, Answer]]:
+        """The id and the state of each of a tool's entries, from the index of its lookup."""
+        self.land(now)
+        own = (e for e in self.entries if e.request.tool == tool and e.at >= since)
+        return [(e.request.id, e.answer) for e in own if self._is_indexed(now, tool, e)]
+
+    def missing(self, now: float, tool: str, id: str, lags: bool = True) -> Rest | None:
+        """What a batch lacks. The answer `lags` as a lookup's does."""
+        self.land(now)
+        as_of = now - self.terms[tool].lag * lags
         for entry in self._by_id.get(id, ()):
-            if terms.lag <= now - entry.at < terms.retained_for:
-                return entry.answer
-        return Answer("absent")
+            if entry.at <= as_of:
+                lacking = (item for item in ITEMS if entry.items.get(item, math.inf) > as_of)
+                return Rest(entry.receipt, tuple(lacking) if entry.items else ())
+        return None
+
+    def _is_indexed(self, now: float, tool: str, entry: Entry) -> bool:
+        return self.terms[tool].lag <= now - entry.at < self.terms[tool].retained_for
 
     def void(self, now: float, id: str) -> Answer:
         self.land(now)
@@ -117,8 +149,8 @@ class Provider:
         return Answer("absent")
 
     def complete(self, now: float, entry: Entry) -> None:
-        """A person applies the rest of a half-applied batch."""
-        entry.partial = False
+        """Applies the rest of a half-applied batch."""
+        entry.partial, entry.items = False, dict.fromkeys(ITEMS, now) | entry.items
         self._record(now, entry)
 
     def remove(self, now: float, entry: Entry) -> None:
@@ -133,6 +165,9 @@ class Provider:
             self._act(*heapq.heappop(self._late))
 
     def _act(self, now: float, request: Request, partial: bool = False) -> Answer:
+        partial = partial or request.halved
+        if request.adds:
+            return self._add(now, request, _half(request.adds) if partial else request.adds)
         if request.id in self._barred:
             return Answer("barred")
         terms = self.terms[request.tool]
@@ -143,15 +178,29 @@ class Provider:
         return answer
 
     def _do(self, now: float, request: Request, partial: bool) -> Answer:
-        tool, id, subject = request.tool, request.id, request.subject
-        latest = self._latest.get((tool, subject))
-        if self.terms[tool].idempotent and latest and latest.standing:
+        latest = self._latest.get((request.tool, request.subject))
+        if self.terms[request.tool].idempotent and latest and latest.standing:
             return latest.answer
-        entry = self._latest[tool, subject] = Entry(request, len(self.entries) + 1, now, partial)
+        return self._enter(now, request, _half(ITEMS) if partial else ()).answer
+
+    def _add(self, now: float, request: Request, items: tuple[int, ...]) -> Answer:
+        """Items that their batch has already, or has had, make a second entry."""
+        batch = self.entries[request.to - 1]
+        if again := tuple(item for item in items if item in batch.items or not batch.standing):
+            self._enter(now, request, again)
+        batch.items = dict.fromkeys(items, now) | batch.items
+        if batch.partial and batch.standing and len(batch.items) == len(ITEMS):
+            self.complete(now, batch)
+        return batch.answer
+
+    def _enter(self, now: float, request: Request, only: tuple[int, ...]) -> Entry:
+        entry = Entry(request, len(self.entries) + 1, now, bool(only))
+        entry.items = dict.fromkeys(only, now)
+        self._latest[request.tool, request.subject] = entry
         self.entries.append(entry)
-        self._by_id.setdefault(id, []).append(entry)
+        self._by_id.setdefault(request.id, []).append(entry)
         self._record(now, entry)
-        return entry.answer
+        return entry
 
     def _record(self, now: float, entry: Entry) -> None:
         tool, undoes = entry.request.tool, entry.request.undoes

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._checker import ANOMALIES
-from . import audit, books, terms, undos
+from . import audit, books, hooks, terms, undos
 from .bus import verdict
 from .bus.plan import Kind
 from .deals import Scene
@@ -16,9 +16,11 @@ from .models import plan as models
 from .models import shop
 from .models.verdict import COUNTS, SHARES
 from .outcomes import ENDED, FAILURES, HELD
-from .plan import KEY_EXPIRY, OUTAGE, OVERDUE, UNTIL_EXPIRY
+from .plan import DOUBLED, KEY_EXPIRY, OUTAGE, OVERDUE, UNTIL_EXPIRY
 from .provider import Fault
 from .script import Blow
+
+BREACH_COUNTS = ("injected", "duplicates", "seen", "listable", "flagged")
 
 
 def document(
@@ -53,7 +55,7 @@ def document(
         shares = {f"share_{n}": round(numbers[n] / writes, 3) if writes else None for n in SHARES}
         return numbers | shares
 
-    providers = {kind: provider(kind) for kind in terms.KINDS}
+    providers = {kind: provider(kind) for kind in terms.ORDER_KINDS}
     scenes = {str(name): scene(name) for name in Scene}
     jobs = {str(name): mishap(name) for name in Mishap}
     own = (undos.UNASKED_UNDO, mishaps.NEEDLESS_HOLD)
@@ -90,9 +92,10 @@ def document(
             for fault in (*Fault, OUTAGE, KEY_EXPIRY, UNTIL_EXPIRY, *Blow)
         },
         "broken_contracts": {
-            str(how): row(f"broken_contracts/{how}", ("injected", "duplicates", "seen", "flagged"))
-            for how in (OVERDUE, Blow.SEND_AFTER_FREEZE)
+            str(how): row(f"broken_contracts/{how}", BREACH_COUNTS)
+            for how in (OVERDUE, DOUBLED, Blow.SEND_AFTER_FREEZE)
         },
+        "hooks": row("hooks", hooks.COUNTS),
         "bus": {
             "messages": {str(k): row(f"bus/messages/{k}", ("sent", "applied")) for k in Kind},
             "tries": counts["bus/tries"],

@@ -14,7 +14,7 @@ class Shop:
     def __init__(self, app: ow.App, supplier: Supplier) -> None:
         self._app, self._supplier = app, supplier
         self.workflows: dict[str, ow.Workflow[[str, str], Awaitable[None]]] = {}
-        for kind in terms.KINDS:
+        for kind in terms.ORDER_KINDS:
             self._declare_booking(kind)
         self._declare_subscription()
 

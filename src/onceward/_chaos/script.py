@@ -2,7 +2,7 @@
 
 import enum
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from . import deals, terms
@@ -18,6 +18,7 @@ SPREAD = 0.8  # orders come in over this many seconds
 
 _RATES = dict.fromkeys(Fault, 0.03) | {Fault.HALF_APPLIED: 0.08}
 _OVERDUE_BY = 3.0
+_FRAGILE = {terms.tool(kind, terms.BATCH): 0.5 for kind in terms.CAN_COMPLETE}
 
 
 class Blow(enum.StrEnum):
@@ -90,11 +91,32 @@ def write(seed: int, power_cuts: bool) -> Script:
         expiring.append(orders[-1].operation(terms.RENEW))
     outage = (dice.uniform(0, SPREAD), dice.uniform(0.1, 0.6)) if dice.random() < 0.25 else None
 
-    batches = tuple(terms.tool(kind, terms.BATCH) for kind in terms.KINDS)
+    batches = tuple(terms.tool(kind, terms.BATCH) for kind in terms.ORDER_KINDS)
     tools = terms.TERMS | mishaps.TERMS
     plan = Plan(seed, tools, _RATES, terms.LATE_BY, 0.3, batches, tuple(expiring), overdue)
+    plan = _with_hooks(plan, orders)
     drawn = deals.draw(seed, WORKERS, SPREAD), messages.draw(seed, WORKERS, SPREAD)
     return Script(seed, orders, plan, blows, outage, freezes, *drawn, mishaps.draw(seed))
+
+
+def _with_hooks(plan: Plan, orders: list[Order]) -> Plan:
+    """Adds the orders of the providers that have hooks, and those that get a request twice."""
+    dice = random.Random(f"hooks:{plan.seed}")
+    orders += [_order(dice, kind, 0) for kind in terms.LIKE]
+
+    def operations(kind: str, name: str) -> list[str]:
+        """A new order's effects, or else its undos. An abort would blur the former into an A4."""
+        aborts = dice.random() < 1 / 3
+        orders.append(_order(dice, kind, name)._replace(declined="email" if aborts else ""))
+        return [*map(orders[-1].operation, terms.UNDOS.values() if aborts else terms.STEPS)]
+
+    overdue = {dice.choice(operations(kind, "overdue")): _OVERDUE_BY for kind in terms.CAN_LIST}
+    doubled = {
+        name: dice.choice((0, dice.random()))
+        for kind in (*terms.CAN_LIST, *[terms.LOOKUP] * (dice.random() < 0.2))
+        for name in operations(kind, "doubled")
+    }
+    return replace(plan, overdue=plan.overdue | overdue, doubled=doubled, fragile=_FRAGILE)
 
 
 def _order(dice: random.Random, kind: str, name: int | str) -> Order:

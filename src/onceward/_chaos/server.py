@@ -22,7 +22,7 @@
         records = provider.records()        # .events for the checker, .faults, .calls
 
 A send's fault is a function of the seed, the tool, the order and how many such sends came before,
-so that different engines meet the same ones. Lookups and voids fail only in an outage.
+so that different engines meet the same ones. Questions and voids fail only in an outage.
 Wait until `records.quiet_at` for late commits. The process ends with the one that started it.
 """
 
@@ -45,12 +45,16 @@ from .client import Client
 from .deals import is_item
 from .meetings import Meetings
 from .plan import KEY_EXPIRY, OUTAGE, OVERDUE, UNTIL_EXPIRY, Call, Plan, Records
-from .provider import Answer, Fault, Request, Terms, operation
+from .provider import Answer, Fault, Request, Rest, Terms, operation
 from .world import World
 
 _CODES = {"declined": 402, "barred": 409, "busy": 429, "error": 500, "partial": 207, "absent": 404}
 
-_OTHER_VERBS = ("stall", "caught", "release", "outage", "records", "read", "stands", "meet", "sign")
+_OTHER_VERBS = (
+    *("stall", "caught", "release", "outage", "records"),
+    *("read", "stands", "meet", "sign", "listing", "missing"),
+)
+_TURNED_AWAY = (Fault.REQUEST_LOST, Fault.ERROR_BEFORE, Fault.RATE_LIMIT)
 
 
 @dataclass
@@ -84,6 +88,8 @@ class _Service:
         self._calls: list[Call] = []
         self._sends: Counter[str] = Counter()
         self._forgets: dict[str, float] = {}
+        self._to_double = dict(plan.doubled)
+        self._listings = 0
         self._back_at = self._quiet_at = 0.0
         self._stalls: list[_Stall] = []
         self._released = asyncio.Event()
@@ -137,7 +143,12 @@ class _Service:
             call.dropped, answer = True, None
         else:
             self._quiet_at = max(self._quiet_at, now + late_by)
-            answer = self._provider.send(now, request, fault, late_by)
+            halved = self._plan.halves(call.tool, call.order, call.nth)
+            answer = self._provider.send(now, request._replace(halved=halved), fault, late_by)
+            if name in self._to_double and fault not in _TURNED_AWAY:
+                call.doubled, late_by = True, late_by + self._to_double.pop(name)
+                self._quiet_at = max(self._quiet_at, now + late_by)
+                self._provider.send(now, request, Fault.LATE_COMMIT, late_by)
         if stall:
             await released.wait()
         if answer is None and silent:
@@ -172,8 +183,18 @@ class _Service:
     async def records(self) -> Records:
         self._provider.land(time.monotonic())
         faults = Counter(str(call.fault) for call in self._calls if call.fault)
-        of_deals = self._provider.accounts, self._meetings.met, self._signed
-        return Records(self._provider.events, self._calls, faults, self._quiet_at, *of_deals)
+        more = self._provider.accounts, self._meetings.met, self._signed, self._listings
+        return Records(self._provider.events, self._calls, faults, self._quiet_at, *more)
+
+    async def listing(self, tool: str, since: float) -> list[tuple[str, Answer]] | None:
+        if (now := time.monotonic()) < self._back_at:
+            return None
+        self._listings += 1
+        return self._provider.listing(now, tool, since)
+
+    async def missing(self, tool: str, id: str) -> Rest | None:
+        now = time.monotonic()
+        return None if now < self._back_at else self._provider.missing(now, tool, id)
 
     async def read(self, account: str) -> list[int]:
         """It outwaits an outage."""

@@ -1,7 +1,8 @@
 """How tools reach the provider, and what they declare of each kind of it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from datetime import datetime
 from typing import Any
 
 import onceward as ow
@@ -16,6 +17,7 @@ CONTRACTS: dict[str, dict[str, Any]] = {
     terms.VOIDABLE: {},
     terms.BLACK_BOX: {},
 }
+CONTRACTS |= {kind: CONTRACTS[like] | CONTRACTS[terms.LOOKUP] for kind, like in terms.LIKE.items()}
 TIMES: dict[str, Any] = {"timeout": terms.TIMEOUT, "wait": terms.WAIT}
 
 
@@ -33,14 +35,30 @@ class Supplier:
         async def void(result: Any = None) -> Any:
             return _finding(await self.provider.avoid(name, ow.current().effect_id))
 
-        if kind == terms.LOOKUP:
-            tool.lookup(lookup)
-        elif kind == terms.VOIDABLE:
-            tool.void(void)
+        async def records(since: datetime) -> AsyncIterator[ow.Listed]:
+            start = since.timestamp() - time.time() + time.monotonic()
+            for id, answer in await self.provider.ask("listing", tool=name, since=start):
+                yield ow.Listed(id, _finding(Answer(*answer)))
 
-    async def send(self, request: Request, contract: dict[str, Any]) -> Any:
+        async def complete(order: str) -> Any:
+            began, id = time.monotonic(), ow.current().effect_id
+            receipt, items = await self.provider.ask("missing", tool=name, id=id)
+            rest = Request(name, id, order, adds=tuple(items), to=receipt)
+            return await self.send(rest, CONTRACTS[kind], began) if items else receipt
+
+        like = terms.LIKE.get(kind, kind)
+        if like == terms.LOOKUP:
+            tool.lookup(lookup)
+        elif like == terms.VOIDABLE:
+            tool.void(void)
+        if kind in terms.CAN_LIST:
+            tool.records(every=terms.LISTS_EVERY)(records)
+        if kind in terms.CAN_COMPLETE and terms.step_of(name) == terms.BATCH:
+            tool.complete(complete)
+
+    async def send(self, request: Request, contract: dict[str, Any], began: float = 0.0) -> Any:
         # A busy host must not break `settles_in` by accident. Other contracts promise no bound.
-        lands_by = time.monotonic() + terms.TIMEOUT + terms.LATE_BY
+        lands_by = (began or time.monotonic()) + terms.TIMEOUT + terms.LATE_BY
         answer = self.detour(request) or await self.provider.asend(
             request, lands_by=lands_by if "settles_in" in contract else None
         )

@@ -132,7 +132,7 @@ def _print_tables(report: dict[str, Any]) -> None:
     _table("Provider", providers, *ends)
     held = {kind: numbers["held_as"] for kind, numbers in providers.items()}
     _table("Held as", held, "unknown", "half_applied", "key_expired", "disputed")
-    counted = ("injected", "duplicates", "seen", "flagged")
+    counted = ("injected", "duplicates", "seen", "listable", "flagged")
     _table("Broken contract", report["broken_contracts"], *counted)
     _table("Scene", report["scenes"], *("aborted" if end == "refused" else end for end in ends))
     _table("Feature", {name: {"times": n} for name, n in report["features"].items()}, "times")
@@ -158,6 +158,15 @@ def _print_verdict(report: dict[str, Any]) -> None:
         f"Of {count(report['acknowledged'], 'acknowledged record')}: ",
         _number("lost", report["lost"]),
         _number("bad seals", report["bad_seals"]),
+    )
+    hooks = report["hooks"]
+    say(
+        f"Of {count(hooks['disputes'], 'dispute')} that listings opened: ",
+        _number("with no cause", hooks["needless_disputes"]),
+    )
+    say(
+        f"Half-applied batches that had a hook: {hooks['half_applied']:,}  ",
+        _number("needed a person", hooks["needed_a_person"]),
     )
     if total := (black_box := report["providers"]["black_box"])["workflows"]:
         say(f"Held on the black box: {black_box['held'] / total:.0%} of its sagas.")
