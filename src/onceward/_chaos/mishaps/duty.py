@@ -98,8 +98,10 @@ class Operator:
             await self._run(hold, "--result", typed=receipt)
         elif job.mishap is Mishap.NO_RESULT:
             await self._run(hold, "--happened", careless=job)
-        elif job.mishap is Mishap.WRONG_RESULT:
+        elif job.mishap is Mishap.WRONG_RESULT and not self._marks.has(job, STRUCK):
             await self._run(hold, "--happened", "--result", _MISFIT, careless=job)
+        elif job.mishap is Mishap.WRONG_RESULT:  # the command turned that down
+            await self._run(hold, "--happened", "--result", receipt)
         else:
             await self._run(hold, "--happened", "--result", receipt)
             await self._run(hold, "--happened", "--result", receipt, careless=job)

@@ -109,6 +109,8 @@ def _was_held(job: Job, facts: Facts, kinds: dict[str, str]) -> bool:
     """Whether its mishap held it. For a careless word, whether a person had to answer again."""
     if job.mishap is Mishap.WRONG_CORRECTION:
         return len(facts.said(job, "approve")) > 1
+    if job.mishap is Mishap.WRONG_RESULT and len(facts.said(job, "--result")) > 1:
+        return True
     if job.mishap is Mishap.STEP_KILLS:
         return "crashed" in kinds
     asked_again = any(word.kind == "result_lost" for word in facts.said(job, "--result"))
