@@ -108,6 +108,8 @@ class Cycle:
     async def _outage(self) -> None:
         if self._script.outage:
             at, seconds = self._script.outage
+            # On a busy host it would be over before the first request.
+            await until(lambda: self._provider.records().calls, STUCK_AFTER, POLL / 4)
             await asyncio.sleep(at)
             self._provider.outage(seconds)
 
