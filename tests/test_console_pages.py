@@ -17,16 +17,28 @@ import pytest
 from playwright.async_api import expect
 from support.console import console as console
 from support.console import visiting
-from support.waiting import until
+from support.waiting import reaches, until
 
 import onceward as ow
 from onceward._console import overview, timeline
+from onceward._core import events, secrets
+from onceward._core.contract import Contract
+from onceward._core.effect import Effect
 from onceward._core.records import Fact, Record
 from onceward._ledger.connection import Line
 from onceward._ledger.overview import Overview, Place
 
 HOSTILE = "../\"'><img src=x onerror=alert(1)>&{{7*7}}#?%2F\u202e\x1b[2J"
 PHONE = {"width": 360, "height": 740}
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+async def app(ledger):
+    """Its lease outlasts a busy machine's pauses, which would add events to the timelines."""
+    async with ow.App("shop", lease=120) as app:
+        yield app
 
 
 def words(reply):
@@ -89,6 +101,8 @@ async def test_a_workflows_page_tells_what_happened_without_javascript(app, cons
     await expect(page.get_by_role("rowheader")).to_have_text(["book:poor"])
     await page.get_by_role("link", name="book:poor").click()
     lanes = page.get_by_role("region", name="Timeline").get_by_role("img")
+    await expect(lanes).to_have_count(4)
+    await page.wait_for_load_state()  # the style sheets decide where the bars are
     assert [await lane.get_attribute("aria-label") for lane in await lanes.all()] == [
         "Begun. Began to abort. Aborted",
         "Attempt 1: unknown. Lookup: confirmed (it had happened)",
@@ -114,11 +128,12 @@ async def test_a_workflows_page_tells_what_happened_without_javascript(app, cons
     numbers = {"mail": ["1", "100.0% 1", "1 in the inbox"], "reserve": ["3", "66.7% 2", "0"]}
     for tool, expected in numbers.items():
         cells = page.get_by_role("row").filter(has_text=tool).locator("td.number")
+        await expect(cells).to_have_count(4)
         assert (await cells.all_text_contents())[:3] == expected
 
     client = await console.client()
     await app.resolve(held.value.effect_id, happened=True, by="grace")
-    await book("7")
+    await reaches(app, "book:7", "committed")
     with pytest.raises(ow.Held):
         await book("8", after="book:7")
     assert "grace said that it happened" in words(await client.get("/workflow?id=book:7"))
@@ -163,7 +178,7 @@ async def test_what_users_wrote_stays_text_and_secrets_stay_out(app, console):
     assert "was not enrolled with [secret]" in source
     assert not re.search("hunter2|[\u202e\x1b\U000e0041]", source) and len(source) < 50_000
     assert await fits(page)
-    await page.get_by_role("link", name="Overview").click()
+    await page.goto(f"{console.url}/overview")
     assert await fits(page)
 
     async with app.begin("chat") as block:
@@ -237,11 +252,29 @@ async def test_a_busy_log_is_read_in_bounded_stretches(app, ledger):
 
 def test_a_long_hold_hides_neither_a_short_call_nor_the_end_of_its_lane():
     facts = [Fact(Record("claimed", "", {}), 1000 + n * 3600, 1) for n in range(1, 500)]
-    lane = timeline.of_workflow(facts, finished=True)
+    lane = timeline.lane("", "", events.of_workflow(facts, secrets.NONE), False, 0)
     assert (len(lane.events), lane.left_out, lane.events[-1].at) == (30, 469, facts[-1].at)
     call = timeline.Event(1000.0, "attempt", "warn", "", until=1000.02)
-    scale = timeline.Scale([timeline.Lane(None, [call], 0, True)], now=1000 + 5 * 3600)
+    scale = timeline.Scale([timeline.Lane("", "", [call], 0, True)], now=1000 + 5 * 3600)
     assert scale.x[1000.02] > 5 and scale.offset(scale.ticks[-1]) == "+5 h"
+
+
+def test_events_keep_their_streams_order_when_a_clock_steps_back():
+    times = {"begun": 1000.2, "aborting": 1000.1, "aborted": 1000.3}
+    facts = [Fact(Record(kind, "", {}), at, 1) for kind, at in times.items()]
+    lane = timeline.lane("", "", events.of_workflow(facts, secrets.NONE), False, 0)
+    assert [event.text for event in lane.events] == ["Begun", "Began to abort", "Aborted"]
+    assert [event.at for event in lane.events] == [1000.2, 1000.2, 1000.3]
+
+
+def test_a_decision_names_its_source_and_is_never_left_out_of_a_long_lane():
+    effect = Effect("e-1", Contract("charge"), "7", {}, "buy:7", 0)
+    look = Record("looked", "e-1", {"hook": "lookup", "seen": "absent"})
+    word = Record("decided", "e-1", {"happened": False, "by": "bo", "source": "export.csv"})
+    facts = [Fact(record, n, 1) for n, record in enumerate([look] * 40 + [word] + [look] * 40)]
+    lane = timeline.lane("", "", events.of_effect(effect, facts, secrets.NONE, True), False, 0)
+    assert lane.events[10].text == "bo said that it did not happen, going by export.csv"
+    assert (len(lane.events), lane.left_out) == (31, 50)
 
 
 async def test_banners_tell_of_a_paused_tool_and_of_a_quarantine(app, console, ledger):

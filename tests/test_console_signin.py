@@ -92,7 +92,7 @@ async def test_a_change_of_role_or_a_removal_reaches_a_live_session(console):
 
 async def test_only_the_consoles_own_forms_are_taken(console):
     ada, other = await console.client("ada"), await console.client("bo")
-    for post in (*POSTS, "/sign-out"):
+    for post in POSTS:
         for fields in ({}, {"csrf": other.csrf}, {"csrf": "é"}):
             reply = await ada.post(post, data=fields)
             assert reply.status_code == 403 and "not from this session" in reply.text
@@ -100,7 +100,7 @@ async def test_only_the_consoles_own_forms_are_taken(console):
     form = {"csrf": ada.csrf, "name": "ada", "password": console.add("ada")}
     foreign = [("Origin", "http://127.0.0.1:1"), ("Origin", "null")]
     foreign += [("Sec-Fetch-Site", "cross-site"), ("Sec-Fetch-Site", "same-site")]
-    for post in ("/resume", "/sign-in"):
+    for post in ("/resume", "/sign-in", "/sign-out"):
         for header in foreign:
             assert (await ada.post(post, data=form, headers=[header])).status_code == 403
     assert (await ada.post("/resume", data=form, headers={"Origin": console.origin})).is_redirect

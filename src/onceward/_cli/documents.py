@@ -1,21 +1,21 @@
 """What `show --json` prints. The text is drawn from the same document, so the two agree."""
 
 import math
-from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
 from .._core import release
 from .._core.contract import Contract
 from .._core.effect import BARE, Effect
+from .._core.events import Event
 from .._core.holds import moment
 from .._core.identity import canonical, sent_id
-from .._core.parts import DROPPED, Parts
+from .._core.outline import Outline
 from .._core.pruned import Pruned
 from .._core.records import Now
 from .._core.steps import awaits_approval
 from .._core.workflow import Workflow
-from .._runtime.accounts import Account
+from .._runtime.accounts import Account, Queue, Run
 
 Document = dict[str, Any]
 
@@ -25,8 +25,8 @@ _OF_UNDOS = ("verify",)
 
 
 def account(found: Account) -> Document:
-    status, workflow = found.status, found.workflow or Workflow()
-    work = _Work(found.outermost or Workflow(), found.part)
+    status, workflow, outline = found.status, found.workflow or Workflow(), found.outline
+    runs = found.runs_by_effect()
     return {
         "kind": found.kind,
         "id": status.id,
@@ -40,79 +40,73 @@ def account(found: Account) -> Document:
         "pruned": pruned(workflow.pruned),
         "residue": [asdict(item) for item in status.residue],
         "exposed": [asdict(item) for item in status.exposed],
-        "depends_on": work.dependencies(),
-        "resources": [line._asdict() for line in found.resources],
-        "parts": work.parts(),
-        "effects": [_effect(e, work.parts_with(e.id), found.now) for e in found.effects],
-        "staged": work.staged(),
-        "holds": [asdict(hold) for hold in status.holds],
-        "faults": found.faults,
-    }
-
-
-class _Work:
-    """What a workflow's stream says of all of it, or of one part. Parts are numbered: 1, 1.1, 2."""
-
-    def __init__(self, workflow: Workflow, top: str) -> None:
-        self._workflow = workflow
-        self._numbers = {top: ""}
-        counts: Counter[str] = Counter()
-        for name, part in workflow.parts.all.items():
-            if part.parent in self._numbers:
-                counts[part.parent] += 1
-                number = f"{self._numbers[part.parent]}.{counts[part.parent]}"
-                self._numbers[name] = number.removeprefix(".")
-        self._askers: dict[str, dict[str, None]] = {}
-        for ask in workflow.asks.values():
-            if number := self._numbers.get(ask.part, ""):
-                self._askers.setdefault(ask.effect_id, {})[number] = None
-
-    def parts_with(self, effect_id: str) -> list[str]:
-        return list(self._askers.get(effect_id, ()))
-
-    def parts(self) -> list[Document]:
-        parts = self._workflow.parts
-        return [_part(parts, name, number) for name, number in self._numbers.items() if number]
-
-    def staged(self) -> list[Document]:
-        """Those that have not been asked for yet."""
-        return [
+        "depends_on": [
+            {"workflow_id": on.on, "how": on.how, "effect_ids": list(on.effects)}
+            for on in outline.dependencies()
+        ],
+        "resources": [_resource(line) for line in found.resources],
+        "runs": [_run(run) for run in found.runs],
+        "parts": _parts(outline),
+        "effects": [_effect(found, effect, runs.get(effect.id, [])) for effect in found.effects],
+        "unread": found.unread,
+        "staged": [
             {
                 "tool": request.contract.tool,
                 "key": request.key,
+                "state": state,
                 "args": request.args,
                 "resource": request.resource,
                 "approval": request.approval,
-                "part": self._numbers[part] or None,
+                "part": part,
             }
-            for slot, (_, request, part) in self._workflow.staged.items()
-            if slot not in self._workflow.asks and part in self._numbers
-        ]
-
-    def dependencies(self) -> list[Document]:
-        own = (d for d in self._workflow.depends if d.part in self._numbers)
-        return [
-            {"workflow_id": on, "how": how, "effect_ids": list(effects)}
-            for on, how, effects in dict.fromkeys((d.on, d.how, d.effects) for d in own)
-        ]
+            for request, part, state in outline.staged()
+        ],
+        "holds": [asdict(hold) for hold in status.holds],
+        "faults": found.faults,
+    }
 
 
 def pruned(found: Pruned | None) -> Document | None:
     return {"at": moment(found.at), "archive": found.archive} if found else None
 
 
-def _part(parts: Parts, name: str, number: str) -> Document:
-    part = parts.all[name]
-    kind, state = "nested workflow", part.state
-    if f"{name}/0" in parts.all:
-        kind = "speculation"
-    elif part.parent and name.startswith(f"{part.parent}/"):
-        kind, state = "branch", "won" if state == "returned" else state
-    cause = part.cause["message"] if part.state in DROPPED else None
-    return {"part": number, "kind": kind, "workflow_id": part.id, "state": state, "cause": cause}
+def events(found: list[Event]) -> list[Document]:
+    return [
+        {"at": moment(e.at), "record": e.record, "text": e.text, "by": e.by, "note": e.note or None}
+        for e in found
+        if not e.attempt
+    ]
 
 
-def _effect(effect: Effect, parts: list[str], now: Now) -> Document:
+def _resource(line: Queue) -> Document:
+    parties = {"held_by": line.held_by, "waiting": line.waiting}
+    return {"name": line.name, **(parties if line.trusted else dict.fromkeys(parties))}
+
+
+def _run(run: Run) -> Document:
+    workflow = run.workflow
+    return {
+        "run": workflow.number,
+        "state": run.state,
+        "begun": moment(workflow.begun) if workflow.begun else None,
+        "args": workflow.args,
+        "cause": run.cause,
+        "part_of": workflow.parent,
+        "residue": [asdict(item) for item in run.residue],
+        "parts": _parts(run.outline),
+        "effect_ids": run.outline.effect_ids,
+        "events": events(run.events),
+    }
+
+
+def _parts(outline: Outline) -> list[Document]:
+    return [
+        {"part": number, "kind": kind, "workflow_id": id, "state": state, "cause": cause}
+        for number, kind, id, state, cause, _ in outline.parts()
+    ]
+
+
+def _effect(found: Account, effect: Effect, runs: list[Run]) -> Document:
     look, is_undo = effect.look, effect.id.endswith("u")
     members = () if is_undo else effect.members
     reserved = effect.contract.expires_in is not None and effect.state == "confirmed"
@@ -121,9 +115,11 @@ def _effect(effect: Effect, parts: list[str], now: Now) -> Document:
         "tool": effect.contract.tool,
         "key": effect.key,
         "tenant": effect.tenant,
-        "state": effect.state,
+        "state": found.state_of(effect),
+        "trusted": found.trusts(effect),
+        "runs": [run.workflow.number for run in runs],
         "workflow_ids": [member for member in members if not member.startswith(BARE)],
-        "parts": parts,
+        "parts": runs[-1].outline.parts_with(effect.id) if runs else [],
         "args": effect.args,
         "result": effect.result,
         "unstorable": effect.unstorable,
@@ -131,7 +127,7 @@ def _effect(effect: Effect, parts: list[str], now: Now) -> Document:
         "dispute": effect.dispute,
         "decided_by": effect.decided_by,
         "resource": effect.resource,
-        "approval": _approval(effect, now),
+        "approval": _approval(effect, found.now),
         "expires": moment(release.expires(effect)) if reserved else None,
         "verified": effect.verified,
         "reactions": list(effect.reactions),
@@ -145,6 +141,7 @@ def _effect(effect: Effect, parts: list[str], now: Now) -> Document:
                 "seen": attempt.seen,
                 "note": attempt.note or None,
                 "proof": attempt.proof,
+                "completes": attempt.number in effect.completions,
             }
             for attempt in effect.attempts
         ],
@@ -167,7 +164,8 @@ def _effect(effect: Effect, parts: list[str], now: Now) -> Document:
             }
             for report in effect.reports
         ],
-        "undo": effect.undo and _effect(effect.undo, [], now),
+        "events": events(found.events[effect.id]),
+        "undo": effect.undo and _effect(found, effect.undo, []),
     }
 
 

@@ -53,6 +53,7 @@ def show(id: str, url: str | None, as_json: bool) -> bool:
             pages.note("sent", terminal.when(document["sent_at"]))
             pages.note("payload", shorten(canonical(document["payload"]), 2000))
             pages.pruned(document["pruned"])
+            pages.events([e for e in document["events"] if e["record"] != "sent"], every=True)
         for hold in document["holds"]:
             terminal.prose(f"{hold['reason']} {hold['action']}", "Held: ")
     return all(hold["kind"] != "bad_seal" for hold in document["holds"])
@@ -72,23 +73,24 @@ def resolve(id: str, decision: str, by: str, url: str | None, as_json: bool) -> 
 
 
 def _after(id: str, url: str | None, word: "Callable[[Desk], Awaitable[None]] | None") -> Document:
+    from .._bus import accounts
     from .._bus.desk import Desk
 
     async def look(_: object) -> Document:
         desk, document = Desk(host.bus), {"kind": "message", "id": id}
-        stream = host.bus.message(id)  # kept, so that the status leaves it read
         if word:
             await word(desk)
             if not is_message_id(id):
                 return {**document, "state": "discarded"}
-        status = await desk.status(id)
+        status, message, events, _ = await accounts.of(host.bus, id)
         found: Document = {}
-        if is_message_id(id) and (message := stream.state).id:
+        if message:
             producer, destination, key, payload, ordered, _ = message.letter
             found = {"producer": producer, "destination": destination, "key": key}
             found |= {"payload": payload, "ordered": ordered, "sent_at": moment(message.created)}
             found |= {"last_failure": status.cause, "receipt": message.receipt}
             found |= {"decided_by": message.decided_by, "pruned": documents.pruned(message.pruned)}
+            found["events"] = documents.events(events)
         holds = [asdict(hold) for hold in status.holds]
         return {**document, "state": status.state, **found, "holds": holds}
 

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from .._core.events import COMPLETES, RECORDS, in_records
 from . import terminal
 from .documents import Document
 from .terminal import prose, say
@@ -31,8 +32,11 @@ def account(found: Document) -> None:
         _field("requires", ", ".join(found["require"]))
         _field("part of", found["part_of"])
         pruned(found["pruned"])
+    retried = any(run["run"] > 1 for run in found["runs"])
+    left_by = {item["effect_id"]: run["run"] for run in found["runs"] for item in run["residue"]}
     for item in found["residue"]:
-        _field("residue", f"{item['tool']} {item['effect_id']}: {item['reason']}")
+        whose = f" (of run {left_by[item['effect_id']]})" if retried else ""
+        _field("residue", f"{item['tool']} {item['effect_id']}{whose}: {item['reason']}")
     for item in found["exposed"]:
         seen = f"undone, but visible for up to {item['seconds']:,} seconds"
         if count := len(item["reactions"]):
@@ -43,31 +47,47 @@ def account(found: Document) -> None:
         note("", f"since {item['how']}")
     for item in found["resources"]:
         _resource(item)
+    if found["runs"] and not retried:
+        events(found["runs"][0]["events"])
     if found["faults"]:
         say()
         say(("Some records cannot be trusted. Only those before them are shown.", "bold red"))
         for fault in found["faults"]:
             say(f"  {fault}")
-    if found["parts"]:
+    if retried:
+        _runs(found["runs"])
+    elif found["parts"]:
         say()
         say(("parts", "bold"))
-    for part in found["parts"]:
-        what = " ".join(filter(None, (part["kind"], part["workflow_id"])))
-        _field(part["part"], f"{what}: {_seen(part['state'], part['cause'])}")
+        _parts(found["parts"])
     for effect in found["effects"]:
-        _effect(effect, workflows=found["kind"] == "effect" or len(effect["workflow_ids"]) > 1)
+        shared = found["kind"] == "effect" or len(effect["workflow_ids"]) > 1
+        _effect(effect, workflows=shared, runs=retried)
+    _unsent(found)
+    for item in found["holds"]:
+        say()
+        hold(item)
+
+
+def _unsent(found: Document) -> None:
+    """The effects that no record which can be trusted shows to have been sent."""
+    for id in found["unread"]:
+        say()
+        say((id, "bold"), "  ", terminal.state("unknown"))
+        note("", "None of its records can be trusted, and it may have happened.")
     for staged in found["staged"]:
         say()
-        say((staged["tool"], "bold"), "  staged, and not sent")
+        if known := staged["state"] == "staged":
+            say((staged["tool"], "bold"), "  staged, and not sent")
+        else:
+            say((staged["tool"], "bold"), "  ", terminal.state(staged["state"]))
+            note("", "It was staged before the bad record, and may have been sent since.")
         _field("key", staged["key"])
         _field("arguments", _value(staged["args"]))
         _field("part", staged["part"])
         _field("resource", staged["resource"])
-        if why := staged["approval"]:
+        if known and (why := staged["approval"]):
             note("approval", f"will be asked for at the commit: {why}")
-    for item in found["holds"]:
-        say()
-        hold(item)
 
 
 def hold(item: Document) -> None:
@@ -88,7 +108,38 @@ def note(name: str, text: str) -> None:
     prose(text, _label(name))
 
 
+def events(found: list[Document], every: bool = False) -> None:
+    """Unless `every` one is wanted, those that no other field tells: people's, and listings."""
+    for event in found:
+        if every or event["by"] or event["record"] == "listed":
+            told = _seen(event["text"], event["note"])
+            note(event["record"], f"{terminal.when(event['at'])} {told}")
+
+
+def _runs(runs: list[Document]) -> None:
+    if pruned_runs := runs[0]["run"] - 1:
+        _field("not shown", f"{terminal.count(pruned_runs, 'earlier run')} in an archive")
+    for run in runs:
+        say()
+        say((f"run {run['run']}", "bold"), "  ", terminal.state(run["state"]))
+        _field("begun", terminal.when(run["begun"]))
+        if run is not runs[-1]:
+            _field("arguments", _value(run["args"]))
+            _field("cause", run["cause"])
+            _field("part of", run["part_of"])
+        events(run["events"])
+        _parts(run["parts"], "part ")
+
+
+def _parts(parts: list[Document], word: str = "") -> None:
+    for part in parts:
+        what = " ".join(filter(None, (part["kind"], part["workflow_id"])))
+        _field(word + part["part"], f"{what}: {_seen(part['state'], part['cause'])}")
+
+
 def _resource(item: Document) -> None:
+    if item["held_by"] is None:
+        return _field("resource", f"{item['name']} (it is unknown who has it)")
     _field("resource", item["name"] + ("" if item["held_by"] else " (free)"))
     for words, parties in (("held by", item["held_by"]), ("awaited by", item["waiting"])):
         for party in parties[:MOST_PARTIES]:
@@ -97,12 +148,13 @@ def _resource(item: Document) -> None:
             _field("", f"{words} {len(parties) - MOST_PARTIES:,} more")
 
 
-def _approval(approval: Document) -> None:
+def _approval(approval: Document, trusted: bool) -> None:
     if by := approval["by"]:
         expires, tense = approval["expires"], "expired" if approval["waiting"] else "valid until"
         _field("approval", f"by {by}" + (f", {tense} {terminal.when(expires)}" if expires else ""))
     else:
         standing = "awaited" if approval["waiting"] else "not given"
+        standing = standing if trusted else "unknown"
         note("approval", f"{standing}; {approval['reason']}")
     for name, value in approval["corrected_from"].items():
         was = json.dumps(value, ensure_ascii=False)
@@ -111,9 +163,14 @@ def _approval(approval: Document) -> None:
         note("fixed", f"{', '.join(approval['fixed'])} (cannot be corrected)")
 
 
-def _effect(effect: Document, workflows: bool, undoes: Document | None = None) -> None:
+def _effect(
+    effect: Document, workflows: bool, runs: bool = False, undoes: Document | None = None
+) -> None:
     say()
     say((effect["tool"], "bold"), f"  {effect['id']}  ", terminal.state(effect["state"]))
+    if not effect["trusted"]:
+        note("", "This is what is known from before the bad record. More may have happened since.")
+    _field("run", ", ".join(map(str, effect["runs"])) if runs else None)
     if undoes:
         _field("undoes", f"{undoes['tool']} {undoes['id']}")
     else:
@@ -127,21 +184,26 @@ def _effect(effect: Document, workflows: bool, undoes: Document | None = None) -
         _field("workflow", workflow_id)
     _contract(effect["contract"])
     if effect["approval"]:
-        _approval(effect["approval"])
+        _approval(effect["approval"], effect["trusted"])
     for attempt in effect["attempts"]:
-        seen = _seen(attempt["seen"] or "no reply recorded", attempt["note"])
+        unanswered = "no reply recorded" if effect["trusted"] else "unknown"
+        seen = _seen(attempt["seen"] or unanswered, attempt["note"])
+        if attempt["completes"]:
+            seen += f"; {COMPLETES}"
         if proof := attempt["proof"]:
             seen += f"; {_PROOFS.get(proof, proof)}"
         if attempt["sent_id"] != effect["id"]:
             seen += f"; sent as {attempt['sent_id']}"
         note(f"attempt {attempt['number']}", f"{terminal.when(attempt['started'])} {seen}")
     if look := effect["last_look"]:
-        seen = _seen(look["seen"], look["note"])
+        seen = in_records(look["seen"]) if look["hook"] == RECORDS else look["seen"]
+        seen = _seen(seen, look["note"])
         note(look["hook"], f"{terminal.when(look['at'])} {seen}")
     for report in effect["reports"]:
         seen = _seen(report["seen"], report["note"] or _value(report["result"]))
         source = f"by {report['producer']} in {report['message']}"
         note("reported", f"{terminal.when(report['at'])} {seen}; {source}")
+    events([event for event in effect["events"] if event["record"] != "reacted"])
     _field("verified", _VERIFIED.get(effect["verified"]))
     _field("reserved to", effect["expires"] and terminal.when(effect["expires"]))
     for reaction in effect["reactions"]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .._app import schemas
 from .._bus import desk as messages
+from .._bus.accounts import masked
 from .._bus.bus import Bus
 from .._core.effect import BARE, Effect
 from .._core.holds import Hold
@@ -139,9 +140,10 @@ class Reader:
         for arrival in await self._bus.index.arrivals() if any(map(is_arrival_id, names)) else ():
             if arrival.id in found:
                 found[arrival.id] = [Item(messages.of_arrival(arrival), arrival.id, now)]
-        for stream, holds in (await messages.Desk(self._bus).holds_of(on_bus)).items():
-            message = stream.state if isinstance(stream.state, Message) else None
-            seen = Seen.of(Draft(now, 0), [stream], "")
+        held = await messages.Desk(self._bus).holds_of(on_bus)
+        stamps = {stream: Seen.of(Draft(now, 0), [stream], "") for stream in held}
+        for stream, (message, holds, _) in (await masked(self._store, held)).items():
+            seen = stamps[stream]
             found[stream.name] = [Item(h, stream.name, now, seen, message=message) for h in holds]
 
         rest = (name for name in names if name not in on_bus and not is_arrival_id(name))

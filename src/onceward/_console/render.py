@@ -16,7 +16,7 @@ ROOT = "/console"
 LONGEST_VALUE = 20_000
 
 _TONES = {
-    **dict.fromkeys(("committed", "confirmed", "verified"), "good"),
+    **dict.fromkeys(("committed", "confirmed", "verified", "won", "done", "delivered"), "good"),
     **dict.fromkeys(("held", "unknown", "disputed", "paused", "quarantined"), "warn"),
     **dict.fromkeys(("residue", "bad_seal"), "bad"),
     **dict.fromkeys(("open", "committing", "aborting", "approval", "sending"), "info"),

@@ -49,7 +49,7 @@ class Sessions:
             return None
         theirs = [s for s in self._live.values() if s.operator.name == operator.name]
         for oldest in theirs[: 1 - MOST_OF_ONE]:
-            self.end(oldest)
+            self.end(oldest.token)
         session = Session(operator, now + LIFETIME)
         self._live[session.token] = session
         return session
@@ -62,8 +62,8 @@ class Sessions:
         if current and current.sha256 == session.operator.sha256 and self._clock() < session.ends:
             session.operator = current
             return session
-        self.end(session)
+        self.end(token)
         return None
 
-    def end(self, session: Session) -> None:
-        self._live.pop(session.token, None)
+    def end(self, token: str) -> None:
+        self._live.pop(token, None)

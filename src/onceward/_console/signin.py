@@ -1,12 +1,12 @@
 """Signing in and out."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 
 from .._server.site import address_of
 from . import frame, operators, render
-from .frame import Console, Visit
+from .frame import Console
 from .sessions import LIFETIME, WINDOW, Throttled
 
 LARGEST_FORM = 16 << 10
@@ -32,17 +32,27 @@ async def sign_in(request: Request) -> Response:
         return response
     if not session:
         return _page(console, 403, next, name, "That name and password do not match.")
+    _end_session(console, request)  # its cookie is replaced, so nobody could sign out of it
     response = frame.redirect(next)
     response.set_cookie(console.cookie, session.token, LIFETIME, **_cookie(console))
     return response
 
 
 @routes.post("/sign-out")
-async def sign_out(visit: Annotated[Visit, Depends(frame.signed_in)]) -> Response:
-    visit.console.sessions.end(visit.session)
+async def sign_out(request: Request) -> Response:
+    """Takes no CSRF token, since a tab may have that of an earlier session.
+
+    The guard has already turned away any form from another origin.
+    """
+    console: Console = request.app.state.console
+    _end_session(console, request)
     response = frame.redirect(render.url("/sign-in"))
-    response.delete_cookie(visit.console.cookie, **_cookie(visit.console))
+    response.delete_cookie(console.cookie, **_cookie(console))
     return response
+
+
+def _end_session(console: Console, request: Request) -> None:
+    console.sessions.end(request.cookies.get(console.cookie, ""))
 
 
 def _cookie(console: Console) -> dict[str, Any]:

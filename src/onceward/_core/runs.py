@@ -17,7 +17,7 @@ def split(facts: Iterable[Fact]) -> list[list[Fact]]:
 
 
 def earlier(facts: Iterable[Fact], number: int) -> list[Workflow]:
-    """Each run before the one with this number, as it ended. A prune leaves none of them."""
+    """Each run before the one with this number, as it ended. A prune leaves only the last run."""
     workflow, runs = Workflow(), []
     for fact in facts:
         if fact.record.kind == "begun" and workflow.number:
@@ -26,3 +26,19 @@ def earlier(facts: Iterable[Fact], number: int) -> list[Workflow]:
             break
         workflow.apply(fact)
     return runs
+
+
+def placed(nested: list[Workflow], outer: list[Workflow]) -> list[tuple[Workflow, str] | None]:
+    """For each run of a nested workflow with this parent: the parent's run, and its part in that.
+
+    One run of the parent can begin it several times, each after the last was discarded.
+    """
+    left = {
+        run.number: (run, [name for name, part in run.parts.all.items() if part.id == nested[0].id])
+        for run in outer
+    }
+    found: list[tuple[Workflow, str] | None] = []
+    for run in reversed(nested):
+        parent, names = left.get(run.parent_run, (run, []))
+        found.append((parent, names.pop()) if names else None)
+    return found[::-1]

@@ -10,6 +10,7 @@ from .sql import SQL
 
 MOST_RECORDS = 100_000
 MOST_HOLDS = 200_000
+MOST_NAMED = 1000  # held streams whose records are read
 SLOTS = 30
 PERIODS = (30, 300, 900, 3600, 6 * 3600, 86400, 7 * 86400)
 
@@ -30,6 +31,8 @@ class Traffic(NamedTuple):
     period: int
     whole: bool  # false if even the shortest period has more records than are read
     attempts: list[Attempts]
+    pruned: datetime | None = None  # when a prune last took records of this period away
+    forgotten: datetime | None = None  # when one last forgot streams, whose age nothing tells
 
 
 class Holds(NamedTuple):
@@ -38,6 +41,7 @@ class Holds(NamedTuple):
     band: int  # how many of the given ages they have reached
     number: int
     oldest: float
+    stream: str | None = None  # if this stands for one that is to be read
 
 
 class Place(NamedTuple):
@@ -77,10 +81,11 @@ class Overview:
         most = 2 * self._most if whole else self._most
         values = {"start": start, "end": end, "step": period // SLOTS, "most": most}
         rows = await self._line.once(SQL["attempts_by_tool"], values)
-        return Traffic(start.timestamp(), period, whole, [Attempts(*row) for row in rows])
+        (prunes,) = await self._line.once(SQL["prunes_between"], values)
+        return Traffic(start.timestamp(), period, whole, [Attempts(*row) for row in rows], *prunes)
 
-    async def holds(self, ages: Sequence[float]) -> list[Holds]:
-        values = {"ages": list(ages), "most": MOST_HOLDS}
+    async def holds(self, ages: Sequence[float], named: int = MOST_NAMED) -> list[Holds]:
+        values = {"ages": list(ages), "most": MOST_HOLDS, "named": named}
         return [Holds(*row) for row in await self._line.once(SQL["holds_by_tool"], values)]
 
     async def begun(

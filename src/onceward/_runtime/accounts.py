@@ -1,21 +1,24 @@
 """All that the ledger knows of one workflow or effect, for a person to read."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from .._core import holds, secrets, sharing, steps
+from .._core import events, holds, runs, secrets, sharing, steps
 from .._core.effect import BARE, Effect
-from .._core.errors import Invalid
+from .._core.errors import Invalid, Residue
+from .._core.events import Event
 from .._core.identity import effect_id_in, resource_stream, shorten, workflow_stream
 from .._core.key import Key
-from .._core.records import Now
+from .._core.outline import UNKNOWN, Outline
+from .._core.records import Head, Now, Tail
 from .._core.resource import CALL, Resource, workflow_of
+from .._core.secrets import Secrets
 from .._core.workflow import Workflow
 from .desk import Status
-from .nearby import Nearby
+from .nearby import Nearby, all_runs
 from .scan import Catalogue, faults_in
-from .store import Stream
+from .store import Store, Stream
 from .worker import Worker
 
 
@@ -25,6 +28,31 @@ class Queue(NamedTuple):
     name: str
     held_by: list[str]
     waiting: list[str]
+    trusted: bool = True  # or else neither is known
+
+
+class Run(NamedTuple):
+    """One run of a workflow: the first, or a retry."""
+
+    workflow: Workflow
+    state: str
+    outline: Outline
+    events: list[Event]
+    residue: list[Residue]  # that it has left, and that still stands
+
+    @property
+    def cause(self) -> str | None:
+        cause = self.workflow.cause
+        return f"{cause['type']}: {cause['message']}" if cause else None
+
+
+class _Placed(NamedTuple):
+    """A run, with that of the workflow whose stream has its requests, and its part in that."""
+
+    own: Workflow
+    outer: Workflow
+    part: str = ""
+    whole: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,16 +64,42 @@ class Account:
 
     kind: str
     app: str
-    status: Status
+    status: Status  # with the residue and the holds of every run
     args: Any
-    effects: list[Effect]
+    effects: list[Effect]  # of every run, each once
+    events: dict[str, list[Event]]  # of each effect and undo
     resources: list[Queue]  # that it uses or waits for, as they stand now
     faults: list[str]
+    untrusted: set[str]  # the effects that a bad record may hide anything of, even their tool
+    records: dict[str, int]  # how many verify, in each stream of the workflow and its effects
     now: Now
-    workflow: Workflow | None = None
-    # The workflow whose stream has its requests, and the part of that which it is.
-    outermost: Workflow | None = None
-    part: str = ""
+    runs: list[Run] = field(default_factory=list)  # oldest first
+
+    @property
+    def workflow(self) -> Workflow | None:
+        return self.runs[-1].workflow if self.runs else None
+
+    @property
+    def outline(self) -> Outline:
+        return self.runs[-1].outline if self.runs else Outline(Workflow())
+
+    @property
+    def unread(self) -> list[str]:
+        """The effects that were asked for, and of which no record verifies."""
+        return sorted(self.untrusted - {effect.id for effect in self.effects})
+
+    def trusts(self, effect: Effect) -> bool:
+        return effect.id.removesuffix("u") not in self.untrusted and effect.id not in self.untrusted
+
+    def state_of(self, effect: Effect) -> str:
+        return effect.state if self.trusts(effect) else UNKNOWN
+
+    def runs_by_effect(self) -> dict[str, list[Run]]:
+        found: dict[str, list[Run]] = {}
+        for run in self.runs:
+            for id in run.outline.effect_ids:
+                found.setdefault(id, []).append(run)
+        return found
 
 
 class Accounts:
@@ -66,19 +120,6 @@ class Accounts:
         return next(iter(apps), None)
 
     async def of(self, id: str, app: str | None) -> Account:
-        account, nearby = await self._whole(id, app), Nearby(self._store)
-        keys = [self._store.key(effect.id) for effect in account.effects]
-        await self._store.read(keys)
-        await nearby.read([account.workflow, *(key.state for key in keys)])
-        around: list[secrets.Marked] = [
-            (await nearby.informed(key.state))[effect.id]
-            for key, effect in zip(keys, account.effects, strict=True)
-        ]
-        if account.workflow:
-            around.append(await nearby.informed(account.workflow))
-        return _masked(account, secrets.of(*around))
-
-    async def _whole(self, id: str, app: str | None) -> Account:
         if owner := await self.app_of(id, app):
             stream = self._store.workflow(workflow_stream(owner, id))
             await self._store.read([stream])
@@ -88,40 +129,10 @@ class Accounts:
             key = self._store.key(effect_id)
             await self._store.read([key])
             if key.fault:
-                return await self._of_untrusted(effect_id, key, key.fault)
+                hold = holds.of_fault(key.fault, effect_id, (), self._store.lease.now().earliest)
+                status = Status(effect_id, "held", holds=(hold,))
+                return await self._account(key.state.app, status, {effect_id: key})
         return await self._of_effect(*await self._desk.effect(app, id, "workflow or effect"))
-
-    async def _of_workflow(self, app: str, id: str, stream: Stream[Workflow]) -> Account:
-        status = await self._desk.status(app, id)
-        workflow, outer, part = stream.state, stream, ""
-        ids, names = list(status.effect_ids), list(workflow.resources)
-        if workflow.parent:
-            outer = self._store.workflow(workflow_stream(app, workflow.parent))
-            await self._store.read([outer])
-            parts = outer.state.parts
-            part = next(
-                (name for name in reversed(list(parts.all)) if parts.all[name].id == id), ""
-            )
-            asks = (ask for ask in outer.state.asks.values() if part in parts.path(ask.part))
-            ids = list(dict.fromkeys(ask.effect_id for ask in asks))
-        keys = {effect_id: self._store.key(effect_id) for effect_id in ids}
-        await self._store.read(keys.values())
-        effects = [effect for name, key in keys.items() if (effect := key.state.find(name))]
-        if workflow.parent and not workflow.finished:
-            found = (await self._desk.status(app, workflow.parent)).holds
-            status = replace(status, holds=(*status.holds, *found))
-        streams: list[Stream[Any]] = [stream, outer, *keys.values()]
-        account = await self._account(app, status, effects, streams, names)
-        # A retry of the outermost workflow forgets the parts of its earlier run.
-        outermost = outer.state if part or outer is stream else None
-        return replace(
-            account,
-            kind="workflow",
-            args=workflow.args,
-            workflow=workflow,
-            outermost=outermost,
-            part=part,
-        )
 
     async def _of_effect(self, key: Stream[Key], id: str) -> Account:
         status = await self._desk.status(None, id)
@@ -130,32 +141,95 @@ class Accounts:
             # Only a call outside any workflow commits or aborts by itself.
             status = Status(id, effect.state, status.result, status.cause)
         status = replace(status, exposed=tuple(filter(None, [sharing.exposure(effect)])))
-        return await self._account(key.state.app, status, [effect], [key])
+        return await self._account(key.state.app, status, {id: key})
 
-    async def _of_untrusted(self, id: str, key: Stream[Key], fault: str) -> Account:
-        hold = holds.of_fault(fault, id, (), self._store.lease.now().earliest)
-        status, effects = Status(id, "held", holds=(hold,)), filter(None, [key.state.find(id)])
-        return await self._account(key.state.app, status, list(effects), [key])
+    async def _of_workflow(self, app: str, id: str, stream: Stream[Workflow]) -> Account:
+        placed, parents = await self._placed(app, stream)
+        asked = [Outline(run.outer, run.part).effect_ids for run in placed]
+        keys = {id: self._store.key(id) for ids in asked for id in ids}
+        await self._store.read(keys.values())
+        status, workflow = await self._desk.status(app, id), placed[-1].own
+        found = list(status.holds)
+        if workflow.parent and not workflow.finished:
+            found += (await self._desk.status(app, workflow.parent)).holds
+        for earlier in sorted(keys.keys() - set(asked[-1])):
+            effect = keys[earlier].state.find(earlier)
+            if effect and effect.busy and not (keys[earlier].fault or effect.members):
+                found += (await self._desk.status(None, earlier)).holds
+        status = replace(status, holds=tuple(found))
+        return await self._account(app, status, keys, placed, [stream, *parents])
+
+    async def _placed(
+        self, app: str, stream: Stream[Workflow]
+    ) -> tuple[list[_Placed], list[Stream[Workflow]]]:
+        """Its runs, and the streams of the workflows that any of them was a part of."""
+        (own,) = (await all_runs(self._store, [stream])).values()
+        ids = dict.fromkeys(run.parent for run in own if run.parent)
+        parents = {id: self._store.workflow(workflow_stream(app, id)) for id in ids}
+        await self._store.read(parents.values())
+        outer = await all_runs(self._store, parents.values())
+        placed = {run: _Placed(run, run, "", _is_whole(run, stream)) for run in own}
+        for id, parent in parents.items():
+            nested = [run for run in own if run.parent == id]
+            for run, place in zip(nested, runs.placed(nested, outer[parent.name]), strict=True):
+                if place:
+                    placed[run] = _Placed(run, *place, _is_whole(place[0], parent))
+        return list(placed.values()), list(parents.values())
 
     async def _account(
         self,
         app: str,
         status: Status,
-        effects: list[Effect],
-        streams: list[Stream[Any]],
-        wanted: Sequence[str] = (),
+        keys: dict[str, Stream[Key]],
+        placed: Sequence[_Placed] = (),
+        workflows: Sequence[Stream[Workflow]] = (),
     ) -> Account:
-        """That of the first effect. `wanted` names resources beside those of the effects."""
+        """That of the first of the workflows, or else of the one effect."""
+        hidden = await self._secrets(keys, placed)
+        found = (key.state.find(id) for id, key in keys.items())
+        effects = [secrets.shown(effect, hidden) for effect in found if effect]
+        tails = await tails_of(self._store, [*workflows[:1], *keys.values()])
+        untrusted = {id for id, key in keys.items() if key.fault or tails[key.name].fault}
+        told = {
+            one.id: events.of_effect(one, tails[keys[id].name].facts, hidden, id not in untrusted)
+            for id, effect in ((effect.id, effect) for effect in effects)
+            for one in filter(None, (effect, effect.undo))
+        }
+        wanted = placed[-1].own.resources if placed else ()
         names = (*wanted, *(effect.resource for effect in effects if effect.resource))
         named = {name: self._store.named(resource_stream(app, name)) for name in names}
         await self._store.read(named.values())
-        faults = await faults_in(self._catalogue, dict.fromkeys((*streams, *named.values())))
-        resources = [await self._queue(name, stream.state) for name, stream in named.items()]
-        args, now = effects[0].args if effects else None, self._store.lease.now()
-        return Account("effect", app, status, args, effects, resources, [f for _, f in faults], now)
+        resources = [await self._queue(name, stream) for name, stream in named.items()]
+        streams: list[Stream[Any]] = [*workflows, *keys.values(), *named.values()]
+        faults = [fault for _, fault in await faults_in(self._catalogue, dict.fromkeys(streams))]
+        # This process may have verified a record before it was altered.
+        faults += (t.fault for s in streams if not s.fault and (t := tails.get(s.name)) and t.fault)
+        account = Account(
+            "effect",
+            app,
+            _shown_status(status, hidden),
+            effects[0].args if effects else None,
+            effects,
+            told,
+            resources,
+            list(dict.fromkeys(faults)),
+            untrusted,
+            {name: tail.head.log_id for name, tail in tails.items()},
+            self._store.lease.now(),
+        )
+        return _with_runs(account, placed, tails[workflows[0].name], hidden) if placed else account
 
-    async def _queue(self, name: str, resource: Resource) -> Queue:
+    async def _secrets(self, keys: dict[str, Stream[Key]], placed: Sequence[_Placed]) -> Secrets:
+        nearby, own = Nearby(self._store), [run.own for run in placed[-1:]]
+        await nearby.read([*own, *(key.state for key in keys.values())])
+        effects = [(await nearby.informed(key.state)).find(id) for id, key in keys.items()]
+        return secrets.of(*filter(None, effects), *[await nearby.informed(one) for one in own])
+
+    async def _queue(self, name: str, stream: Stream[Resource]) -> Queue:
         """A claim that only outlasted its effects stays on record until it is in someone's way."""
+        if stream.fault:
+            return Queue(name, [], [], trusted=False)
+        resource = stream.state
         keys = {id: self._store.key(id) for c in resource.holders.values() for id in c.lingers}
         await self._store.read(keys.values())
         now, over = self._store.lease.now().earliest, set()
@@ -168,27 +242,52 @@ class Accounts:
         return Queue(name, list(map(_id_of, holders)), list(map(_id_of, resource.queue)))
 
 
-def _masked(account: Account, nearby: secrets.Secrets) -> Account:
-    workflow, outermost, status = account.workflow, account.outermost, account.status
-    workflows = [w for w in (workflow, outermost) if w]
-    staged = (item.request for w in workflows for item in w.staged.values())
-    marked: list[secrets.Marked] = [*workflows, *staged, *account.effects]
-    found = secrets.of(*marked) | nearby
-    effects = [secrets.shown(effect, found) for effect in account.effects]
-    workflow = workflow and secrets.shown_workflow(workflow, found)
-    cause = status.cause and found.text(status.cause)
-    residue = tuple(replace(item, reason=found.text(item.reason)) for item in status.residue)
-    exposed = tuple(
-        replace(item, reactions=tuple(map(found.text, item.reactions))) for item in status.exposed
-    )
-    status = replace(status, cause=cause, residue=residue, exposed=exposed)
+async def tails_of(store: Store, streams: Iterable[Stream[Any]]) -> dict[str, Tail]:
+    """Verifies each stream anew, and gives the records that its present state was made from."""
+    heads = {stream.name: stream.head.log_id for stream in streams}
+    tails = await store.ledger.read(dict.fromkeys(heads, Head()))
+    return {
+        name: tail._replace(facts=tail.facts[: max(0, len(tail.facts) - newer)])
+        for name, tail in tails.items()
+        for newer in [max(0, tail.head.log_id - heads[name])]
+    }
+
+
+def _is_whole(run: Workflow, stream: Stream[Workflow]) -> bool:
+    return run.finished or not stream.fault
+
+
+def _with_runs(account: Account, placed: Sequence[_Placed], tail: Tail, hidden: Secrets) -> Account:
+    status, facts = account.status, runs.split(tail.facts)
+    standing = {
+        effect.id: left
+        for effect in account.effects
+        if account.trusts(effect) and (left := sharing.residue(effect))
+    }
+    found: list[Run] = []
+    for number, (own, outer, part, whole) in enumerate(placed):
+        outline = Outline(secrets.shown_workflow(outer, hidden), part, whole)
+        told = events.of_workflow(facts[number] if number < len(facts) else (), hidden)
+        if own is placed[-1].own:
+            state, residue = status.state, list(status.residue)
+        else:
+            state = own.phase
+            residue = [standing[id] for id in outline.effect_ids if id in standing]
+        found.append(Run(secrets.shown_workflow(own, hidden), state, outline, told, residue))
+    by_id = {item.effect_id: item for run in found for item in run.residue}
+    status = replace(status, residue=tuple(by_id.values()))
+    args = found[-1].workflow.args
+    return replace(account, kind="workflow", status=status, args=args, runs=found)
+
+
+def _shown_status(status: Status, hidden: Secrets) -> Status:
+    text = hidden.text
     return replace(
-        account,
-        status=replace(status, result=found.value(status.result)),
-        args=workflow.args if workflow else effects[0].args if effects else None,
-        effects=effects,
-        workflow=workflow,
-        outermost=outermost and secrets.shown_workflow(outermost, found),
+        status,
+        result=hidden.value(status.result),
+        cause=status.cause and text(status.cause),
+        residue=tuple(replace(item, reason=text(item.reason)) for item in status.residue),
+        exposed=tuple(replace(e, reactions=tuple(map(text, e.reactions))) for e in status.exposed),
     )
 
 
