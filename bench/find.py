@@ -10,8 +10,9 @@ import time
 from argparse import Namespace, _ArgumentGroup
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 from rich.table import Column, Table
@@ -65,8 +66,34 @@ def add_options(options: _ArgumentGroup) -> None:
     )
 
 
+class Cost(NamedTuple):
+    """In milliseconds. Other jobs on the machine stretch the first far more than the second."""
+
+    elapsed: float
+    cpu: float
+
+
+class _Stopwatch:
+    """Counts the CPU of this process, of those that it has waited for, and of its sessions."""
+
+    def __init__(self, owner_url: str) -> None:
+        query = "SELECT pid FROM pg_stat_activity WHERE application_name = 'onceward'"
+        with psycopg.connect(owner_url) as owner:
+            self._sessions = [Path(f"/proc/{pid}/schedstat") for (pid,) in owner.execute(query)]
+        self._began = self._now()
+
+    def _now(self) -> Cost:
+        server = sum(int(file.read_text().split()[0]) for file in self._sessions) / 1e9
+        own = time.process_time() + os.times().children_user + os.times().children_system
+        return Cost(time.perf_counter() * 1000, (own + server) * 1000)
+
+    def stop(self) -> Cost:
+        return Cost(*(now - began for now, began in zip(self._now(), self._began, strict=True)))
+
+
 class _Shop:
-    def __init__(self) -> None:
+    def __init__(self, owner_url: str) -> None:
+        self._owner_url = owner_url
         self.app = app = ow.App("shop", lease=60)
 
         @app.tool(key="order")
@@ -94,10 +121,10 @@ class _Shop:
         with ow.tenant(tenant):
             await asyncio.gather(*(caller() for _ in range(CALLERS)))
 
-    async def timed(self, text: str, matches: int) -> float:
-        began = time.perf_counter()
+    async def timed(self, text: str, matches: int) -> Cost:
+        watch = _Stopwatch(self._owner_url)
         found = await self.app.find(text)
-        taken = (time.perf_counter() - began) * 1000
+        taken = watch.stop()
         expect(f"matches of {text}", len(found.matches), matches)
         expect("streams not searched", found.unsearched + found.unverified + found.partial, 0)
         return taken
@@ -114,9 +141,9 @@ def _fill(owner_url: str, values: dict[str, Any]) -> None:
         owner.execute("CHECKPOINT")
 
 
-async def _in_process(owner_url: str, count: int) -> tuple[dict[str, list[float]], float]:
+async def _in_process(owner_url: str, count: int) -> tuple[dict[str, list[Cost]], Cost]:
     indexer.PAUSE = 86400  # so that the indexing can be timed by itself
-    shop, first, before = _Shop(), 100_000, time.time()
+    shop, first, before = _Shop(owner_url), 100_000, time.time()
     async with shop.app:
         await shop.sell(range(first, first + REAL // 2), "dormant")
         between = time.time()
@@ -130,9 +157,9 @@ async def _in_process(owner_url: str, count: int) -> tuple[dict[str, list[float]
             values[name] = int(key.hashes([term]).strip("{}"))
         await asyncio.to_thread(_fill, owner_url, values)
 
-        began = time.perf_counter()
+        watch = _Stopwatch(owner_url)
         await host.ask(lambda worker: indexer.Indexer(worker, host.ledger).catch_up())
-        rate = 3 * REAL / (time.perf_counter() - began)
+        indexing = watch.stop()
 
         orders = range(first, first + REAL, REAL // REQUESTS)
         queries = {
@@ -148,21 +175,22 @@ async def _in_process(owner_url: str, count: int) -> tuple[dict[str, list[float]
         for order in range(2 * first, 2 * first + FRESH * REQUESTS, FRESH):
             await shop.sell(range(order, order + FRESH), "busy")
             fresh.append(await shop.timed(str(order), 3))
-    return times, rate
+    return times, indexing
 
 
 def _measure(
     owner_url: str, settings: dict[str, str], count: int
-) -> tuple[dict[str, list[float]], float]:
+) -> tuple[dict[str, list[Cost]], Cost]:
     os.environ.update(settings)
     return asyncio.run(_in_process(owner_url, count))
 
 
-def _command(settings: dict[str, str], *words: str) -> tuple[float, bytes]:
-    began = time.perf_counter()
+def _command(settings: dict[str, str], *words: str) -> tuple[Cost, bytes]:
+    """Its CPU is that of the command alone."""
+    watch = _Stopwatch(settings["ONCEWARD_DATABASE_URL"])
     line = [sys.executable, "-m", "onceward", *words]
     output = subprocess.check_output(line, env=os.environ | settings)
-    return (time.perf_counter() - began) * 1000, output
+    return watch.stop(), output
 
 
 def run(cluster: Cluster, options: Namespace) -> Report:
@@ -171,13 +199,13 @@ def run(cluster: Cluster, options: Namespace) -> Report:
         raise SystemExit(f"--among must be more than the {2 * REAL} that are real.")
     print(f"find: making {count:,} effects", file=sys.stderr)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        times, rate = process.submit(
+        times, indexing = process.submit(
             _measure, cluster.url(database="find"), settings, count
         ).result()
     misses = [
-        f"finding {name} took up to {max(taken):.0f} ms, and should take under {TARGET_MS}"
+        f"finding {name} took up to {max(taken).elapsed:.0f} ms, and should take under {TARGET_MS}"
         for name, taken in times.items()
-        if max(taken) >= TARGET_MS
+        if max(taken).elapsed >= TARGET_MS
     ]
     whole, idle = [], []
     for order in range(100_001, 100_001 + COMMANDS):
@@ -189,15 +217,23 @@ def run(cluster: Cluster, options: Namespace) -> Report:
     with psycopg.connect(cluster.url(database="find")) as owner:
         [(size,)] = owner.execute("SELECT pg_total_relation_size('onceward.search_entries')")
 
-    columns = ("median ms", "slowest ms")
+    columns = ("median ms", "slowest ms", "median CPU ms")
+    rate, cpu_rate = (3 * REAL * 1000 / taken for taken in indexing)
     table = Table(
         "sought",
         *(Column(name, justify="right") for name in columns),
         title=f"Find among {count:,} effects",
-        caption=f"Indexed {rate:,.0f} streams a second. The index takes {size >> 20:,} MiB.",
+        caption=f"Indexed {rate:,.0f} streams a second, or {cpu_rate:,.0f} in a second of CPU. "
+        f"The index takes {size >> 20:,} MiB.",
     )
-    results = {n: dict(zip(columns, (median(t), max(t)), strict=True)) for n, t in times.items()}
+    results = {}
+    for name, costs in times.items():
+        elapsed, cpu = zip(*costs, strict=True)
+        results[name] = dict(
+            zip(columns, (median(elapsed), max(elapsed), median(cpu)), strict=True)
+        )
     for name, figures in results.items():
         table.add_row(name, *(f"{ms:.0f}" for ms in figures.values()))
-    totals = {"effects": count, "streams_per_second": rate, "index_bytes": size}
+    totals = {"effects": count, "index_bytes": size, "streams_per_second": rate}
+    totals["streams_per_cpu_second"] = cpu_rate
     return Report({**totals, "results": results}, table, misses)
