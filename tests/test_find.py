@@ -89,7 +89,7 @@ def test_another_value_is_not_met(stored, typed):
     assert terms.of(stored) not in terms.sought(typed)
 
 
-async def test_work_is_found_by_each_thing_that_is_known_of_it(app, index_only):
+async def test_work_is_found_by_each_thing_that_is_known_of_it(by_hand, app, index_only):
     sent = []
 
     @app.tool(key=("shop", "order"))
@@ -129,7 +129,7 @@ async def test_work_is_found_by_each_thing_that_is_known_of_it(app, index_only):
     assert "limit of 1,000" in await refusal("find", "x" * 1001)
 
 
-async def test_an_earlier_run_and_a_staged_call_are_found(app, index_only):
+async def test_an_earlier_run_and_a_staged_call_are_found(by_hand, app, index_only):
     mail = echo(app, "mail")
     fails = iter([True, False])
 
@@ -173,8 +173,8 @@ async def test_a_search_catches_up_or_says_what_it_has_left(by_hand, app, ledger
     hurried = await app.find("first")
     assert (hurried.matches, hurried.unsearched, hurried.complete) == ((), 30, False)
     assert "30 workflows or keys not indexed yet" in finder.caveats(hurried)[0]
-    assert (await report("find", "first"))["complete"] and not backlog(ledger)
-    assert await tools(app, "first") == ["echo"]
+    monkeypatch.setattr(finder, "PATIENCE", 3600)
+    assert await tools(app, "first") == ["echo"] and not backlog(ledger)
     some = await app.find("common", limit=128)
     assert len(some.matches) == 128 and some.more
     assert len(await tools(app, "common", limit=129)) == 129
@@ -221,7 +221,7 @@ async def test_a_hit_counts_only_if_the_sealed_records_have_it(by_hand, app, led
     assert await tools(app, "7") == ["echo"] and seven in holders(ledger, "7")
 
 
-async def test_the_values_of_one_record_are_bounded(app, ledger, monkeypatch):
+async def test_the_values_of_one_record_are_bounded(by_hand, app, ledger, monkeypatch):
     await echo(app)("7", [f"sku-{n}" for n in range(1500)])
 
     assert await tools(app, "sku-1499") == ["echo"]
@@ -358,7 +358,7 @@ async def test_the_index_follows_a_vaults_key(by_hand, site, index_only):
 
 
 async def test_a_released_ledger_is_searched_as_soon_as_it_is_migrated(released):
-    assert backlog(released.ledger)
+    assert 0 < backlog(released.ledger) < indexer.BATCH + finder.MOST_READ
 
     for text, id in (("Done \N{PINEAPPLE}", "book:done \N{PINEAPPLE}"), ("chat", "chat")):
         found = await report("find", text)
