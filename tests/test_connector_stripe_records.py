@@ -5,8 +5,6 @@ import itertools
 import re
 import shlex
 import time
-from datetime import UTC, datetime
-from types import SimpleNamespace
 
 import pytest
 from support.listings import QUICK, disputes, listed
@@ -17,7 +15,7 @@ from test_cli import run
 from test_connector_stripe import CARD, bank, sdk, selling, sold_out  # noqa: F401
 
 import onceward as ow
-from onceward.connectors import _records, _stripe_api
+from onceward.connectors import _stripe_api
 from onceward.connectors.stripe import Stripe
 
 ALL = ("stripe.pay", "stripe.pay:undo", "stripe.authorize", "stripe.refund")
@@ -124,14 +122,6 @@ async def test_a_listing_rules_no_attempt_out(app, ledger, bank):
     await listed(ledger, "stripe.pay")
 
     assert len(bank.writes) == 1
-
-
-def test_a_listing_reaches_back_to_the_first_attempt_of_what_was_sent_again():
-    def reach(*starts):
-        effect = SimpleNamespace(attempts=[SimpleNamespace(started=at) for at in starts])
-        return _records._reach(datetime.fromtimestamp(9000, UTC), [effect]).timestamp()
-
-    assert [reach(), reach(9001), reach(1000, 2000), reach(1000, 9001)] == [9000, 9000, 9000, 700]
 
 
 async def test_it_is_on_by_default_and_can_be_turned_off(app, ledger, bank):

@@ -466,6 +466,6 @@ async def test_bad_requests_are_refused_before_anything_happens(ledger, tmp_path
 def test_every_field_of_an_effect_is_kept_or_known_to_be_over():
     kept = {*remainder.PLAIN, "attempts", "look", "reports", "reactions", "approval", "undo"}
     over = {"dispute", "partial", "troubled", "prompted", "send_by", "suspicion", "deferred"}
-    over |= {"code", "losses", "reprieved", "waiting"}
+    over |= {"code", "losses", "reprieved", "waiting", "completions"}
     plain = (name for name, value in vars(Effect).items() if not hasattr(value, "__get__"))
     assert {name for name in plain if name[0] != "_"} == kept | over | {"pruned"}

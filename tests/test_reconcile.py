@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import time
+from dataclasses import dataclass
 
 import psycopg
 import pytest
@@ -15,6 +16,12 @@ from support.waiting import reaches, until
 from test_cli import refusal, report, run
 
 import onceward as ow
+
+
+@dataclass
+class Payment:
+    receipt: str
+    cents: int
 
 
 @pytest.fixture
@@ -174,6 +181,26 @@ async def test_a_result_that_was_left_out_can_be_supplied_later(app, books, tmp_
     await until(asks_for_it)
     assert (await reconcile(file, "--result", "Receipt", "--apply"))[0] == {("result", "1")}
     assert (await reaches(app, "buy:1", "committed")).result == "01"
+
+
+async def test_a_result_is_read_as_the_tools_type(app, books, ledger, tmp_path):
+    @app.tool(key="order", wait=0)
+    async def charge(order: str) -> Payment:
+        books.charge(order)
+
+    await struck(books, charge("1"), "lose_reply")
+    await until(lambda: ledger.sql("SELECT FROM onceward.tool_types WHERE tool = 'charge'"))
+    file = tmp_path / "export.csv"
+    options = "--result", "receipt=Receipt", "--result", "cents=Cents", "--apply"
+
+    file.write_text("Order;Receipt;Cents\n1;007;9,00\n")
+    said = await refusal("reconcile", file, "--tool", "charge", "--key", "Order", *options)
+    assert "The result on line 2: cents must be a whole number" in said
+    assert "give no result" in (await reconcile(file))[1]["notes"][0]
+
+    file.write_text("Order;Receipt;Cents\n1;007;900\n")
+    await reconcile(file, *options)
+    assert await charge("1") == Payment("007", 900)
 
 
 async def test_rows_are_matched_by_an_argument_only_where_that_is_plain(app, books, tmp_path):

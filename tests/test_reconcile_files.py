@@ -38,7 +38,7 @@ SAVED = {
     "Windows-1252": CLEAN.encode("cp1252"),
     "UTF-16 with tabs": "Order\tReceipt\n007\tch_1\nZoë, Müller\tch_2\n12\t003".encode("utf-16"),
     "semicolons": "sep=;\nOrder;Receipt\n007;ch_1\nZoë, Müller;ch_2\n12;003\n",
-    "a title, gaps and a total": "Payments, March\n\n" + CLEAN + ",\nTotal,\n",
+    "a title and gaps": "Payments, March\n\n" + CLEAN + ",\n\n",
     "padded": ' order , RECEIPT\n="007", ch_1\n"Zoe\u0308, Müller",ch_2\u00a0\n 12 ,003\n',
     "two joined": CLEAN.replace("12,", "Order,Receipt\n12,"),
     "xlsx": workbook([["Notes"]], [["March"], ["Order", "Receipt"], [7, "ch_1"], *ROWS[1:]]),

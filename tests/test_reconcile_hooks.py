@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from types import SimpleNamespace
 
 import pytest
 from support.books import Books
@@ -11,6 +12,7 @@ from support.street import aborted, hold_of
 from support.waiting import reaches, until
 
 import onceward as ow
+from onceward._app.listings import _reach
 
 
 def lister(books, tool, asked, by="sent_id", fails=()):
@@ -108,6 +110,14 @@ async def test_half_of_a_second_copy_is_a_duplicate(app):
     assert await app.holds() == []
 
 
+def test_a_listing_reaches_back_to_the_first_attempt_of_what_was_sent_again():
+    def reach(*starts):
+        effect = SimpleNamespace(attempts=[SimpleNamespace(started=at) for at in starts])
+        return _reach([effect], 9000, False)
+
+    assert [reach(), reach(9001), reach(1000, 2000), reach(1000, 9001)] == [9000, 9000, 9000, 1000]
+
+
 async def test_each_tenant_is_listed_apart(app):
     books = Books()
     charge = books.tool(app, settles_in=0.2)
@@ -203,6 +213,27 @@ async def test_a_completion_that_was_turned_away_waits_as_it_was_told(app):
 
     (_, first), (_, second) = mailer.completions
     assert second - first >= 0.7
+
+
+async def test_a_listing_that_shows_a_part_has_it_completed(app):
+    mailer = Mailer(app, TimeoutError(), lookup=False, settles_in=0.1)
+    mailer.mail.complete(mailer.complete)
+
+    @mailer.mail.records(every=0.1)
+    def batches(since):
+        return [ow.Listed("7", 3 if len(mailer.sent) == 3 else ow.PARTIAL)] * bool(mailer.sent)
+
+    assert await outcome(lambda batch: mailer.mail(batch, list("abc")), "7") == 3
+    assert mailer.sent == list("abc")
+
+
+async def test_nobody_is_asked_to_complete_what_workers_are_completing(app):
+    mailer = Mailer(app, TimeoutError(), settles_in=600, wait=0.5)
+    mailer.mail.complete(mailer.complete)
+
+    await held(mailer.mail("7", list("abc")))
+
+    assert "first stop them" in (await hold_of(app, "partial")).action
 
 
 async def test_a_completed_batch_can_be_undone(app):

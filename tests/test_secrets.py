@@ -271,3 +271,27 @@ async def test_a_contract_file_cannot_show_a_secret_or_misspell_it(front, counte
 )
 def test_a_value_is_found_however_it_is_quoted_or_cut(secret, text, shown):
     assert Secrets([secret]).text(text) == shown
+
+
+async def test_an_error_that_quotes_another_effects_secret_is_not_stored(app, ledger, caplog):
+    known = []
+
+    @app.tool(key="user", secret="password")
+    async def enrol(user: str, password: str) -> None:
+        known.append(password)
+
+    @app.tool(key="user")
+    async def welcome(user: str) -> None:
+        raise TimeoutError(f"no reply for {user}/{known[0]}")
+
+    @app.workflow(key="user")
+    async def join(user: str) -> None:
+        await enrol(user, "hunter2-hunter2")
+        await welcome(user)
+
+    with pytest.raises(ow.Held) as caught:
+        await join("7")
+
+    stored = ledger.sql("SELECT payload FROM onceward.log WHERE route_status = 'observed'")
+    for said in (str(caught.value), caplog.text, str(stored)):
+        assert "no reply for 7/[secret]" in said and "hunter2" not in said

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import logging
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._core.contract import Contract
+from .._core.effect import Effect
 from .._core.errors import Error
 from .._core.identity import effect_stream
 from .._core.no_result import of_error
@@ -74,14 +76,12 @@ class Listing:
         began = self._worker.lease.now().earliest
         last_done = last_done if last_done and began - last_done < LONGEST_GAP else None
         start, failures = (last_done or began) - self._looks_back, []
-        tenants: dict[str | None, None] = {}
+        recent: dict[str | None, list[Effect]] = defaultdict(list)
         async for effect in Reading(self._worker, self._subject).effects(await self._active(start)):
-            tenants[effect.tenant if self._hook.by_tenant else None] = None
-            if last_done is None and is_in_doubt(effect):
-                start = min(start, effect.created)
-        for tenant in tenants:
+            recent[effect.tenant if self._hook.by_tenant else None].append(effect)
+        for tenant, effects in recent.items():
             try:
-                await self._compare(tenant, start)
+                await self._compare(tenant, effects, _reach(effects, start, last_done is None))
             except Exception as error:
                 failures.append(of_error(error).note)
                 log.warning("The records of %s were not listed: %s", self._hook.tool, failures[-1])
@@ -90,10 +90,10 @@ class Listing:
     async def _active(self, start: float) -> list[str]:
         return await self._index.streams(self._subject.app, self._subject.tool, start - 2 * SKEW)
 
-    async def _compare(self, tenant: str | None, start: float) -> None:
+    async def _compare(self, tenant: str | None, effects: list[Effect], start: float) -> None:
         worker, hook, contract = self._worker, self._hook, self._contract
         began = worker.lease.now().earliest
-        rows = await hook.rows(start - SKEW, tenant, max(hook.every, contract.timeout))
+        rows = await hook.rows(start - SKEW, tenant, effects, max(hook.every, contract.timeout))
         span = Now(began, worker.lease.now().latest)
         # With no `settles_in`, nothing says how soon a record shows, so it gets one more turn.
         end = began if contract.settles_in is not None else began - hook.every
@@ -115,3 +115,13 @@ class Listing:
 
         await reconcile.record_each(report.findings, record)
         worker.hurry()
+
+
+def _reach(effects: list[Effect], start: float, is_first: bool) -> float:
+    """Back to the first attempt of whatever was sent again, so that one listing has both.
+
+    The first listing also reaches back to all that is in doubt.
+    """
+    again = (e for e in effects if len(e.attempts) > 1 and e.attempts[-1].started >= start)
+    doubted = (effect for effect in effects if is_first and is_in_doubt(effect))
+    return min([start, *(e.attempts[0].started for e in again), *(e.created for e in doubted)])

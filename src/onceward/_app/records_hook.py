@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from .._core.contract import seconds
+from .._core.effect import Effect
 from .._core.errors import Invalid
 from .._core.evidence import Reply
 from .._core.identity import shorten
@@ -43,9 +44,11 @@ class RecordsHook:
         self.tool, self._function, self._reply = tool, function, reply
         self.every, self.looks_back = seconds("every", every), seconds("looks_back", looks_back)
         parameters = inspect.signature(function).parameters
+        # Our connectors take `_effects`, to learn which accounts and repositories to list.
+        self._takes = [name for name in ("tenant", "_effects") if name in parameters]
         self.by_tenant = "tenant" in parameters
         try:
-            inspect.signature(function).bind(None, **{"tenant": None} if self.by_tenant else {})
+            inspect.signature(function).bind(None, **dict.fromkeys(self._takes))
         except TypeError:
             raise Invalid(
                 f"The records hook of {tool} must take `since`, and may take `tenant`."
@@ -53,16 +56,20 @@ class RecordsHook:
         if not self.every:
             raise Invalid(f"The records hook of {tool} needs `every` to be more than zero.")
 
-    async def rows(self, since: float, tenant: str | None, timeout: float) -> list[Row]:
-        """Raises whatever kept it from listing them all."""
+    async def rows(
+        self, since: float, tenant: str | None, effects: list[Effect], timeout: float
+    ) -> list[Row]:
+        """Raises whatever kept it from listing them all. `effects` are the recent ones."""
         host, function = serving.host, inspect.unwrap(self._function)
         ended: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.Future()
         is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
         def work() -> Any:
             tenants.ambient.set(tenant)
-            whose = {"tenant": tenant} if self.by_tenant else {}
-            found = self._function(datetime.fromtimestamp(since, UTC), **whose)
+            more = {"tenant": tenant, "_effects": effects}
+            found = self._function(
+                datetime.fromtimestamp(since, UTC), **{name: more[name] for name in self._takes}
+            )
             return self._read_async(found) if is_async else self._read(found, [])
 
         job = Job(work, lambda *end: host.mailbox.post(ended.set_result, end), repeatable=True)
@@ -96,6 +103,6 @@ class RecordsHook:
                 raise Invalid(f"it yielded more than the limit of {MOST_ROWS:,} records")
             if (reply := self._reply(item.result)).seen != "refused":
                 value, place = joined([str(item.id)]), f"record {len(rows) + 1}"
-                done = reply.seen == "confirmed"
-                rows.append(Row(place, value, (reply.result,), reply.unstorable, done))
+                shows = reply.seen == "confirmed", reply.seen == "partial"
+                rows.append(Row(place, value, (reply.result,), reply.unstorable, *shows))
         return rows

@@ -150,6 +150,24 @@ def from_text(what: str, schema: Schema, text: str) -> Json:
     return value
 
 
+def from_cells(what: str, schema: Schema, value: Json) -> Json:
+    """The same for a table's cell, or for an object with a cell in each field."""
+    if isinstance(value, str):
+        return from_text(what, schema, value)
+    if isinstance(value, dict):
+        options = list(_options(schema, schema))
+        fields = {n: field for o in options for n, field in o.get("properties", {}).items()}
+        defined = {"$defs": schema.get("$defs", {})}
+        value = {
+            name: from_text(f"{what}: {name}", {**defined, **fields[name]}, cell)
+            if isinstance(cell, str) and fields.get(name)
+            else cell
+            for name, cell in value.items()
+        }
+    require_fit(what, schema, value)
+    return value
+
+
 def is_text(schema: Schema) -> bool:
     """Whether a value is typed as it is, with no quotes. That holds for decimals and dates too."""
     options = [option for option in _options(schema, schema) if option.get("type") != "null"]

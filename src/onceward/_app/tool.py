@@ -129,6 +129,7 @@ class Declared:
             why = "has its records hook already" if self.records_hook else "only reads"
             raise Invalid(f"{self.contract.tool} {why}, so it takes none.")
         self.records_hook = RecordsHook(self.contract.tool, function, self._listed, **options)
+        self._amend(records=True)
         return function
 
     def _listed(self, value: Any) -> Reply:

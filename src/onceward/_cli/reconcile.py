@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
+from .._app import exports
+from .._app.exports import Plan
 from .._core import holds
 from .._core.reconcile import words
 from .._core.reconcile.findings import DISPUTES, KINDS, Finding
 from .._core.reconcile.matching import Row
 from .._files import read_bytes, table
 from .._files.export import Columns, Export
-from .._runtime import exports
-from .._runtime.exports import Plan
 from .._runtime.worker import Worker
 from . import ledger, terminal
 from .documents import Document
@@ -78,7 +78,7 @@ def reconcile(
     name = decider(by) if apply else None
 
     async def compare(worker: Worker) -> tuple[Plan, list[Finding]]:
-        plan = await exports.plan(worker, host.ledger.tools, export, scope)
+        plan = await exports.plan(worker, host.ledger, export, scope)
         return plan, [] if name is None else await exports.apply(worker, plan, name)
 
     with ledger.operator(database_url) as host:

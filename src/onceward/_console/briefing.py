@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from .._app import schemas
-from .._core import quarantine, secrets, steps
+from .._core import holds, quarantine, secrets, steps
 from .._core.effect import Effect
 from .._core.identity import canonical, plain, sent_id, shorten
 from .._core.records import Json
@@ -244,7 +244,8 @@ def _add_effect(told: Briefing, item: Item, effect: Effect) -> None:
         told.known.append("An attempt is under way. Its outcome can be decided once it has ended.")
     if told.kind == "paused":
         told.known.append(_WHILE_PAUSED)
-    if advice := _ADVICE.get(told.kind):
+    is_being_completed = told.kind == "partial" and not steps.is_left_half_done(effect)
+    if advice := holds.COMPLETING if is_being_completed else _ADVICE.get(told.kind):
         told.search = _search(advice, effect, item.now.earliest)
 
 

@@ -7,14 +7,14 @@ from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, FastAPI, Query, Response
 
+from .._app import exports
 from .._core.errors import Invalid
 from .._core.identity import shorten
 from .._core.reconcile import words
 from .._core.reconcile.findings import DISPUTES, Finding
 from .._files import table
 from .._files.export import Export
-from .._runtime import exports
-from .._runtime.reconcile import Index
+from .._ledger.postgres import Postgres
 from . import reconcile_form as form
 from . import render, uploads
 from .frame import Visit, Visiting
@@ -76,11 +76,11 @@ async def upload(upload: uploads.Uploading) -> Response:
 
 @routes.get("/reconcile/file")
 async def describe(visit: Visiting, id: str = "") -> Response:
-    file, index = _memory(visit).find(visit.operator.name, File, id), _index(visit)
+    file, ledger = _memory(visit).find(visit.operator.name, File, id), _ledger(visit)
     return visit.page(
         "reconcile_file.html",
         file=file,
-        tools=form.tools(await visit.ask(lambda worker: exports.subjects(worker, index, None))),
+        tools=form.tools(await visit.ask(lambda worker: exports.subjects(worker, ledger, None))),
         form=form,
         more_columns=len(file.columns) == MOST_COLUMNS,
     )
@@ -104,7 +104,7 @@ async def _compare(visit: Visit, file: File) -> Comparison:
     columns, scope = form.options(file)
     async with _memory(visit).reading:
         export = await asyncio.to_thread(Export, file.data, file.name, columns, form.spell)
-        plan = await visit.ask(lambda worker: exports.plan(worker, _index(visit), export, scope))
+        plan = await visit.ask(lambda worker: exports.plan(worker, _ledger(visit), export, scope))
     findings = [found for found in plan.report.findings if found.kind != "agrees"]
     kept = plan._replace(report=plan.report._replace(findings=findings))
     return Comparison(
@@ -200,5 +200,5 @@ def _memory(visit: Visit) -> Memory:
     return memory
 
 
-def _index(visit: Visit) -> Index:
-    return visit.console.site.host.ledger.tools
+def _ledger(visit: Visit) -> Postgres:
+    return visit.console.site.host.ledger

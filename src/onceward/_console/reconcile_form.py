@@ -2,9 +2,9 @@
 
 from collections import Counter
 
+from .._app.exports import Scope
 from .._core.errors import Invalid
 from .._files.export import Columns
-from .._runtime.exports import Scope
 from .._runtime.reconcile import Subject
 from .frame import Form
 from .reconcile_memory import File

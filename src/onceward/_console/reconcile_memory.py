@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from starlette.exceptions import HTTPException
 
+from .._app.exports import Plan
 from .._core.errors import Invalid
 from .._core.reconcile.findings import Finding
-from .._runtime.exports import Plan
 
 LIFETIME = 3600
 MOST_KEPT = 100

@@ -36,6 +36,7 @@ class Contract:
     retained_for: float | None = None
     void: bool = False
     complete: bool = False  # a hook carries out what is missing where only a part happened
+    records: bool = False  # a hook lists the provider's records
     undo: "Contract | None" = None  # for a reservation, its cancel
     verify: bool = False  # of an undo: a hook tells whether the effect is really gone
     quote: bool = False

@@ -97,10 +97,6 @@ class Effect:
         return None
 
     @property
-    def needs_completing_by_hand(self) -> bool:
-        return self.partial and not self.contract.complete
-
-    @property
     def crashed(self) -> bool:
         """Whether another attempt would likely take another worker down."""
         return len(self.losses) >= CRASHES and bool(self.losses[-1]) and not self.reprieved

@@ -15,10 +15,21 @@ from .key import Key
 from .mishap import Mishap
 from .records import Json, Now
 from .sharing import correction, describe
-from .steps import awaits_approval, can_survey, in_the_way, lacks_result, settling
+from .steps import (
+    awaits_approval,
+    can_survey,
+    in_the_way,
+    is_left_half_done,
+    lacks_result,
+    settling,
+)
 from .workflow import Snag, Workflow
 
 ABANDONED = "the database has lost records that this process had seen"
+COMPLETING = (
+    "Workers go on completing it, so a part that is done by hand meanwhile could happen twice. To "
+    "complete or remove it yourself, first stop them, and let their last attempt settle."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +97,8 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
     elif effect.partial:
         kind, reason = "partial", f"Only part of {describe(effect)} happened{_last_look(effect)}."
         action = f"Complete or remove that part at the provider, then {_either(effect.id)}"
+        if not is_left_half_done(effect):
+            action = f"{COMPLETING} Then {_either(effect.id)}"
     elif original and effect.verifying:
         kind = "unverified_undo"
         reason = f"{describe(original)} was undone, but may still stand{_last_look(effect)}."
@@ -212,6 +225,8 @@ def _unknown(effect: Effect) -> str:
         means = f"Workers go on asking the provider{_last_look(effect)}."
         if contract.settles_in is None and not contract.void:
             means += " With no settles_in, finding nothing proves nothing."
+    elif contract.records:
+        means = "Workers look for it each time that they list the provider's records."
     elif not effect.wanted and not effect.revocable:
         means = "It would not be undone, so it is not sent again just to find out."
     elif contract.idempotent or contract.dedupes_for is not None:

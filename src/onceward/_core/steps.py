@@ -114,13 +114,21 @@ def _seek_proof(effect: Effect, now: Now) -> Step:
     return WAIT if any(attempt.ended is None for attempt in doubts) else HOLD
 
 
+def is_left_half_done(effect: Effect) -> bool:
+    """Whether only a part of it happened, and no worker will ever carry out the rest."""
+    contract, seen = effect.contract, {attempt.seen for attempt in effect.doubts}
+    never_settles = "pending" in seen or ("unknown" in seen and contract.settles_in is None)
+    can = contract.complete and not (effect.erred or never_settles)
+    return effect.partial and not (can and (effect.wanted or effect.revocable))
+
+
 def _completion(effect: Effect, look: Look | None) -> Step | None:
     """Has the rest of a partial effect carried out, once no earlier attempt can still do that.
 
     An answered attempt must settle too, since only then is the hook sure to see what it did.
     """
     contract = effect.contract
-    if not contract.complete or effect.erred or not (effect.wanted or effect.revocable):
+    if is_left_half_done(effect):
         return None
     awaited = (a for a in effect.doubts if a.seen != "partial" or contract.settles_in is not None)
     settled = max((settles(effect, attempt) for attempt in awaited), default=0.0)
@@ -243,7 +251,7 @@ def pause(trouble: float) -> float:
 
 def held_at(effect: Effect, step: Step) -> float:
     """When the effect counts as a hold, unless it has an outcome by then."""
-    if step is HOLD or effect.needs_completing_by_hand:
+    if step is HOLD or is_left_half_done(effect):
         return effect.troubled or effect.created
     if effect.suspicion and effect.quarantined:
         return max(effect.suspicion.began, effect.created) + effect.contract.wait

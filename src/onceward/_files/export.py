@@ -19,7 +19,7 @@ _SUCCESS = re.compile(
     re.I,
 )
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d\d")
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.I)
+_NO_RECORD = re.compile(r"|(grand |sub)?totals?:?|sum", re.I)
 
 
 class Columns(NamedTuple):
@@ -59,7 +59,8 @@ class Export:
         ]
         self.ignored = len(self._table.rows) - len(kept)
         if not where:
-            self._require_no_failures([cells for _, cells in kept if self._value(cells)])
+            records = (cells for _, cells in kept if not _NO_RECORD.fullmatch(self._value(cells)))
+            self._require_no_failures(list(records))
         for place, cells in kept:
             value = self._value(cells)
             if _ROUNDED.fullmatch(value):
@@ -68,8 +69,7 @@ class Export:
                     "numbers. Use the file as the provider gave it."
                 )
             done = all(_folded(cells.get(name)) in values for name, values in where.items())
-            if not _TOTAL.fullmatch(value):
-                self.rows.append(Row(place, value, _result(cells, fields), None, done))
+            self.rows.append(Row(place, value, _result(cells, fields), None, done))
 
     def _value(self, cells: dict[str, Json]) -> str:
         return joined([cells.get(name) for name in self._keys])

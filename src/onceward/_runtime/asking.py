@@ -180,7 +180,7 @@ async def _ask(
     if run.step_errors:
         run.aftermath.append((call.strand, slot))
     call.effect_id, call.patience = effect.id, max(call.patience, effect.contract.wait)
-    effect = await run.effects.attend(stream, effect, call.live, mine, run.id)
+    effect = await run.effects.attend(stream, effect, call.live, mine, run.id, run.secrets)
     answer = run.effects.answer(stream, effect)
     if answer.unstorable and not answer.value and not run.is_block:
         snag = Snag("result_lost", effect.id, slot, answer.unstorable)

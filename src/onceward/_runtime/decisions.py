@@ -138,8 +138,12 @@ class Decisions:
         result: list[Json],
         by: str,
         seen: Seen | None = None,
+        source: str = "",
     ) -> None:
-        """Records a person's decision. `result` holds the effect's result if they gave one."""
+        """Records a person's decision. `result` holds the effect's result if they gave one.
+
+        `source` names the export that they went by.
+        """
         if not isinstance(happened, bool):
             raise Invalid(f"happened must be True or False, not {shorten(repr(happened))}.")
         if result and not happened:
@@ -148,7 +152,7 @@ class Decisions:
         snagged = await self._desk.snagged(key, id) if key.state[id].resolved else []
 
         def decide(draft: Draft) -> None:
-            draft_resolution(draft, key, id, snagged, happened, result, by)
+            draft_resolution(draft, key, id, snagged, happened, result, by, source)
 
         verdict = "happened" if happened else "not_happened"
         await self._decide(key, id, verdict, by, seen, decide, *snagged)
@@ -198,13 +202,15 @@ def draft_resolution(
     happened: bool,
     result: list[Json],
     by: str,
+    source: str = "",
 ) -> None:
     effect = draft.state(key)[id]
     snags = filter(None, (draft.state(stream).snag for stream in snagged))
     asked = any((snag.kind, snag.effect_id) == ("result_lost", id) for snag in snags)
     cleared = [w for w in snagged if _clear(draft, w, effect, happened, result, by)]
     if not cleared or ((asked or effect.unstorable) and result) or effect.state == "uncertain":
-        draft.add(key, evidence.decided(effect, happened, result, by, draft.now, asked))
+        word = evidence.decided(effect, happened, result, by, draft.now, asked)
+        draft.add(key, word._replace(body=word.body | {"source": source}) if source else word)
         if not draft.state(key).undone_by(effect):
             draft.add(key, sharing.undo_if_abandoned(draft.state(key)[id]))
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Awaitable
 from typing import Any
 
-from .._core import evidence, quarantine, sharing, steps
+from .._core import evidence, quarantine, secrets, sharing, steps
 from .._core.effect import Effect
 from .._core.errors import Held, Unavailable
 from .._core.evidence import Reply
@@ -18,6 +18,7 @@ from .._core.identity import sent_id
 from .._core.key import Key
 from .._core.mishap import CRASHES, is_deadly
 from .._core.records import Now, Record, Write
+from .._core.secrets import Secrets
 from . import disputes
 from .invoke import Invocation, Timeouts
 from .pauses import Pauses
@@ -36,6 +37,7 @@ class Local:
 
     value: tuple[Any, ...] = ()
     handed_out = False
+    hidden = secrets.NONE  # the secrets of the caller's workflow, which an error may quote
 
     def __init__(self, effect_id: str, live: Any) -> None:
         self.effect_id = effect_id
@@ -47,11 +49,18 @@ def local(stream: Stream[Key], effect_id: str) -> Local | None:
     return found if found and found.effect_id == effect_id.removesuffix("u") else None
 
 
-def lend(stream: Stream[Key], effect_id: str, live: Any) -> None:
+def lend(stream: Stream[Key], effect_id: str, live: Any, hidden: Secrets = secrets.NONE) -> None:
     if ours := local(stream, effect_id):
         ours.live = live
     else:
-        stream.local = Local(effect_id, live)
+        ours = stream.local = Local(effect_id, live)
+    if hidden:
+        ours.hidden |= hidden
+
+
+def _masked(stream: Stream[Key], effect_id: str, reply: Reply) -> Reply:
+    ours = reply.note and local(stream, effect_id)
+    return reply._replace(note=ours.hidden.text(reply.note)) if ours else reply
 
 
 class Dispatcher:
@@ -314,7 +323,7 @@ class Dispatcher:
         after: float = 0.0,
     ) -> None:
         """Needs no lease: a fenced worker's reply is proof all the same."""
-        number = len(effect.attempts)
+        number, reply = len(effect.attempts), _masked(stream, effect.id, reply)
 
         def decide(draft: Draft) -> None:
             current = draft.state(stream)[effect.id]
@@ -398,6 +407,7 @@ class Dispatcher:
         )
         span = Now(began, self._lease.now().latest)
         self._keep(stream, before, reply, value)
+        reply = _masked(stream, effect_id, reply)
 
         def record(draft: Draft) -> None:
             effect = draft.state(stream)[effect_id]

@@ -16,6 +16,7 @@ from .._core.evidence import Reply
 from .._core.identity import Request
 from .._core.key import Key
 from .._core.records import Json, Record
+from .._core.secrets import NONE, Secrets
 from .._core.workflow import Workflow
 from .dispatch import Dispatcher, lend, local
 from .invoke import Invocation
@@ -206,11 +207,17 @@ class Effects:
         return (self.app, request.contract.tool) in self._store.brakes.state.paused
 
     async def attend(
-        self, stream: Stream[Key], effect: Effect, live: Any, mine: bool, workflow_id: str | None
+        self,
+        stream: Stream[Key],
+        effect: Effect,
+        live: Any,
+        mine: bool,
+        workflow_id: str | None,
+        hidden: Secrets = NONE,
     ) -> Effect:
         """Lends the caller's own objects to the effect, and sees it through to its outcome."""
         if live is not None:
-            lend(stream, effect.id, live)
+            lend(stream, effect.id, live, hidden)
         if mine:
             await self._dispatcher.attempt(stream, effect)
         return await self.outcome(stream, effect.id, workflow_id)
@@ -233,7 +240,7 @@ class Effects:
             if effect.state == "sending":
                 give_up = max(give_up, effect.attempts[-1].until)
             elif (
-                effect.needs_completing_by_hand
+                steps.is_left_half_done(effect)
                 or effect.dispute
                 or (step is steps.HOLD and not ours)
             ):

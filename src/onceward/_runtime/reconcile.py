@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from .._core import evidence
 from .._core.effect import Effect
@@ -18,12 +18,6 @@ from .store import Draft, Stream
 from .worker import Worker
 
 PAGE = 200
-
-
-class Index(Protocol):
-    async def tools(self) -> list[tuple[str, str, str]]: ...
-
-    async def streams(self, app: str, tool: str, since: float | None = None) -> list[str]: ...
 
 
 class Subject(NamedTuple):
@@ -88,11 +82,11 @@ async def weigh(worker: Worker, finding: Finding, span: Now) -> None:
         row = finding.rows[-1]
         reply = Reply("confirmed", "", next(iter(row.result), None), row.unstorable)
     else:
-        reply = Reply("absent")
+        reply = Reply("partial" if finding.shows_part else "absent")
 
     def looked(effect: Effect) -> Record | None:
         record = evidence.looked(finding.effect, effect, "records", reply, span)
-        return record if record and (reply.seen == "confirmed" or "proof" in record.body) else None
+        return record if record and (reply.seen != "absent" or "proof" in record.body) else None
 
     if finding.effect.state == "unknown":
         await _write(worker, finding, looked)

@@ -2,16 +2,12 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
-from .. import PENDING, App, Listed, Refused
-from .._app.listings import SKEW
+from .. import PENDING, Listed, Refused
 from .._core.effect import Effect
 from .._core.identity import sent_id
-from .._runtime.reconcile import Reading, Subject
-from .._runtime.worker import Worker
-from ._exchange import Unknown
 
 log = logging.getLogger("onceward")
 
@@ -25,7 +21,7 @@ class TooMany(Exception):
 
 
 def declare_records(
-    app: App, tool: Any, lister: Lister, every: float | timedelta | None, undos: bool = False
+    tool: Any, lister: Lister, every: float | timedelta | None, undos: bool = False
 ) -> None:
     """Gives the tool, or its undo, a hook unless `every` is None.
 
@@ -34,13 +30,12 @@ def declare_records(
     edited its record. That leaves it to the lookup to rule an attempt out.
     """
     code = tool._declared.undo_code if undos else tool._declared
-    subject, name = Subject(app.name, tool._declared.contract.tool, undos), code.contract.tool
+    name = code.contract.tool
 
-    def records(since: datetime) -> Iterator[Listed]:
-        effects = _recent(app, subject, since.timestamp())
-        unlisted = {sent_id(effect.id, effect.round): effect for effect in effects}
+    def records(since: datetime, _effects: list[Effect]) -> Iterator[Listed]:
+        unlisted = {sent_id(effect.id, effect.round): effect for effect in _effects}
         try:
-            for record in lister(_reach(since, effects), effects) if effects else ():
+            for record in lister(since, _effects):
                 effect = unlisted.get(str(record.id))
                 if not isinstance(record.result, Refused):
                     yield record
@@ -53,23 +48,3 @@ def declare_records(
 
     if every is not None:
         code.records(records, every=every)
-
-
-def _recent(app: App, subject: Subject, since: float) -> list[Effect]:
-    """The effects that are held, or have changed since then."""
-    if (host := app._running) is None:
-        raise Unknown("its worker has stopped")
-
-    async def read(worker: Worker) -> list[Effect]:
-        streams = await host.ledger.tools.streams(subject.app, subject.tool, since)
-        return [effect async for effect in Reading(worker, subject).effects(streams)]
-
-    return host.wait(read)
-
-
-def _reach(since: datetime, effects: list[Effect]) -> datetime:
-    """Back to the first attempt of whatever was sent again, so that one listing has both."""
-    start = since.timestamp()
-    sent = [e.attempts for e in effects if e.attempts and e.attempts[-1].started >= start]
-    firsts = [attempts[0].started - SKEW for attempts in sent if len(attempts) > 1]
-    return datetime.fromtimestamp(min([start, *firsts]), UTC)

@@ -93,8 +93,8 @@ class Issues:
         self.comment.lookup(retained_for=RETAINED)(find_comment)
         self.comment.undo(name=f"{name}.comment.delete", idempotent=True, **terms)(delete)
 
-        declare_records(app, self.open, Posts(forge, _issue, is_issue=True), reconcile_every)
-        declare_records(app, self.comment, Posts(forge, _comment, is_issue=False), reconcile_every)
+        declare_records(self.open, Posts(forge, _issue, is_issue=True), reconcile_every)
+        declare_records(self.comment, Posts(forge, _comment, is_issue=False), reconcile_every)
 
 
 def _checked(repo: str) -> str:

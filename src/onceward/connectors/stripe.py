@@ -109,10 +109,10 @@ class Stripe:
         cancel.lookup(lambda result: api.find_end(result, "canceled"))
 
         every = reconcile_every
-        declare_records(app, self.pay, lambda since, _: api.payments(since), every)
-        declare_records(app, self.authorize, lambda since, _: api.holds(since), every)
-        declare_records(app, self.refund, lambda since, _: api.refunds(since), every)
-        declare_records(app, self.pay, lambda since, _: api.refunds(since), every, undos=True)
+        declare_records(self.pay, lambda since, _: api.payments(since), every)
+        declare_records(self.authorize, lambda since, _: api.holds(since), every)
+        declare_records(self.refund, lambda since, _: api.refunds(since), every)
+        declare_records(self.pay, lambda since, _: api.refunds(since), every, undos=True)
 
     async def settle(self, message: Message) -> bool:
         """Passes on what a webhook proves. False if it is no outcome of this app's effects."""

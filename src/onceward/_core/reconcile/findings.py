@@ -35,7 +35,16 @@ class Finding(NamedTuple):
     @property
     def is_news(self) -> bool:
         """Whether anything is to be recorded. A dispute that is open stays as it is."""
-        return self.kind in SETTLING or (self.kind in DISPUTES and not self.effect.dispute)
+        opens_dispute = self.kind in DISPUTES and not self.effect.dispute
+        return self.kind in SETTLING or opens_dispute or self.shows_part
+
+    @property
+    def shows_part(self) -> bool:
+        """Whether it is the first sign that only a part of an unknown effect happened."""
+        effect, rows = self.effect, [row for row in self.rows if row.partial]
+        is_current = any((row.sent or (effect.id, 0))[1] == effect.round for row in rows)
+        is_first = effect.state == "unknown" and not effect.partial
+        return self.kind == "unclear" and is_current and is_first
 
 
 class Report(NamedTuple):

@@ -27,6 +27,7 @@ class Row(NamedTuple):
     result: tuple[Json, ...] = ()
     unstorable: str | None = None
     done: bool = True  # or else it shows only that the provider has the request
+    partial: bool = False  # it shows that a part was carried out
 
     @property
     def sent(self) -> tuple[str, int] | None:

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._core import secrets
 from .._core.errors import Invalid
@@ -12,10 +12,14 @@ from .._core.identity import shorten
 from .._core.reconcile.findings import SETTLING, Comparison, Finding, Period, Report
 from .._core.records import Json
 from .._files.export import Export, Spelling
-from . import reconcile
-from .decisions import require_name
-from .reconcile import Index, Reading, Subject
-from .worker import Worker
+from .._runtime import reconcile
+from .._runtime.decisions import require_name
+from .._runtime.reconcile import Reading, Subject
+from .._runtime.worker import Worker
+from . import schemas
+
+if TYPE_CHECKING:
+    from .._ledger.postgres import Postgres
 
 ALL_TENANTS = "*"
 
@@ -42,7 +46,7 @@ class Plan(NamedTuple):
     notes: list[str]  # what the operator should know before applying it
 
 
-async def plan(worker: Worker, index: Index, export: Export, scope: Scope) -> Plan:
+async def plan(worker: Worker, ledger: "Postgres", export: Export, scope: Scope) -> Plan:
     """Changes nothing. Raises `Invalid` where the export cannot be what it is said to be.
 
     What goes through every row runs on a thread, since this loop also renews the lease.
@@ -53,13 +57,13 @@ async def plan(worker: Worker, index: Index, export: Export, scope: Scope) -> Pl
     period = _period(scope, scope.received or worker.lease.now().latest)
     if period and export.has_more:
         raise Invalid(f"{export.name} says that it has more pages, so it is not complete.")
-    subject = await _subject(worker, index, scope, export.spell)
+    subject = await _subject(worker, ledger, scope, export.spell)
     comparison = await asyncio.to_thread(Comparison, export.rows, period, scope.arguments)
     reading = Reading(worker, subject)
     names: set[str] = set()
     tenants: Counter[str | None] = Counter()
     pruned = 0
-    async for effect in reading.effects(await index.streams(subject.app, subject.tool)):
+    async for effect in reading.effects(await ledger.tools.streams(subject.app, subject.tool)):
         tenants[effect.tenant] += 1
         if scope.tenant in (None, ALL_TENANTS, effect.tenant or ""):
             names.add(comparison.add(effect))
@@ -76,12 +80,30 @@ async def plan(worker: Worker, index: Index, export: Export, scope: Scope) -> Pl
             f"{export.name} cannot be complete for that period: {report.incomplete}. Check the "
             "file, the column and the period, or leave the period out. Nothing was recorded."
         )
-    notes = []
+    types = await schemas.of_tool(ledger, subject.app, subject.tool)
+    schema = (types.undo or schemas.ToolTypes()).result if subject.undos else types.result
+    typed = await asyncio.to_thread(list, (_typed(found, schema) for found in report.findings))
+    report, notes = report._replace(findings=typed), []
+    bare = sum(not found.rows[0].result for found in report.of("happened"))
+    if bare and schema and not schemas.is_nothing(schema):
+        notes.append(
+            f"{scope.tool} returns {schemas.in_words(schema)}, and {bare:,} of these rows give no "
+            f"result. Work that uses one waits until {export.spell('result', 'COLUMN')} gives it."
+        )
     if reading.untrusted:
         notes.append(f"Left out for a bad seal: {shorten(', '.join(reading.untrusted))}.")
     if pruned and scope.arguments:
         notes.append(f"Pruned effects keep only their short arguments, and there are {pruned:,}.")
     return Plan(subject, export.name, period, report, reading, notes)
+
+
+def _typed(found: Finding, schema: schemas.Schema) -> Finding:
+    """With its row's result as the tool's type has it, or else raises `Invalid`."""
+    if not (schema and found.kind in SETTLING and found.rows and (row := found.rows[0]).result):
+        return found
+    what = f"The result on {row.place}"
+    result = () if schemas.is_nothing(schema) else (schemas.from_cells(what, schema, *row.result),)
+    return found._replace(rows=[row._replace(result=result)])
 
 
 async def apply(worker: Worker, plan: Plan, by: str) -> list[Finding]:
@@ -93,7 +115,9 @@ async def apply(worker: Worker, plan: Plan, by: str) -> list[Finding]:
             return await reconcile.dispute(worker, finding, plan.source, by)
         id, result = finding.effect.id, [r for row in finding.rows for r in row.result]
         happened, seen = finding.kind != "not_happened", plan.reading.seen[id]
-        await worker.decisions.resolve(plan.subject.app, id, happened, result, by, seen)
+        await worker.decisions.resolve(
+            plan.subject.app, id, happened, result, by, seen, plan.source
+        )
 
     return await reconcile.record_each(plan.report.findings, record)
 
@@ -138,9 +162,9 @@ def _instant(text: str) -> float:
     )
 
 
-async def subjects(worker: Worker, index: Index, of: str | None) -> list[tuple[str, Subject]]:
+async def subjects(worker: Worker, ledger: "Postgres", of: str | None) -> list[tuple[str, Subject]]:
     """The tools and undos of that app, or of all, each by its name."""
-    tools = [found for found in await index.tools() if of in (None, found[0])]
+    tools = [found for found in await ledger.tools.tools() if of in (None, found[0])]
     newest = {Subject(app, tool): worker.store.named(stream) for app, tool, stream in tools}
     await worker.store.read(newest.values())
     named = [(subject.tool, subject) for subject in newest]
@@ -150,8 +174,8 @@ async def subjects(worker: Worker, index: Index, of: str | None) -> list[tuple[s
     return named
 
 
-async def _subject(worker: Worker, index: Index, scope: Scope, spell: Spelling) -> Subject:
-    named = await subjects(worker, index, scope.app)
+async def _subject(worker: Worker, ledger: "Postgres", scope: Scope, spell: Spelling) -> Subject:
+    named = await subjects(worker, ledger, scope.app)
     found = [subject for name, subject in named if name == scope.tool]
     found = [subject for subject in found if not subject.undos] or found
     if not found:
