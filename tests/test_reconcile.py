@@ -189,7 +189,7 @@ async def test_a_result_is_read_as_the_tools_type(app, books, ledger, tmp_path):
         books.charge(order)
 
     await struck(books, charge("1"), "lose_reply")
-    await until(lambda: ledger.sql("SELECT FROM onceward.tool_types WHERE tool = 'charge'"))
+    await until(lambda: ledger.sql("SELECT 1 FROM onceward.tool_types WHERE tool = 'charge'"))
     file = tmp_path / "export.csv"
     options = "--result", "receipt=Receipt", "--result", "cents=Cents", "--apply"
 

@@ -61,7 +61,11 @@ async def test_only_its_operator_applies_it_and_only_from_the_console(app, conso
 
 async def test_the_rare_options_work_and_errors_name_their_fields(app, console):
     books = Books()
-    charge = books.tool(app, key=None)
+
+    @app.tool(wait=0)
+    async def charge(order: str, email: str) -> dict:
+        return {"id": books.charge(order)}
+
     for tenant in ("east", "west"):
         with ow.tenant(tenant):
             await struck(books, charge("1", "a@example.com"), "lose_reply")

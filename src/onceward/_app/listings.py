@@ -97,7 +97,7 @@ class Listing:
         span = Now(began, worker.lease.now().latest)
         # With no `settles_in`, nothing says how soon a record shows, so it gets one more turn.
         end = began if contract.settles_in is not None else began - hook.every
-        comparison = Comparison(rows, Period(start, end), none_failed=True)
+        comparison = Comparison(rows, Period(start, end))
         named = (effect_stream(sent[0]) for row in rows if (sent := row.sent))
         streams = list(dict.fromkeys((*await self._active(start), *named)))
         async for effect in Reading(worker, self._subject).effects(streams):

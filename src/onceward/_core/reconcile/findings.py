@@ -57,19 +57,11 @@ class Report(NamedTuple):
 
 
 class Comparison:
-    """Is shown all effects of a tool that may matter, and then gives the report.
-
-    If `none_failed`, a row that is not done stands for a request that is pending or partial.
-    """
+    """Is shown all effects of a tool that may matter, and then gives the report."""
 
     def __init__(
-        self,
-        rows: Sequence[Row],
-        period: Period | None,
-        arguments: Sequence[str] = (),
-        none_failed: bool = False,
+        self, rows: Sequence[Row], period: Period | None, arguments: Sequence[str] = ()
     ) -> None:
-        self._none_failed = none_failed
         self._rows, self._period, self._arguments = rows, period, arguments
         self._matcher = Matcher(rows, arguments)
 
@@ -91,7 +83,7 @@ class Comparison:
         # Rows that hold keys say nothing of an effect that has none.
         names_all = self._matcher.has_ids or not self._rows
         found = (
-            _duplicate(m, self._none_failed)
+            _duplicate(m)
             or _single(m, period if names_all or name_of(m.effect, self._arguments) else None)
             for m in matches
         )
@@ -113,12 +105,12 @@ def is_in_doubt(effect: Effect) -> bool:
     return state in ("unknown", "uncertain") or (state == "quarantined" and not effect.outcome)
 
 
-def _duplicate(match: Match, none_failed: bool) -> Finding | None:
+def _duplicate(match: Match) -> Finding | None:
     effect, rows, _ = match
     copies = [row for row in rows if row.done]
-    # Half of a second batch is a duplicate too. But each completion may leave an unfinished row.
-    if none_failed and copies and len(rows) > len(copies) + len(effect.completions):
-        copies = list(rows)
+    # Half of a second batch is a duplicate too. But each completion may leave such a row.
+    if copies and sum(row.partial for row in rows) > len(effect.completions):
+        copies = [row for row in rows if row.done or row.partial]
     if len(copies) > max(effect.listed or 0, 1) or (effect.dispute and len(copies) > 1):
         places = ", ".join(row.place for row in copies)
         return Finding("duplicate", effect, copies, f"it has {len(copies)} rows: {shorten(places)}")
