@@ -259,7 +259,7 @@ async def test_an_undo_and_a_later_generation_of_its_key(app, books, tmp_path):
     await struck(books, charge("1"), "lose_request")
     file = books.export(tmp_path / "export.csv")
     assert (await reconcile(file, period, "--apply"))[0] == {("unclear", "1")}
-    found, _ = await reconcile(file, "--result", "Receipt", period, "--apply")
+    found, _ = await reconcile(file, period, "--apply", column="Reference")
     assert found == {("not_happened", "1")}
     await until(lambda: books.counts == {"1": 2})
     assert refunds.counts == {"1": 1}

@@ -53,6 +53,16 @@ def test_every_form_gives_the_same_rows(form):
     assert read(SAVED[form]) == ROWS
 
 
+def test_quotes_and_line_breaks_within_cells_are_text():
+    text = 'Order;Receipt\n"a\nb";"c"\n5" disk;"d ""e"""\n'
+
+    assert read(text) == [("a\nb", "c"), ('5" disk', 'd "e"')]
+
+
+def test_one_json_line_is_a_record_although_it_holds_a_list():
+    assert read('{"Order": "1", "Receipt": "ch_1", "refunds": []}') == [("1", "ch_1")]
+
+
 def test_keys_and_results_of_several_columns():
     page = json.dumps([{"id": "ch_1", "cents": 900, "meta": {"shop": "a:b", "order": 7}}])
     key = ["meta.shop", "meta.order"]
@@ -73,6 +83,13 @@ def test_keys_and_results_of_several_columns():
         (CLEAN + "Smith, J,ch_4\n", "more cells on line 5"),
         (CLEAN + "10", "ends in the middle, on line 5"),
         (CLEAN + '13,"ch_4\n14,ch_5\n', "never closed, on line 5"),
+        (CLEAN + '13,"ch_4\n14,ch_5\n15,"ch_6"\n16,ch_7\n', "never closed, on line 5"),
+        (CLEAN + '13,"ch_', "never closed, on line 5"),
+        (CLEAN + "1E+15,ch_4\n", "has rounded its long numbers"),
+        *(
+            (f"Order,Receipt,{name}\n1,2,declined\n", "may not have been carried out")
+            for name in ("paymentStatus", "TransactionState", "status_code")
+        ),
         (CLEAN + "1.23457E+15,ch_4\n", "has rounded its long numbers"),
         (json.dumps(ITEMS)[:-9], "no valid JSON"),
         ('{"a":' * 5000, "nested deeper"),

@@ -134,6 +134,45 @@ async def test_each_tenant_is_listed_apart(app):
     assert [(c.tenant, c.order) for c in books.charges] == [("east", "1"), ("west", "1")]
 
 
+@pytest.mark.parametrize("change", ["a new hook", "a longer settles_in", "no more settles_in"])
+async def test_a_deploy_has_no_earlier_attempt_ruled_out(app, change):
+    books, asked = Books(), []
+    async with ow.App(app.name) as earlier:
+        charge = books.tool(earlier, settles_in=0)
+        if change != "a new hook":
+            lister(books, charge, [], fails=True)
+        books.faults.append("lose_reply")
+        await held(charge("1"))
+
+    settles_in = {"a new hook": 0, "a longer settles_in": 600}.get(change)
+    charge = books.tool(app, settles_in=settles_in)
+    lister(Books(), charge, asked)  # its record has no id, or is not listed yet
+    await app.holds()
+    await until(lambda: len(asked) >= 8)
+
+    assert books.counts == {"1": 1}
+    assert [hold.kind for hold in await app.holds()] == ["unknown"]
+
+
+async def test_what_a_connector_was_not_asked_about_is_not_lost(app, monkeypatch):
+    books, asked = Books(), []
+    charge = books.tool(app, settles_in=0, timeout=0.2)
+    monkeypatch.setattr("onceward._app.listings.SKEW", 0)
+    monkeypatch.setattr("onceward._app.listings._reach", lambda *_: 0.0)
+
+    @charge.records(every=0.1, looks_back=0)
+    def records(since, _effects):
+        asked.append([effect.key for effect in _effects])
+        return [ow.Listed(effect.id, ow.PENDING) for effect in _effects]
+
+    await charge("old")
+    books.faults.append("lose_reply")
+    await held(charge("held"))
+    await until(lambda: asked.count(["held"]) >= 3 or len(asked) > 100)
+
+    assert [hold.kind for hold in await app.holds()] == ["unknown"]
+
+
 async def test_a_records_hook_is_checked_when_it_is_declared(app):
     charge = Books().tool(app)
     with pytest.raises(ow.Invalid, match="must take `since`"):

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._core.contract import Contract
 from .._core.effect import Effect
 from .._core.errors import Error
-from .._core.identity import effect_stream
+from .._core.identity import effect_stream, sent_id
 from .._core.no_result import of_error
 from .._core.reconcile.findings import DISPUTES, Comparison, Finding, Period, is_in_doubt
 from .._core.records import Now
@@ -40,6 +41,14 @@ async def keep(worker: Worker, index: "ToolIndex", tools: Mapping[str, Any]) -> 
                     started.add(subject)
                     worker.tasks.spawn(Listing(worker, index, subject, hook, code.contract).keep())
         await asyncio.sleep(LOOK_EVERY)
+
+
+class Answer(NamedTuple):
+    """What one call of a hook has listed."""
+
+    comparison: Comparison
+    span: Now
+    asked_about: set[str]  # the ids of the effects that it was given
 
 
 class Listing:
@@ -77,44 +86,68 @@ class Listing:
         last_done = last_done if last_done and began - last_done < LONGEST_GAP else None
         start, failures = (last_done or began) - self._looks_back, []
         recent: dict[str | None, list[Effect]] = defaultdict(list)
-        async for effect in Reading(self._worker, self._subject).effects(await self._active(start)):
-            recent[effect.tenant if self._hook.by_tenant else None].append(effect)
+        async for effect in self._active(start):
+            recent[self._account(effect)].append(effect)
+        answers: dict[str | None, Answer] = {}
+        reaches = {t: _reach(effects, start, last_done is None) for t, effects in recent.items()}
         for tenant, effects in recent.items():
             try:
-                await self._compare(tenant, effects, _reach(effects, start, last_done is None))
+                answers[tenant] = await self._ask(tenant, effects, reaches[tenant])
             except Exception as error:
-                failures.append(of_error(error).note)
-                log.warning("The records of %s were not listed: %s", self._hook.tool, failures[-1])
+                failures.append(self._failure(error))
+        try:
+            if answers:
+                await self._compare(answers, min(reaches.values()))
+        except Exception as error:
+            failures.append(self._failure(error))
         return (None, failures[0]) if failures else (began, None)
 
-    async def _active(self, start: float) -> list[str]:
-        return await self._index.streams(self._subject.app, self._subject.tool, start - 2 * SKEW)
+    def _failure(self, error: Exception) -> str:
+        note = of_error(error).note
+        log.warning("The records of %s were not listed: %s", self._hook.tool, note)
+        return note
 
-    async def _compare(self, tenant: str | None, effects: list[Effect], start: float) -> None:
-        worker, hook, contract = self._worker, self._hook, self._contract
-        began = worker.lease.now().earliest
+    def _account(self, effect: Effect) -> str | None:
+        return effect.tenant if self._hook.by_tenant else None
+
+    async def _active(self, start: float, also: Iterable[str] = ()) -> AsyncIterator[Effect]:
+        streams = await self._index.streams(self._subject.app, self._subject.tool, start - 2 * SKEW)
+        async for effect in Reading(self._worker, self._subject).effects([*{*streams, *also}]):
+            yield effect
+
+    async def _ask(self, tenant: str | None, effects: list[Effect], start: float) -> Answer:
+        """What goes through every row runs on a thread, since this loop also renews the lease."""
+        lease, hook, contract = self._worker.lease, self._hook, self._contract
+        began = lease.now().earliest
         rows = await hook.rows(start - SKEW, tenant, effects, max(hook.every, contract.timeout))
-        span = Now(began, worker.lease.now().latest)
+        span = Now(began, lease.now().latest)
         # With no `settles_in`, nothing says how soon a record shows, so it gets one more turn.
         end = began if contract.settles_in is not None else began - hook.every
-        comparison = Comparison(rows, Period(start, end))
-        named = (effect_stream(sent[0]) for row in rows if (sent := row.sent))
-        streams = list(dict.fromkeys((*await self._active(start), *named)))
-        async for effect in Reading(worker, self._subject).effects(streams):
-            if effect.tenant == tenant or not hook.by_tenant:
-                comparison.add(effect)
-        report = comparison.report()
-        if report.incomplete:
-            log.warning("The records of %s look incomplete: %s.", hook.tool, report.incomplete)
+        comparison = await asyncio.to_thread(Comparison, rows, Period(start, end))
+        return Answer(comparison, span, {sent_id(e.id, e.round) for e in effects})
 
-        async def record(finding: Finding) -> None:
-            if finding.kind in DISPUTES:
-                await reconcile.dispute(worker, finding, SOURCE)
-            elif finding.kind != "result":
-                await reconcile.weigh(worker, finding, span)
+    async def _compare(self, answers: dict[str | None, Answer], start: float) -> None:
+        """Reads the ledger once for all tenants, and after the rows, so that it explains them."""
+        named = (effect_stream(id) for answer in answers.values() for id in answer.comparison.ids)
+        async for stored in self._active(start, named):
+            if answer := answers.get(self._account(stored)):
+                effect = stored.copy()
+                effect.contract = stored.contract.under(self._contract)
+                # Code that had no hook may have sent nothing that one could list it by.
+                was_sought = sent_id(effect.id, effect.round) in answer.asked_about
+                answer.comparison.add(effect, exempt=not (was_sought and effect.contract.records))
+        for answer in answers.values():
+            report = await asyncio.to_thread(answer.comparison.report)
+            if why := report.incomplete:
+                log.warning("The records of %s look incomplete: %s.", self._hook.tool, why)
+            await reconcile.record_each(report.findings, partial(self._record, answer.span))
+        self._worker.hurry()
 
-        await reconcile.record_each(report.findings, record)
-        worker.hurry()
+    async def _record(self, span: Now, finding: Finding) -> None:
+        if finding.kind in DISPUTES:
+            await reconcile.dispute(self._worker, finding, SOURCE)
+        elif finding.kind != "result":
+            await reconcile.weigh(self._worker, finding, span)
 
 
 def _reach(effects: list[Effect], start: float, is_first: bool) -> float:

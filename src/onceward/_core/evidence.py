@@ -344,12 +344,12 @@ def decided(
     body = {"happened": happened, "by": by}
     if result:
         body["result"] = result[0]
-    if happened and _leaves_undo_in_doubt(effect):
+    if happened and leaves_undo_in_doubt(effect):
         body["undo_in_doubt"] = True
     return Record("decided", effect.id, body)
 
 
-def _leaves_undo_in_doubt(effect: Effect) -> bool:
+def leaves_undo_in_doubt(effect: Effect) -> bool:
     """That it happened does not say that no lost record undid it.
 
     Unless a lookup can tell, a person who is shown the quarantine answers for both.

@@ -12,13 +12,15 @@ from . import table
 
 WHOLE_ROW = "*"
 
-_STATUS = re.compile(r"(.*[ _.\-])?(status|state|outcome)", re.I)
+_STATUS = re.compile(
+    r"(?i:.*(status|outcome)|(.*[ _.\-])?state)(?i:[ _.\-]?(code|name|text|value))?|.*[a-z]State"
+)
 _SUCCESS = re.compile(
     r"succe(ss|ssful|eded)|paid|ok|done|complete|completed|sent|delivered|captured|settled"
     r"|confirmed|created|approved|accepted|active|open|posted|booked|2\d\d",
     re.I,
 )
-_ROUNDED = re.compile(r"\d[.,]\d+E\+\d\d")
+_ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+")
 _NO_RECORD = re.compile(r"|(grand |sub)?totals?:?|sum", re.I)
 
 
@@ -63,9 +65,9 @@ class Export:
             self._require_no_failures(list(records))
         for place, cells in kept:
             value = self._value(cells)
-            if _ROUNDED.fullmatch(value):
+            if rounded := next(filter(_ROUNDED.fullmatch, value.split(":")), None):
                 raise Invalid(
-                    f"{self.name} has {value} on {place}, so a spreadsheet has rounded its long "
+                    f"{self.name} has {rounded} on {place}, so a spreadsheet has rounded its long "
                     "numbers. Use the file as the provider gave it."
                 )
             done = all(_folded(cells.get(name)) in values for name, values in where.items())

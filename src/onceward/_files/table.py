@@ -9,7 +9,7 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, time
-from itertools import islice, takewhile
+from itertools import islice, takewhile, tee
 from typing import Any, NamedTuple
 
 from .._core.errors import Invalid
@@ -49,7 +49,7 @@ def read(data: bytes, where: str, column: str) -> Table:
     """The header is the first row that has this column."""
     if (text := _text(data, where)) is None:
         return _of_workbook(data, where, column)
-    return _of_json(text, where) if _JSON.match(text) else _of_csv(text, where, column)
+    return _of_json(text, where, column) if _JSON.match(text) else _of_csv(text, where, column)
 
 
 def columns(data: bytes, where: str) -> list[str]:
@@ -135,12 +135,22 @@ def _require_room(rows: Sequence[object], where: str) -> None:
         raise Invalid(f"{where} has more than the limit of {MOST_ROWS:,} rows. Split it by time.")
 
 
-def _lines(text: str, delimiter: str, where: str) -> Iterator[Line]:
-    file = io.StringIO(text, newline="")
-    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-    first = 1
+def _lines(text: str, delimiter: str, where: str, strict: bool = False) -> Iterator[Line]:
+    """With `strict`, a row must close its quotes, or the rows that it swallows would be missed."""
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True}
+    file, copy = tee(io.StringIO(text, newline=""))
+    reader, first = csv.reader(file, **dialect), 1
     try:
         for cells in reader:
+            raw = list(islice(copy, reader.line_num + 1 - first))
+            if strict and (len(raw) > 1 or raw[0].count('"') % 2):
+                try:
+                    next(csv.reader(raw, strict=True, **dialect))
+                except csv.Error:
+                    raise Invalid(
+                        f"{where} has a quote that is never closed, on line {first}. "
+                        "Export it again."
+                    ) from None
             yield f"line {first}", [_cell(cell) for cell in cells]
             first = reader.line_num + 1
     except csv.Error as error:
@@ -148,30 +158,18 @@ def _lines(text: str, delimiter: str, where: str) -> Iterator[Line]:
 
 
 def _of_csv(text: str, where: str, column: str) -> Table:
-    def lines(delimiter: str) -> Iterator[Line]:
-        return _lines(text, delimiter, where)
-
     seen: list[list[str]] = []
-    headers = {d: found for d in _DELIMITERS if (found := _header(lines(d), column, seen))}
+    found = ((d, _header(_lines(text, d, where), column, seen)) for d in _DELIMITERS)
+    headers = {delimiter: header for delimiter, header in found if header}
     if not headers:
         raise _no_column(column, _widest(seen))
     delimiter = max(headers, key=lambda d: len(headers[d]))
-    rest = lines(delimiter)
+    rest = _lines(text, delimiter, where, strict=True)
     table = _body(_header(rest, column, []) or [], rest, where)
-    _require_whole(table, text, where)
+    for place, cells in table.rows[-1:]:
+        if len(cells) < len(set(table.columns)) and not text.endswith(("\n", "\r")):
+            raise Invalid(f"{where} ends in the middle, on {place}. Export it again.")
     return table
-
-
-def _require_whole(table: Table, text: str, where: str) -> None:
-    """A row that is cut off, or swallowed by a quote, would pass for one that does not exist."""
-    width = len(set(table.columns))
-    for place, cells in table.rows:
-        is_last = place == table.rows[-1][0]
-        is_cut = is_last and len(cells) < width and not text.endswith(("\n", "\r"))
-        is_open = is_last and text.count('"') % 2 and any("\n" in cell for cell in cells.values())
-        if is_cut or is_open:
-            how = "has a quote that is never closed" if is_open else "ends in the middle"
-            raise Invalid(f"{where} {how}, on {place}. Export it again.")
 
 
 @contextlib.contextmanager
@@ -226,14 +224,15 @@ def _as_shown(value: object, number_format: str | None) -> str:
     return "" if value is None else _cell(str(value))
 
 
-def _of_json(text: str, where: str) -> Table:
+def _of_json(text: str, where: str, column: str = "") -> Table:
     """A list of objects, an object around one such list, or several of either in a row."""
     items: list[Json] = []
     has_more = False
     documents = list(_documents(text, where))
     for document in documents:
         count_values(document, where)
-        if isinstance(document, dict) and (inner := _records_in(document, len(documents) == 1)):
+        is_alone = len(documents) == 1
+        if isinstance(document, dict) and (inner := _records_in(document, is_alone, column)):
             has_more, document = document.get("has_more") is True, inner[0]
         items += document if isinstance(document, list) else [document]
         _require_room(items, where)
@@ -244,11 +243,14 @@ def _of_json(text: str, where: str) -> Table:
     return Table(list(dict.fromkeys(name for _, c in flat for name in c)), flat, False, has_more)
 
 
-def _records_in(document: dict[str, Json], is_alone: bool) -> list[list[Json]]:
+def _records_in(document: dict[str, Json], is_alone: bool, column: str) -> list[list[Json]]:
     """Its one list of objects, if it is a page around that."""
     lists = [v for v in document.values() if type(v) is list and all(type(i) is dict for i in v)]
     lists = [items for items in lists if items] or lists[:1]
-    is_page = "has_more" in document or (is_alone and "id" not in document)
+    # A file of JSON lines may have only one, and a list in that is no list of records.
+    fields = (_plain(name) for name, _ in _flattened(document, ""))
+    is_record = not is_alone or "id" in document or _plain(column) in fields
+    is_page = "has_more" in document or not is_record
     return lists if is_page and len(lists) == 1 else []
 
 

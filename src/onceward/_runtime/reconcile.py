@@ -88,7 +88,9 @@ async def weigh(worker: Worker, finding: Finding, span: Now) -> None:
         record = evidence.looked(finding.effect, effect, "records", reply, span)
         return record if record and (reply.seen != "absent" or "proof" in record.body) else None
 
-    if finding.effect.state == "unknown":
+    # The finding's contract lacks any promise that the code has withdrawn since.
+    may_land = reply.seen == "absent" and finding.effect.contract.settles_in is None
+    if finding.effect.state == "unknown" and not may_land:
         await _write(worker, finding, looked)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .. import secrets
 from ..effect import Effect
+from ..evidence import leaves_undo_in_doubt
 from ..identity import shorten
 from ..records import Record
 from .matching import Match, Matcher, Row, may_stand, name_of
@@ -64,9 +65,13 @@ class Comparison:
     ) -> None:
         self._rows, self._period, self._arguments = rows, period, arguments
         self._matcher = Matcher(rows, arguments)
+        self.ids = self._matcher.ids  # of the effects that rows name by theirs
+        self._exempt: set[str] = set()
 
-    def add(self, effect: Effect) -> str:
-        """Gives the effect's name."""
+    def add(self, effect: Effect, exempt: bool = False) -> str:
+        """Gives the effect's name. One that is `exempt` may lack a row even within the period."""
+        if exempt:
+            self._exempt.add(effect.id)
         name = name_of(effect, self._arguments)
         needed = is_in_doubt(effect) or (may_stand(effect) and _covers(self._period, effect))
         self._matcher.add(effect, name, needed or effect.state == "disputed")
@@ -80,18 +85,27 @@ class Comparison:
         return Report(findings, strays, incomplete)
 
     def _findings(self, matches: list[Match], period: Period | None) -> list[Finding]:
-        # Rows that hold keys say nothing of an effect that has none.
-        names_all = self._matcher.has_ids or not self._rows
         found = (
-            _duplicate(m)
-            or _single(m, period if names_all or name_of(m.effect, self._arguments) else None)
+            _duplicate(m) or _single(m, period if self._would_show(m.effect) else None)
             for m in matches
         )
         return sorted(filter(None, found), key=lambda f: (KINDS.index(f.kind), f.effect.created))
 
+    def _would_show(self, effect: Effect) -> bool:
+        """Whether its row could be known for its own.
+
+        Keys say nothing of an effect that has none, nor ids of one that a lost record may have sent
+        under another.
+        """
+        is_blind = effect.quarantined and effect.suspicion and effect.suspicion.blind
+        by_id = self.ids and not is_blind
+        is_named = by_id or not self._rows or name_of(effect, self._arguments)
+        return bool(is_named) and effect.id not in self._exempt
+
     def _incomplete(self, findings: list[Finding], strays: list[Row]) -> str:
         counts = Counter(finding.kind for finding in findings)
-        lost, covered = counts["lost"], sum(_covers(self._period, f.effect) for f in findings)
+        due = (finding.effect for finding in findings if finding.effect.id not in self._exempt)
+        lost, covered = counts["lost"], sum(_covers(self._period, effect) for effect in due)
         covered -= counts["not_happened"]
         if lost > FEW_LOSSES + SHARE_LOST * covered:
             return f"{lost:,} effects that are known to have happened in that time have no row"
@@ -139,13 +153,15 @@ def _with_row(effect: Effect, rows: list[Row]) -> Finding:
         lacks_result = effect.vouched == "missing" or (effect.vouched and effect.unstorable)
         supplies = lacks_result and state == "confirmed" and row.result and len(rows) == 1
         return Finding("result" if supplies else "agrees", effect, rows)
-    if effect.listed == len(rows):
+    if len(rows) <= (effect.listed or 0):
         return Finding("agrees" if effect.resolved else "unclear", effect, rows, _OVERRULED)
     if state == "sending" or effect.partial:
         why = "only a part of it is known to have happened" if effect.partial else "it is in flight"
         return Finding("unclear", effect, rows, why)
     if (sent := row.sent) and sent[0] == effect.id and sent[1] != effect.round:
         return Finding("unexpected", effect, rows, f"{row.place} has an id that it had given up")
+    if effect.quarantined and effect.contract.undo and not leaves_undo_in_doubt(effect):
+        return Finding("unclear", effect, rows, "it happened, but a lost record may have undone it")
     if is_in_doubt(effect):
         return Finding("happened", effect, rows)
     fate = "been refused" if state == "refused" else "not happened"

@@ -10,7 +10,7 @@ from .. import secrets
 from ..dedup import is_business_key
 from ..effect import Effect
 from ..errors import Invalid
-from ..identity import canonical, key_text, normal_text, plain, same
+from ..identity import canonical, effect_stream, key_text, normal_text, plain, stand_in
 from ..records import Json
 
 _SENT_ID = re.compile(r"(?<![0-9a-f])([0-9a-f]{32}-\d+u?)(?:-r(\d+))?", re.I | re.A)
@@ -69,6 +69,10 @@ def _at(value: Json, path: str) -> Json:
 
 def blurred(text: str) -> str:
     """What is left of a value whatever a spreadsheet or a wrong encoding has done to it."""
+    return "".join(map(_blurred_part, text.split(":")))
+
+
+def _blurred_part(text: str) -> str:
     letters = _NOISE.sub("", _WHOLE_NUMBER.sub(r"\1", unicodedata.normalize("NFC", text).lower()))
     digits = _LEADING_ZEROS.sub("", letters)
     if digits.isdigit():
@@ -81,17 +85,13 @@ class Matcher:
 
     def __init__(self, rows: Sequence[Row], arguments: Sequence[str]) -> None:
         self._rows, self._arguments = rows, arguments
-        self._ids = {sent[0] for row in rows if (sent := row.sent)}
+        self.ids = {sent[0] for row in rows if (sent := row.sent)}
         self._blurs = {blurred(row.value) for row in rows if row.value}
         self._effects: dict[str, tuple[Effect, str]] = {}
 
-    @property
-    def has_ids(self) -> bool:
-        return bool(self._ids)
-
     def add(self, effect: Effect, name: str, needed: bool) -> None:
         """One that is `needed` is kept even if it has no row."""
-        if needed or effect.id in self._ids or (name and blurred(name) in self._blurs):
+        if needed or effect.id in self.ids or (name and blurred(name) in self._blurs):
             self._effects[effect.id] = effect, name
 
     def matches(self) -> tuple[list[Match], list[Row]]:
@@ -110,12 +110,18 @@ class Matcher:
             else:
                 strays.append(row)
         lookalikes = {blurred(row.value): row for row in strays if row.value}
+        # A ledger that has lost records does not know the later generations of a key.
+        kin = {effect_stream(sent[0]): row for row in strays if (sent := row.sent)}
         found = []
         for name, effects in named.items():
             for effect, rows, unclear in _shared_out(effects, by_name.get(name, [])):
                 rows = [*by_id.get(effect.id, ()), *rows]
                 if name and not rows and (near := lookalikes.get(blurred(name))):
                     unclear = f"{near.place} has {near.value!r}, which is nearly its {name!r}"
+                elif (
+                    effect.quarantined and not rows and (near := kin.get(effect_stream(effect.id)))
+                ):
+                    unclear = f"{near.place} has a later id, under which it may have been sent"
                 found.append(Match(effect, rows, unclear))
         return found, strays
 
@@ -127,34 +133,69 @@ def may_stand(effect: Effect) -> bool:
 
 def _shared_out(effects: list[Effect], rows: list[Row]) -> Iterator[Match]:
     """Among effects of one name, such as the generations of a key. The oldest comes first."""
-    if len(effects) > 1 and rows:
-        for effect in [effect for effect in effects if effect.outcome == "confirmed"]:
-            # A known result, such as the provider's own id, shows whose a row is.
-            own = [r for r in rows if r.result and _has_result(effect, r.result[0])]
-            if len(own) == 1:
-                effects = [other for other in effects if other is not effect] or effects
-                if effect not in effects:
-                    rows = [row for row in rows if row is not own[0]]
-                    yield Match(effect, own)
+    if len(effects) == 1 or not rows:
+        return _counted_out(effects, rows)
+    owned = _by_result(effects, rows)
+    taken = set(owned.values())
+    others = [effect for effect in effects if effect.id not in owned]
+    rest = [row for index, row in enumerate(rows) if index not in taken]
+    matches = [Match(effect, [rows[owned[effect.id]]]) for effect in effects if effect.id in owned]
+    # A result such as "sent" is the same each time, so a row that has it may be a later effect's.
+    results = {text for index in taken for text in _texts_of(rows[index])}
+    for match in _counted_out(others, rest):
+        known = _result_of(match.effect)
+        may_own = taken and may_stand(match.effect) and (known is None or known in results)
+        why = _shares(rows[0], len(effects)) if may_own and not match.rows else match.unclear
+        matches.append(match._replace(unclear=why))
+    return iter(matches)
+
+
+def _by_result(effects: list[Effect], rows: list[Row]) -> dict[str, int]:
+    """For each effect, the one row that has its known result, such as the provider's own id.
+
+    One effect is always left, to take the rows that remain.
+    """
+    having: dict[str | None, list[int]] = defaultdict(list)
+    for index, row in enumerate(rows):
+        for text in _texts_of(row):
+            having[text].append(index)
+    owners: dict[int, str] = {}
+    for effect in effects:
+        if len(own := having[_result_of(effect)]) == 1 and len(owners) < len(effects) - 1:
+            owners.setdefault(own[0], effect.id)
+    return {id: index for index, id in owners.items()}
+
+
+def _result_of(effect: Effect) -> str | None:
+    known = plain(effect.result) if effect.outcome == "confirmed" else None
+    return None if known is None else canonical(known)
+
+
+def _texts_of(row: Row) -> set[str]:
+    """What `_result_of` may give for its result: as it is, read from a cell, or pruned."""
+    forms = (form for result in row.result for form in (plain(result), stand_in(result)))
+    return {*map(canonical, forms), *(text for text in row.result if isinstance(text, str))}
+
+
+def _counted_out(effects: list[Effect], rows: list[Row]) -> Iterator[Match]:
+    """Where nothing but their number says whose the rows are."""
     standing = [effect for effect in effects if may_stand(effect)]
-    reached = [e for e in effects if e in standing or any(a.seen != "not_sent" for a in e.attempts)]
+    reached = [e for e in effects if may_stand(e) or any(a.seen != "not_sent" for a in e.attempts)]
     rivals = standing if all(effect.outcome for effect in standing) else reached
     if len(rivals) <= 1 or not rows:
         owner = (standing or effects)[-1]
         yield from (Match(effect, rows if effect is owner else []) for effect in effects)
         return
     confirmed = [effect for effect in rivals if effect.outcome == "confirmed"]
-    surplus = len(rows) - len(standing)
-    why = f"it shares {rows[0].value!r} with {len(rivals) - 1} more, and no row says whose it is"
+    surplus, why = len(rows) - len(standing), _shares(rows[0], len(rivals))
     for effect in effects:
         if surplus > 0 and effect is (confirmed or standing)[-1]:
             yield Match(effect, rows[-surplus - 1 :])
-        elif surplus >= 0 and effect in confirmed:
+        elif surplus >= 0 and effect.outcome == "confirmed":
             yield Match(effect, [rows[0]._replace(result=())])
         else:
-            yield Match(effect, [], why if effect in standing else "")
+            yield Match(effect, [], why if may_stand(effect) else "")
 
 
-def _has_result(effect: Effect, result: Json) -> bool:
-    known = plain(effect.result)
-    return known is not None and (same(effect.result, result) or canonical(known) == result)
+def _shares(row: Row, effects: int) -> str:
+    return f"it shares {row.value!r} with {effects - 1} more, and no row says whose it is"
