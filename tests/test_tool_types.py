@@ -2,12 +2,16 @@
 
 import enum
 import json
+import socket
+import subprocess
+import sys
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
 import pytest
+from conftest import ROLE, _set_up
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 from support.deploys import command_line
 from support.shop import held
@@ -18,6 +22,7 @@ import onceward as ow
 from onceward._app import schemas
 from onceward._app.schema_publisher import schema_of
 from onceward._app.values import Codec
+from onceward._embedded import Cluster
 
 
 class Parcel(BaseModel):
@@ -169,3 +174,41 @@ async def test_a_process_without_the_code_turns_a_misfit_down_at_once(app, ledge
 
     assert (await reaches(app, id, "committed")).result == {"tracking": "T1"}
     assert sent == [Decimal("40.00")]
+
+
+SCRIPT = """
+import atexit, threading
+import onceward as ow
+from onceward._app import schema_publisher
+
+schema_publisher.PAUSE = 3600
+app = ow.App("shop")
+
+@app.tool
+def ping() -> None: ...
+
+ping()
+
+@app.tool
+def ship(order: str) -> int: ...
+
+def refuse(_):
+    raise RuntimeError("can't create new thread at interpreter shutdown")
+
+atexit.register(setattr, threading.Thread, "start", refuse)  # as Python 3.12 does
+"""
+
+
+def test_a_script_that_just_ends_publishes_its_types_and_ends_its_lease(tmp_path, monkeypatch):
+    """Once the interpreter exits, no executor looks a host's name up."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    with Cluster(tmp_path / "cluster", {"listen_addresses": "127.0.0.1", "port": port}) as cluster:
+        ledger = _set_up(cluster, "postgres", tmp_path, monkeypatch)
+        ledger.sql(f"ALTER ROLE {ROLE} PASSWORD 'hunter2'")
+        url = f"postgresql://{ROLE}:hunter2@localhost:{port}/postgres"
+        monkeypatch.setenv("ONCEWARD_DATABASE_URL", url)
+        subprocess.run([sys.executable, "-c", SCRIPT], check=True, timeout=100)
+
+        assert {*ledger.sql("SELECT tool FROM onceward.tool_types")} == {("ping",), ("ship",)}
+        assert ledger.sql("SELECT 1 FROM onceward.leases WHERE NOT ended") == []

@@ -32,7 +32,7 @@ from .mailbox import Mailbox
 from .places import Places
 from .schema_publisher import Publisher
 from .scope import serving
-from .threads import start_thread
+from .threads import RuntimeLoop, start_thread
 
 if TYPE_CHECKING:
     from .._signals.metrics import Meter
@@ -74,7 +74,7 @@ class Host:
         if code is not None:
             loop_hooks.install_for_anyio()
         self.places = places or Places()
-        self.mailbox = Mailbox(loop or asyncio.new_event_loop())
+        self.mailbox = Mailbox(loop or RuntimeLoop())
         self.ended: Future[None] = Future()
         self.ended.set_running_or_notify_cancel()
         self.failure: BaseException | None = None

@@ -6,7 +6,6 @@ import enum
 import json
 import logging
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from typing import Any
 
 import psycopg
@@ -19,7 +18,7 @@ from .._ledger.connection import Line
 from .._ledger.tool_types import TypeTable
 from .results import uses_result
 from .schemas import FORMATS, LIMITS, Schema
-from .threads import start_thread
+from .threads import on_thread
 from .tool import Declared
 from .values import Codec
 
@@ -81,18 +80,11 @@ class Publisher:
 
 
 async def _apart(code: Declared) -> Json:
-    made: Future[Json] = Future()
-    made.set_running_or_notify_cancel()
-
-    def make() -> None:
-        try:
-            made.set_result(types_of(code))
-        except Exception as error:  # an annotation can run any code
-            log.info("The types of %s cannot be told: %s", code.contract.tool, type(error).__name__)
-            made.set_result({})
-
-    start_thread("onceward-types", make)
-    return await asyncio.wrap_future(made)
+    try:
+        return await on_thread("onceward-types", lambda: types_of(code))
+    except Exception as error:  # an annotation can run any code
+        log.info("The types of %s cannot be told: %s", code.contract.tool, type(error).__name__)
+        return {}
 
 
 def types_of(code: Declared) -> Json:
