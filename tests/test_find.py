@@ -5,6 +5,7 @@ import decimal
 import json
 import unicodedata
 import uuid
+from collections import Counter
 
 import psycopg
 import pytest
@@ -229,6 +230,28 @@ async def test_the_values_of_one_record_are_bounded(by_hand, app, ledger, monkey
     monkeypatch.setattr(finder, "MOST_LARGE", 0)
     found = await app.find("sku-1499")
     assert (found.matches, found.partial, found.complete) == ((), 1, False)
+
+
+async def test_a_large_value_does_not_keep_the_loop_from_its_lease(by_hand, app, monkeypatch):
+    await echo(app)("7", [0] * 10_000)
+    turns, term = Counter(), terms.of
+    turn = [0]
+
+    async def search(worker):
+        async def count():
+            while True:
+                turn[0] += 1
+                await asyncio.sleep(0)
+
+        counting = asyncio.ensure_future(count())
+        try:
+            return await finder.Finder(worker, app._host().ledger).find("7", None, 1)
+        finally:
+            counting.cancel()
+
+    monkeypatch.setattr(terms, "of", lambda value: turns.update(turn) or term(value))
+    assert (await app._host().ask(search)).matches
+    assert turns.total() > 40_000 and max(turns.values()) < 2000
 
 
 def secretive(app, gate):

@@ -1,6 +1,6 @@
 """Answers a search. The index says where to look, and the sealed records say what is there."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable
 from dataclasses import replace
 
 from .._core.errors import Invalid
@@ -49,7 +49,7 @@ class Finder:
             new = [name for name in dict.fromkeys(names) if name not in faulty]
             readings = await self._reader.read(new)
             faulty |= dict.fromkeys(new, False) | {r.stream: True for r in readings if r.fault}
-            matches += (m for m in _matches(readings, sought, ids) if app in (None, m.app))
+            matches += [m async for m in _matches(readings, sought, ids) if app in (None, m.app)]
             if len(matches) > limit or len(look.hits) < most:
                 break
             most *= 2  # some hits were out of date
@@ -70,12 +70,12 @@ def _unread(names: list[str], read: Collection[str]) -> int:
     return len(names) if len(names) == MOST_COUNTED else len(set(names).difference(read))
 
 
-def _matches(
+async def _matches(
     readings: Iterable[Reading], sought: Collection[str], ids: Collection[str]
-) -> Iterator[Match]:
+) -> AsyncIterator[Match]:
     for subject in (subject for reading in readings for subject in reading.subjects):
         places = ["id"] if subject.summary.id in ids else []
-        places += (place for place, term in subject.terms() if term in sought)
+        places += [place async for place, term in subject.terms() if term in sought]
         if places:
             yield replace(subject.summary, matched=tuple(dict.fromkeys(places))[:MOST_PLACES])
 

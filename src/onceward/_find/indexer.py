@@ -4,6 +4,7 @@ Any number of these can run, and die: a batch is written whole, and only if no o
 """
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import math
@@ -64,7 +65,7 @@ class Indexer:
         while names:
             tried.update(names)
             readings = await self._reader.read(names)
-            entries |= {reading.stream: _entry(reading, backlog.key) for reading in readings}
+            entries |= {reading.stream: await _entry(reading, backlog.key) for reading in readings}
             names = [name for name in await self._outdated(readings, entries) if name not in tried]
         if not await self._index.write(backlog, list(entries.values())):
             return True
@@ -79,18 +80,19 @@ class Indexer:
         return list(dict.fromkeys(name for reading in grown for name in reading.neighbours))
 
 
-def _entry(reading: Reading, key: HashKey) -> Entry:
+async def _entry(reading: Reading, key: HashKey) -> Entry:
     if reading.fault:
         return Entry(reading.stream, reading.head, 0, 0, "", "unverified", key.hashes(()))
     terms: dict[str, None] = {}
     cut = False
     for subject in reading.subjects:
         own: dict[str, None] = {}
-        for _, term in subject.terms():
-            if term not in own and len(own) == MOST_VALUES:
-                cut = True
-                break
-            own[term] = None
+        async with contextlib.aclosing(subject.terms()) as found:
+            async for _, term in found:
+                if term not in own and len(own) == MOST_VALUES:
+                    cut = True
+                    break
+                own[term] = None
         terms |= own
     newest = reading.subjects[0].summary
     return Entry(

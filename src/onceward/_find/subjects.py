@@ -4,7 +4,8 @@ The index and the check of a hit both take their values from here, after masking
 tell anything that a page would not show.
 """
 
-from collections.abc import Iterable, Iterator
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import NamedTuple
 
 from .._core import holds, secrets, steps
@@ -19,6 +20,8 @@ from .._core.workflow import Workflow
 from . import terms
 from .found import Match
 
+IN_ONE_TURN = 500  # values
+
 
 class Subject(NamedTuple):
     """One generation of a key, or one workflow with all its runs."""
@@ -27,11 +30,14 @@ class Subject(NamedTuple):
     data: list[tuple[str, Json]]  # by place, what identifies it first
     hidden: Secrets
 
-    def terms(self) -> Iterator[tuple[str, str]]:
-        """Each with its place."""
+    async def terms(self) -> AsyncGenerator[tuple[str, str], None]:
+        """Each with its place. It gives way, since this loop also sends and renews the lease."""
         # Masking minds case and spelling, and a term does not.
         barred = {"", *map(terms.of, self.hidden.values)}
-        for place, value in (leaf for item in self.data for leaf in terms.leaves(*item)):
+        leaves = (leaf for item in self.data for leaf in terms.leaves(*item))
+        for number, (place, value) in enumerate(leaves):
+            if number % IN_ONE_TURN == 0:
+                await asyncio.sleep(0)
             if isinstance(value, str) and (MASKS.search(value) or is_stand_in(value)):
                 continue
             if (term := terms.of(value)) not in barred:

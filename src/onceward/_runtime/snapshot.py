@@ -7,6 +7,8 @@ from .ports import Ledger
 from .store import Store, Stream, Untrusted
 from .worker import Worker
 
+READ_AT_ONCE = 500  # streams: the loop does nothing else while it verifies them
+
 
 class Snapshot(Store):
     """Reads each stream once. One that does not verify is noted, where a worker would hold it."""
@@ -19,7 +21,8 @@ class Snapshot(Store):
     async def read(self, streams: Iterable[Stream[Any]]) -> None:
         new = [stream for stream in streams if stream not in self._read]
         self._read.update(new)
-        await super().read(new)
+        for start in range(0, len(new), READ_AT_ONCE):
+            await super().read(new[start : start + READ_AT_ONCE])
 
     async def distrust(self, stream: Stream[Any], fault: str) -> Untrusted:
         self.faults.append(fault)
