@@ -295,3 +295,25 @@ async def test_an_error_that_quotes_another_effects_secret_is_not_stored(app, le
     stored = ledger.sql("SELECT payload FROM onceward.log WHERE route_status = 'observed'")
     for said in (str(caught.value), caplog.text, str(stored)):
         assert "no reply for 7/[secret]" in said and "hunter2" not in said
+
+
+async def test_the_hold_of_a_bug_hides_the_secret_of_a_shared_effect(app):
+    @app.tool(key="user")
+    async def profile(user: str) -> str:
+        return TOKEN
+
+    @app.workflow(key="user", secret="token")
+    async def join(user: str, token: str) -> None:
+        await profile(user)
+
+    @app.workflow(key="user")
+    async def share(user: str) -> None:
+        raise KeyError(await profile(user))
+
+    await join("ann", TOKEN)
+    with pytest.raises(ow.Held):
+        await share("ann")
+
+    (hold,) = await app.holds()
+    assert "[secret]" in hold.reason and "KeyError" in hold.traceback
+    assert_clean(hold.reason + hold.traceback)

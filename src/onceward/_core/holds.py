@@ -212,6 +212,7 @@ def of_wait(workflow: Workflow) -> Hold:
 
 
 def _of_workflow(workflow: Workflow, kind: str, reason: str, action: str, since: float) -> Hold:
+    reason = secrets.of(workflow).text(reason)
     return about(workflow, Hold("", kind, "", reason, action, (workflow.id,), moment(since)))
 
 
@@ -331,7 +332,7 @@ def of_mishap(workflow: Workflow, mishap: Mishap) -> Hold:
             f"all with {abort}."
         )
     hold = _of_workflow(workflow, mishap.kind, mishap.reason, action, mishap.since)
-    return replace(hold, traceback=mishap.traceback)
+    return replace(hold, traceback=secrets.of(workflow).text(mishap.traceback))
 
 
 def moment(time: float) -> datetime:
