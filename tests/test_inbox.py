@@ -320,3 +320,22 @@ async def test_the_longest_names_fit_in_the_index_and_are_each_listed_once(ledge
         found += page
     await line.close()
     assert [place.stream for place in found[1:]] == sorted(streams)
+
+
+async def test_an_older_tab_does_not_drop_a_correction(app, street, console):
+    id = (await held(street.tool("pay", approval=True)("1", 9000))).effect_id
+    client = await console.client()
+    item = await card(client, id)
+    token, cents = read_token(item.token), item.fields["cents"]
+
+    async def reviewed(page, text, **more):
+        form = {"item": item.token, token.tick: "on", "page": page, cents: text, **more}
+        return words((await client.submit("/inbox/bulk", bulk="approve", **form)).text)
+
+    assert "You have edited cents" in await reviewed("newer", "40")
+    assert "You have edited cents" in await reviewed("older", "9000")
+    assert "recorded for 1 of 1" in await reviewed("newer", "9000")
+
+    await reviewed("newer", "40")
+    drawn = re.search(r'name="(drawn\.\w+)"', (await client.get("/")).text)[1]
+    assert "recorded for 1 of 1" in await reviewed("newest", "9000", **{drawn: ""})

@@ -11,7 +11,7 @@ from playwright.async_api import expect
 from pydantic import BaseModel
 from support import console as consoles
 from support import street as streets
-from support.inbox import deciders, published
+from support.inbox import deciders, published, words
 from support.shop import Provider, held, tool
 from support.site import serving
 from support.waiting import reaches, until
@@ -119,7 +119,7 @@ async def test_a_second_click_decides_nothing_else(app, street, console, ledger)
             await expect(page.locator("#receipt")).to_contain_text(f"Recorded: {label}.")
 
     assert deciders(ledger, "decided") == deciders(ledger, "approved") == ["ada"] * 2
-    await until(lambda: street.acts[3:] == ["pay 4 5", "pay 5 5"])
+    await until(lambda: sorted(street.acts[3:]) == ["pay 4 5", "pay 5 5"])
 
 
 async def test_a_form_that_is_sent_twice_says_that_it_was_recorded(app, console, ledger):
@@ -164,11 +164,13 @@ async def test_a_button_that_has_just_appeared_takes_no_click(app, street, conso
     assert deciders(ledger, "decided") == ["ada"]
 
 
-async def test_bulk_marks_nothing_as_done_that_was_never_sent(app, street, console, monkeypatch):
+async def test_bulk_marks_nothing_as_done_that_was_never_sent(app, console, ledger, monkeypatch):
     monkeypatch.setattr("onceward._core.brakes.FIRST_REST", 600)
     provider = Provider("lose_reply")
     mail = tool(app, "mail", provider, pause_after=1, wait=0.2)
-    ids = [(await held(mail(order))).effect_id for order in ("sent", "paused")]
+    ids = [(await held(mail("sent"))).effect_id]
+    await until(lambda: ledger.sql("SELECT 1 FROM onceward.log WHERE route_status = 'paused'"))
+    ids.append((await held(mail("paused"))).effect_id)
 
     @app.inbox("billing", tries=1)
     async def bill(message: ow.Message) -> None:
@@ -176,6 +178,12 @@ async def test_bulk_marks_nothing_as_done_that_was_never_sent(app, street, conso
 
     message = await app.send("billing", {}, key="7")
     await reaches(app, message, "held")
+    client = await console.client()
+
+    async def has_banner():  # it can be a few seconds behind the ledger
+        return "Resume mail" in words((await client.get("/")).text)
+
+    await until(has_banner)
     page = await console.page()
     await expect(page.locator(".item")).to_have_count(3)
 

@@ -8,10 +8,9 @@ from urllib.parse import urlencode
 
 import pytest
 import pytest_asyncio
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 from support.books import Books
-from support.console import FLAGS, visiting
-from support.programs import need
+from support.console import chromium, visiting
 from support.pruning import command, report
 from support.pruning import prune as prune
 from support.shop import held
@@ -35,11 +34,8 @@ PASSWORD = "hunter2-hunter2"
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def browser():
-    path = need("chromium")
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=path, args=FLAGS)
-        yield browser
-        await browser.close()
+    async with contextlib.AsyncExitStack() as stack:
+        yield await chromium(stack)
 
 
 @pytest_asyncio.fixture(loop_scope="module")
@@ -51,11 +47,8 @@ async def app(ledger):
 @pytest_asyncio.fixture(loop_scope="module")
 async def console(ledger, browser):
     with serving(ledger) as server:
-        async with visiting(server.url) as console:
-            console._browser = browser
+        async with visiting(server.url, browser) as console:
             yield console
-            for context in browser.contexts:
-                await context.close()
 
 
 async def visit(page, console, id):

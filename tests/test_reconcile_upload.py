@@ -121,3 +121,13 @@ async def test_what_is_kept_is_bounded_in_size_and_in_time():
     await until(lambda: not memory.of("ada", Kept))
     with pytest.raises(HTTPException, match="no longer kept"):
         memory.find("ada", Kept, first.id)
+
+
+async def test_the_form_gives_back_columns_and_text_as_they_are(app, console):
+    await Books().tool(app)("1")
+    client, column = await console.client(), "Order\N{NO-BREAK SPACE}no"
+    file = await upload(client, f"{column},Paid\n1,yes\n".encode())
+    assert f'<option value="{column}">' in file.text
+
+    again = await compare(client, file, key=column, result="none", where=f"{column}=1")
+    assert f'name="key" value="{column}"' in again.text and f"{column}=1</textarea>" in again.text

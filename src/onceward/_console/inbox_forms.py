@@ -21,6 +21,8 @@ from . import render
 from .frame import Form
 from .inbox_items import Item
 
+LONGEST_PAGE_NAME = 32
+
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _STREAM = re.compile(r"(?:effect:|resource:|message:|arrival-)[0-9a-f]{32}|workflow:[^:\0]+:[^\0]+")
@@ -63,6 +65,8 @@ class Entry(NamedTuple):
     token: Token
     ticked: bool
     typed: Mapping[str, str]  # only what differs from how it was drawn, by the field's id
+    page: str = ""  # the drawing of the page that posted it
+    was_drawn: bool = False  # whether that showed text which was typed earlier
 
     @property
     def size(self) -> int:
@@ -133,7 +137,11 @@ def entries(form: Form) -> dict[str, Entry]:
             text = text.replace("\r\n", "\n")
             if _mark(text) != (found[3] or _mark("")):
                 typed[found[2]][found[1]] = text
-    return {t.name: Entry(t, t.tick in form, typed[t.name]) for t in tokens}
+    page = form.get("page", "")[:LONGEST_PAGE_NAME]
+    return {
+        t.name: Entry(t, t.tick in form, typed[t.name], page, f"drawn.{t.name}" in form)
+        for t in tokens
+    }
 
 
 def chosen(form: Form, posted: Mapping[str, Entry]) -> tuple[str, Entry]:

@@ -48,9 +48,14 @@ class Memory:
     reviews: dict[str, Review] = field(default_factory=dict)
 
     def keep(self, entries: Iterable[forms.Entry]) -> None:
-        """Each takes the place of what was kept for its item."""
+        """Each takes the place of what was kept for its item.
+
+        Only a page that has shown typed text can take it back, which an older tab has not.
+        """
         for entry in entries:
-            self.entries.pop(entry.token.name, None)
+            old = self.entries.pop(entry.token.name, entry)
+            if not (entry.typed or entry.was_drawn or entry.page == old.page):
+                entry = entry._replace(typed=old.typed, page=old.page)
             if entry.ticked or entry.typed:
                 add(self.entries, entry.token.name, entry, MOST_ENTRIES)
         size = sum(entry.size for entry in self.entries.values())
