@@ -313,3 +313,15 @@ async def test_a_key_that_a_spreadsheet_has_changed_is_not_sent_again(
     file.write_text(f"Order\n1\n{saved}\n")
 
     assert (await reconcile(file, period, "--apply"))[0] == {("unclear", key)}
+
+
+async def test_a_row_that_may_have_lost_its_zeros_is_not_another_keys(app, books, tmp_path):
+    charge = books.tool(app)
+    await struck(books, charge("007"), "lose_reply")
+    await struck(books, charge("7"), "lose_request")
+    file = tmp_path / "export.csv"
+    file.write_text("Order\n7\n")
+
+    found, _ = await reconcile(file, period, "--apply")
+
+    assert found == {("unclear", "007"), ("unclear", "7")}

@@ -64,7 +64,9 @@ async def test_a_missing_record_is_not_always_proof(app, doubt):
     assert [hold.kind for hold in await app.holds()] == ["unknown"]
 
 
-@pytest.mark.parametrize(("fault", "says"), [("twice", "more than once"), ("forget", "no row")])
+@pytest.mark.parametrize(
+    ("fault", "says"), [("twice", 'record 2 with "02", record 3 with "03"'), ("forget", "no row")]
+)
 async def test_what_no_client_can_prevent_is_held_once(app, fault, says):
     books, asked = Books(), []
     charge = books.tool(app, settles_in=0)

@@ -90,6 +90,8 @@ async def plan(worker: Worker, ledger: "Postgres", export: Export, scope: Scope)
             f"{scope.tool} returns {schemas.in_words(schema)}, and {bare:,} of these rows give no "
             f"result. Work that uses one waits until {export.spell('result', 'COLUMN')} gives it."
         )
+    if export.ignored and report.of("not_happened"):
+        notes.append("Ignored rows count as absent, so what failed is sent again like the rest.")
     if reading.untrusted:
         notes.append(f"Left out for a bad seal: {shorten(', '.join(reading.untrusted))}.")
     if pruned and scope.arguments:

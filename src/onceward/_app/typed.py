@@ -19,7 +19,7 @@ def parsed(what: str, raw: str | bytes) -> Json:
     except RecursionError:
         raise Invalid(f"{what} is nested deeper than the limit of {MAX_DEPTH} levels.") from None
     except ValueError as error:
-        raise Invalid(f"{what} is not valid JSON: {error}.") from None
+        raise Invalid(f"{what} is not valid JSON: {error}. Text needs double quotes.") from None
     return Codec(what, Json, DEFAULT_MAX_BYTES, replayed=False).store(value)
 
 

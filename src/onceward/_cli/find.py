@@ -55,7 +55,7 @@ def find(
         for match in found.matches:
             _show(match)
         count = len(found.matches)
-        terminal.say(f"{count:,} found." if count else "Nothing found.")
+        terminal.say(f"{count:,} found." if count else "Nothing found. Only a whole value matches.")
     if found.more:
         terminal.note(f"These are the newest {limit:,}. For more, raise --limit.")
     for caveat in caveats(found):

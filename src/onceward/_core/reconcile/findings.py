@@ -8,9 +8,9 @@ from typing import NamedTuple
 from .. import secrets
 from ..effect import Effect
 from ..evidence import leaves_undo_in_doubt
-from ..identity import shorten
+from ..identity import canonical, plain, shorten
 from ..records import Record
-from .matching import Match, Matcher, Row, may_stand, name_of
+from .matching import AS_GIVEN, Match, Matcher, Row, may_stand, name_of
 
 SETTLING = ("happened", "result", "not_happened")
 DISPUTES = ("duplicate", "lost", "unexpected")
@@ -110,7 +110,8 @@ class Comparison:
         if lost > FEW_LOSSES + SHARE_LOST * covered:
             return f"{lost:,} effects that are known to have happened in that time have no row"
         if (lost or counts["not_happened"]) and strays and len(strays) == len(self._rows):
-            return "not one row belongs to an effect"
+            is_near = any(AS_GIVEN in finding.why for finding in findings)
+            return "not one row belongs to an effect" + f". {AS_GIVEN}" * is_near
         return ""
 
 
@@ -126,9 +127,16 @@ def _duplicate(match: Match) -> Finding | None:
     if copies and sum(row.partial for row in rows) > len(effect.completions):
         copies = [row for row in rows if row.done or row.partial]
     if len(copies) > max(effect.listed or 0, 1) or (effect.dispute and len(copies) > 1):
-        places = ", ".join(row.place for row in copies)
+        places = ", ".join(_told(row, effect) for row in copies)
         return Finding("duplicate", effect, copies, f"it has {len(copies)} rows: {shorten(places)}")
     return None
+
+
+def _told(row: Row, effect: Effect) -> str:
+    """With what a person can find it by at the provider."""
+    result = secrets.of(effect).value(plain(next(iter(row.result), None)))
+    mark = result.get("id") if isinstance(result, dict) else result
+    return f"{row.place} with {shorten(canonical(mark), 60)}" if mark else row.place
 
 
 def _single(match: Match, period: Period | None) -> Finding | None:
@@ -206,6 +214,8 @@ def disputed(found: Finding, source: str, by: str | None) -> Record:
         "lost": f"it was recorded as having happened, but {source} shows otherwise",
         "unexpected": f"it happened, going by {source}",
     }[found.kind]
-    dispute = secrets.of(found.effect).text(f"{what} ({found.why})")
+    kept = ". If it is sent again, whatever has already used its result keeps the old one"
+    said = f"{what} ({found.why})" + kept * (found.effect.outcome == "confirmed")
+    dispute = secrets.of(found.effect).text(said)
     body = {"rows": len(found.rows), "source": source, "dispute": dispute}
     return Record("listed", found.effect.id, body | ({"by": by} if by else {}))

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from .. import secrets
@@ -16,7 +16,10 @@ from ..records import Json
 _SENT_ID = re.compile(r"(?<![0-9a-f])([0-9a-f]{32}-\d+u?)(?:-r(\d+))?", re.I | re.A)
 _WHOLE_NUMBER = re.compile(r"(\d)[.,]0+$")
 _LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
+_PADDED = re.compile(r"0\d+")
 _NOISE = re.compile(r"[^0-9a-z]")
+
+AS_GIVEN = "A spreadsheet drops leading zeros, so use the file as the provider gave it"
 
 
 class Row(NamedTuple):
@@ -110,6 +113,7 @@ class Matcher:
             else:
                 strays.append(row)
         lookalikes = {blurred(row.value): row for row in strays if row.value}
+        stripped = self._stripped(named)
         # A ledger that has lost records does not know the later generations of a key.
         kin = {effect_stream(sent[0]): row for row in strays if (sent := row.sent)}
         found = []
@@ -118,12 +122,23 @@ class Matcher:
                 rows = [*by_id.get(effect.id, ()), *rows]
                 if name and not rows and (near := lookalikes.get(blurred(name))):
                     unclear = f"{near.place} has {near.value!r}, which is nearly its {name!r}"
+                    unclear += f". {AS_GIVEN}"
+                elif (twin := stripped.get(name)) and (by_name.get(name) or by_name.get(twin)):
+                    rows, unclear = [], f"its row cannot be told from that of {twin!r}. {AS_GIVEN}"
                 elif (
                     effect.quarantined and not rows and (near := kin.get(effect_stream(effect.id)))
                 ):
                     unclear = f"{near.place} has a later id, under which it may have been sent"
                 found.append(Match(effect, rows, unclear))
         return found, strays
+
+    def _stripped(self, names: Collection[str]) -> dict[str, str]:
+        """Pairs such as 007 and 7, both ways, unless a row shows that leading zeros were kept."""
+        if any(_PADDED.fullmatch(row.value) for row in self._rows):
+            return {}
+        pairs = ((name, name.lstrip("0") or "0") for name in names if _PADDED.fullmatch(name))
+        twins = {padded: bare for padded, bare in pairs if bare in names}
+        return twins | {bare: padded for padded, bare in twins.items()}
 
 
 def may_stand(effect: Effect) -> bool:
