@@ -99,6 +99,8 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
         action = f"Complete or remove that part at the provider, then {_either(effect.id)}"
         if not is_left_half_done(effect):
             action = f"{COMPLETING} Then {_either(effect.id)}"
+        elif effect.contract.complete and effect.contract.settles_in is None:
+            reason += " With no settles_in, its hook is not run after a lost reply."
     elif original and effect.verifying:
         kind = "unverified_undo"
         reason = f"{describe(original)} was undone, but may still stand{_last_look(effect)}."
@@ -228,6 +230,8 @@ def _unknown(effect: Effect) -> str:
             means += " With no settles_in, finding nothing proves nothing."
     elif contract.records:
         means = "Workers look for it each time that they list the provider's records."
+        if contract.settles_in is None:
+            means += " With no settles_in, finding nothing proves nothing."
     elif not effect.wanted and not effect.revocable:
         means = "It would not be undone, so it is not sent again just to find out."
     elif contract.idempotent or contract.dedupes_for is not None:

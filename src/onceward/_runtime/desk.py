@@ -202,7 +202,8 @@ class Desk:
             await self._store.refresh([stream])
             if stream.state.find(id) and app in (None, stream.state.app):
                 return stream, id
-        raise Invalid(f"There is no {what} with the id {shorten(text)!r}.")
+        hint = " `onceward find` takes keys and other values." * (id is None)
+        raise Invalid(f"There is no {what} with the id {shorten(text)!r}.{hint}")
 
     async def _status(self, stream: Stream[Workflow]) -> Status:
         workflow = stream.state
