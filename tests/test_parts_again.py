@@ -193,3 +193,78 @@ async def test_an_undo_gets_its_client_in_another_process(ledger, order):
             await app.abort("book:plain", by="operator")
         await reaches(app, f"book:{order}", "aborted" if order == "plain" else "committed")
     assert acts == ["charge", "refund"]
+
+
+async def test_a_race_that_a_bug_has_lost_undoes_nothing(app, street):
+    hall = street.tool("hall", undo=True)
+
+    async def full():
+        raise ValueError("no room")
+
+    async def buggy():
+        return {}["room"]
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        await hall(order)
+        await app.speculate(full, buggy)
+
+    assert (await held(book("7"))).kind == "bug"
+    assert street.acts == ["hall 7"]
+
+
+async def test_a_branch_that_swallows_the_hold_of_a_read_does_not_win(app, street):
+    (get, _, _), van = street.counters(), street.tool("van", undo=True, approval=True, wait=0)
+    waiting, seen = asyncio.Event(), []
+
+    async def look():
+        await waiting.wait()
+        with contextlib.suppress(ow.Held):
+            seen.append(await get("room"))
+
+    async def stubborn():
+        with contextlib.suppress(ow.Held):
+            await van("7")
+        waiting.set()
+        await asyncio.Event().wait()
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        await app.speculate(stubborn, look)
+
+    await held(book("7"))
+
+    assert seen == []
+    assert (await app.status("book:7")).state != "committed"
+
+
+async def test_a_part_that_swallows_a_hold_sends_nothing_from_a_part_within_it(app, street):
+    hall, van = street.tool("hall", undo=True), street.tool("van", undo=True)
+    (_, put, _), pause = street.counters(wait=0.1), Pause()
+
+    @app.workflow
+    async def occupy():
+        await put("room", 1)
+        await pause()
+
+    @app.workflow
+    async def inner():
+        await van("7")
+
+    @app.workflow
+    async def outer():
+        with contextlib.suppress(ow.Held):
+            await put("room", 2)
+        await inner()
+
+    async def turn():
+        async with app.begin("chat"):
+            await hall("7")
+            await outer()
+
+    occupying = await pause.start(occupy())
+    await held(turn())
+
+    assert street.acts == ["put room 1", "hall 7"]
+    pause.end()
+    await occupying

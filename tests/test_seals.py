@@ -150,12 +150,16 @@ async def test_a_tampered_workflow_is_held_alone_and_goes_on_once_repaired(ledge
         await reaches(app, "book:untouched", "committed")
         assert await shop.book("new") == ["reserve new", "charge new", "mail new"]
 
+        noticed = set()
+
         async def all_are_noticed():
-            return len(await with_bad_seals(app)) >= len(ways)
+            # Where an effect has no record left, only its workflow names itself, between its runs.
+            noticed.update(await with_bad_seals(app))
+            return len(noticed) >= len(ways)
 
         with suppress(TimeoutError):  # the comparison names the ones that were missed
             await until(all_are_noticed)
-        assert await with_bad_seals(app) == {f"book:{order}" for order in ways}
+        assert noticed == {f"book:{order}" for order in ways}
         for order in ways:
             assert (await app.status(f"book:{order}")).state == "held"
             assert "cannot be trusted" in str(await held(shop.book(order)))

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from simulator.bugs import BUGS, assert_caught
 from simulator.database import Database
-from simulator.plan import GRID
-from simulator.world import simulate
+from simulator.plan import GRID, plan
+from simulator.world import World, simulate
 
 from onceward._core.records import Head, Part, Record, Row, Write
 from onceward._ledger.postgres import Postgres
@@ -34,10 +34,15 @@ def test_several_workflows_meet_several_faults(share):
 
 
 def test_two_workflows_that_come_to_share_each_others_effects_both_commit():
-    outcome = simulate(55391)
+    class Retimed(World):
+        """One plan, whose workflows meet in that way under some timings."""
 
-    assert outcome.problems == []
-    assert "mutual sharing: all committed" in outcome.met
+        make_plan = staticmethod(lambda *_: plan(55391, random.Random(55391)))
+
+    outcomes = [simulate(seed, family=Retimed) for seed in range(150)]
+
+    assert [outcome.problems for outcome in outcomes if outcome.problems] == []
+    assert any("mutual sharing: all committed" in outcome.met for outcome in outcomes)
 
 
 @pytest.mark.parametrize("name", BUGS)

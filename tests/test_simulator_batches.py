@@ -33,7 +33,7 @@ BUGS = {
     "take a late completion for a harmless repeat": Bug(
         "A1", [(evidence._contradiction, "attempt.number in effect.completions", "False")], seed=172
     ),
-    "never complete": Bug("stuck", [(steps._completion, "not contract.complete", "True")]),
+    "never complete": Bug("stuck", [(steps._completion, "is_left_half_done(effect)", "True")]),
 }
 
 
