@@ -78,9 +78,9 @@ async def test_four_clicks_clear_an_outage_of_a_thousand_holds(app, books, conso
         await asyncio.gather(*(held(buy(order)) for order in orders[start : start + 100]))
     assert len(await app.holds()) == 1000
     await save(file := books.export(tmp_path / "export.csv", ("9", "theirs", "")))
-    page, clicks = await console.page(), []
-    await page.expose_function("clicked", lambda: clicks.append(1))
-    await page.add_init_script("addEventListener('pointerdown', () => clicked(), true)")
+    page = await console.page()
+    count = "sessionStorage.clicks = Number(sessionStorage.clicks ?? 0) + 1"
+    await page.add_init_script(f"addEventListener('pointerdown', () => {count}, true)")
     await page.reload()
 
     await choose(page, file)
@@ -102,7 +102,7 @@ async def test_four_clicks_clear_an_outage_of_a_thousand_holds(app, books, conso
     await button(page, "Apply to 1,002 effects").click()
 
     await expect(page.get_by_text("Recorded for ada: 1,002 effects")).to_be_visible(timeout=120_000)
-    assert len(clicks) == 4
+    assert await page.evaluate("sessionStorage.clicks") == "4"
     await until(lambda: len(books.charges) >= 1002, 100)
     receipts = {charge.order: charge.receipt for charge in books.charges}
     for order in orders:

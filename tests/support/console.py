@@ -94,7 +94,7 @@ class Console:
 async def visiting(origin, browser=None):
     async with contextlib.AsyncExitStack() as stack:
         yield (console := Console(origin, stack, browser))
-    assert not console.complaints
+    assert not console.complaints, console.complaints
 
 
 @pytest.fixture
