@@ -48,3 +48,7 @@ def test_a_planted_bug_is_caught(name):
     caught = assert_caught(bug, play, range(bug.seed, bug.seed + 1000))
 
     assert "--family sharing" in str(caught)
+
+
+def test_a_late_request_that_arrives_before_a_reservation_expires_is_a_repeat():
+    assert play(5982).problems == []

@@ -42,6 +42,7 @@ class World(world.World):
         """
 
         def lapse():
+            self.provider.land(self.clock.now)  # what arrived while it stood must meet it
             if entry.standing and not self.stands(contract.confirm.tool, entry.request.order):
                 entry.standing = False
                 self.lapsed.add(receipt)
