@@ -149,6 +149,52 @@ async def test_a_dispute_is_opened_once_and_a_loss_can_be_made_good(app, books, 
     assert (await reconcile(books.export(file), period, "--apply"))[0] == set()
 
 
+async def test_a_dispute_does_not_cost_a_workflow_its_wake_up(app, books, tmp_path):
+    def deploy():
+        worker = ow.App("shop", lease=2)
+        charge = books.tool(worker)
+
+        @worker.workflow(key="order")
+        async def book(order: str):
+            await charge(order)
+
+        return worker, book
+
+    worker, book = deploy()
+    async with worker:
+        books.faults += ["lose_reply"]
+        id = (await held(book("7"))).effect_id
+    await app.resolve(id, happened=True, result="01", by="operator")  # no worker can run it yet
+    books.charges.append(books.charges[0]._replace(receipt="02"))
+    found, _ = await reconcile(books.export(tmp_path / "export.csv"), period, "--apply")
+    assert found == {("duplicate", "7")}
+    await app.resolve(id, happened=True, by="operator")
+
+    async with deploy()[0]:
+        await reaches(app, "book:7", "committed")
+
+
+async def test_a_dispute_and_its_notice_to_a_live_run_are_one_write(app, books, ledger, tmp_path):
+    charge, go_on = books.tool(app), asyncio.Event()
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        await charge(order)
+        await go_on.wait()
+
+    books.faults += ["twice"]
+    booking = asyncio.create_task(held(book("7")))
+    await until(lambda: ledger.sql("SELECT 1 FROM onceward.log WHERE route_status = 'observed'"))
+    await reconcile(books.export(tmp_path / "export.csv"), period, "--apply")
+    go_on.set()
+
+    assert (await booking).kind == "disputed"
+    assert ledger.sql(
+        "SELECT count(*), count(DISTINCT xmin::text) FROM onceward.log "
+        "WHERE route_status IN ('listed', 'disputed')"
+    ) == [(2, 1)]
+
+
 async def test_a_row_for_what_was_refused_is_a_dispute(app, books, tmp_path):
     @app.tool(key="order")
     async def charge(order: str) -> None:

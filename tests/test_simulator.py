@@ -174,3 +174,7 @@ async def test_the_simulated_database_answers_as_postgresql_does(ledger):
 @pytest.mark.parametrize("seed", [20857, 27795])
 def test_a_refusal_that_a_block_never_saw_is_grounds_for_its_undo(seed):
     assert simulate(seed).problems == []
+
+
+def test_a_dispute_that_comes_just_after_a_wake_up_leaves_nothing_stuck():
+    assert simulate(36774).problems == []

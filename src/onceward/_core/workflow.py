@@ -177,6 +177,11 @@ class Workflow:
         return bool(self.waits_for or self._held)
 
     @property
+    def asleep(self) -> bool:
+        """Whether it is suspended until something wakes it, which only the index takes note of."""
+        return self.owner is None and self.blocked
+
+    @property
     def _held(self) -> bool:
         return bool(self.snag or self.fault or self.stall or self.waiting or self.mishap)
 

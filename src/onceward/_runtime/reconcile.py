@@ -95,19 +95,26 @@ async def weigh(worker: Worker, finding: Finding, span: Now) -> None:
 
 
 async def _write(worker: Worker, finding: Finding, word: Callable[[Effect], Record | None]) -> None:
-    id, stream = finding.effect.id, worker.store.key(finding.effect.id)
+    """A dispute shares one write with its notices, since nothing else would tell a live run."""
+    store, id = worker.store, finding.effect.id
+    stream = store.key(id)
+    changed = Conflict(f"The effect {id} has changed.", effect_id=id)
 
     def decide(draft: Draft) -> None:
-        effect = draft.state(stream).find(id)
-        if effect is None or _standing(effect) != _standing(finding.effect):
-            raise Conflict(f"The effect {id} has changed.", effect_id=id)
-        draft.add(stream, word(effect))
+        key = draft.state(stream)
+        if not key.find(id) or _standing(key[id]) != _standing(finding.effect):
+            raise changed
+        draft.add(stream, word(key[id]))
+        if draft.state(stream)[id].dispute:
+            if disputes.resting_on(store, key, id) != workflows:
+                raise changed
+            disputes.draft_notices(draft, workflows, id)
 
-    await worker.store.refresh([stream])
+    await store.refresh([stream])
     await worker.dispatcher.record_losses(stream)
-    await worker.store.change([stream], decide, fenced=False)
-    if stream.state[id].dispute:
-        await disputes.announce(worker.store, stream.state, id)
+    workflows = disputes.resting_on(store, stream.state, id) if stream.state.find(id) else []
+    await store.read(workflows)
+    await store.change([stream, *workflows], decide, fenced=False)
 
 
 def _standing(effect: Effect) -> object:

@@ -116,7 +116,7 @@ class Draft:
             records = self.records.pop(stream)
             if type(state) is Resource or stream.state.waiters:
                 wakes += state.woken(stream.state)
-            if type(state) is Workflow and records[0].kind == "awaited":
+            if type(state) is Workflow and stream.state.asleep and state.asleep:
                 wakes.append(stream.name)  # its new row would forget that it had been woken
             parts.append(Part(stream.name, stream.head, records, _row(state, self.now)))
         return Write(parts, wakes, self.now[0], self.epoch, fenced, footing)
