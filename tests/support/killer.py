@@ -9,7 +9,7 @@ from pathlib import Path
 import onceward as ow
 
 world, kind, version = Path(sys.argv[1]), *sys.argv[2:]
-app = ow.App("shop", lease=0.5)
+app = ow.App("shop", lease=2)  # which is also how long a suspect runs alone
 
 
 def note(word):
