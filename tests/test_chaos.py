@@ -68,7 +68,7 @@ def seed_of(blow):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_every_fault_once_shows_no_anomaly_and_no_loss(scratch, monkeypatch):
     monkeypatch.setenv("ONCEWARD_DATABASE_URL", f"postgresql:///theirs?host={scratch}")
     monkeypatch.setenv("ONCEWARD_KEY_FILE", str(scratch / "theirs.json"))

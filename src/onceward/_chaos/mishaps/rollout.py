@@ -16,7 +16,10 @@ from .marks import BEGIN, GO, STRUCK, WAITING, Marks
 from .plan import Job, Mishap, Release, Stage
 from .verdict import ENDED, Facts
 
-PATIENCE = 60.0  # for each of its three waits
+PATIENCE = 60.0  # for each of its three waits, on top of what back-off takes
+# Some jobs fail from the start of a cycle, and each try comes when their trouble is half as old
+# again. Four more tries, lost to faults or to dying workers, take about four times that age.
+_BACK_OFF = 4
 POLL = 0.2
 _MOST_DEATHS = 3 * CRASHES
 _HARD_STOPS = 0.25  # the share of workers that a deploy kills, and does not let drain
@@ -29,6 +32,7 @@ class Rollout:
         self._jobs, self._remedy = script.jobs, plan.remedy(script.seed)
         self._dice = random.Random(f"rollout:{script.seed}")
         self._crew, self._reader, self._operator, self._marks = crew, reader, operator, marks
+        self._began = time.monotonic()
         self._held: set[str] = set()
         self._late: dict[str, str] = {}
         for job in self._begun_on(Release.OLD):
@@ -72,7 +76,7 @@ class Rollout:
         self, jobs: list[Job], is_there: Callable[[Job, Status], bool], when: str
     ) -> None:
         """Meanwhile the operator is at work, and workers that die are replaced."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + PATIENCE + _BACK_OFF * (time.monotonic() - self._began)
         jobs = [job for job in jobs if job.id not in self._late]
         while jobs:
             self._crew.check()
