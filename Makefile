@@ -8,7 +8,7 @@ POSTGRES ?=
 
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints requirements-dev.txt
-FIND_POSTGRES := import pathlib, onceward._embedded.binaries as b; b.find(pathlib.Path(".venv"))
+FIND_POSTGRES := import pathlib, onceward._ledger.embedded.binaries as b; b.find(pathlib.Path(".venv"))
 PYTEST := $(BIN)/python -m pytest --dist worksteal
 OUTWARD := agents audit census connector contracts engines gateway kit probe
 INTEGRATIONS := $(wildcard $(OUTWARD:%=tests/test_%*.py))

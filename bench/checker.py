@@ -12,8 +12,8 @@ from pathlib import Path
 from rich.table import Table
 
 from bench.harness import Report
-from onceward._checker import PROFILES
-from onceward._embedded import Cluster
+from onceward._lab.checker import PROFILES
+from onceward._ledger.embedded import Cluster
 
 Event = dict[str, object]
 

@@ -20,8 +20,8 @@ from rich.table import Column, Table
 import onceward as ow
 from bench.harness import Report, create_ledger
 from bench.workflows.contender import expect
-from onceward._embedded import Cluster
-from onceward._find import indexer
+from onceward._ledger.embedded import Cluster
+from onceward._ops.find import indexer
 
 TARGET_MS = 200
 CALLERS = 100

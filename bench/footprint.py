@@ -12,7 +12,7 @@ from rich.table import Table
 import onceward as ow
 from bench.harness import Report, create_ledger
 from bench.workflows import on_onceward
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 
 IDLE_SECONDS = 30
 MOST_IDLE = 1.0  # percent of a core

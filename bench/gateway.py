@@ -13,7 +13,7 @@ from mcp import Client, StdioServerParameters
 from rich.table import Table
 
 from bench.harness import Report, create_ledger
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 
 TARGETS = {"read": 2.0, "write": 5.0}  # milliseconds added, unless within twice the bare proxy's
 REVISIONS = {"legacy": "2025-11-25", "auto": "2026-07-28"}

@@ -23,11 +23,11 @@ from bench.harness import Report, create_ledger
 from bench.workflows import BUSY, on_onceward
 from bench.workflows.contender import STEPS, expect
 from bench.workflows.rounds import interleaved
-from onceward import _keys
-from onceward._core.envelope import Envelope, Keyring
-from onceward._core.holds import moment
-from onceward._core.identity import digest
-from onceward._embedded import Cluster
+from onceward._core.records.envelope import Envelope, Keyring
+from onceward._core.records.identity import digest
+from onceward._core.safety.holds import moment
+from onceward._ledger import keys
+from onceward._ledger.embedded import Cluster
 
 TARGET = 0.8  # of the rate on an empty ledger
 MOST_MIB = 200
@@ -71,7 +71,7 @@ def _fill(owner_url: str, settings: dict[str, str], workflows: int) -> None:
     """Runs one workflow, and seals copies of its records under other keys."""
     os.environ.update(settings)
     asyncio.run(_run_model())
-    keyring = Keyring(_keys.load(Path(settings["ONCEWARD_KEY_FILE"])))
+    keyring = Keyring(keys.load(Path(settings["ONCEWARD_KEY_FILE"])))
     orders = [uuid.uuid4().hex[:16] for _ in range(workflows - 1)]
     fields = ", ".join(Envelope._fields)
     read = fields.replace("issued_at", "extract(epoch FROM issued_at)::bigint * 1000000")

@@ -14,9 +14,8 @@ import psycopg
 from psycopg import sql
 from rich.console import RenderableType
 
-from onceward import _keys
-from onceward._embedded import Cluster
-from onceward._ledger import schema
+from onceward._ledger import keys, schema
+from onceward._ledger.embedded import Cluster
 
 RUNTIME_ROLE = "onceward_runtime"
 DURABILITY = ("fsync", "synchronous_commit", "full_page_writes")
@@ -58,7 +57,7 @@ def create_ledger(cluster: Cluster, name: str) -> dict[str, str]:
     """A migrated database and its key, as the settings that an app reads."""
     schema.migrate(create_database(cluster, name), RUNTIME_ROLE, create_role=True)
     key_file = cluster.folder / f"{name}.json"
-    _keys.create(key_file)
+    keys.create(key_file)
     url = cluster.url(user=RUNTIME_ROLE, database=name)
     return {
         "ONCEWARD_DATABASE_URL": url,

@@ -22,10 +22,10 @@ from rich.table import Column, Table
 
 from bench.harness import Report, create_ledger
 from bench.workflows.contender import expect
-from onceward._console import inbox_forms, operators
-from onceward._console.inbox import PAGE_SIZE
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 from onceward._ledger.inbox import Place
+from onceward._web.console import inbox_forms, operators
+from onceward._web.console.inbox import PAGE_SIZE
 
 TARGET_MS = 200
 CALLERS = 200

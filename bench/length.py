@@ -11,7 +11,7 @@ from rich.table import Table
 import onceward as ow
 from bench.harness import Report, create_ledger
 from bench.workflows.contender import expect
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 
 SHORT, LONG = 1000, 10_000
 ORDER = (SHORT, SHORT, LONG, SHORT, SHORT)

@@ -15,8 +15,8 @@ from rich.table import Column, Table
 
 from bench.harness import Report, create_database, create_ledger
 from bench.workflows.contender import expect
-from onceward._embedded import Cluster
-from onceward._embedded.cluster import SUPERUSER
+from onceward._ledger.embedded import Cluster
+from onceward._ledger.embedded.cluster import SUPERUSER
 
 OURS, OURS_WITH_TX, THEIRS = "onceward", "onceward, with tx", "procrastinate"
 TARGET_RATIO = 3

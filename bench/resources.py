@@ -15,7 +15,7 @@ from rich.table import Table
 
 import onceward as ow
 from bench.harness import Report, create_ledger
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 
 PROCESSES, EACH, AT_ONCE, SHARED = 4, 50, 3, 5
 QUIET = 3.0  # seconds for which the bystander is measured alone

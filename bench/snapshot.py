@@ -15,7 +15,7 @@ from rich.table import Table
 
 import onceward as ow
 from bench.harness import Report, create_ledger
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 from onceward._ledger.sql import SQL
 
 STEPS = 4  # effects in a workflow

@@ -22,7 +22,7 @@ from rich.table import Table
 
 import onceward as ow
 from bench.harness import Report, create_ledger
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 
 MOST_MIB = 200
 MOST_GROWTH = 1.1  # of the last fifth over the second

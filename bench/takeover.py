@@ -13,7 +13,7 @@ from rich.table import Table
 
 import onceward as ow
 from bench.harness import Report, create_ledger
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 
 LEASES = (2.0, 10.0)
 ALLOWANCE = 1.0  # seconds beyond the lease

@@ -21,7 +21,7 @@ from bench.workflows import BUSY
 from bench.workflows.contender import Contender, expect
 from bench.workflows.on_onceward import APP, Onceward
 from bench.workflows.rounds import interleaved
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 
 TARGET = 0.9  # of the rate with none
 MOST_EXTRA = 4  # threads or connections

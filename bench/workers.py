@@ -13,7 +13,7 @@ from rich.table import Table
 from bench.harness import Report, create_ledger
 from bench.workflows import BUSY, on_onceward
 from bench.workflows.contender import in_own_process
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 
 COUNTS = (1, 2, 4)
 

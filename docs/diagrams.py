@@ -10,14 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from onceward._core import evidence, steps
-from onceward._core.contract import Contract
+from onceward._core.effect import evidence, steps
+from onceward._core.effect.contract import Contract
+from onceward._core.effect.evidence import Reply
+from onceward._core.effect.key import Key
 from onceward._core.errors import Conflict
-from onceward._core.evidence import Reply
-from onceward._core.key import Key
-from onceward._core.message import Message
-from onceward._core.records import Fact, Impossible, Now, Record
-from onceward._core.workflow import TRANSITIONS
+from onceward._core.messaging.message import Message
+from onceward._core.records.types import Fact, Impossible, Now, Record
+from onceward._core.workflow.state import TRANSITIONS
 
 PAGE = Path(__file__).with_name("architecture.md")
 

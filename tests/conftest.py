@@ -10,9 +10,8 @@ import pytest
 from support.pooler import pgbouncer
 
 import onceward as ow
-from onceward import _keys
-from onceward._embedded import Cluster, binaries
-from onceward._ledger import schema
+from onceward._ledger import keys, schema
+from onceward._ledger.embedded import Cluster, binaries
 
 ROLE = "onceward_runtime"
 CLUSTER_FOLDER = pytest.StashKey[Path]()
@@ -103,7 +102,7 @@ def empty_database(cluster):
 def _set_up(cluster, database, tmp_path, monkeypatch):
     ledger = Ledger(cluster, database, tmp_path / "keys.json")
     schema.migrate(ledger.owner_url, ROLE, create_role=True)
-    _keys.create(ledger.key_file)
+    keys.create(ledger.key_file)
     monkeypatch.setenv("ONCEWARD_DATABASE_URL", ledger.url)
     monkeypatch.setenv("ONCEWARD_KEY_FILE", str(ledger.key_file))
     return ledger

@@ -19,7 +19,7 @@ from support.agents.fixtures import app, ledger, shared_ledger  # noqa: F401
 from support.waiting import until
 
 import onceward as ow
-from onceward._core.dedup import is_business_key
+from onceward._core.dedup.dedup import is_business_key
 from onceward.integrations import openai_agents
 from onceward.integrations.pydantic_ai import Onceward as Capability
 

@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 
 import onceward as ow
 from onceward._cli import cli
-from onceward.integrations._agents.places import Stamp
+from onceward.integrations._agents.conversation_position import Stamp
 from onceward.integrations._agents.repeats import Past
 from onceward.integrations.langchain import Onceward
 

@@ -16,11 +16,11 @@ from support.agents import FRAMEWORKS, call, driver, with_langchain
 from support.agents.fixtures import app, ledger, shared_ledger  # noqa: F401
 
 import onceward as ow
-from onceward._core.identity import digest, given
-from onceward._core.mentions import Mention
+from onceward._core.dedup.call_bindings import CallBinding
+from onceward._core.records.identity import digest, given
 from onceward.integrations import langchain
-from onceward.integrations._agents import places
-from onceward.integrations._agents.repeats import Past, Wish
+from onceward.integrations._agents import conversation_position
+from onceward.integrations._agents.repeats import Past, WriteRequest
 
 Lang, Pydantic, OpenAI = map(driver, FRAMEWORKS)
 A, B, C = (call("pay", invoice=invoice) for invoice in "ABC")
@@ -203,13 +203,20 @@ async def test_a_workflow_that_is_run_again_replays_its_agents_calls(app):
 
 
 def test_a_mention_of_the_first_release_is_found_by_its_saved_state_only():
-    said, fingerprint = places.wording("pay", {}), digest("pay", given({}, ()))
-    history = [places.Item("user", "Go"), places.Item("model", "", (("c1", said),))]
-    old = places.place_of("chat", history, "c1", said, places.Stamp())
-    released = Mention("e", "pay", fingerprint, old.turn, 1, said, "asked", old.call)
-    assert places.is_same_call(released, old)
-    assert Past([released], Wish(old, "pay", "new", former={fingerprint})).concerned() == ["e"]
-    assert not places.is_in_turn(released, old._replace(stamp=places.Stamp.new().next()))
+    said, fingerprint = conversation_position.wording("pay", {}), digest("pay", given({}, ()))
+    history = [
+        conversation_position.Item("user", "Go"),
+        conversation_position.Item("model", "", (("c1", said),)),
+    ]
+    old = conversation_position.place_of("chat", history, "c1", said, conversation_position.Stamp())
+    released = CallBinding("e", "pay", fingerprint, old.turn, 1, said, "asked", old.call)
+    assert conversation_position.is_same_call(released, old)
+    assert Past([released], WriteRequest(old, "pay", "new", former={fingerprint})).concerned() == [
+        "e"
+    ]
+    assert not conversation_position.is_in_turn(
+        released, old._replace(stamp=conversation_position.Stamp.new().next())
+    )
 
 
 async def test_a_repeat_is_known_although_its_tool_makes_up_an_argument(app):
@@ -243,7 +250,7 @@ async def test_a_parent_graph_that_runs_its_agent_again_repeats_nothing(app):
 @pytest.mark.parametrize("again", ["state", "turn"])
 async def test_openai_knows_what_the_first_release_did_for_a_request(app, monkeypatch, again):
     """That release stamped no call, although the SDK's saved states had their request ids."""
-    (pay, paid), mention = payer(), Wish.mention
+    (pay, paid), mention = payer(), WriteRequest.mention
     clerk = OpenAI(app, [pay], [[A]], gated=["pay"] * (again == "state"))
     paused = await clerk.say("Go") if again == "state" else None
 
@@ -253,7 +260,9 @@ async def test_openai_knows_what_the_first_release_did_for_a_request(app, monkey
         return await clerk.guard.run(clerk.agent, "Go", conversation="chat", turn="m-1")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Wish, "mention", lambda *a: mention(*a)._replace(request="", response=0))
+        patch.setattr(
+            WriteRequest, "mention", lambda *a: mention(*a)._replace(request="", response=0)
+        )
         await deliver()
     await deliver()
     assert paid == ["A"]

@@ -10,7 +10,7 @@ from support.street import aborted, hold_of
 from support.waiting import reaches, until
 
 import onceward as ow
-from onceward._core import steps
+from onceward._core.effect import steps
 
 street = streets.street
 

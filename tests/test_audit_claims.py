@@ -16,10 +16,10 @@ from support.waiting import until
 from onceward._contracts import choice, format
 from onceward._contracts.format import ToolContract
 from onceward._contracts.pins import pin
-from onceward._core.retries import RETRIES
-from onceward._mcp.gate import Gate
-from onceward._mcp.ports import Fronted, Rules
-from onceward._mcp.writes.desk import Desk
+from onceward._core.dedup.retries import RETRIES
+from onceward._mcp.gateway.gate import Gate
+from onceward._mcp.gateway.ports import Fronted, Rules
+from onceward._mcp.gateway.writes.operations import Operations
 
 DAY, MOMENT = 86400, 0.01
 KEY = {"key": ["order"]}
@@ -256,7 +256,7 @@ async def test_a_retry_acts_twice_exactly_where_the_report_says(
     if play.overtaken:
         await street.each(write_another)
     if play.killed:
-        monkeypatch.setattr(Desk, "close", lambda desk: asyncio.sleep(0))
+        monkeypatch.setattr(Operations, "close", lambda desk: asyncio.sleep(0))
     if play.late:
         await street.outlast_window()
     if restart:

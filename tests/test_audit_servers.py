@@ -17,7 +17,7 @@ from support.in_process import refusal, report
 from support.listers import HARMLESS, Web, lists, saved, status, tool
 from support.programs import need
 
-from onceward._audit import asking
+from onceward._lab.audit import asking
 
 TOOLS = [
     tool("odd", readOnlyHint="yes", cost=None),

@@ -7,8 +7,8 @@ import pytest
 from bench.engines import scenario, trial
 from bench.engines.contenders import CONTENDERS, ONCEWARD
 from bench.engines.judge import judge, misses
-from onceward._chaos.plan import Call, Records
-from onceward._chaos.provider import Provider, Request
+from onceward._lab.chaos.plan import Call, Records
+from onceward._lab.chaos.provider import Provider, Request
 
 CLEAN = {"A1": 0, "A2": 0, "A4": 0}
 SEED = 5  # its faults spare each first reservation, so the kill meets one that took effect

@@ -14,9 +14,9 @@ from test_cli import HOSTILE, ONCEWARD, refusal, report, run
 
 import onceward as ow
 from onceward._bus.intake import Intake
-from onceward._core import wire
-from onceward._core.envelope import Envelope
-from onceward._core.message import MOST_LOST
+from onceward._core.messaging import wire
+from onceward._core.messaging.message import MOST_LOST
+from onceward._core.records.envelope import Envelope
 
 
 @pytest.fixture

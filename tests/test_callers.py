@@ -15,7 +15,7 @@ from support.shop import Provider, tool
 from support.waiting import reaches
 
 import onceward as ow
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 
 
 def test_plain_tools_workflows_and_blocks(ledger):

@@ -21,9 +21,9 @@ from support.programs import need
 from support.waiting import until
 from test_cli import ONCEWARD
 
-from onceward._audit import registry as registries
-from onceward._audit import web as wire
-from onceward._audit.addresses import permitted
+from onceward._lab.audit import registry as registries
+from onceward._lab.audit import web as wire
+from onceward._lab.audit.addresses import permitted
 
 TOOLS = [tool("look", readOnlyHint=True), tool("odd", readOnlyHint="yes")]
 OURS = ("--allow", "127.0.0.1")

@@ -20,11 +20,12 @@ import psutil
 import pytest
 
 import onceward as ow
-from onceward._chaos import disk, hooks, judge, script, server, terms
-from onceward._chaos.bus.plan import UNWANTED
-from onceward._chaos.mishaps.plan import HARMLESS, Mishap
-from onceward._chaos.outcomes import BACKOFF, Truth
-from onceward._chaos.plan import (
+from onceward._cli import chaos
+from onceward._lab.chaos import disk, hooks, judge, script, server, terms
+from onceward._lab.chaos.bus.plan import UNWANTED
+from onceward._lab.chaos.mishaps.plan import HARMLESS, Mishap
+from onceward._lab.chaos.outcomes import BACKOFF, Truth
+from onceward._lab.chaos.plan import (
     DOUBLED,
     KEY_EXPIRY,
     OUTAGE,
@@ -34,11 +35,10 @@ from onceward._chaos.plan import (
     Plan,
     Records,
 )
-from onceward._chaos.provider import Fault, Provider, Request, Terms
-from onceward._chaos.report import document
-from onceward._chaos.run import run
-from onceward._chaos.script import Blow
-from onceward._cli import chaos
+from onceward._lab.chaos.provider import Fault, Provider, Request, Terms
+from onceward._lab.chaos.report import document
+from onceward._lab.chaos.run import run
+from onceward._lab.chaos.script import Blow
 
 COMMAND = [sys.executable, "-m", "onceward", "chaos"]
 HALF = {"fault": Fault.HALF_APPLIED}

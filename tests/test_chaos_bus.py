@@ -2,13 +2,13 @@
 
 import pytest
 
-from onceward._chaos import appends
-from onceward._chaos.blows import Dealt
-from onceward._chaos.bus import verdict
-from onceward._chaos.bus.journal import Note
-from onceward._chaos.bus.plan import FORWARDS, UNWANTED, Item, Kind, line
-from onceward._chaos.judge import Result
-from onceward._chaos.script import Blow
+from onceward._lab.chaos import appends
+from onceward._lab.chaos.blows import Dealt
+from onceward._lab.chaos.bus import verdict
+from onceward._lab.chaos.bus.journal import Note
+from onceward._lab.chaos.bus.plan import FORWARDS, UNWANTED, Item, Kind, line
+from onceward._lab.chaos.judge import Result
+from onceward._lab.chaos.script import Blow
 
 PLAIN = Item("a", Kind.PLAIN)
 COMMITTED = Item("a", Kind.IN_TRANSACTION)

@@ -8,14 +8,14 @@ from datetime import UTC, datetime
 import pytest
 
 import onceward as ow
-from onceward._chaos import audit, deals, judge, terms
-from onceward._chaos.books import Books
-from onceward._chaos.deals import Deal, Scene
-from onceward._chaos.meetings import Meetings
-from onceward._chaos.plan import Call, Records
-from onceward._chaos.provider import Fault, Request
-from onceward._chaos.run import run
-from onceward._chaos.world import World
+from onceward._lab.chaos import audit, deals, judge, terms
+from onceward._lab.chaos.books import Books
+from onceward._lab.chaos.deals import Deal, Scene
+from onceward._lab.chaos.meetings import Meetings
+from onceward._lab.chaos.plan import Call, Records
+from onceward._lab.chaos.provider import Fault, Request
+from onceward._lab.chaos.run import run
+from onceward._lab.chaos.world import World
 
 ACCOUNT = deals.ACCOUNTS[0]
 TRIP = Deal("trip", Scene.TRIP, "trip")

@@ -9,19 +9,19 @@ from datetime import UTC, datetime
 import pytest
 
 import onceward as ow
-from onceward._chaos import judge, script, terms, undos
-from onceward._chaos.books import Books
-from onceward._chaos.deals import ACCOUNTS, ROOMS, Deal, Scene
-from onceward._chaos.mishaps import plan, verdict
-from onceward._chaos.mishaps.duty import Operator, Word
-from onceward._chaos.mishaps.plan import BALANCE, DEPOSIT, POSTAGE, Job, Mishap, Stage
-from onceward._chaos.plan import Call, Records
-from onceward._chaos.provider import Request
-from onceward._chaos.report import document
-from onceward._chaos.run import run
-from onceward._chaos.world import World
-from onceward._core import holds
-from onceward._core.mishap import CRASHES
+from onceward._core.safety import holds
+from onceward._core.workflow.mishap import CRASHES
+from onceward._lab.chaos import judge, script, terms, undos
+from onceward._lab.chaos.books import Books
+from onceward._lab.chaos.deals import ACCOUNTS, ROOMS, Deal, Scene
+from onceward._lab.chaos.mishaps import plan, verdict
+from onceward._lab.chaos.mishaps.duty import Operator, Word
+from onceward._lab.chaos.mishaps.plan import BALANCE, DEPOSIT, POSTAGE, Job, Mishap, Stage
+from onceward._lab.chaos.plan import Call, Records
+from onceward._lab.chaos.provider import Request
+from onceward._lab.chaos.report import document
+from onceward._lab.chaos.run import run
+from onceward._lab.chaos.world import World
 
 # Every exception aborts, and a default that nobody passed counts as an argument.
 WITHOUT_THE_RULES = """

@@ -9,15 +9,15 @@ from importlib.util import find_spec
 import pytest
 from typer.testing import CliRunner
 
-from onceward._chaos import parts
-from onceward._chaos.judge import Result
-from onceward._chaos.models import verdict
-from onceward._chaos.models.model import Belief
-from onceward._chaos.models.plan import DOORS, Write
-from onceward._chaos.models.shop import Request
-from onceward._chaos.run import run
 from onceward._cli import cli
 from onceward._core.errors import Misconfigured
+from onceward._lab.chaos import parts
+from onceward._lab.chaos.judge import Result
+from onceward._lab.chaos.models import verdict
+from onceward._lab.chaos.models.model import Belief
+from onceward._lab.chaos.models.plan import DOORS, Write
+from onceward._lab.chaos.models.shop import Request
+from onceward._lab.chaos.run import run
 
 
 @pytest.mark.slow

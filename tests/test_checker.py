@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from onceward._checker import ANOMALIES, PROFILES, Malformed, check
-from onceward._core import profiles
+from onceward._core.isolation import profiles
+from onceward._lab.checker import ANOMALIES, PROFILES, Malformed, check
 
 FIRST_FIELD = {
     **dict.fromkeys(("decide", "commit", "abort"), ("workflow",)),
@@ -424,3 +424,7 @@ def test_a_busy_resource_is_judged_as_by_comparing_every_pair():
         }
         findings = check(witnessed(";".join(steps))).findings
         assert {finding.effects[1] for finding in findings} == expected
+
+
+def test_its_own_copy_of_the_anomalies_is_that_of_the_rules():
+    assert profiles.ANOMALIES == ANOMALIES

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from onceward._checker.reader import DEEPEST, LONGEST_LINE
 from onceward._cli import cli
+from onceward._lab.checker.reader import DEEPEST, LONGEST_LINE
 
 OURS = """\
 {"event": "attempt", "at": 1, "effect": "e", "tool": "pay", "workflow": "w"}

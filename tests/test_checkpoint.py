@@ -16,10 +16,10 @@ import onceward as ow
 from onceward._app.host import Host
 from onceward._bus.producers import Producers
 from onceward._cli import cli
-from onceward._core.envelope import Envelope
-from onceward._core.records import Head
+from onceward._core.records.envelope import Envelope
+from onceward._core.records.types import Head
 from onceward._ledger import checkpoint
-from onceward._runtime import scan
+from onceward._runtime.admin import scan
 
 
 async def command(*arguments, exits=0):

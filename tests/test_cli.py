@@ -18,7 +18,7 @@ from support.shop import Provider, held, tool
 from support.waiting import reaches, until
 
 import onceward as ow
-from onceward._runtime.scan import PAGE
+from onceward._runtime.admin.scan import PAGE
 
 ONCEWARD = str(Path(sys.executable).with_name("onceward"))
 HOSTILE = "[bold red]x[/] :smile: \x1b[2J\x1b]0;title\x07 \x9b31m \u202e\r\nforged"

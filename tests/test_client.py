@@ -12,7 +12,7 @@ import pytest
 from support.site import saved
 
 import onceward as ow
-from onceward._core import wire
+from onceward._core.messaging import wire
 from onceward.client import Client, _effect
 
 CREDENTIAL = wire.Credential("east", "a-ledger", 1, bytes(range(32)))

@@ -15,7 +15,7 @@ from support.stripe_stand_in import DAY, KEY, StandIn, without_keys
 from support.waiting import reaches, until
 
 import onceward as ow
-from onceward._core.message import Letter, Origin
+from onceward._core.messaging.message import Letter, Origin
 from onceward.connectors.stripe import Stripe
 
 CARD = (900, "eur", "cus_1", "pm_good")

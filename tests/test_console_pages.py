@@ -20,13 +20,14 @@ from support.console import visiting
 from support.waiting import reaches, until
 
 import onceward as ow
-from onceward._console import overview, timeline
-from onceward._core import events, secrets
-from onceward._core.contract import Contract
-from onceward._core.effect import Effect
-from onceward._core.records import Fact, Record
+from onceward._core import events
+from onceward._core.effect.contract import Contract
+from onceward._core.effect.state import Effect
+from onceward._core.records.types import Fact, Record
+from onceward._core.safety import secrets
 from onceward._ledger.connection import Line
 from onceward._ledger.overview import Overview, Place
+from onceward._web.console import overview, timeline
 
 HOSTILE = "../\"'><img src=x onerror=alert(1)>&{{7*7}}#?%2F\u202e\x1b[2J"
 PHONE = {"width": 360, "height": 740}

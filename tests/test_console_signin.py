@@ -15,8 +15,8 @@ from support.site import add_producer, operating, serving
 from test_serve import certificate
 
 from onceward import _settings
-from onceward._console import frame, operators, pages, sessions
 from onceward._core.errors import Invalid, Misconfigured
+from onceward._web.console import frame, operators, pages, sessions
 
 ROUTES = [
     (method, route.path)

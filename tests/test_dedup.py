@@ -2,11 +2,11 @@
 
 import pytest
 
-from onceward._core import dedup
-from onceward._core.contract import Contract
-from onceward._core.dedup import Earlier, Nature
-from onceward._core.key import Key
-from onceward._core.records import Fact, Record
+from onceward._core.dedup import dedup
+from onceward._core.dedup.dedup import Earlier, Nature
+from onceward._core.effect.contract import Contract
+from onceward._core.effect.key import Key
+from onceward._core.records.types import Fact, Record
 
 PLAIN, HARMLESS, CLOSED = Nature(), Nature(harmless=True), Nature(closed_world=True)
 

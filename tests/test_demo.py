@@ -12,9 +12,9 @@ import psutil
 import pytest
 from support.waiting import until
 
-from onceward._demo import faults
-from onceward._demo.provider import Provider
-from onceward._demo.tally import tally
+from onceward._lab.demo import faults
+from onceward._lab.demo.provider import Provider
+from onceward._lab.demo.tally import tally
 
 ONCEWARD = str(Path(sys.executable).with_name("onceward"))
 

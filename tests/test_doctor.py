@@ -14,8 +14,8 @@ from support.waiting import until
 from test_cli import run, spoil
 
 import onceward as ow
-from onceward import _keys, _settings
-from onceward._ledger import schema
+from onceward import _settings
+from onceward._ledger import keys, schema
 
 
 async def charge_once():
@@ -30,7 +30,7 @@ def contents(ledger):
 
 async def test_a_sound_ledger_has_no_fault_and_is_left_as_it_was(ledger):
     await charge_once()
-    _keys.rotate(ledger.key_file)  # a worker would make this version known to the ledger
+    keys.rotate(ledger.key_file)  # a worker would make this version known to the ledger
     before = contents(ledger)
 
     report = await doctor(ledger.url)
@@ -112,7 +112,7 @@ async def test_a_key_that_is_open_to_others_missing_or_wrong_is_a_fault(ledger):
     assert "chmod" in (await doctor(ledger.url)).one("keys", "fault")
     ledger.key_file.unlink()
     assert str(ledger.key_file) in (await doctor(ledger.url)).one("keys", "fault")
-    _keys.create(ledger.key_file)
+    keys.create(ledger.key_file)
     report = await doctor(ledger.url)
     assert "the wrong key" in report.one("keys", "fault")
     assert report.levels("brakes") == ["unseen"]

@@ -12,10 +12,9 @@ from support.pooler import pgbouncer
 from support.programs import need
 from support.waiting import until
 
-from onceward import _keys
-from onceward._doctor.vacuum import FAR_TOO_OLD, OLD
-from onceward._embedded import Cluster, account, folders
-from onceward._ledger import schema
+from onceward._ledger import keys, schema
+from onceward._ledger.embedded import Cluster, account, folders
+from onceward._ops.doctor.vacuum import FAR_TOO_OLD, OLD
 
 SETTINGS = {"max_prepared_transactions": "2", "min_wal_size": "32MB", "max_wal_size": "64MB"}
 
@@ -26,7 +25,7 @@ def server(tmp_path_factory):
     with Cluster(folder / "primary", SETTINGS) as cluster:
         ledger = Ledger(cluster, "postgres", folder / "keys.json")
         schema.migrate(ledger.owner_url, "onceward_runtime", create_role=True)
-        _keys.create(ledger.key_file)
+        keys.create(ledger.key_file)
         yield ledger
 
 

@@ -19,13 +19,13 @@ from support.programs import need
 
 import onceward
 from onceward._core.errors import Misconfigured
-from onceward._embedded import Cluster, acquire, binaries, folders
+from onceward._ledger.embedded import Cluster, acquire, binaries, folders
 
 only_as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can switch users")
 
 USER = """
 import pathlib, sys
-from onceward._embedded import acquire
+from onceward._ledger.embedded import acquire
 with acquire(pathlib.Path(sys.argv[1])) as share:
     print(share.url(), flush=True)
     sys.stdin.read()
@@ -33,7 +33,7 @@ with acquire(pathlib.Path(sys.argv[1])) as share:
 
 PASSER_BY = """
 import pathlib, sys, psycopg
-from onceward._embedded import acquire
+from onceward._ledger.embedded import acquire
 for _ in range(5):
     with acquire(pathlib.Path(sys.argv[1])) as share, psycopg.connect(share.url()) as db:
         db.execute("select pg_advisory_xact_lock(1)")

@@ -3,13 +3,13 @@
 import pytest
 
 from onceward import Conflict
-from onceward._core import evidence, steps
-from onceward._core.contract import Contract
-from onceward._core.effect import BARE
-from onceward._core.evidence import Reply
-from onceward._core.identity import sent_id
-from onceward._core.key import Key
-from onceward._core.records import Fact, Now, Record
+from onceward._core.effect import evidence, steps
+from onceward._core.effect.contract import Contract
+from onceward._core.effect.evidence import Reply
+from onceward._core.effect.key import Key
+from onceward._core.effect.state import BARE
+from onceward._core.records.identity import sent_id
+from onceward._core.records.types import Fact, Now, Record
 
 
 class Story:

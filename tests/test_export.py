@@ -9,10 +9,10 @@ import pytest
 from typer.testing import CliRunner
 
 import onceward as ow
-from onceward._chaos.provider import Fault, Provider, Request, Terms
-from onceward._checker import check
 from onceward._cli import cli
-from onceward._runtime import scan
+from onceward._lab.chaos.provider import Fault, Provider, Request, Terms
+from onceward._lab.checker import check
+from onceward._runtime.admin import scan
 
 
 async def command(*arguments, exits=0, stdin=None):

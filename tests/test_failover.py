@@ -16,8 +16,7 @@ from support.patroni import patroni_pair
 from support.waiting import until
 from test_cli import report
 
-from onceward import _keys
-from onceward._ledger import schema
+from onceward._ledger import keys, schema
 
 provider = faults.provider
 
@@ -34,7 +33,7 @@ async def pair(tmp_path, monkeypatch):
         await until(lambda: pair.has("west", "synchronous"), timeout=90)
         sql(pair, f"CREATE ROLE shop LOGIN PASSWORD '{pair.password}'")
         schema.migrate(pair.url("owner"), "shop")
-        _keys.create(tmp_path / "keys.json")
+        keys.create(tmp_path / "keys.json")
         monkeypatch.setenv("ONCEWARD_DATABASE_URL", pair.url("shop"))
         monkeypatch.setenv("ONCEWARD_KEY_FILE", str(tmp_path / "keys.json"))
         yield pair

@@ -3,9 +3,9 @@
 import pytest
 
 import onceward as ow
-from onceward._console import operators
-from onceward._keys import file
-from onceward._mcp.http import read_tokens
+from onceward._ledger.keys import file
+from onceward._mcp.gateway.http import read_tokens
+from onceward._web.console import operators
 
 
 @pytest.mark.parametrize("load", [file.load, operators.load, read_tokens])

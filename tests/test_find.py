@@ -17,10 +17,10 @@ from test_cli import refusal, report, run
 from test_promises_ledger import released as released
 
 import onceward as ow
-from onceward import _keys
-from onceward._core.envelope import Keyring
-from onceward._find import finder, indexer, terms
+from onceward._core.records.envelope import Keyring
+from onceward._ledger import keys
 from onceward._ledger.search import HashKey, SearchIndex
+from onceward._ops.find import finder, indexer, terms
 
 prune, vault, moving, site = pruning.prune, vaults.vault, vaults.moving, vaults.site
 
@@ -48,7 +48,7 @@ def backlog(ledger):
 def holders(ledger, value):
     """The streams whose entries have a hash of this value."""
     ((id,),) = ledger.sql("SELECT id::text FROM onceward.ledger")
-    key = HashKey("", Keyring(_keys.load(ledger.key_file)).search_key(id))
+    key = HashKey("", Keyring(keys.load(ledger.key_file)).search_key(id))
     query = "SELECT stream FROM onceward.search_entries WHERE terms && %s::bigint[] ORDER BY 1"
     return [stream for (stream,) in ledger.sql(query, [key.hashes([terms.of(value)])])]
 

@@ -11,8 +11,8 @@ from support.street import cancel
 from support.waiting import until
 
 import onceward as ow
-from onceward._core import series
-from onceward._core.records import Now
+from onceward._core.dedup import series
+from onceward._core.records.types import Now
 from onceward._runtime.lease import Lease
 
 

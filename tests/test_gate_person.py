@@ -9,7 +9,7 @@ from support.counter import front as front
 from support.counter import operator as operator
 from support.waiting import until
 
-from onceward._mcp.writes import person
+from onceward._mcp.gateway.writes import person
 
 
 def answering(call, *answers):

@@ -10,9 +10,9 @@ from support.counter import operator as operator
 from support.street import cancel
 from support.waiting import until
 
-from onceward._core import dedup, series
-from onceward._mcp.writes.desk import Desk
-from onceward._runtime.series_notes import Notes
+from onceward._core.dedup import dedup, series
+from onceward._mcp.gateway.writes.operations import Operations
+from onceward._runtime.dedup.series_notes import Notes
 
 FIND = {
     "tool": "find",
@@ -316,7 +316,7 @@ async def test_the_last_reply_of_a_gateway_that_was_killed_is_in_doubt(
     for name in "ab":
         await first("add", name=name, amount=1)
     if killed:
-        monkeypatch.setattr(Desk, "close", lambda desk: asyncio.sleep(0))
+        monkeypatch.setattr(Operations, "close", lambda desk: asyncio.sleep(0))
     await first.gate.__aexit__()
 
     await (await front())("add", name="a", amount=1)
@@ -329,7 +329,7 @@ async def test_another_clients_write_does_not_hide_that_a_gateway_was_killed(
     first, other = await front(), await front()
     for to in ("bo", "cy"):
         await first("mail", to=to)
-    monkeypatch.setattr(Desk, "close", lambda desk: asyncio.sleep(0))
+    monkeypatch.setattr(Operations, "close", lambda desk: asyncio.sleep(0))
     await first.gate.__aexit__()
     await other("put", client="stranger", name="x", value=1)
 

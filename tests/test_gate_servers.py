@@ -12,7 +12,7 @@ from support.counter import operator as operator
 from support.deploys import command_line, hold_of
 from support.waiting import until
 
-from onceward._mcp import identity
+from onceward._mcp.config import identity
 
 # A changed variable keeps a server's name. A token on its command line changes that too.
 OLD = {"name": "shop-1", "place": "old", "program": "shop"}

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from onceward._cli import cli
 from onceward._core.errors import Invalid
-from onceward._mcp import config
+from onceward._mcp.config import loading
 
 FILES = {"command": "npx", "args": ["-y", "@modelcontextprotocol/server-filesystem", "/data"]}
 WEB = {"type": "http", "url": "https://tools.example/mcp"}
@@ -21,7 +21,7 @@ CONTRACTS = {"format": 1, "tools": {"send": {"idempotent": True}}}
 
 @pytest.fixture
 def read(tmp_path):
-    return lambda servers, **top: config.from_file(gateways.config_file(tmp_path, servers, **top))
+    return lambda servers, **top: loading.from_file(gateways.config_file(tmp_path, servers, **top))
 
 
 def test_a_clients_file_is_taken_as_it_is(tmp_path, monkeypatch):
@@ -42,7 +42,7 @@ def test_a_clients_file_is_taken_as_it_is(tmp_path, monkeypatch):
     for key, encoding in (("mcpServers", "utf-8"), ("servers", "utf-8-sig"), ("servers", "utf-16")):
         text = json.dumps({key: servers, "inputs": [], "theme": "dark"}, indent=2)
         path.write_text(text, encoding=encoding, newline="\r\n")
-        found.append(config.from_file(path))
+        found.append(loading.from_file(path))
     assert found[0] == found[1] == found[2]
     (files, web, older), rules = found[0]
     assert (files.name, files.prefix, files.timeout, rules) == ("my_files", "my_files", 60, {})
@@ -66,7 +66,7 @@ def test_an_editors_file_has_comments_variables_and_an_environment_file(tmp_path
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         path.write_text(text, encoding=encoding, newline="\r\n")
         (tmp_path / ".env").write_text(env, encoding=encoding, newline="\r\n")
-        (a, b, c), _ = config.from_file(path)
+        (a, b, c), _ = loading.from_file(path)
         assert a.source.command == [str(Path.home() / "run"), f"{tmp_path}/x", "80", "//, ]"]
         assert a.source.env == {"A": "a#$", "B": "wins", "C": "é é", "D": "", "E": "x y=z"}
         assert (b.source.sse, c.source.sse) == (True, False)
@@ -75,7 +75,7 @@ def test_an_editors_file_has_comments_variables_and_an_environment_file(tmp_path
     for line in ("A=$sesame", "A=sesame#b", 'A="sesame', "sesame"):
         (tmp_path / ".env").write_text(f"\n{line}")
         with pytest.raises(Invalid, match="line 2: it must be NAME=VALUE") as failed:
-            config.from_file(path)
+            loading.from_file(path)
         assert "sesame" not in str(failed.value)
 
 
@@ -95,7 +95,7 @@ def test_a_file_that_starts_its_own_gateway_is_refused(read, tmp_path):
     ],
 )
 def test_a_servers_name_holds_no_secret(args):
-    assert re.fullmatch("shop-[0-9a-f]{8}", config.from_command(["sh", *args], {}).name)
+    assert re.fullmatch("shop-[0-9a-f]{8}", loading.from_command(["sh", *args], {}).name)
 
 
 def test_contracts_are_shipped_beside_the_config_or_inline(read, tmp_path):
@@ -125,7 +125,7 @@ def test_a_place_changes_with_all_that_says_which_server_it_is(read):
 
 def test_a_command_is_known_by_its_words_and_its_surroundings(monkeypatch, tmp_path):
     def entry(*more):
-        return config.from_command([sys.executable, "-m", "mcp_server_git", *more], {})
+        return loading.from_command([sys.executable, "-m", "mcp_server_git", *more], {})
 
     first = entry()
     assert re.fullmatch("mcp_server_git-[0-9a-f]{8}", first.name)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from onceward._core.errors import Invalid
-from onceward._mcp import config, syntax
+from onceward._mcp.config import loading, syntax
 
 RUN = {"command": "run"}
 WEB = {"url": "https://tools.example/mcp"}
@@ -48,7 +48,7 @@ def read(tmp_path, monkeypatch):
         (path := tmp_path / name).parent.mkdir(exist_ok=True)
         text = document if isinstance(document, str) else json.dumps(document)
         path.write_text(text, newline="\r\n")
-        return config.from_file(path)[0]
+        return loading.from_file(path)[0]
 
     return read
 

@@ -10,12 +10,12 @@ from support import gateway_server, gateways
 
 from onceward._contracts.pins import pin
 from onceward._core.errors import NotSent
-from onceward._mcp import config
-from onceward._mcp.catalog import Catalog
-from onceward._mcp.clients import Audience
-from onceward._mcp.declared import Declared, Start
-from onceward._mcp.transports import Lost
-from onceward._mcp.upstream import Upstream
+from onceward._mcp.client.transports import Lost
+from onceward._mcp.client.upstream import Upstream
+from onceward._mcp.config import loading
+from onceward._mcp.gateway.catalog import Catalog
+from onceward._mcp.gateway.clients import Audience
+from onceward._mcp.gateway.declared import Declared, Start
 
 TYPO = {"onceward": {"contracts": {"format": 1, "tools": {"Work": {"approval": True}}}}}
 
@@ -36,7 +36,7 @@ async def declared(tmp_path):
     made = []
 
     def declared(server):
-        (entry,), _ = config.from_file(gateways.config_file(tmp_path, {"shop": server}))
+        (entry,), _ = loading.from_file(gateways.config_file(tmp_path, {"shop": server}))
         start = Start()
         made.append(Declared(entry, Audience(shared=True), start.refuse))
         return made[-1], start.refused

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from onceward._mcp import config
+from onceward._mcp.config import loading
 
 ENV_FILE = "export A = 'a#$\\\\n'\nB=loses\nC=\"é é\" # why\n\nD=\nE=x y=z # why\nF=C:\\dir\n"
 SERVERS = {
@@ -44,7 +44,7 @@ def test_a_configs_servers(tmp_path, folder):
     path.parent.mkdir()
     path.write_text(json.dumps({"mcpServers": SERVERS}))
     path.with_name(".env").write_text(ENV_FILE)
-    entries, _ = config.from_file(path)
+    entries, _ = loading.from_file(path)
     # The release passed these on unread, so they now reach the server with another token.
     read_anew = {"more", *(("bare", "gemini") if folder == ".gemini" else ())}
     assert [entry.name for entry in entries] == [name for name, _ in RELEASED]
@@ -53,5 +53,5 @@ def test_a_configs_servers(tmp_path, folder):
 
 def test_a_command():
     del os.environ["PYTEST_CURRENT_TEST"]
-    entry = config.from_command(["sh", "-c", "shop --key sesame"], {})
+    entry = loading.from_command(["sh", "-c", "shop --key sesame"], {})
     assert (entry.name, entry.place) == ("shop-37524fb7", "f0c1cab1fe96")

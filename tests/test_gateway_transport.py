@@ -20,8 +20,8 @@ from support.gateways import NEW, OLD, Journal, Person, fixture, http_server, pr
 from support.waiting import until
 
 from onceward import NotSent
-from onceward._mcp.config import Endpoint
-from onceward._mcp.transports import Lost
+from onceward._mcp.client.transports import Lost
+from onceward._mcp.config.loading import Endpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::mcp.MCPDeprecationWarning")
 

@@ -12,9 +12,9 @@ from support.gateways import NEW, OLD, said
 from support.mcp_serving import text
 from support.waiting import until
 
-from onceward._mcp import clients, rounds
-from onceward._mcp.catalog import Catalog
-from onceward._mcp.front import Front
+from onceward._mcp.gateway import clients, rounds
+from onceward._mcp.gateway.catalog import Catalog
+from onceward._mcp.gateway.front import Front
 
 SCHEMA = {"type": "object", "properties": {"happened": {"type": "boolean"}}}
 YES = types.ElicitResult(action="accept", content={"happened": True})

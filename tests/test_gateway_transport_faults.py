@@ -16,9 +16,9 @@ from support.gateways import NEW, OLD, Journal, Person, http_server, program, re
 from support.waiting import until
 
 from onceward import NotSent, Refused
-from onceward._mcp import rounds
-from onceward._mcp.config import Endpoint
-from onceward._mcp.transports import Lost
+from onceward._mcp.client.transports import Lost
+from onceward._mcp.config.loading import Endpoint
+from onceward._mcp.gateway import rounds
 
 pytestmark = pytest.mark.filterwarnings("ignore::mcp.MCPDeprecationWarning")
 

@@ -11,7 +11,7 @@ from support.mcp_serving import text
 from support.raw_mcp import Raw, Server, done, fronting, latest, serving, words
 from support.waiting import until
 
-from onceward._mcp import rejections
+from onceward._mcp.client import rejections
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}
 INVALID = "Input validation error: 'x' is not of type 'integer'"

@@ -12,8 +12,8 @@ from support.mcp_serving import form
 from support.raw_mcp import Raw, Server, done, fronting, latest, serving, words
 from support.waiting import until
 
-from onceward._mcp import rounds
-from onceward._runtime import invoke
+from onceward._mcp.gateway import rounds
+from onceward._runtime.effect import invoke
 
 pytestmark = pytest.mark.filterwarnings("ignore::mcp.MCPDeprecationWarning")
 

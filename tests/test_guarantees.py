@@ -7,13 +7,19 @@ from typing import NamedTuple
 
 import pytest
 
-from onceward._core import evidence, recourse, steps
-from onceward._core.contract import Contract
-from onceward._core.evidence import Reply
-from onceward._core.guarantees import BY_HOLDING, EXCLUDED, NOT_EXCLUDED, derive
-from onceward._core.key import Key
-from onceward._core.profiles import COMPENSATION_SAFE, EXTERNALLY_MEDIATED, SPECULATION_SAFE, Policy
-from onceward._core.records import Fact, Now, Record
+from onceward._core.effect import evidence, steps
+from onceward._core.effect.contract import Contract
+from onceward._core.effect.evidence import Reply
+from onceward._core.effect.key import Key
+from onceward._core.isolation import recourse
+from onceward._core.isolation.guarantees import BY_HOLDING, EXCLUDED, NOT_EXCLUDED, derive
+from onceward._core.isolation.profiles import (
+    COMPENSATION_SAFE,
+    EXTERNALLY_MEDIATED,
+    SPECULATION_SAFE,
+    Policy,
+)
+from onceward._core.records.types import Fact, Now, Record
 
 DAY = 86400.0
 ALL = (COMPENSATION_SAFE, SPECULATION_SAFE, EXTERNALLY_MEDIATED)

@@ -9,8 +9,8 @@ from simulator.plan import SETTLES_IN, TIMEOUT
 from simulator.world import simulate
 from test_guarantees import CASES
 
-from onceward._core import guarantees, recourse
-from onceward._core.guarantees import BY_HOLDING, EXCLUDED, NOT_EXCLUDED
+from onceward._core.isolation import guarantees, recourse
+from onceward._core.isolation.guarantees import BY_HOLDING, EXCLUDED, NOT_EXCLUDED
 
 ANOMALIES = [f"A{n}" for n in range(1, 9)]
 

@@ -13,11 +13,11 @@ from support.waiting import reaches, until
 from test_cli import refusal, report, run
 
 import onceward as ow
-from onceward._console.inbox import PAGE_SIZE
-from onceward._console.inbox_forms import read_token
 from onceward._ledger.connection import Line
 from onceward._ledger.inbox import Piles, Place
 from onceward._ledger.sql import SQL
+from onceward._web.console.inbox import PAGE_SIZE
+from onceward._web.console.inbox_forms import read_token
 
 console, street = consoles.console, streets.street
 
@@ -136,7 +136,7 @@ async def test_a_fruitless_lookup_is_no_change_but_a_new_attempt_is(app, console
 async def test_a_change_between_the_check_and_the_write_refuses_the_decision(app, street, ledger):
     from support.site import operating
 
-    from onceward._console.inbox_items import Reader
+    from onceward._web.console.inbox_items import Reader
 
     street.faults["mail"] += [TimeoutError("no reply")] * 2
     id = (await held(street.tool("mail")("7"))).effect_id

@@ -13,7 +13,7 @@ console, street = consoles.console, streets.street
 async def test_what_waits_for_a_paused_tool_is_done_by_hand_given_up_or_resumed(
     app, console, monkeypatch
 ):
-    monkeypatch.setattr("onceward._core.brakes.FIRST_REST", 600)
+    monkeypatch.setattr("onceward._core.safety.brakes.FIRST_REST", 600)
     provider = Provider("lose_request")
     mail = tool(app, "mail", provider, pause_after=1, wait=0.2)
     await held(mail("unknown"))

@@ -18,9 +18,9 @@ from support.waiting import reaches, until
 
 import onceward as ow
 from onceward import _settings
-from onceward._console import operators
-from onceward._console.frame import MOST_FIELDS
-from onceward._console.inbox import PAGE_SIZE
+from onceward._web.console import operators
+from onceward._web.console.frame import MOST_FIELDS
+from onceward._web.console.inbox import PAGE_SIZE
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 fixture = pytest_asyncio.fixture(loop_scope="module")
@@ -165,7 +165,7 @@ async def test_a_button_that_has_just_appeared_takes_no_click(app, street, conso
 
 
 async def test_bulk_marks_nothing_as_done_that_was_never_sent(app, console, ledger, monkeypatch):
-    monkeypatch.setattr("onceward._core.brakes.FIRST_REST", 600)
+    monkeypatch.setattr("onceward._core.safety.brakes.FIRST_REST", 600)
     provider = Provider("lose_reply")
     mail = tool(app, "mail", provider, pause_after=1, wait=0.2)
     ids = [(await held(mail("sent"))).effect_id]

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from onceward import _keys as keys
 from onceward import _settings as settings
 from onceward._core.errors import Misconfigured
+from onceward._ledger import keys
 
 SECRET = "5e" * 32
 RACERS = 4

@@ -11,8 +11,8 @@ from support.restoring import Shop, brakes, cause, command
 from support.shop import held
 from support.waiting import until
 
-from onceward._embedded import Cluster
 from onceward._ledger import lineage
+from onceward._ledger.embedded import Cluster
 
 
 def copy(source, folder):

@@ -16,7 +16,7 @@ from support.shop import Provider, held, tool
 from support.waiting import reaches, until
 
 import onceward as ow
-from onceward._core.failures import nature, nature_in_step
+from onceward._core.workflow.failures import nature, nature_in_step
 
 REQUEST = httpx.Request("POST", "http://127.0.0.1/v1")
 

@@ -15,7 +15,7 @@ from support.waiting import until
 
 import onceward as ow
 from onceward._cli import monitor
-from onceward._signals import figures, metrics
+from onceward._ops.monitoring import figures, metrics
 
 PASSWORD = "correct-horse-battery"
 SERVE = ("-m", "onceward", "serve", "--port", 0)

@@ -9,7 +9,7 @@ import pytest
 from support.shop import Provider, tool
 
 import onceward as ow
-from onceward._core.secrets import Secrets
+from onceward._core.safety.secrets import Secrets
 
 TOKEN = "tok_5f1c9a77e2b04d63"
 

@@ -22,7 +22,7 @@ from test_reconcile_hooks import Mailer, lister, outcome
 from test_secrets_sweep import ids_in
 
 import onceward as ow
-from onceward._core import brakes
+from onceward._core.safety import brakes
 from onceward._ledger.connection import Line
 from onceward._ledger.overview import Overview
 

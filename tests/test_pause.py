@@ -12,7 +12,7 @@ import onceward as ow
 
 @pytest.fixture
 def slow_trials(monkeypatch):
-    monkeypatch.setattr("onceward._core.brakes.FIRST_REST", 600)
+    monkeypatch.setattr("onceward._core.safety.brakes.FIRST_REST", 600)
 
 
 async def test_a_pause_binds_every_worker_until_an_operator_ends_it(app, slow_trials):
@@ -36,7 +36,7 @@ async def test_a_pause_binds_every_worker_until_an_operator_ends_it(app, slow_tr
 
 
 async def test_one_trial_at_a_time_finds_out_that_the_provider_is_back(app, monkeypatch):
-    monkeypatch.setattr("onceward._core.brakes.FIRST_REST", 1)
+    monkeypatch.setattr("onceward._core.safety.brakes.FIRST_REST", 1)
     provider = Provider(*["lose_request"] * 3)
     mail = tool(app, "mail", provider, pause_after=2, timeout=0.5, wait=0.1)
 

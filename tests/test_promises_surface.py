@@ -10,7 +10,7 @@ import typer
 from released import python_api, snapshot, surface
 
 import onceward as ow
-from onceward._app.tool_types import Hooks, UndoHooks
+from onceward._app.declare.tool_types import Hooks, UndoHooks
 
 
 @pytest.fixture(scope="module")

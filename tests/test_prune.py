@@ -14,8 +14,8 @@ from support.waiting import reaches, until
 from test_cli import spoil
 
 import onceward as ow
-from onceward._core import remainder
-from onceward._core.effect import Effect
+from onceward._core.effect import remainder
+from onceward._core.effect.state import Effect
 
 
 class Shop:

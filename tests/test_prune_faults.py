@@ -23,8 +23,8 @@ from test_prune import Shop, key_of
 import onceward as ow
 from onceward._cli.ledger import operator
 from onceward._ledger.postgres import Postgres
-from onceward._prune import owner, run
-from onceward._prune.run import _Prune
+from onceward._ops.prune import owner, run
+from onceward._ops.prune.run import _Prune
 
 
 async def process(prune, place, calls, *more, **options):
@@ -53,11 +53,11 @@ async def test_a_prune_that_is_killed_anywhere_loses_nothing(app, prune):
     before, sent = prune.log(), shop.sent
 
     for place, calls in (
-        ("onceward._prune.archive:Draft.add", 5),
+        ("onceward._ops.prune.archive:Draft.add", 5),
         ("os.link", 1),
-        ("onceward._prune.run:_Prune._append", 1),
-        ("onceward._prune.owner:Owner.delete_behind", 1),
-        ("onceward._prune.owner:Owner.delete_behind", 2),
+        ("onceward._ops.prune.run:_Prune._append", 1),
+        ("onceward._ops.prune.owner:Owner.delete_behind", 1),
+        ("onceward._ops.prune.owner:Owner.delete_behind", 2),
     ):
         earlier = set(prune.folder.glob("*.jsonl"))
         killed = await process(prune, place, calls)
@@ -107,7 +107,7 @@ async def test_an_archive_that_does_not_verify_deletes_nothing(app, prune, ledge
 
 async def test_an_archive_replaces_no_file(app, prune, monkeypatch):
     await Shop(app).book("7")
-    monkeypatch.setattr("onceward._prune.run._archive_name", lambda now: "taken")
+    monkeypatch.setattr("onceward._ops.prune.run._archive_name", lambda now: "taken")
     (prune.folder / "taken.jsonl").write_text("earlier")
 
     assert "File exists" in await prune.refusal()

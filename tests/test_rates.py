@@ -12,7 +12,7 @@ from onceward._bus import rates
 from onceward._bus.intake import Intake, Replayed
 from onceward._bus.producers import Producers
 from onceward._bus.rates import Buckets, RateLimited, Rates
-from onceward._core import wire
+from onceward._core.messaging import wire
 
 
 @pytest.mark.parametrize("rate", [1, 3, 500])

@@ -15,7 +15,7 @@ from support.waiting import reaches, until
 from test_reconcile import save as save_exactly
 from test_reconcile import struck
 
-from onceward._console import uploads
+from onceward._web.console import uploads
 
 console = consoles.console
 expect.set_options(timeout=30_000)

@@ -2,11 +2,11 @@
 
 import pytest
 
-from onceward._core.contract import Contract
-from onceward._core.effect import Effect
+from onceward._core.effect.contract import Contract
+from onceward._core.effect.state import Effect
+from onceward._core.effect.traces import Attempt, Suspicion
 from onceward._core.reconcile.findings import Comparison, Period
 from onceward._core.reconcile.matching import Row
-from onceward._core.traces import Attempt, Suspicion
 
 STREAM = "a" * 32
 

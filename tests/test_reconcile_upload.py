@@ -13,8 +13,8 @@ from support.waiting import until
 from test_reconcile import struck
 
 import onceward as ow
-from onceward._console import uploads
-from onceward._console.reconcile_memory import Kept, Memory
+from onceward._web.console import uploads
+from onceward._web.console.reconcile_memory import Kept, Memory
 
 console = consoles.console
 

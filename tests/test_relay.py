@@ -19,10 +19,10 @@ from support.waiting import reaches, until
 
 import onceward as ow
 from onceward._app.host import Host
-from onceward._core import wire
-from onceward._core.message import Letter
+from onceward._core.messaging import wire
+from onceward._core.messaging.message import Letter
 from onceward._ledger import schema
-from onceward._relay import forwarding, pace, running, tls
+from onceward._web.relay import forwarding, pace, running, tls
 from onceward.client import Client
 
 RELAY = [sys.executable, "-m", "onceward", "relay"]

@@ -6,10 +6,10 @@ import random
 import pytest
 from test_evidence import Story
 
-from onceward._core import evidence, steps
-from onceward._core.evidence import Reply
-from onceward._core.message import Letter, Message
-from onceward._core.records import Now, Record
+from onceward._core.effect import evidence, steps
+from onceward._core.effect.evidence import Reply
+from onceward._core.messaging.message import Letter, Message
+from onceward._core.records.types import Now, Record
 
 
 def report(story, seen, result=None, round=0, arrived=None):

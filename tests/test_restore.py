@@ -10,7 +10,7 @@ from support.waiting import reaches, until
 from test_bus_effects import Agent
 
 import onceward as ow
-from onceward._checker import check
+from onceward._lab.checker import check
 from onceward._ledger import lineage
 
 

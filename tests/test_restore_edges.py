@@ -8,7 +8,7 @@ from support.shop import Provider, held, tool
 from support.waiting import reaches, until
 
 import onceward as ow
-from onceward._runtime import ending
+from onceward._runtime.workflow import ending
 
 
 @pytest.fixture

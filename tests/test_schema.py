@@ -12,14 +12,13 @@ from support.shop import Provider, tool
 from support.waiting import until
 
 import onceward as ow
-from onceward import _keys
-from onceward._embedded import Cluster
-from onceward._ledger import schema
+from onceward._ledger import keys, schema
+from onceward._ledger.embedded import Cluster
 
 ROLE = "onceward_runtime"
 MIGRATE = f"""
 import sys
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 from onceward._ledger import schema
 print(schema.migrate(sys.argv[1], {ROLE!r}, create_role=True))
 """
@@ -95,8 +94,8 @@ async def start_once():
 async def test_the_wrong_key_stops_start_up(ledger):
     await start_once()
     ledger.key_file.unlink()
-    _keys.create(ledger.key_file)
-    _keys.rotate(ledger.key_file)
+    keys.create(ledger.key_file)
+    keys.rotate(ledger.key_file)
 
     message = await refusal()
 
@@ -107,7 +106,7 @@ async def test_the_wrong_key_stops_start_up(ledger):
 
 @pytest.mark.parametrize("version", ["1", "2"], ids=["the old one", "the new one"])
 async def test_a_key_file_that_lacks_a_version_stops_start_up(ledger, version):
-    _keys.rotate(ledger.key_file)
+    keys.rotate(ledger.key_file)
     await start_once()
     content = json.loads(ledger.key_file.read_text())
     del content["keys"][version]

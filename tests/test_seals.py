@@ -18,9 +18,8 @@ from support.shop import Provider, held, tool
 from support.waiting import reaches, until
 
 import onceward as ow
-from onceward import _keys
-from onceward._core.records import Head
-from onceward._ledger import schema
+from onceward._core.records.types import Head
+from onceward._ledger import keys, schema
 from onceward._ledger.postgres import Postgres
 
 SECOND = "destination = {stream} AND log_id = 2"
@@ -277,7 +276,7 @@ async def test_keys_rotate_under_a_running_worker_and_old_seals_still_verify(led
         booking = asyncio.create_task(shop.book("7"))
         await until(lambda: shop.attempts["charge", "7"])
 
-        _keys.rotate(ledger.key_file)
+        keys.rotate(ledger.key_file)
         await until(lambda: "v2" in key_versions(ledger, shop.stream("charge", "7")))
         shop.bank_is_up = True
         result = await booking
@@ -296,7 +295,7 @@ async def test_a_worker_that_lacks_the_new_key_holds_until_its_key_file_is_repla
     bank, rotated = Provider(), tmp_path / "rotated.json"
     charge = tool(app, "charge", bank)
     shutil.copy(ledger.key_file, rotated)
-    _keys.rotate(rotated)
+    keys.rotate(rotated)
     monkeypatch.setenv("ONCEWARD_KEY_FILE", str(rotated))
     async with ow.App("shop") as newer:
         await tool(newer, "charge", bank)("7")
@@ -387,7 +386,7 @@ async def test_a_second_language_verifies_the_stored_bytes(ledger):
             async with app.begin("\U0001f600"):
                 results = [await pay(amount, str(n)) for n, amount in enumerate(AWKWARD)]
             assert repr(results) == repr(paid) == repr(AWKWARD)
-            _keys.rotate(ledger.key_file)
+            keys.rotate(ledger.key_file)
     async with ow.App("shop") as app:
         await paying(app, paid)(AWKWARD)
     ((records,),) = ledger.sql("SELECT count(*) FROM onceward.log")

@@ -24,7 +24,7 @@ from support.waiting import reaches, until
 
 import onceward as ow
 from onceward._contracts.format import ToolContract
-from onceward._core.masking import Secrets
+from onceward._core.records.masking import Secrets
 
 TOKEN = canary(0)
 BINARY = b"qzx\xff\xfeqzx\x00qzx"

@@ -20,8 +20,8 @@ from typer.testing import CliRunner
 
 import onceward as ow
 from onceward._cli import cli
-from onceward._core import wire
-from onceward._server import api, running, site
+from onceward._core.messaging import wire
+from onceward._web.api import endpoints, running, site
 from onceward.client import Client
 
 
@@ -117,7 +117,7 @@ async def test_a_peer_that_falls_silent_is_dropped(ledger, monkeypatch):
             return await reader.read()
 
     with operating(ledger) as host, running.bound("127.0.0.1", 0, protected=False) as listener:
-        routes = api.build(site.Site(host, 1))
+        routes = endpoints.build(site.Site(host, 1))
         options = {"lifespan": "off", "log_config": None, "timeout_keep_alive": 600}
         server = uvicorn.Server(uvicorn.Config(routes, http=running.Connection, **options))
         task = asyncio.create_task(server.serve([listener]))

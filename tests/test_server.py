@@ -10,7 +10,7 @@ from support.waiting import reaches, until
 
 import onceward as ow
 from onceward._bus import arrivals
-from onceward._core import wire
+from onceward._core.messaging import wire
 
 PAY = {"cents": 900}
 

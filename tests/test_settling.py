@@ -15,7 +15,7 @@ from support.waiting import reaches, until
 
 import onceward as ow
 from onceward._bus.producers import Producers
-from onceward._core.message import Letter, Origin
+from onceward._core.messaging.message import Letter, Origin
 
 RECEIPT = {"receipt": 1}
 

@@ -13,7 +13,7 @@ from simulator.database import Database
 from simulator.plan import GRID, plan
 from simulator.world import World, simulate
 
-from onceward._core.records import Head, Part, Record, Row, Write
+from onceward._core.records.types import Head, Part, Record, Row, Write
 from onceward._ledger.postgres import Postgres
 
 VARIED = range(len(GRID), len(GRID) + 500)

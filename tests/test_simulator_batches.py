@@ -7,7 +7,7 @@ from simulator.batches import PAIRS, World
 from simulator.bugs import Bug, assert_caught
 from simulator.world import simulate
 
-from onceward._core import evidence, steps
+from onceward._core.effect import evidence, steps
 
 play = partial(simulate, family=World)
 

@@ -8,7 +8,7 @@ from simulator.bugs import Bug, planted
 from simulator.families import FAMILIES, seeds_by_family
 from simulator.world import simulate
 
-from onceward._runtime import finish
+from onceward._runtime.workflow import finish
 
 # It gives a cause that a plan could have given, so the ledger alone shows nothing amiss.
 GIVE_UP_WHEN_HELD = Bug(

@@ -7,8 +7,8 @@ from simulator.bugs import Bug, assert_caught
 from simulator.isolation.sharing import World
 from simulator.world import simulate
 
-from onceward._core import dependencies
-from onceward._runtime import outlook, outstanding
+from onceward._core.isolation import dependencies
+from onceward._runtime.workflow import outlook, outstanding
 
 play = partial(simulate, family=World)
 
@@ -52,3 +52,7 @@ def test_a_planted_bug_is_caught(name):
 
 def test_a_late_request_that_arrives_before_a_reservation_expires_is_a_repeat():
     assert play(5982).problems == []
+
+
+def test_the_expiry_of_a_partners_reservation_is_grounds_for_an_abort():
+    assert play(6310).problems == []

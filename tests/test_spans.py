@@ -122,5 +122,5 @@ def test_a_program_that_asks_for_no_signals_loads_none_of_their_libraries(ledger
 
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
-    assert "onceward._signals.spans" in loaded
+    assert "onceward._ops.monitoring.spans" in loaded
     assert not {"opentelemetry", "prometheus_client"} & set(loaded)

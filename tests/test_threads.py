@@ -14,7 +14,7 @@ import pytest
 from support.shop import Provider
 
 import onceward as ow
-from onceward._app import handover
+from onceward._app.execute import handover
 from onceward._app.scope import scope
 
 request = contextvars.ContextVar("request", default=None)

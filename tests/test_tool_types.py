@@ -19,10 +19,10 @@ from support.waiting import reaches, until
 from test_cli import refusal
 
 import onceward as ow
-from onceward._app import schemas
-from onceward._app.schema_publisher import schema_of
-from onceward._app.values import Codec
-from onceward._embedded import Cluster
+from onceward._app.values import schemas
+from onceward._app.values.codec import Codec
+from onceward._app.values.schema_publisher import schema_of
+from onceward._ledger.embedded import Cluster
 
 
 class Parcel(BaseModel):

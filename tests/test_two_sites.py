@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 from support.islands import ONCEWARD, PORT, TIMEOUT, two_sites
 
-from onceward._core import wire
+from onceward._core.messaging import wire
 
 EACH_WAY = 5000
 AHEAD = 500  # let in beyond each fault, so that none meets an idle site

@@ -12,8 +12,7 @@ import pytest
 from support import upgraded
 from support.programs import need
 
-from onceward import _keys
-from onceward._ledger import schema
+from onceward._ledger import keys, schema
 
 RELEASE = "9db313c"
 ROLE = "onceward_runtime"
@@ -83,7 +82,7 @@ def is_only_a_digest(work, call):
 def test_released_work_goes_on_and_nothing_is_repeated(
     deploy, released, cluster, empty_database, tmp_path
 ):
-    _keys.create(tmp_path / "keys.json")
+    keys.create(tmp_path / "keys.json")
     told, done = upgrade(deploy, released, cluster, empty_database, tmp_path)
 
     wrong = {}

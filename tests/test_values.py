@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from support.shop import Provider
 
 import onceward as ow
-from onceward._app.values import Codec
-from onceward._core.identity import canonical, key_text
+from onceward._app.values.codec import Codec
+from onceward._core.records.identity import canonical, key_text
 
 
 class Colour(enum.Enum):

@@ -30,10 +30,11 @@ from support.shop import Provider
 from support.waiting import until
 
 import onceward as ow
-from onceward._app.signature import Signature
-from onceward._app.values import Codec
-from onceward._core import notes, secrets
-from onceward._core.identity import plain
+from onceward._app.declare.signature import Signature
+from onceward._app.values.codec import Codec
+from onceward._core.records import notes
+from onceward._core.records.identity import plain
+from onceward._core.safety import secrets
 
 BERLIN = ZoneInfo("Europe/Berlin")
 ID = uuid.UUID("6f1c0c1e-0b5a-4d0e-9a57-3f0f6f0c1abc")

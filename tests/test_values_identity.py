@@ -13,8 +13,8 @@ from pydantic import Field, create_model
 from support.shop import Provider
 
 import onceward as ow
-from onceward._app.signature import Signature
-from onceward._core.identity import (
+from onceward._app.declare.signature import Signature
+from onceward._core.records.identity import (
     MOST_FORMER_KEYS,
     canonical,
     difference,

@@ -23,7 +23,7 @@ from support.waiting import until
 
 import onceward as ow
 from onceward._app import replies
-from onceward._app.values import Codec
+from onceward._app.values.codec import Codec
 from onceward.client import _effect
 
 

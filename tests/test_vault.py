@@ -20,12 +20,13 @@ from support.waiting import reaches, until
 from test_cli import Shop, refusal, report, run, spoil
 
 import onceward as ow
-from onceward import _keys, _settings
-from onceward._core.envelope import Envelope, Keyring
-from onceward._core.records import Head
-from onceward._keys.transit import Transit
+from onceward import _settings
+from onceward._core.records.envelope import Envelope, Keyring
+from onceward._core.records.types import Head
+from onceward._ledger import keys
+from onceward._ledger.keys.transit import Transit
 from onceward._ledger.postgres import Postgres
-from onceward._runtime.scan import Scan
+from onceward._runtime.admin.scan import Scan
 
 PAY = {"cents": 900}
 
@@ -283,7 +284,7 @@ async def test_start_up_names_what_is_wrong(site, ledger, monkeypatch):
         assert "`onceward keys new`" in await why_it_does_not_start()
         assert site.vault.ask("LIST", f"{site.mount}/keys")["data"]["keys"] == ["onceward"]
         patch.setenv("ONCEWARD_VAULT_KEY", "")
-        _keys.create(ledger.key_file)
+        keys.create(ledger.key_file)
         assert "sealed by a vault" in await why_it_does_not_start()
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "hvac", None)
@@ -372,7 +373,7 @@ async def after_the_vault(ledger, stream):
     last = "SELECT log_id, payload_digest FROM onceward.log WHERE destination = %s ORDER BY 1"
     place, previous = ledger.sql(last, [stream])[-1]
     fields = ("0" * 8 + "-0000" * 3 + "-" + "0" * 12, "", place + 1, "shop", 1, 1, stream, "x", 0)
-    seal = Keyring(_keys.load(ledger.key_file)).seal(fields, b"{}", previous)
+    seal = Keyring(keys.load(ledger.key_file)).seal(fields, b"{}", previous)
     ledger.sql(
         f"INSERT INTO onceward.log ({', '.join(Envelope._fields)}) "
         "VALUES (%s, %s, %s, %s, %s, %s, %s, %s, to_timestamp(%s), %s, %s)",

@@ -12,8 +12,8 @@ from test_vault import book
 
 import onceward as ow
 from onceward import _settings
-from onceward._core.records import Head
-from onceward._keys.transit import Transit
+from onceward._core.records.types import Head
+from onceward._ledger.keys.transit import Transit
 from onceward._ledger.postgres import Postgres
 
 FIRST, SECOND = "workflow:shop:book:1", "workflow:shop:book:2"

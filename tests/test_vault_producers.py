@@ -15,11 +15,11 @@ from support.waiting import reaches, until
 from test_cli import ONCEWARD, report, run
 
 import onceward as ow
-from onceward import _keys
 from onceward._bus import arrivals, intake
 from onceward._bus.producers import Producers
-from onceward._core import wire
-from onceward._core.envelope import Envelope, Keyring
+from onceward._core.messaging import wire
+from onceward._core.records.envelope import Envelope, Keyring
+from onceward._ledger import keys as ledger_keys
 from onceward.client import Client
 
 
@@ -156,7 +156,7 @@ async def test_a_producer_from_before_the_move_goes_on_until_its_key_is_retired(
         new = await manage(moving, "rotate", "agent")
         await server.receive(new, "2")
         await server.receive(old, "3")
-        derived = Keyring(_keys.load(ledger.key_file)).remote_key(new.ledger, "agent", 2)
+        derived = Keyring(ledger_keys.load(ledger.key_file)).remote_key(new.ledger, "agent", 2)
         assert "not match" in (await held(server.receive(new._replace(key=derived), "4"))).reason
         await manage(moving, "retire", "agent")
         assert "retired" in (await held(server.receive(old, "5"))).reason

@@ -4,7 +4,7 @@ import pytest
 from support import hooks
 
 import onceward as ow
-from onceward._webhooks.config import load
+from onceward._bus.webhooks.config import load
 
 STRIPE = '[sources.pay]\nscheme = "stripe"\ndestination = "events"\nsecret_env = "HOOK_STRIPE"\n'
 GITHUB = STRIPE.replace('"stripe"', '"github"')

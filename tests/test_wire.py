@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onceward as ow
-from onceward._core import wire
-from onceward._core.envelope import Envelope
-from onceward._server import problems
+from onceward._core.messaging import wire
+from onceward._core.records.envelope import Envelope
+from onceward._web.api import problems
 
 PAGE = (Path(__file__).parents[1] / "docs/wire-format.md").read_text(encoding="utf-8")
 WRITTEN, *VECTORS = map(json.loads, re.findall(r"```json\n(.*?)```", PAGE, re.DOTALL))

@@ -10,7 +10,7 @@ from bench.engines import trial
 from bench.engines.contenders import CONTENDERS
 from bench.engines.judge import ANOMALIES, judge, misses
 from bench.harness import Report
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 
 PACKAGES = ("onceward", "dbos", "langgraph", "langgraph-checkpoint-postgres")
 

@@ -1,7 +1,7 @@
 """One try at a call, as idempotent as its provider allows. The engine does the retrying."""
 
 from bench.engines.scenario import Shop, kind_of
-from onceward._chaos.provider import Answer
+from onceward._lab.chaos.provider import Answer
 
 # Both engines default to three, which at these fault rates would give good orders up.
 ATTEMPTS = 10

@@ -9,7 +9,7 @@ import uuid
 from typing import TypedDict
 
 from bench.engines.scenario import ACTIONS, SETTLES_IN, TIMEOUT, UNDO, Outcome, Shop, kind_of
-from onceward._chaos.provider import Answer
+from onceward._lab.chaos.provider import Answer
 
 PAUSE = 0.5
 _PROCESS = uuid.uuid4().hex

@@ -8,9 +8,9 @@ from typing import Any
 from bench.engines.contenders import ONCEWARD, Contender
 from bench.engines.scenario import ACTIONS, KINDS, kind_of, tool
 from bench.engines.trial import Trial
-from onceward._chaos.plan import Call
-from onceward._chaos.provider import operation
-from onceward._checker import check
+from onceward._lab.chaos.plan import Call
+from onceward._lab.chaos.provider import operation
+from onceward._lab.checker import check
 
 # A3 is about what a runtime had seen when it undid something, which the engines do not record.
 ANOMALIES = ("A1", "A2", "A4")

@@ -17,7 +17,7 @@ from bench.engines.scenario import (
     kind_of,
     tool,
 )
-from onceward._chaos.provider import Answer
+from onceward._lab.chaos.provider import Answer
 
 LEASE = 4.0
 

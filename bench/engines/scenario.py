@@ -4,9 +4,9 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Literal
 
-from onceward._chaos.client import Client, NoReply
-from onceward._chaos.plan import Plan
-from onceward._chaos.provider import Answer, Fault, Request, Terms
+from onceward._lab.chaos.client import Client, NoReply
+from onceward._lab.chaos.plan import Plan
+from onceward._lab.chaos.provider import Answer, Fault, Request, Terms
 
 TIMEOUT = 3.0
 LATE_BY = 2.0

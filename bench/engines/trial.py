@@ -13,10 +13,10 @@ from pathlib import Path
 from bench.engines import scenario
 from bench.engines.contenders import Contender
 from bench.harness import create_database, create_ledger
-from onceward._chaos.client import Client
-from onceward._chaos.plan import Records
-from onceward._chaos.server import running
-from onceward._embedded import Cluster
+from onceward._lab.chaos.client import Client
+from onceward._lab.chaos.plan import Records
+from onceward._lab.chaos.server import running
+from onceward._ledger.embedded import Cluster
 
 CONCURRENCY = 64
 # Fewer around a kill, or a slower engine would lose a longer backlog of writes to each.

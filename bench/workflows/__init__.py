@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from bench.harness import Report, create_database, create_ledger
 from bench.workflows.contender import Opener
 from bench.workflows.rounds import Results, interleaved
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 
 OURS = "onceward"
 DBOS = ("dbos-sync", "dbos-async")

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import psycopg
 
 from bench.workflows.contender import Opener, Round, in_own_process
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 
 _LOGGED = """
 SELECT sum(count) FILTER (WHERE "resource_manager/record_type" = 'Transaction/COMMIT')::bigint,

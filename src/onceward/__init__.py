@@ -3,14 +3,14 @@
 from ._app.app import App
 from ._app.block import Block
 from ._app.checks import Staged
+from ._app.declare.tool_types import Tool
 from ._app.inbox import Message
 from ._app.records_hook import Listed
 from ._app.replies import ABSENT, PARTIAL, PENDING
 from ._app.scope import Attempt, current
 from ._app.tenants import SHARED, tenant
-from ._app.tool_types import Tool
 from ._app.workflow import Workflow
-from ._core.decided import Decision
+from ._core.dedup.decided import Decision
 from ._core.errors import (
     Aborted,
     Conflict,
@@ -24,9 +24,9 @@ from ._core.errors import (
     Unavailable,
     Unsafe,
 )
-from ._core.holds import Hold
-from ._find.found import Found, Match
-from ._runtime.desk import Status
+from ._core.safety.holds import Hold
+from ._ops.find.found import Found, Match
+from ._runtime.admin.status_queries import Status
 
 __all__ = [
     "ABSENT",

@@ -24,7 +24,7 @@ from support.site import serving
 from support.waiting import reaches, until
 
 import onceward as ow
-from onceward._embedded import Cluster
+from onceward._ledger.embedded import Cluster
 from onceward.client import Client
 
 from .shop import DAY, LONG, Shop, World

@@ -12,7 +12,7 @@ import typing
 import stripe
 
 import onceward
-from onceward._app.tool_types import Hooks, UndoHooks
+from onceward._app.declare.tool_types import Hooks, UndoHooks
 from onceward._core.errors import Exposure, Residue
 from onceward.connectors.issues import Issues
 from onceward.connectors.smtp import SMTP

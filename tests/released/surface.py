@@ -14,15 +14,15 @@ from prometheus_client import CollectorRegistry
 
 import onceward
 from onceward._cli import cli
-from onceward._console import pages as console
-from onceward._console import render, signin
 from onceward._contracts.format import ContractFile
-from onceward._core.profiles import PROFILES
-from onceward._mcp import http as gateway
-from onceward._mcp.writes import own
-from onceward._server import api, webhooks
-from onceward._signals import metrics
-from onceward._signals import pages as monitor
+from onceward._core.isolation.profiles import PROFILES
+from onceward._mcp.gateway import http as gateway
+from onceward._mcp.gateway.writes import own
+from onceward._ops.monitoring import metrics
+from onceward._ops.monitoring import pages as monitor
+from onceward._web.api import endpoints, webhooks
+from onceward._web.console import pages as console
+from onceward._web.console import render, signin
 from onceward.kit import Barrier, Service
 
 from . import FOLDER, python_api
@@ -78,7 +78,7 @@ def _choices(kind):
 
 def server():
     """The routes of `onceward serve`, with no ledger behind them."""
-    routes = api.build(site := MagicMock())
+    routes = endpoints.build(site := MagicMock())
     webhooks.mount(routes, site, {})
     return routes
 

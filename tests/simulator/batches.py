@@ -8,7 +8,7 @@ makes a second entry at the provider, which the checker finds as A1.
 import math
 from dataclasses import dataclass, replace
 
-from onceward._chaos.provider import Answer
+from onceward._lab.chaos.provider import Answer
 
 from . import faults, judge, person, tools, world
 from . import plan as grid

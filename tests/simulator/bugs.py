@@ -5,12 +5,13 @@ import inspect
 import textwrap
 from typing import NamedTuple
 
-from onceward._core import evidence, identity, sharing, steps
-from onceward._core.effect import Effect
-from onceward._core.key import Key
-from onceward._runtime import finish, undo
-from onceward._runtime.dispatch import Dispatcher
+from onceward._core.effect import evidence, sharing, steps
+from onceward._core.effect.key import Key
+from onceward._core.effect.state import Effect
+from onceward._core.records import identity
+from onceward._runtime.effect.dispatch import Dispatcher
 from onceward._runtime.store import Store
+from onceward._runtime.workflow import finish, undo
 
 
 class Bug(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pydantic_core import from_json, to_json
 
-from onceward._core.records import Fact, Head, Record, Tail
+from onceward._core.records.types import Fact, Head, Record, Tail
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Decides where faults strike: the plan's own at its step, and a few more at random."""
 
-from onceward._chaos.provider import Fault
+from onceward._lab.chaos.provider import Fault
 
 from .plan import CALL_FAULTS, LEASE, MISHAPS, SHORT, SLOW_THREAD, WRITE_FAULTS
 from .tools import SENDS

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 
-from onceward._chaos.provider import operation
-from onceward._checker import check
 from onceward._core import history
-from onceward._core.dependencies import reached
-from onceward._core.effect import BARE
-from onceward._core.identity import effect_id_in, effect_stream, is_workflow
-from onceward._core.key import Key
-from onceward._core.workflow import FINISHED, Workflow
+from onceward._core.effect.key import Key
+from onceward._core.effect.state import BARE
+from onceward._core.isolation.dependencies import reached
+from onceward._core.records.identity import effect_id_in, effect_stream, is_workflow
+from onceward._core.workflow.state import FINISHED, Workflow
+from onceward._lab.chaos.provider import operation
+from onceward._lab.checker import check
 
 
 def _needed_before(job, tool):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from onceward import Conflict, Invalid
-from onceward._core.identity import effect_id_in
+from onceward._core.records.identity import effect_id_in
 
 from .plan import SHORT
 

@@ -8,8 +8,8 @@ import itertools
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from onceward._chaos.provider import Fault, Terms
-from onceward._core.contract import Contract
+from onceward._core.effect.contract import Contract
+from onceward._lab.chaos.provider import Fault, Terms
 
 LEASE = 1.0
 TIMEOUT = 0.3

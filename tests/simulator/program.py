@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 
 from onceward import Aborted, Conflict, Held, Refused, Unavailable
-from onceward._core.identity import Request, workflow_stream
-from onceward._runtime.asking import ask
-from onceward._runtime.opening import Opening
+from onceward._core.records.identity import Request, workflow_stream
 from onceward._runtime.ports import Answer, Call, Caller, Ending
-from onceward._runtime.staging import stage
+from onceward._runtime.workflow.asking import ask
+from onceward._runtime.workflow.opening import Opening
+from onceward._runtime.workflow.staging import stage
 
 from .plan import DEADLINE
 

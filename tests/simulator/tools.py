@@ -2,8 +2,8 @@
 
 import asyncio
 
-from onceward._chaos.provider import Answer, Fault, Request
-from onceward._core.evidence import Reply
+from onceward._core.effect.evidence import Reply
+from onceward._lab.chaos.provider import Answer, Fault, Request
 
 from .plan import LAG, SEND_AFTER_FREEZE, SETTLES_IN, SLOW_THREAD, TIMEOUT
 

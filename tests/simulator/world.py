@@ -11,9 +11,9 @@ from random import Random
 from typing import NamedTuple
 
 from onceward import Error
-from onceward._chaos.provider import Provider
-from onceward._core.identity import is_workflow
-from onceward._core.workflow import FINISHED
+from onceward._core.records.identity import is_workflow
+from onceward._core.workflow.state import FINISHED
+from onceward._lab.chaos.provider import Provider
 from onceward._runtime.ports import Code
 from onceward._runtime.worker import Worker
 

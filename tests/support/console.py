@@ -8,7 +8,7 @@ import pytest
 from playwright.async_api import async_playwright
 
 from onceward import _settings
-from onceward._console import operators
+from onceward._web.console import operators
 
 from .programs import need
 from .site import serving

@@ -11,8 +11,8 @@ import pytest
 import onceward as ow
 from onceward._contracts.format import ToolContract
 from onceward._contracts.pins import pin
-from onceward._mcp.gate import Gate
-from onceward._mcp.ports import Fronted, Incoming, Rules
+from onceward._mcp.gateway.gate import Gate
+from onceward._mcp.gateway.ports import Fronted, Incoming, Rules
 
 
 def result(text, error=False):

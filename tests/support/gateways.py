@@ -12,9 +12,9 @@ from pathlib import Path
 import mcp_types as types
 from mcp import Client, StdioServerParameters
 
-from onceward._mcp.clients import Audience
-from onceward._mcp.config import Entry, Program
-from onceward._mcp.upstream import Upstream
+from onceward._mcp.client.upstream import Upstream
+from onceward._mcp.config.loading import Program, ServerConfig
+from onceward._mcp.gateway.clients import Audience
 
 ONCEWARD = str(Path(sys.executable).with_name("onceward"))
 PYTHON_PATH = {"PYTHONPATH": str(Path(__file__).parents[1])}
@@ -67,7 +67,7 @@ def over_http(log, *args, env=None):
 
 @contextlib.asynccontextmanager
 async def reached(source):
-    upstream = Upstream(Entry(source, "", "shop", "", {}, 50), Audience(shared=True))
+    upstream = Upstream(ServerConfig(source, "", "shop", "", {}, 50), Audience(shared=True))
     try:
         yield upstream
     finally:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import httpx
 
-from onceward._embedded import account
+from onceward._ledger.embedded import account
 from support.programs import need
 
 PAGE = 3

@@ -4,7 +4,7 @@ import html
 import re
 from typing import NamedTuple
 
-from onceward._console.inbox_forms import read_token
+from onceward._web.console.inbox_forms import read_token
 
 from .waiting import until
 

@@ -11,9 +11,8 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from onceward import _keys
-from onceward._embedded import Cluster, account
-from onceward._ledger import schema
+from onceward._ledger import keys, schema
+from onceward._ledger.embedded import Cluster, account
 
 from . import branch
 from .programs import need
@@ -67,7 +66,7 @@ class Site:
         self.cluster.start()
         stack.callback(self.disconnect)
         schema.migrate(self.cluster.url(), ROLE, create_role=True)
-        _keys.create(folder / "keys.json")
+        keys.create(folder / "keys.json")
         self.sql(f"{branch.TABLES}\n; GRANT ALL ON orders, accounts, credits TO {ROLE}")
         self.sql(f"GRANT ALL ON credits_place_seq TO {ROLE}")
         self._env = os.environ | {

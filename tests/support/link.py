@@ -1,5 +1,5 @@
 """The faulty link to PostgreSQL, which the tests share with `onceward chaos`."""
 
-from onceward._chaos.link import Link
+from onceward._lab.chaos.link import Link
 
 __all__ = ["Link"]

@@ -4,7 +4,7 @@ import os
 from contextvars import ContextVar
 
 import onceward as ow
-from onceward._app import handover
+from onceward._app.execute import handover
 
 app = ow.App("shop")
 team = handover.carry(ContextVar("team", default=None))

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import httpx
 import psutil
 
-from onceward._embedded import account, binaries, folders
+from onceward._ledger.embedded import account, binaries, folders
 from support.programs import need
 
 LOOPBACK = "127.0.0.1"

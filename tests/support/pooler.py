@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
-from onceward._embedded import SUPERUSER, account
+from onceward._ledger.embedded import SUPERUSER, account
 from support.programs import need
 
 _CONFIGURATION = """\

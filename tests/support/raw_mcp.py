@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from onceward._contracts.format import ToolContract
 from onceward._contracts.pins import pin
-from onceward._mcp.catalog import Catalog
-from onceward._mcp.config import Endpoint
-from onceward._mcp.front import Front
-from onceward._mcp.gate import Gate
-from onceward._mcp.ports import Fronted, Rules
+from onceward._mcp.config.loading import Endpoint
+from onceward._mcp.gateway.catalog import Catalog
+from onceward._mcp.gateway.front import Front
+from onceward._mcp.gateway.gate import Gate
+from onceward._mcp.gateway.ports import Fronted, Rules
 
 from .gateways import reached
 from .mcp_serving import NEW, text

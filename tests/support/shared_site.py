@@ -11,8 +11,8 @@ import pytest
 from conftest import _set_up, new_database
 
 from onceward._bus.producers import Producers
-from onceward._core import wire
-from onceward._core.envelope import Envelope
+from onceward._core.messaging import wire
+from onceward._core.records.envelope import Envelope
 from onceward.client import Client
 
 from .site import operating, saved, serving

@@ -18,7 +18,7 @@ import pytest
 
 from onceward import _settings
 from onceward._app.host import Host
-from onceward._keys import vault as keys
+from onceward._ledger.keys import vault as keys
 
 from .programs import need
 

@@ -4,28 +4,28 @@ import functools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
-from .._core import decided
-from .._core.contract import seconds
+from .._core.dedup import decided
+from .._core.effect.contract import seconds
 from .._core.errors import Invalid
-from .._core.identity import checked_name, workflow_stream
-from .._core.message import checked_destination
-from .._find.found import Found
-from .._runtime import dependencies
-from .._runtime.opening import Opening
-from .._signals import notices
+from .._core.messaging.message import checked_destination
+from .._core.records.identity import checked_name, workflow_stream
+from .._ops.find.found import Found
+from .._ops.monitoring import notices
+from .._runtime.workflow import dependencies
+from .._runtime.workflow.opening import Opening
 from . import nesting, sending, settling, step, tool, workflow
+from .admin import Admin
 from .block import Block
-from .calling import Do, Script, play, play_async
 from .checks import Check, Staged, name_of
+from .declare.policy import PolicyOptions, policy_of
+from .declare.signature import KeySpec, Signature, is_async
+from .declare.tool_options import CallTerms, contract_of
+from .declare.tool_types import Duration, Tool, ToolOptions
+from .execute.calling import Do, Script, play, play_async
 from .inbox import Inbox, Message, is_function_of
-from .policy import PolicyOptions, policy_of
-from .rulings import Rulings
 from .scope import require_inside, scope
-from .signature import KeySpec, Signature, is_async
 from .tenants import Tenancy, TenantSpec, ambient
-from .terms import Terms, contract_of
-from .tool_types import Duration, Tool, ToolOptions
-from .values import DEFAULT_MAX_BYTES, Codec
+from .values.codec import DEFAULT_MAX_BYTES, Codec
 from .workflow import Workflow
 
 P = ParamSpec("P")
@@ -41,7 +41,7 @@ DECISION_LIMITS = (8, 300, 900)  # the same, with time for an agent's run
 _Tool = tool.Declared
 
 
-class App(Rulings):
+class App(Admin):
     """Tools and workflows under one name, which scopes their keys and ids.
 
     The ledger is at `database_url`, else at $ONCEWARD_DATABASE_URL, else, with `embedded=True`,
@@ -80,7 +80,7 @@ class App(Rulings):
         secret = options.get("secret", ())
         signature = Signature(contract.tool, function, key, omit, self._max_bytes, secret)
         contract = contract.hiding(signature.secret)
-        declared = tool.Declared(self, function, contract, signature, Terms(signature, options))
+        declared = tool.Declared(self, function, contract, signature, CallTerms(signature, options))
         self._add_tool(declared)
         return declared.public()
 
@@ -287,7 +287,7 @@ class App(Rulings):
 
     async def find(self, text: str | int, *, limit: int = 50) -> Found:
         """The app's work with this value as its id, key, tenant or conversation, or in its data."""
-        from .._find.finder import Finder
+        from .._ops.find.finder import Finder
 
         host = self._host()
         return await host.ask(lambda w: Finder(w, host.ledger).find(text, self.name, limit))

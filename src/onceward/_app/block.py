@@ -5,11 +5,11 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from .._core.errors import Error, Held, Invalid, Unavailable
-from .._runtime.opening import Opening
+from .._ops.monitoring import spans
 from .._runtime.ports import Caller, Ending
-from .._signals import spans
+from .._runtime.workflow.opening import Opening
 from . import checks
-from .calling import Ask, Script, play, play_async
+from .execute.calling import Ask, Script, play, play_async
 from .scope import InWorkflow, require_outside, scope, strand
 
 if TYPE_CHECKING:

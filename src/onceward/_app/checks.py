@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._core.contract import POST
+from .._core.effect.contract import POST
 from .._core.errors import Invalid, Refused, Unavailable
-from .._core.identity import shorten
-from .._runtime import staging
+from .._core.records.identity import shorten
 from .._runtime.ports import Call
-from .calling import Ask, Do, Script
+from .._runtime.workflow import staging
+from .execute.calling import Ask, Do, Script
 from .scope import InStep, InWorkflow, scope
 
 if TYPE_CHECKING:

@@ -3,9 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 
-from .. import _embedded, _keys, _settings
+from .. import _settings
 from .._core.errors import Misconfigured
-from .._ledger import schema
+from .._ledger import keys, schema
+from .._ledger.embedded import acquire
 
 RUNTIME_ROLE = "onceward_runtime"
 
@@ -22,9 +23,9 @@ def database(url: str | None, embedded: bool) -> Iterator[str]:
             "workers run on this one host, pass embedded=True. There is no default, since two "
             "hosts with a ledger each would both send."
         )
-    with _embedded.acquire(_settings.home()) as share:
+    with acquire(_settings.home()) as share:
         if schema.is_new(share.url()) and not _settings.vault():
             # Only then: for a ledger that has lost its key, a new one would be the wrong one.
-            _keys.ensure(_settings.key_path())
+            keys.ensure(_settings.key_path())
         schema.migrate(share.url(), RUNTIME_ROLE, create_role=True)
         yield share.url(user=RUNTIME_ROLE)

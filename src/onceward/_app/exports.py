@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._core import secrets
 from .._core.errors import Invalid
-from .._core.identity import shorten
 from .._core.reconcile.findings import SETTLING, Comparison, Finding, Period, Report
-from .._core.records import Json
+from .._core.records.identity import shorten
+from .._core.records.types import Json
+from .._core.safety import secrets
 from .._files.export import Export, Spelling
-from .._runtime import reconcile
-from .._runtime.decisions import require_name
-from .._runtime.reconcile import Reading, Subject
+from .._runtime.admin import reconcile
+from .._runtime.admin.decisions import require_name
+from .._runtime.admin.reconcile import Reading, Subject
 from .._runtime.worker import Worker
-from . import schemas
+from .values import schemas
 
 if TYPE_CHECKING:
     from .._ledger.postgres import Postgres

@@ -15,27 +15,28 @@ from .._bus.bus import Bus
 from .._bus.consumer import Consumer
 from .._bus.staged import Poster
 from .._core.errors import Invalid, Unavailable
-from .._core.records import Write
-from .._find.indexer import Indexer
+from .._core.records.types import Write
 from .._ledger.postgres import Execute, Postgres
+from .._ops.find.indexer import Indexer
+from .._ops.monitoring import notices
+from .._ops.monitoring.health import Health
+from .._ops.monitoring.hold_notifier import HoldNotifier
+from .._ops.monitoring.journal import Journal
 from .._runtime.ports import Caller, Code
 from .._runtime.store import Draft, Store
 from .._runtime.worker import Worker
-from .._signals import notices
-from .._signals.crier import Crier
-from .._signals.health import Health
-from .._signals.journal import Journal
-from . import connect, listings, loop_hooks
+from . import connect, listings
+from .execute import loop_hooks
+from .execute.executors import Executors
+from .execute.handler_pool import HandlerPool
+from .execute.mailbox import Mailbox
+from .execute.threads import RuntimeLoop, start_thread
 from .inbox import Inbox
-from .lender import Lender
-from .mailbox import Mailbox
-from .places import Places
-from .schema_publisher import Publisher
 from .scope import serving
-from .threads import RuntimeLoop, start_thread
+from .values.schema_publisher import Publisher
 
 if TYPE_CHECKING:
-    from .._signals.metrics import Meter
+    from .._ops.monitoring.metrics import Meter
 
 log = logging.getLogger("onceward")
 
@@ -68,12 +69,12 @@ class Host:
         code: Code | None,
         *,
         inboxes: Mapping[str, Inbox] | None = None,
-        places: Places | None = None,
+        places: Executors | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         if code is not None:
             loop_hooks.install_for_anyio()
-        self.places = places or Places()
+        self.places = places or Executors()
         self.mailbox = Mailbox(loop or RuntimeLoop())
         self.ended: Future[None] = Future()
         self.ended.set_running_or_notify_cancel()
@@ -85,7 +86,7 @@ class Host:
         self._inboxes = {} if inboxes is None else inboxes
         self.consumers: dict[str, Consumer] = {}
         self.health = Health(None if code is None else app, self._inboxes)
-        self._lenders: list[Lender] = []
+        self._lenders: list[HandlerPool] = []
         self._early: list[tuple[Work[Any], Caller]] = []
         self._waiting: dict[Caller, tuple[Deliver, float]] = {}
         self._serving: dict[Caller, asyncio.Task[None]] = {}
@@ -246,11 +247,11 @@ class Host:
     def _open_inboxes(self, worker: Worker) -> None:
         for destination in self._inboxes.keys() - self.consumers.keys():
             inbox = self._inboxes[destination]
-            self._lenders.append(Lender(self.url, inbox.is_async, inbox.timeout))
+            self._lenders.append(HandlerPool(self.url, inbox.is_async, inbox.timeout))
             recipient = inbox.recipient(self._lenders[-1])
             self.consumers[destination] = Consumer(self.bus, destination, recipient)
             if notices.is_destination(destination):
-                worker.tasks.spawn(Crier(worker, self.bus, worker.app, self._inboxes).keep())
+                worker.tasks.spawn(HoldNotifier(worker, self.bus, worker.app, self._inboxes).keep())
 
     async def _cancel_all(self) -> None:
         await asyncio.sleep(0.01)  # callers whose outcome has just been recorded still get it

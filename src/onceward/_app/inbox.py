@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic_core import from_json, to_json
 
 from .._core.errors import Error, Invalid, Unavailable
-from .._core.holds import moment
+from .._core.safety.holds import moment
 from .._runtime.tasks import settle, within
-from .calling import Do, Script, play, play_async
-from .lender import Lender
-from .places import Job
+from .declare.signature import is_async
+from .execute.calling import Do, Script, play, play_async
+from .execute.executors import Job
+from .execute.handler_pool import HandlerPool
 from .scope import InHandler, scope, serving
-from .signature import is_async
 from .transaction import through
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class Inbox:
             raise Invalid("A handler's timeout must lie between a millisecond and a day.")
         self._limits = concurrency, tries, timeout
 
-    def recipient(self, lender: Lender) -> "Recipient":
+    def recipient(self, lender: HandlerPool) -> "Recipient":
         from .._bus.consumer import Failure, Recipient
 
         async def deliver(bus: "Bus", claim: "Claim") -> Awaitable[object] | None:
@@ -104,7 +104,7 @@ class Inbox:
 class Handling:
     """One try at one message. It opens a transaction when the handler first needs one."""
 
-    def __init__(self, inbox: Inbox, host: "Host", claim: "Claim", lender: Lender) -> None:
+    def __init__(self, inbox: Inbox, host: "Host", claim: "Claim", lender: HandlerPool) -> None:
         self.inbox = inbox
         self.host = host
         self.claim = claim

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .._runtime.ports import Code
 from .._runtime.worker import Worker
-from . import loop_hooks, process_hooks, sigterm, thread_hooks, tool, unawaited, workflow
+from . import tool, workflow
+from .declare.version import Version
+from .execute import loop_hooks, process_hooks, sigterm, thread_hooks, unawaited
 from .inbox import Inbox
 from .scope import InHandler, scope
-from .version import Version
 
 if TYPE_CHECKING:
-    from .._signals.health import Health
-    from .._signals.metrics import Meter
+    from .._ops.monitoring.health import Health
+    from .._ops.monitoring.metrics import Meter
     from .host import Host
 
 # Set by `onceward.testing`, to keep the code of a trial away from every app's own ledger.
@@ -48,7 +49,7 @@ class Lifetime:
 
     def export_metrics(self, registry: Any = None) -> None:
         """Adds its metrics to a Prometheus registry, by default that of the process."""
-        from .._signals.metrics import meter_of
+        from .._ops.monitoring.metrics import meter_of
 
         with self._lock:
             if (meter := meter_of(registry)) not in self._meters:

@@ -8,15 +8,15 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._core.contract import Contract
-from .._core.effect import Effect
+from .._core.effect.contract import Contract
+from .._core.effect.no_result import of_error
+from .._core.effect.state import Effect
 from .._core.errors import Error
-from .._core.identity import effect_stream, sent_id
-from .._core.no_result import of_error
 from .._core.reconcile.findings import DISPUTES, Comparison, Finding, Period, is_in_doubt
-from .._core.records import Now
-from .._runtime import reconcile
-from .._runtime.reconcile import Reading, Subject
+from .._core.records.identity import effect_stream, sent_id
+from .._core.records.types import Now
+from .._runtime.admin import reconcile
+from .._runtime.admin.reconcile import Reading, Subject
 from .._runtime.worker import Worker
 from .records_hook import RecordsHook
 

@@ -7,24 +7,24 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from .._core.errors import Aborted, Invalid
-from .._core.identity import digest
-from .._core.profiles import Policy
-from .._runtime import mishaps, parts
-from .._runtime.finish import pause_in
-from .._runtime.frame import Frame
-from .._runtime.opening import Opening
+from .._core.isolation.profiles import Policy
+from .._core.records.identity import digest
 from .._runtime.ports import Answer, Caller
-from .._runtime.run import Run
+from .._runtime.workflow import mishaps, parts
+from .._runtime.workflow.finish import pause_in
+from .._runtime.workflow.frame import Frame
+from .._runtime.workflow.opening import Opening
+from .._runtime.workflow.run import Run
 from . import slots
-from .calling import Ask, Script, play_async
+from .declare.signature import is_async
+from .execute.calling import Ask, Script, play_async
 from .scope import InWorkflow, scope
-from .signature import is_async
 
 T = TypeVar("T")
 
 
 @contextlib.contextmanager
-def _entered(inside: InWorkflow, caller: Caller, entry: parts.Entry) -> Iterator[None]:
+def _entered(inside: InWorkflow, caller: Caller, entry: parts.EnteredPart) -> Iterator[None]:
     """A part that is held goes on where it was, when it is called again.
 
     One that is cancelled counts for nothing, unless it is a nested workflow that is called again.

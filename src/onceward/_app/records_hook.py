@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from .._core.contract import seconds
-from .._core.effect import Effect
+from .._core.effect.contract import seconds
+from .._core.effect.evidence import Reply
+from .._core.effect.state import Effect
 from .._core.errors import Invalid
-from .._core.evidence import Reply
-from .._core.identity import shorten
 from .._core.reconcile.matching import Row, joined
+from .._core.records.identity import shorten
 from .._files.table import MOST_ROWS
 from . import tenants
-from .places import Job
+from .declare.tool_types import Duration
+from .execute.executors import Job
 from .scope import serving
-from .tool_types import Duration
 
 
 @dataclass(frozen=True, slots=True)

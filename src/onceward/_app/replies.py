@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Final, Literal, NamedTuple
 
+from .._core.effect.evidence import Reply
+from .._core.effect.no_result import NoResult as NoResult
+from .._core.effect.no_result import of_error as of_error
+from .._core.effect.no_result import of_failure, of_unfinished
 from .._core.errors import NotSent, Refused
-from .._core.evidence import Reply
-from .._core.identity import shorten
-from .._core.no_result import NoResult as NoResult
-from .._core.no_result import of_error as of_error
-from .._core.no_result import of_failure, of_unfinished
-from .values import Codec
+from .._core.records.identity import shorten
+from .values.codec import Codec
 
 ABSENT: Final[Literal[NoResult.ABSENT]] = NoResult.ABSENT
 """From a lookup: the provider has no such effect. From a void: it has none, and never will."""

@@ -5,14 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from .._core import holds
 from .._core.errors import Held, Invalid
-from .._core.failures import Unusable
+from .._core.safety import holds
+from .._core.workflow.failures import Unusable
 from .._runtime.ports import Answer, Call
 from .._runtime.worker import Worker
-from .calling import Ask, Script
+from .execute.calling import Ask, Script
 from .scope import InWorkflow
-from .values import Codec
+from .values.codec import Codec
 
 if TYPE_CHECKING:
     from .host import Host

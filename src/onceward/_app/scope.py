@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._core.errors import Invalid
-from .._core.identity import canonical, digest, plain
-from .._core.records import Json
+from .._core.records.identity import canonical, digest, plain
+from .._core.records.types import Json
 from .._runtime.ports import Caller
 
 if TYPE_CHECKING:
-    from .._runtime.frame import Frame
-    from .._runtime.run import Run
+    from .._runtime.workflow.frame import Frame
+    from .._runtime.workflow.run import Run
     from .host import Host
     from .inbox import Handling
 

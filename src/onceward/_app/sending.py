@@ -4,19 +4,19 @@ import uuid
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
-from .._core import message as rules
 from .._core.errors import Conflict, Error, Invalid, Unavailable
-from .._core.identity import normal_text, same
-from .._core.message import Letter
-from .._runtime import staging
+from .._core.messaging import message as rules
+from .._core.messaging.message import Letter
+from .._core.records.identity import normal_text, same
 from .._runtime.ports import Call, Caller
 from .._runtime.worker import Worker
+from .._runtime.workflow import staging
 from . import tenants, within
-from .calling import Ask, Script
+from .execute.calling import Ask, Script
 from .scope import InWorkflow, handling_of, scope, workflow_of
 from .step import recorded
 from .transaction import require_connection, through
-from .values import Codec
+from .values.codec import Codec
 
 if TYPE_CHECKING:
     from .._ledger.postgres import Execute

@@ -2,21 +2,21 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .._core import evidence, sharing
-from .._core.effect import Effect
+from .._core.effect import evidence, sharing
+from .._core.effect.evidence import Reply
+from .._core.effect.key import Key
+from .._core.effect.state import Effect
 from .._core.errors import Invalid, Refused
-from .._core.evidence import Reply
-from .._core.identity import effect_id_in, sent_id
-from .._core.key import Key
-from .._core.message import Message
-from .._core.producer import WEBHOOK
-from .._runtime import disputes
+from .._core.messaging.message import Message
+from .._core.messaging.producer import WEBHOOK
+from .._core.records.identity import effect_id_in, sent_id
+from .._runtime.effect import disputes
 from .._runtime.store import Draft, Store
 from .._runtime.worker import Worker
 from . import replies
-from .calling import Ask, Script
+from .execute.calling import Ask, Script
 from .scope import handling_of
-from .values import Codec
+from .values.codec import Codec
 
 if TYPE_CHECKING:
     from .app import App

@@ -4,8 +4,8 @@ import itertools
 import json
 from collections.abc import Collection, Iterator
 
-from .._core.identity import canonical, digest, formerly_given, given, plain
-from .._core.records import Json
+from .._core.records.identity import canonical, digest, formerly_given, given, plain
+from .._core.records.types import Json
 from . import scope, tenants
 from .scope import InWorkflow
 

@@ -5,18 +5,21 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
-from .._core import failures, secrets
+from .._core.effect.no_result import status_of
 from .._core.errors import Held, Invalid, Refused, Unavailable
-from .._core.no_result import status_of
-from .._core.records import Json
-from .._runtime import divergence
+from .._core.records.types import Json
+from .._core.safety import secrets
+from .._core.workflow import failures
 from .._runtime.ports import Caller
-from .._runtime.run import StepError
-from . import exceptions, omitted, slots, tenants
-from .calling import Ask, Do, Script, like
+from .._runtime.workflow import divergence
+from .._runtime.workflow.run import StepError
+from . import slots, tenants
+from .declare import omitted
+from .declare.signature import Signature
+from .execute.calling import Ask, Do, Script, like
 from .scope import InStep, InWorkflow, scope, strand, workflow_of
-from .signature import Signature
-from .values import Codec
+from .values import exceptions
+from .values.codec import Codec
 
 PAUSES = (0.2, 0.4, 0.8, 1.6)  # between the tries at a step that meets a passing failure
 LONGEST_PAUSE = 30.0  # that a provider's Retry-After is followed for

@@ -9,9 +9,9 @@ from contextvars import ContextVar
 from typing import Any, Final, Literal, TypeAlias
 
 from .._core.errors import Invalid
-from .._core.identity import normal_text, shorten
-from . import handover
-from .signature import Fit, Signature, is_async
+from .._core.records.identity import normal_text, shorten
+from .declare.signature import Fit, Signature, is_async
+from .execute import handover
 
 LONGEST = 128
 

@@ -8,18 +8,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack
 
-from .._core import secrets
-from .._core.contract import Contract, seconds
+from .._core.effect.contract import Contract, seconds
+from .._core.effect.evidence import Reply
 from .._core.errors import Invalid, NotSent
-from .._core.evidence import Reply
-from .._core.identity import shorten
-from .._core.records import Json
-from .._runtime import asking, ordering, staging
+from .._core.records.identity import shorten
+from .._core.records.types import Json
+from .._core.safety import secrets
+from .._ops.monitoring import spans
 from .._runtime.ports import Call, Cancel, Order
-from .._signals import spans
-from . import omitted, replies, results, slots, tenants, within
-from .calling import Ask, Script, like
-from .places import Job, Origin
+from .._runtime.workflow import asking, ordering, staging
+from . import replies, results, slots, tenants, within
+from .declare import omitted
+from .declare.signature import Fit, Signature, is_async
+from .declare.tool_options import CallTerms, contract_of
+from .declare.tool_types import Duration, RecordsOptions, UndoOptions
+from .execute.calling import Ask, Script, like
+from .execute.executors import Job, Origin
 from .records_hook import RecordsHook
 from .scope import (
     Attempt,
@@ -32,11 +36,8 @@ from .scope import (
     strand,
     workflow_of,
 )
-from .signature import Fit, Signature, is_async
 from .step import hide, recorded
-from .terms import Terms, contract_of
-from .tool_types import Duration, RecordsOptions, UndoOptions
-from .values import Codec
+from .values.codec import Codec
 
 if TYPE_CHECKING:
     from .app import App
@@ -68,7 +69,7 @@ class Declared:
         function: Callable[..., Any],
         contract: Contract,
         signature: Signature,
-        terms: Terms,
+        terms: CallTerms,
         follows: Declared | None = None,
         role: str = "tool",
     ) -> None:

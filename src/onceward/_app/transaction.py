@@ -8,7 +8,7 @@ from .._core.errors import Invalid
 from .._runtime.ports import Caller
 from .._runtime.tasks import settle
 from .._runtime.worker import Worker
-from .calling import Ask, Do, Script
+from .execute.calling import Ask, Do, Script
 
 if TYPE_CHECKING:
     from .._ledger.postgres import Execute

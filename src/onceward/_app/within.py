@@ -4,7 +4,7 @@ import itertools
 import uuid
 from collections.abc import Callable, Iterator
 
-from .._core.identity import effect_id_in
+from .._core.records.identity import effect_id_in
 from .._runtime.ports import Order
 from .scope import Attempt, scope
 

@@ -9,24 +9,24 @@ from functools import partial
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
-from .._core import secrets
-from .._core.contract import Contract
+from .._core.effect.contract import Contract
 from .._core.errors import Held, Invalid, Unavailable
-from .._core.identity import Guess, digest, given
-from .._core.profiles import Policy
-from .._core.records import Json
-from .._runtime.opening import Opening
+from .._core.isolation.profiles import Policy
+from .._core.records.identity import Guess, digest, given
+from .._core.records.types import Json
+from .._core.safety import secrets
+from .._ops.monitoring import spans
 from .._runtime.ports import Answer, Caller, Cancel, Ending
-from .._runtime.run import Run
 from .._runtime.worker import Worker
-from .._signals import spans
+from .._runtime.workflow.opening import Opening
+from .._runtime.workflow.run import Run
 from . import checks, nesting, tenants, within
-from .calling import Ask, Do, Script, like, play, play_async
 from .checks import Check
-from .places import Job, Origin
+from .declare.signature import Fit, Signature
+from .execute.calling import Ask, Do, Script, like, play, play_async
+from .execute.executors import Job, Origin
 from .results import value_of
 from .scope import InWorkflow, handling_of, require_outside, scope, serving, strand, workflow_of
-from .signature import Fit, Signature
 from .tenants import Tenancy
 from .tool import Live
 from .transaction import require_connection, through

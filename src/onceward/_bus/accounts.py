@@ -4,20 +4,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._core import events, secrets
+from .._core import events
 from .._core.events import Event
-from .._core.holds import Hold
-from .._core.identity import plain
-from .._core.message import Message, is_message_id
-from .._core.secrets import Secrets
-from .._runtime.accounts import tails_of
-from .._runtime.desk import Status
-from .._runtime.names import Names
-from .._runtime.nearby import Nearby
+from .._core.messaging.message import Message, is_message_id
+from .._core.records.identity import plain
+from .._core.safety import secrets
+from .._core.safety.holds import Hold
+from .._core.safety.secrets import Secrets
+from .._runtime.admin.accounts import tails_of
+from .._runtime.admin.nearby_secrets import Nearby
+from .._runtime.admin.status_queries import Status
+from .._runtime.effect.stream_names import Names
 from .._runtime.store import Store, Stream
 from . import staged
+from .admin import MessageAdmin
 from .bus import Bus
-from .desk import Desk
 
 
 class Account(NamedTuple):
@@ -36,9 +37,9 @@ class Masked(NamedTuple):
 async def of(bus: Bus, id: str) -> Account:
     """Also takes the id of an arrival."""
     if not is_message_id(id):
-        return Account(await Desk(bus).status(id), None, [], None)
+        return Account(await MessageAdmin(bus).status(id), None, [], None)
     stream = bus.message(id)  # kept, so that the status leaves it read
-    status = await Desk(bus).status(id)
+    status = await MessageAdmin(bus).status(id)
     ((message, holds, hidden),) = (await masked(bus.store, {stream: list(status.holds)})).values()
     (tail,) = (await tails_of(bus.store, [stream])).values()
     status = replace(status, cause=status.cause and hidden.text(status.cause), holds=tuple(holds))

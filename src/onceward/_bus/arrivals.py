@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 
 from .._core.errors import Error, Held
-from .._core.identity import shorten
+from .._core.records.identity import shorten
 from .._ledger.bus import Arrival
 from .bus import Bus
 

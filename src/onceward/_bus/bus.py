@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .._core import message as rules
 from .._core.errors import Error
-from .._core.message import Letter, Link, Message, message_stream
-from .._core.producer import REMOTE, Producer, producer_stream
-from .._core.records import Fact, Head, Json, Part, Record, Write
+from .._core.messaging import message as rules
+from .._core.messaging.message import Letter, Link, Message, message_stream
+from .._core.messaging.producer import REMOTE, Producer, producer_stream
+from .._core.records.types import Fact, Head, Json, Part, Record, Write
 from .._ledger.postgres import Postgres
 from .._runtime.store import Draft, Store, Stream
 from .._runtime.tasks import Tasks, settle

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from .._core.errors import Error
-from .._core.message import SUSPECT
+from .._core.messaging.message import SUSPECT
 from .._runtime.tasks import settle, within
 from .bus import Bus, Claim
 

@@ -15,16 +15,17 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from .._core import evidence, holds, quarantine, sharing, steps
-from .._core.contract import Contract, seconds
-from .._core.effect import BARE, Effect
+from .._core.effect import evidence, sharing, steps
+from .._core.effect.contract import Contract, seconds
+from .._core.effect.evidence import Reply
+from .._core.effect.key import Key
+from .._core.effect.state import BARE, Effect
 from .._core.errors import Conflict, Invalid
-from .._core.evidence import Reply
-from .._core.identity import Request, checked_name, digest, sent_id, shorten
-from .._core.key import Key
-from .._core.message import checked_key
-from .._core.producer import REMOTE
-from .._core.records import Json, Now, Record
+from .._core.messaging.message import checked_key
+from .._core.messaging.producer import REMOTE
+from .._core.records.identity import Request, checked_name, digest, sent_id, shorten
+from .._core.records.types import Json, Now, Record
+from .._core.safety import holds, quarantine
 from .._runtime.store import Draft
 from .._runtime.worker import Worker
 from .bus import Bus

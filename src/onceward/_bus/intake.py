@@ -4,11 +4,9 @@ import contextlib
 import uuid
 from collections.abc import Iterator
 
-from .._core import wire
-from .._core.envelope import Envelope
 from .._core.errors import Error, Invalid
-from .._core.identity import checked_name, digest, same
-from .._core.message import (
+from .._core.messaging import wire
+from .._core.messaging.message import (
     LONGEST_RELAYED_KEY,
     Fenced,
     Letter,
@@ -17,8 +15,10 @@ from .._core.message import (
     checked_destination,
     checked_key,
 )
-from .._core.producer import REMOTE, Producer
-from .._core.records import Json
+from .._core.messaging.producer import REMOTE, Producer
+from .._core.records.envelope import Envelope
+from .._core.records.identity import checked_name, digest, same
+from .._core.records.types import Json
 from . import arrivals
 from .arrivals import CannotVerify, Unverified
 from .bus import Bus

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Collection
 
-from .._core import producer as rules
-from .._core.producer import Producer
-from .._core.records import Record
-from .._core.wire import Credential
-from .._runtime.decisions import require_name
+from .._core.messaging import producer as rules
+from .._core.messaging.producer import Producer
+from .._core.messaging.wire import Credential
+from .._core.records.types import Record
+from .._runtime.admin.decisions import require_name
 from .._runtime.store import Draft
 from .bus import Bus
 

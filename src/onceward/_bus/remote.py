@@ -5,15 +5,15 @@ from typing import Annotated, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 
-from .._core import message as rules
 from .._core.errors import Invalid
-from .._core.identity import shorten
-from .._core.message import Letter, checked_destination, checked_key
-from .._core.producer import REMOTE, Producer
-from .._core.records import Head, Json
-from .._core.wire import LARGEST_NUMBER
+from .._core.messaging import message as rules
+from .._core.messaging.message import Letter, checked_destination, checked_key
+from .._core.messaging.producer import REMOTE, Producer
+from .._core.messaging.wire import LARGEST_NUMBER
+from .._core.records.identity import shorten
+from .._core.records.types import Head, Json
+from .admin import MessageAdmin
 from .bus import Bus, Claim
-from .desk import Desk
 from .intake import Forbidden
 
 MOST_CLAIMED = 100
@@ -103,7 +103,7 @@ class Remote:
         letter = Letter(REMOTE + producer.name, checked_destination(destination), key, None)
         id = letter.id(self._bus.ledger.id)
         try:
-            return {"id": id, "state": (await Desk(self._bus).status(id)).state}
+            return {"id": id, "state": (await MessageAdmin(self._bus).status(id)).state}
         except Invalid:
             return {"id": id, "state": "absent"}
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._core.contract import POST
+from .._core.effect.contract import POST
+from .._core.effect.evidence import Reply
 from .._core.errors import Conflict, Refused
-from .._core.evidence import Reply
-from .._core.identity import Request, key_text
-from .._core.message import Letter
+from .._core.messaging.message import Letter
+from .._core.records.identity import Request, key_text
 from .._runtime.ports import Cancel, Order
 from .bus import Bus
 

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .._checker import ANOMALIES
+from .._core.dedup.retries import RETRIES, Exposure
 from .._core.errors import Error
-from .._core.guarantees import BY_HOLDING, EXCLUDED, NOT_EXCLUDED
-from .._core.identity import shorten
-from .._core.retries import RETRIES, Exposure
+from .._core.isolation.guarantees import BY_HOLDING, EXCLUDED, NOT_EXCLUDED
+from .._core.isolation.profiles import ANOMALIES
+from .._core.records.identity import shorten
 from . import terminal
 from .options import AsJson
 from .servers import COMMAND, HEADER, WithCommand, prepare
 from .terminal import count, prose, say
 
 if TYPE_CHECKING:
-    from .._audit.listing import Listing
-    from .._audit.verdicts import Audited, Report
+    from .._lab.audit.listing import Listing
+    from .._lab.audit.verdicts import Audited, Report
 
 commands = typer.Typer()
 
@@ -79,11 +79,11 @@ def audit(
     a contract that does not fit, or a tool that falls short of --require.
     """
     prepare("audit")
-    from .._audit import starter as starters
-    from .._audit import verdicts
-    from .._audit.listing import shown
     from .._contracts.files import load
     from .._contracts.format import ContractFile
+    from .._lab.audit import starter as starters
+    from .._lab.audit import verdicts
+    from .._lab.audit.listing import shown
 
     command: list[str] = context.meta[COMMAND]
     if sum((source is not None, bool(command), schema)) != 1:
@@ -121,7 +121,7 @@ def _anomalies(given: list[str]) -> list[str]:
 def _listing(
     source: str | None, command: list[str], name: str, headers: list[str], timeout: float
 ) -> "Listing":
-    from .._audit.listing import from_file, is_url
+    from .._lab.audit.listing import from_file, is_url
 
     pairs = [(found[1], found[2]) for found in map(HEADER.fullmatch, headers) if found]
     if len(pairs) < len(headers) or (headers and not is_url(source or "")):
@@ -130,8 +130,8 @@ def _listing(
         return from_file(Path(source))
     import asyncio
 
-    from .._audit.asking import from_command, from_url
-    from .._audit.bounds import Unreached
+    from .._lab.audit.asking import from_command, from_url
+    from .._lab.audit.bounds import Unreached
 
     try:
         return asyncio.run(

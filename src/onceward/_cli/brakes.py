@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .._core.brakes import Brakes
 from .._core.errors import Invalid
-from .._core.holds import moment
-from .._core.identity import checked_name, shorten
+from .._core.records.identity import checked_name, shorten
+from .._core.safety.brakes import Brakes
+from .._core.safety.holds import moment
 from . import ledger, terminal
 from .options import AsJson, By, DatabaseUrl, WhichApp, decider
 

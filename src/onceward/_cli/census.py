@@ -15,8 +15,8 @@ from .servers import prepare
 from .terminal import count, prose, say
 
 if TYPE_CHECKING:
-    from .._audit.addresses import Network
-    from .._audit.figures import Server
+    from .._lab.audit.addresses import Network
+    from .._lab.audit.figures import Server
 
 commands = typer.Typer()
 
@@ -61,8 +61,8 @@ def census(
     reached.
     """
     prepare("census")
-    from .._audit import exports
-    from .._audit.figures import summary
+    from .._lab.audit import exports
+    from .._lab.audit.figures import summary
 
     if bool(files) == bool(registry):
         context.fail("Give either files or --registry.")
@@ -75,8 +75,8 @@ def census(
     if registry:
         import asyncio
 
-        from .._audit.registry import Plan, survey
-        from .._audit.state import opened
+        from .._lab.audit.registry import Plan, survey
+        from .._lab.audit.state import opened
 
         plan = Plan(registry, _networks(allow or []), timeout, concurrency, limit)
         with opened(state, plan.identity) as kept, terminal.progress() as progress:
@@ -117,8 +117,8 @@ def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
 
 
 def _saved(files: list[Path]) -> list["Server"]:
-    from .._audit.figures import Server
-    from .._audit.listing import from_file
+    from .._lab.audit.figures import Server
+    from .._lab.audit.listing import from_file
 
     servers = []
     for path in {os.path.realpath(path): path for path in files}.values():
@@ -137,8 +137,8 @@ def _write(path: Path, data: bytes) -> None:
 
 
 def _print(found: dict[str, Any]) -> None:
-    from .._audit.exports import shares
-    from .._audit.figures import OUTCOMES
+    from .._lab.audit.exports import shares
+    from .._lab.audit.figures import OUTCOMES
 
     if registry := found["registry"]:
         prose(

@@ -13,7 +13,7 @@ from .options import AsJson
 from .terminal import Span, count, prose, say
 
 if TYPE_CHECKING:
-    from .._chaos.judge import Result
+    from .._lab.chaos.judge import Result
 
 commands = typer.Typer()
 
@@ -45,8 +45,8 @@ def chaos(
 
     Exits with 1 on an anomaly, a lost record, or a workflow, message or write that ended wrongly.
     """
-    from .._chaos.parts import lacking
-    from .._chaos.run import run
+    from .._lab.chaos.parts import lacking
+    from .._lab.chaos.run import run
 
     for part, why in lacking().items():
         if part in (only or ()):

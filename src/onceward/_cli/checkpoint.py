@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .._core.errors import Error, Invalid
-from .._runtime.scan import Page, Scan
+from .._runtime.admin.scan import Page, Scan
 from . import ledger, terminal
 from .options import AsJson, DatabaseUrl
 from .terminal import count, say
@@ -94,6 +94,6 @@ def pages(host: "Host", reindex: bool) -> Iterator[Page]:
 
 
 def losses(host: "Host", checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:
-    from .._prune.losses import since
+    from .._ops.prune.losses import since
 
     return since(host, checkpoint.pages(COMPARED))

@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from .._app import schemas
-from .._core import sharing
-from .._core.contract import seconds
-from .._core.effect import Effect
+from .._app.values import schemas
+from .._core.effect import sharing
+from .._core.effect.contract import seconds
+from .._core.effect.state import Effect
 from .._core.errors import Invalid
-from .._core.identity import effect_id_in, shorten
-from .._core.message import is_on_bus
-from .._runtime.accounts import Account, Accounts
-from .._runtime.decisions import Decisions
+from .._core.messaging.message import is_on_bus
+from .._core.records.identity import effect_id_in, shorten
+from .._runtime.admin.accounts import Account, Accounts
+from .._runtime.admin.decisions import Decisions
 from .._runtime.worker import Worker
 from . import documents, ledger, messages, terminal, typed
 from .documents import Document

@@ -18,8 +18,8 @@ from .options import AsJson
 from .terminal import count, prose, say
 
 if TYPE_CHECKING:
-    from .._demo.provider import Entry
-    from .._demo.run import Decision, Report
+    from .._lab.demo.provider import Entry
+    from .._lab.demo.run import Decision, Report
 
 commands = typer.Typer()
 
@@ -50,7 +50,7 @@ def demo(
         if database_url or seed != 1:
             raise Invalid("--console has its own ledger and work, so no --database-url or --seed.")
         return _serve_console(as_json)
-    from .._demo import faults, run
+    from .._lab.demo import faults, run
 
     settings = _settle_environment(database_url)
     if not as_json:
@@ -74,7 +74,7 @@ def demo(
 
 def _serve_console(as_json: bool) -> None:
     serve.require_extra("demo --console")
-    from .._demo import console
+    from .._lab.demo import console
 
     def ready(url: str, password: str, records: list["Entry"]) -> None:
         mailed = sorted(entry.order for entry in records if entry.action == "email")

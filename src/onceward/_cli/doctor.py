@@ -20,7 +20,7 @@ def doctor(database_url: DatabaseUrl = None, as_json: AsJson = False) -> None:
     """Check the server, roles, keys and workers, and say how to mend each fault."""
     import asyncio
 
-    from .._doctor import examine
+    from .._ops.doctor import examine
 
     with contextlib.ExitStack() as stack:
         found = asyncio.run(examine(ledger.chosen(database_url) or _embedded_url(stack)))
@@ -42,7 +42,7 @@ def doctor(database_url: DatabaseUrl = None, as_json: AsJson = False) -> None:
 def _embedded_url(stack: contextlib.ExitStack) -> str:
     """Unlike other commands, this one neither makes nor migrates the embedded database."""
     from .._app.connect import RUNTIME_ROLE
-    from .._embedded import acquire, exists
+    from .._ledger.embedded import acquire, exists
 
     if not exists(home := _settings.home()):
         raise Misconfigured(

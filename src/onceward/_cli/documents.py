@@ -4,18 +4,18 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from .._core import release
-from .._core.contract import Contract
-from .._core.effect import BARE, Effect
+from .._core.effect.contract import Contract
+from .._core.effect.state import BARE, Effect
+from .._core.effect.steps import awaits_approval
 from .._core.events import Event
-from .._core.holds import moment
-from .._core.identity import canonical, sent_id
-from .._core.outline import Outline
-from .._core.pruned import Pruned
-from .._core.records import Now
-from .._core.steps import awaits_approval
-from .._core.workflow import Workflow
-from .._runtime.accounts import Account, Queue, Run
+from .._core.records.identity import canonical, sent_id
+from .._core.records.pruned import Pruned
+from .._core.records.types import Now
+from .._core.safety.holds import moment
+from .._core.workflow import release
+from .._core.workflow.outline import Outline
+from .._core.workflow.state import Workflow
+from .._runtime.admin.accounts import Account, Queue, Run
 
 Document = dict[str, Any]
 

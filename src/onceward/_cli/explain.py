@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from .._app.workflow import Declared
-from .._checker import ANOMALIES
-from .._core import retries
-from .._core.guarantees import (
+from .._core.dedup import retries
+from .._core.isolation.guarantees import (
     BY_HOLDING,
     EXCLUDED,
     LIMITS,
@@ -17,7 +16,7 @@ from .._core.guarantees import (
     Guarantees,
     derive,
 )
-from .._core.profiles import UNKNOWN_SAFE, Policy
+from .._core.isolation.profiles import ANOMALIES, UNKNOWN_SAFE, Policy
 from . import target, terminal
 from .options import AsJson
 from .terminal import prose, say

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from .._core.errors import Invalid
-from .._find.found import Match
+from .._ops.find.found import Match
 from . import ledger, terminal
 from .options import AsJson, DatabaseUrl, OnlyApp
 from .report import brief, fields
@@ -31,8 +31,8 @@ def find(
     as_json: AsJson = False,
 ) -> None:
     """Find work by its id, key, tenant or conversation, or a value in its arguments or result."""
-    from .._find.finder import Finder, caveats
-    from .._find.indexer import Indexer
+    from .._ops.find.finder import Finder, caveats
+    from .._ops.find.indexer import Indexer
 
     if text is None and not (wait or rebuild):
         raise Invalid("Give the value to find, as in `onceward find 1042`.")

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from .._core import mishap
 from .._core.errors import Conflict, Error, Invalid
-from .._runtime.accounts import Accounts
+from .._core.workflow import mishap
+from .._runtime.admin.accounts import Accounts
 from .._runtime.worker import Worker
 from . import ledger, terminal
 from .documents import Document

@@ -11,9 +11,9 @@ from typing import IO, Annotated, Any, NoReturn
 
 import typer
 
-from .. import _checker
-from .._checker import ANOMALIES, PROFILES, Event, Finding, Malformed, Report
-from .._runtime.scan import Chapter, Scan
+from .._lab import checker
+from .._lab.checker import ANOMALIES, PROFILES, Event, Finding, Malformed, Report
+from .._runtime.admin.scan import Chapter, Scan
 from . import ledger, terminal
 from .options import AsJson, DatabaseUrl, OnlyApp
 from .terminal import count, say
@@ -39,7 +39,7 @@ class Lines:
         self._numbers = array("Q")
 
     def read(self, path: str, progress: Callable[[str], None]) -> None:
-        from .._checker import reader
+        from .._lab.checker import reader
 
         name = "stdin" if path == "-" else path
         try:
@@ -93,7 +93,7 @@ def check(
                 terminal.note(f"Warning: {path} holds no event.")
         progress(f"Judging {count(len(lines.events), 'event')}")
         try:
-            report = _checker.check(lines.events, *profiles or ())
+            report = checker.check(lines.events, *profiles or ())
         except Malformed as error:
             name, number = lines.origin(error.place)
             _refuse(f"{name}:{number}: {error.cause}")

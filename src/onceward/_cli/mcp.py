@@ -74,7 +74,7 @@ def mcp(
     extras, needed = ("mcp,server", ["fastapi"]) if http else ("mcp", [])
     if not all(map(find_spec, ("mcp", "jmespath", "dotenv", *needed))):
         raise Misconfigured(f"`onceward mcp` needs an extra: pip install 'onceward[{extras}]'.")
-    from .._mcp import config as configuration
+    from .._mcp.config import loading as configuration
 
     settings = _given(contracts=contracts, id=server_id, timeout=timeout)
     if not http and (tokens or tls_cert or tls_key or behind_proxy or (host, port) != (HOST, PORT)):
@@ -94,12 +94,12 @@ def mcp(
 
     import asyncio
 
-    from .._mcp import running
+    from .._mcp.gateway import running
 
     serve: running.Serve
     if http:
-        from .._mcp.http import Site, read_tokens
-        from .._server.running import Tls, bound
+        from .._mcp.gateway.http import Site, read_tokens
+        from .._web.api.running import Tls, bound
 
         if tls_key and not tls_cert:
             raise Invalid("--tls-key needs --tls-cert.")
@@ -111,7 +111,7 @@ def mcp(
         listener = bound(host, port, protected=bool(tls or behind_proxy))
         serve = Site(listener, tls, behind_proxy, names, _announce).serve
     else:
-        from .._mcp.stdio import Pipes
+        from .._mcp.gateway.stdio import Pipes
 
         serve = Pipes().serve
     logs.to_stderr(edit=_briefly)

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from .._core import servers
-from .._core.holds import moment
-from .._core.identity import checked_name
-from .._core.servers import Servers
+from .._core.dedup import servers
+from .._core.dedup.servers import Servers
+from .._core.records.identity import checked_name
+from .._core.safety.holds import moment
 from .._runtime.store import Stream
 from .._runtime.worker import Worker
 from . import ledger, terminal

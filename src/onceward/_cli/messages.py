@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .._core.holds import moment
-from .._core.identity import canonical, shorten
-from .._core.message import is_message_id
+from .._core.messaging.message import is_message_id
+from .._core.records.identity import canonical, shorten
+from .._core.safety.holds import moment
 from . import documents, ledger, pages, terminal
 from .documents import Document
 from .options import AsJson, DatabaseUrl
 
 if TYPE_CHECKING:
-    from .._bus.desk import Desk
+    from .._bus.admin import MessageAdmin
 
 commands = typer.Typer()
 
@@ -29,10 +29,10 @@ def drop_arrivals(
     as_json: AsJson = False,
 ) -> None:
     """Delete the held messages from outside that cannot be verified."""
-    from .._bus.desk import Desk
+    from .._bus.admin import MessageAdmin
 
     with ledger.operator(database_url) as host:
-        dropped = host.wait(lambda _: Desk(host.bus).drop_arrivals(producer))
+        dropped = host.wait(lambda _: MessageAdmin(host.bus).drop_arrivals(producer))
     if as_json:
         terminal.emit({"dropped": dropped})
     else:
@@ -60,7 +60,7 @@ def show(id: str, url: str | None, as_json: bool) -> bool:
 
 
 def resolve(id: str, decision: str, by: str, url: str | None, as_json: bool) -> None:
-    def word(desk: "Desk") -> Awaitable[None]:
+    def word(desk: "MessageAdmin") -> Awaitable[None]:
         if decision == "abort":
             return desk.discard(id, by)
         return desk.resolve(id, decision == "happened", by)
@@ -72,12 +72,14 @@ def resolve(id: str, decision: str, by: str, url: str | None, as_json: bool) -> 
         terminal.say(f"Recorded for {by}: the message {id} is {state}.")
 
 
-def _after(id: str, url: str | None, word: "Callable[[Desk], Awaitable[None]] | None") -> Document:
+def _after(
+    id: str, url: str | None, word: "Callable[[MessageAdmin], Awaitable[None]] | None"
+) -> Document:
     from .._bus import accounts
-    from .._bus.desk import Desk
+    from .._bus.admin import MessageAdmin
 
     async def look(_: object) -> Document:
-        desk, document = Desk(host.bus), {"kind": "message", "id": id}
+        desk, document = MessageAdmin(host.bus), {"kind": "message", "id": id}
         if word:
             await word(desk)
             if not is_message_id(id):

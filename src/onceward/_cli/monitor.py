@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fastapi import FastAPI
 
     from .._app.host import Host
-    from .._signals.health import Health
+    from .._ops.monitoring.health import Health
 
 Address = Annotated[
     str | None,
@@ -31,7 +31,7 @@ def at(address: str, health: "Callable[[], Health | None]") -> Iterator[None]:
     found = re.fullmatch(r"(?:(\[[^]]+\]|[^:\s]+):)?([0-9]{1,5})", address.strip())
     if not found or int(found[2]) > 65535:
         raise Invalid("--monitor takes a port, such as 9471, or HOST:PORT, such as 0.0.0.0:9471.")
-    from .._signals import pages
+    from .._ops.monitoring import pages
 
     host = found[1] or "127.0.0.1"
     with pages.serving(host.strip("[]"), int(found[2]), health) as port:
@@ -42,7 +42,7 @@ def at(address: str, health: "Callable[[], Health | None]") -> Iterator[None]:
 @contextlib.contextmanager
 def of_host(host: "Host", name: str, address: str | None) -> Iterator[None]:
     """For a host that has no app, whose gauges are those of the whole ledger."""
-    from .._signals.metrics import meter_of
+    from .._ops.monitoring.metrics import meter_of
 
     meter = meter_of(None)
     meter.watch(name, lambda: host.health)
@@ -55,7 +55,7 @@ def mount(routes: "FastAPI", host: "Host", listener: socket.socket, proxied: boo
     """Metrics name apps and tools, so they are left off a listener that others can reach."""
     from fastapi import Request, Response
 
-    from .._signals import pages
+    from .._ops.monitoring import pages
 
     def answer(request: Request) -> Response:
         body, status, media_type = pages.page(request.url.path, host.health)

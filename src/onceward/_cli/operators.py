@@ -28,7 +28,7 @@ def add(
     as_json: AsJson = False,
 ) -> None:
     """Add a person and print their password, or change their role."""
-    from .._console import operators
+    from .._web.console import operators
 
     path = _settings.operator_path()
     password = operators.add(path, name, "viewer" if role is Role.viewer else "operator")
@@ -44,7 +44,7 @@ def add(
 @group.command()
 def remove(name: Name) -> None:
     """Remove a person, which also ends their sessions."""
-    from .._console import operators
+    from .._web.console import operators
 
     operators.remove(_settings.operator_path(), name)
     terminal.say(f"Removed {name}.")
@@ -53,7 +53,7 @@ def remove(name: Name) -> None:
 @group.command("list")
 def list_(as_json: AsJson = False) -> None:
     """List who may sign in."""
-    from .._console import operators
+    from .._web.console import operators
 
     path = _settings.operator_path()
     listed = [(one.name, one.role) for _, one in sorted(operators.load(path).items())]

@@ -8,8 +8,8 @@ import typer
 
 from .. import _settings
 from .._core.errors import Invalid
-from .._core.identity import checked_name
-from .._core.producer import REMOTE
+from .._core.messaging.producer import REMOTE
+from .._core.records.identity import checked_name
 
 
 def _app_name(name: str | None) -> str | None:

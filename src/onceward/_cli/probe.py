@@ -18,9 +18,9 @@ from .terminal import count, prose, say
 
 if TYPE_CHECKING:
     from .._contracts.format import ContractFile
-    from .._probe.plan import Plan
-    from .._probe.run import Report
-    from .._probe.sandbox import Sandbox
+    from .._lab.probe.plan import Plan
+    from .._lab.probe.run import Report
+    from .._lab.probe.sandbox import Sandbox
 
 commands = typer.Typer()
 
@@ -69,7 +69,7 @@ def probe(
     import asyncio
 
     from .._contracts.files import load, read_json, validated
-    from .._probe.plan import Plan
+    from .._lab.probe.plan import Plan
 
     command: list[str] = context.meta[COMMAND]
     if sum((mcp is not None, http is not None, bool(command))) != 1:
@@ -129,15 +129,15 @@ def _hidden(text: str, secrets: Sequence[str]) -> str:
 def _sandbox(
     plan: "Plan", command: list[str], mcp: str | None, http: str | None, headers: dict[str, str]
 ) -> AbstractAsyncContextManager["Sandbox"]:
-    from .._probe.sandbox import checked_url
+    from .._lab.probe.sandbox import checked_url
 
     if http is not None:
-        from .._probe import over_http
+        from .._lab.probe import over_http
 
         return over_http.connect(checked_url(http), headers, plan)
     if plan.operations or plan.tools:
         raise Invalid("A plan's operations and tools are for --http. For MCP, use --contracts.")
-    from .._probe import over_mcp
+    from .._lab.probe import over_mcp
 
     return over_mcp.start(command) if mcp is None else over_mcp.connect(checked_url(mcp), headers)
 
@@ -151,8 +151,8 @@ async def _carry_out(
     announce: Callable[[str], None],
 ) -> tuple["Report", Invalid | None]:
     """And why the verdicts were not recorded, which must not cost the report."""
-    from .._probe import run
-    from .._probe.marks import Marks
+    from .._lab.probe import run
+    from .._lab.probe.marks import Marks
 
     async with opening as sandbox:
         contracts = run.declared(sandbox, written.tools if written else {})

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from .._core.errors import Invalid
-from .._core.producer import Producer
-from .._core.wire import Credential
+from .._core.messaging.producer import Producer
+from .._core.messaging.wire import Credential
 from . import ledger, terminal
 from .documents import Document
 from .options import AsJson, By, DatabaseUrl, decider

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .. import _settings
-from .._core.contract import seconds
+from .._core.effect.contract import seconds
 from .._core.errors import Invalid
-from .._core.identity import shorten
+from .._core.records.identity import shorten
 from . import ledger, terminal
 from .options import AsJson, DatabaseUrl
 from .terminal import count, say
 
 if TYPE_CHECKING:
-    from .._prune.run import Totals
+    from .._ops.prune.run import Totals
 
 commands = typer.Typer()
 
@@ -60,7 +60,7 @@ def prune(
 
     Needs the role of the database's owner. Exits with 1 if it meets a bad seal.
     """
-    from .._prune import run
+    from .._ops.prune import run
 
     age = _age("--older-than", older_than)
     forget = None if forget_after is None else _age("--forget-after", forget_after)
@@ -103,13 +103,13 @@ def _age(option: str, text: str) -> float:
 
 def _owner(stack: contextlib.ExitStack, url: str | None) -> str:
     """Whoever can reach the embedded database owns it."""
-    from .. import _embedded
     from .._app import connect
+    from .._ledger.embedded import acquire
 
     if url := ledger.chosen(url):
         return url
     stack.enter_context(connect.database(None, embedded=True))
-    return stack.enter_context(_embedded.acquire(_settings.home())).url()
+    return stack.enter_context(acquire(_settings.home())).url()
 
 
 def _some(counts: dict[str, int]) -> str:

@@ -7,10 +7,10 @@ import typer
 
 from .._app import exports
 from .._app.exports import Plan
-from .._core import holds
 from .._core.reconcile import words
 from .._core.reconcile.findings import DISPUTES, KINDS, Finding
 from .._core.reconcile.matching import Row
+from .._core.safety import holds
 from .._files import read_bytes, table
 from .._files.export import Columns, Export
 from .._runtime.worker import Worker

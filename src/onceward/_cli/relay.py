@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .._core.errors import Invalid
-from .._core.message import checked_destination
+from .._core.messaging.message import checked_destination
 from . import ledger, logs, monitor, terminal
 from .options import DatabaseUrl, secret_file
 
 if TYPE_CHECKING:
-    from .._relay.running import Outlet
     from .._runtime.worker import Worker
+    from .._web.relay.running import Outlet
 
 commands = typer.Typer()
 
@@ -69,7 +69,7 @@ def relay(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Forward messages to another site, or as webhooks, until SIGINT or SIGTERM."""
-    from .._relay import forwarding, tls
+    from .._web.relay import forwarding, tls
     from ..client import Client
 
     names = [checked_destination(name) for name in destinations or ()]
@@ -82,7 +82,7 @@ def relay(
         client = Client(to, credential, tls=context, plaintext=plaintext, patience=0)
         outlet = forwarding.outlet(client, tries, timeout)
     elif webhook and secret_env and not (to or credential):
-        from .._relay import webhooks
+        from .._web.relay import webhooks
 
         context = tls.context(webhook, tls_ca, tls_cert, tls_key)
         outlet = webhooks.outlet(webhook, secret_env, context, plaintext, tries, timeout)
@@ -95,15 +95,15 @@ def _run(
     url: str | None, destinations: list[str], holds: bool, outlet: "Outlet", address: str | None
 ) -> None:
     from .._app.host import Host
-    from .._relay import running
-    from .._signals import notices
-    from .._signals.crier import Crier
+    from .._ops.monitoring import notices
+    from .._ops.monitoring.hold_notifier import HoldNotifier
+    from .._web.relay import running
 
     async def start(worker: "Worker") -> None:
         ours = [notices.destination(None)] if holds else []
         await running.start(host, [*destinations, *ours], outlet)
         if holds:
-            worker.tasks.spawn(Crier(worker, host.bus).keep())
+            worker.tasks.spawn(HoldNotifier(worker, host.bus).keep())
 
     logs.to_stderr()
     host = Host("relay", ledger.chosen(url), True, ledger.LEASE, None)

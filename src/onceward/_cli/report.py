@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from .._core.holds import moment
-from .._core.message import is_on_bus
-from .._runtime.accounts import Accounts
+from .._core.messaging.message import is_on_bus
+from .._core.safety.holds import moment
+from .._runtime.admin.accounts import Accounts
 from . import documents, ledger, messages, pages, terminal
 from .options import AsJson, DatabaseUrl, OnlyApp, WhichApp
 
@@ -43,7 +43,7 @@ def list_(
     as_json: AsJson = False,
 ) -> None:
     """List workflows and calls outside any, newest first."""
-    from .._find.reader import Reader
+    from .._ops.find.reader import Reader
 
     with ledger.operator(database_url) as host:
         found = host.wait(lambda _: host.ledger.listing(app, state and state.value, limit + 1))
@@ -127,7 +127,7 @@ def holds(
     as_json: AsJson = False,
 ) -> None:
     """List what waits for proof or for a person, and residue, oldest first."""
-    from .._console.inbox_items import Reader
+    from .._web.console.inbox_items import Reader
 
     with ledger.operator(database_url) as host:
         held = host.wait(lambda worker: Reader(worker, host.bus).oldest(app, limit + 1))

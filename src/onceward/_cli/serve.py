@@ -44,11 +44,11 @@ def serve(
     """Serve the bus and the console over HTTP until SIGINT or SIGTERM."""
     require_extra("serve")
     from .._app.host import Host
-    from .._console import pages
-    from .._server import api, running
-    from .._server.site import Site
-    from .._server.webhooks import mount
-    from .._webhooks.config import load
+    from .._bus.webhooks.config import load
+    from .._web.api import endpoints, running
+    from .._web.api.site import Site
+    from .._web.api.webhooks import mount
+    from .._web.console import pages
 
     if not tls_cert and (tls_key or tls_client_ca):
         raise Invalid("--tls-key and --tls-client-ca need --tls-cert.")
@@ -66,7 +66,7 @@ def serve(
             with ledger.plain_errors():
                 site = Site(runtime, rate)
             runtime.mailbox.post(runtime.keep_indexing, site.worker)
-            routes = api.build(site)
+            routes = endpoints.build(site)
             monitor.mount(routes, runtime, listener, proxied=bool(behind_proxy))
             pages.mount(routes, site, listener, protected)
             if sources:

@@ -23,14 +23,13 @@ def migrate(
     as_json: AsJson = False,
 ) -> None:
     """Create or upgrade the schema. Run it as the database's owner."""
-    from .. import _embedded
-    from .._ledger import schema
+    from .._ledger import embedded, schema
 
     with ledger.plain_errors():
         if url := ledger.chosen(database_url):
             applied = schema.migrate(url, runtime_role)
         else:
-            with _embedded.acquire(_settings.home()) as share:
+            with embedded.acquire(_settings.home()) as share:
                 applied = schema.migrate(share.url(), runtime_role)
     if as_json:
         terminal.emit({"version": schema.VERSION, "applied": applied, "runtime_role": runtime_role})
@@ -43,13 +42,13 @@ def migrate(
 @keys.command()
 def new(as_json: AsJson = False) -> None:
     """Make the key, as a file or in the vault. An existing one is never replaced."""
-    from .. import _keys
-    from .._keys import vault
+    from .._ledger import keys as ledger_keys
+    from .._ledger.keys import vault
 
     if chosen := _settings.vault():
         advice = "Back the vault up: without this key nothing can be verified."
         return _report_vault(chosen, vault.create(chosen), advice, as_json)
-    _keys.create(_settings.key_path())
+    ledger_keys.create(_settings.key_path())
     advice = "Back it up, and copy it to every other host: without it nothing can be verified."
     _report(1, advice, as_json)
 
@@ -57,13 +56,13 @@ def new(as_json: AsJson = False) -> None:
 @keys.command()
 def rotate(as_json: AsJson = False) -> None:
     """Add a key that seals from now on. Older seals still verify."""
-    from .. import _keys
-    from .._keys import vault
+    from .._ledger import keys as ledger_keys
+    from .._ledger.keys import vault
 
     if chosen := _settings.vault():
         advice = "All workers seal with it from their next write."
         return _report_vault(chosen, vault.rotate(chosen), advice, as_json)
-    version = _keys.rotate(_settings.key_path())
+    version = ledger_keys.rotate(_settings.key_path())
     advice = (
         "Workers on this host pick it up by themselves. Other hosts need the new file now: until "
         "they have it, they hold whatever it seals."

@@ -2,8 +2,8 @@
 
 import sys
 
-from .._app.typed import LONGEST_INPUT, parsed
-from .._core.records import Json
+from .._app.values.typed_text import LONGEST_INPUT, parsed
+from .._core.records.types import Json
 
 
 def value(option: str, text: str) -> Json:

@@ -13,10 +13,10 @@ from typing import Annotated
 
 import typer
 
-from .._core.envelope import VAULT_REFUSES
 from .._core.errors import Invalid
-from .._core.holds import moment
-from .._runtime.scan import Page
+from .._core.records.envelope import VAULT_REFUSES
+from .._core.safety.holds import moment
+from .._runtime.admin.scan import Page
 from . import checkpoint, ledger, terminal
 from .options import AsJson, DatabaseUrl
 from .terminal import count, say
@@ -88,7 +88,7 @@ def verify(
 
 
 def _verify_archive(url: str | None, path: Path, as_json: bool) -> None:
-    from .._prune import archive, reading
+    from .._ops.prune import archive, reading
 
     with ledger.operator(url) as host, terminal.progress() as progress:
         reader = archive.Reader(path, reading.ledger_id(host), partial(reading.verified, host))

@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from .._core.effect.evidence import Reply
+from .._core.effect.no_result import of_error
 from .._core.errors import NotSent
-from .._core.evidence import Reply
-from .._core.no_result import of_error
-from .._core.records import Json
+from .._core.records.types import Json
 from . import exact, expressions, reading
 from .expressions import Scope, Unworkable, holds, view
 from .format import Call, Condition, Finder, Sending, Sequel, ToolContract, Verify

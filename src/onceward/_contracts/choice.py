@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from .._core.dedup import is_named_like_a_read
+from .._core.dedup.dedup import is_named_like_a_read
 from .._core.errors import Invalid
 from .._core.near_misses import did_you_mean
-from .._core.records import Json
+from .._core.records.types import Json
 from .files import published, shipped_contracts
 from .format import ToolContract
 from .pins import pin

@@ -5,7 +5,7 @@ import math
 import re
 from decimal import Decimal, DecimalException
 
-from .._core.records import Json
+from .._core.records.types import Json
 
 INEXACT = "onceward/inexact"  # in a message's `_meta`: what it had that could not be kept
 

@@ -10,8 +10,8 @@ from jmespath.exceptions import JMESPathError
 from jmespath.functions import Functions
 
 from .._core.errors import Invalid
-from .._core.identity import shorten
-from .._core.records import Json
+from .._core.records.identity import shorten
+from .._core.records.types import Json
 
 Scope = Mapping[str, Json]
 

@@ -12,9 +12,9 @@ from pydantic import BaseModel, RootModel, ValidationError
 
 from .. import _files
 from .._core.errors import Invalid
-from .._core.identity import shorten
 from .._core.near_misses import did_you_mean
-from .._core.records import Json
+from .._core.records.identity import shorten
+from .._core.records.types import Json
 from .format import CONTRACT, ContractFile, ToolContract
 
 M = TypeVar("M", bound=BaseModel)

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from .._core.contract import LONGEST, Contract
+from .._core.effect.contract import LONGEST, Contract
 from .._core.errors import Invalid
-from .._core.secrets import path
+from .._core.safety.secrets import path
 from . import expressions
 
 CONTRACT = "onceward/contract"  # in a tool's _meta

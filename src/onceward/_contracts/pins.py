@@ -1,7 +1,7 @@
 """Ties a contract to the schemas that it was written for."""
 
-from .._core.identity import canonical, digest
-from .._core.records import Json
+from .._core.records.identity import canonical, digest
+from .._core.records.types import Json
 
 _PROSE = {"description", "title", "examples", "$comment", "$schema"}
 _DATA = {"const", "enum", "default", "dependentRequired"}

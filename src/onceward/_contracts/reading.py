@@ -1,8 +1,8 @@
 """What a contract makes of a reply. Each function may raise `Unworkable`."""
 
-from .._core.evidence import Reply
-from .._core.identity import shorten
-from .._core.records import Json
+from .._core.effect.evidence import Reply
+from .._core.records.identity import shorten
+from .._core.records.types import Json
 from .expressions import Scope, failed, holds, text_of, value, view
 from .format import Finder, Replies, Verify
 

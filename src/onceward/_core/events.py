@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from .effect import Effect
-from .identity import sent_id
-from .masking import Secrets
-from .pruned import PRUNED
-from .records import Fact, Json
-from .traces import Attempt
+from .effect.state import Effect
+from .effect.traces import Attempt
+from .records.identity import sent_id
+from .records.masking import Secrets
+from .records.pruned import PRUNED
+from .records.types import Fact, Json
 
 RECORDS = "records"  # the hook that lists the provider's records
 COMPLETES = "to complete what was partly done"

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from .effect import BARE, Effect
-from .identity import digest, is_workflow, sent_id
-from .key import Key
-from .pruned import PRUNED
-from .records import Fact, Json
-from .steps import bare_state
-from .workflow import Workflow
+from .effect.key import Key
+from .effect.state import BARE, Effect
+from .effect.steps import bare_state
+from .records.identity import digest, is_workflow, sent_id
+from .records.pruned import PRUNED
+from .records.types import Fact, Json
+from .workflow.state import Workflow
 
 Event = dict[str, Json]
 

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
-from .identity import shorten
+from .records.identity import shorten
 
 _LONGEST = 32  # that is compared letter by letter, which takes cubic time at worst
 

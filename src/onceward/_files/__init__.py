@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from .._core.errors import Invalid
-from .._core.records import Json
+from .._core.records.types import Json
 
 LARGEST = 1 << 20
 DEEPEST = 100

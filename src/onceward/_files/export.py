@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from .._core.errors import Invalid
-from .._core.identity import shorten
 from .._core.reconcile.matching import Row, joined
-from .._core.records import Json
+from .._core.records.identity import shorten
+from .._core.records.types import Json
 from . import table
 
 WHOLE_ROW = "*"

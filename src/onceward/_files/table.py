@@ -13,8 +13,8 @@ from itertools import islice, takewhile, tee
 from typing import Any, NamedTuple
 
 from .._core.errors import Invalid
-from .._core.identity import normal_text, shorten
-from .._core.records import Json
+from .._core.records.identity import normal_text, shorten
+from .._core.records.types import Json
 from . import count_values, require_size, too_deep
 
 LARGEST = 100 << 20

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 
 from .._core.errors import Invalid
-from .._core.records import Json
+from .._core.records.types import Json
 from . import count_values, read_bytes, too_deep
 
 LARGEST = 256 << 10

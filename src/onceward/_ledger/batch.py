@@ -9,9 +9,9 @@ from typing import Any
 import psycopg
 from pydantic_core import to_json
 
-from .._core.envelope import Envelope
 from .._core.errors import Misconfigured, Unavailable
-from .._core.records import Head, Write
+from .._core.records.envelope import Envelope
+from .._core.records.types import Head, Write
 from .connection import RETRY_PAUSE, Line
 from .lineage import Lineage
 from .seals import Sealer

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-from .._core.envelope import Envelope
-from .._core.records import Head, Json, Record, Tail
+from .._core.records.envelope import Envelope
+from .._core.records.types import Head, Json, Record, Tail
 from .sealed_file import Kind, Source, envelope_in, envelope_line, failing, line
 
 CHECKPOINT = Kind("checkpoint", longest_line=16 << 10)

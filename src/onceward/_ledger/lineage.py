@@ -9,7 +9,7 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
-from .._core.records import Examination, Head
+from .._core.records.types import Examination, Head
 from .connection import Line
 from .sql import SQL
 

@@ -10,17 +10,17 @@ from typing import Any, Self
 
 from pydantic_core import to_json
 
-from .._core.envelope import Envelope
 from .._core.errors import Error, Invalid, Misconfigured, Unavailable
-from .._core.producer import producer_stream
-from .._core.pruned import PRUNED
-from .._core.records import Examination, Head, Part, Record, Row, Tail, Write
-from .._keys.transit import Transit
+from .._core.messaging.producer import producer_stream
+from .._core.records.envelope import Envelope
+from .._core.records.pruned import PRUNED
+from .._core.records.types import Examination, Head, Part, Record, Row, Tail, Write
 from .._settings import Vault
 from . import batch, schema
 from .bus import Index
 from .connection import Line
 from .inbox import Piles
+from .keys.transit import Transit
 from .lineage import Lineage
 from .producer_keys import DerivedKeys, MovedKeys, ProducerKeys, TransitKeys
 from .reconcile import ToolIndex

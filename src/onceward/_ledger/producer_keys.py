@@ -5,11 +5,11 @@ import hmac
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from .._core.envelope import Keyring
 from .._core.errors import Misconfigured, Unavailable
-from .._core.identity import digest
-from .._keys.rounds import Rounds
-from .._keys.transit import Mac, Transit
+from .._core.records.envelope import Keyring
+from .._core.records.identity import digest
+from .keys.rounds import Rounds
+from .keys.transit import Mac, Transit
 
 
 class ProducerKeys(Protocol):

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, NoReturn
 
-from .._core.envelope import VAULT_AWAY, VAULT_REFUSES, Envelope
 from .._core.errors import Invalid, Unavailable
-from .._core.identity import shorten
-from .._core.records import Json, Record, Tail
+from .._core.records.envelope import VAULT_AWAY, VAULT_REFUSES, Envelope
+from .._core.records.identity import shorten
+from .._core.records.types import Json, Record, Tail
 
 FORMAT = 1
 LONGEST_HEADING = 16 << 10

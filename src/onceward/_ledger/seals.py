@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from .. import _keys
-from .._core.envelope import SCHEMA_VERSION, Envelope, Fields, Keyring, fingerprint
 from .._core.errors import Misconfigured
-from .._core.pruned import PRUNED, mark, marks_in, passed
-from .._core.records import Fact, Head, Record, Tail, Write
+from .._core.records.envelope import SCHEMA_VERSION, Envelope, Fields, Keyring, fingerprint
+from .._core.records.pruned import PRUNED, mark, marks_in, passed
+from .._core.records.types import Fact, Head, Record, Tail, Write
+from . import keys
 from .connection import Line
 from .sql import SQL
 
@@ -134,7 +134,7 @@ def blame(envelope: Envelope, fault: str) -> str:
 async def trusted_keyring(line: Line, path: Path) -> Keyring:
     """The keys at `path`, if they are this ledger's. New versions become known to it."""
     known = dict(await line.once(SQL["keys"]))
-    secrets = _keys.load(path)  # after the ledger's, so that a rotation in between is included
+    secrets = keys.load(path)  # after the ledger's, so that a rotation in between is included
     ours = {version: fingerprint(secret) for version, secret in secrets.items()}
     require_same(known, ours, path)
     if new := sorted(ours.keys() - known.keys()):

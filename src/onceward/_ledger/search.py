@@ -7,10 +7,10 @@ from typing import NamedTuple
 import psycopg
 from pydantic_core import to_json
 
-from .._core.envelope import Keyring
 from .._core.errors import Misconfigured
-from .._keys.transit import Mac
+from .._core.records.envelope import Keyring
 from .connection import Line
+from .keys.transit import Mac
 from .sql import SQL
 
 MOST_COUNTED = 10_000
@@ -34,7 +34,7 @@ class HashKey(NamedTuple):
         return "{" + ",".join(map(str, sorted(numbers))) + "}"
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     stream: str
     head: int
     begun: float
@@ -106,7 +106,7 @@ class SearchIndex:
         """How many secrets were known when each one's entry was made."""
         return dict(await self.line.once(SQL["search_secrets"], {"streams": list(streams)}))
 
-    async def write(self, backlog: Backlog, entries: Sequence[Entry]) -> bool:
+    async def write(self, backlog: Backlog, entries: Sequence[IndexEntry]) -> bool:
         """False if another has changed the index since `backlog` was taken."""
         values: Mapping[str, object] = {
             "revision": backlog.revision,

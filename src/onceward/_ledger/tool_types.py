@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from .._core.records import Json
+from .._core.records.types import Json
 from .connection import Line
 from .sql import SQL
 

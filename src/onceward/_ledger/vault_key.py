@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import psycopg
 
 from .._core.errors import Error, Misconfigured, Unavailable
-from .._keys.rounds import Rounds
-from .._keys.transit import Mac, Transit, Verdict
 from .connection import RETRY_PAUSE, Line
+from .keys.rounds import Rounds
+from .keys.transit import Mac, Transit, Verdict
 from .sql import SQL
 
 log = logging.getLogger("onceward")

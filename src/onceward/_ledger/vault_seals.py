@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from .._core.envelope import (
+from .._core.errors import Misconfigured, Unavailable
+from .._core.records.envelope import (
     MISMATCH,
     VAULT_AWAY,
     VAULT_REFUSES,
@@ -14,9 +15,8 @@ from .._core.envelope import (
     Keyring,
     sealed_bytes,
 )
-from .._core.errors import Misconfigured, Unavailable
-from .._core.records import Head, Tail, Write
-from .._keys.transit import Mac, Verdict
+from .._core.records.types import Head, Tail, Write
+from .keys.transit import Mac, Verdict
 from .seals import Envelopes, Sealer, Stretch, blame, follow, forerunner
 from .vault_key import VaultKey
 

@@ -5,7 +5,7 @@ import json
 from mcp_types import INVALID_PARAMS
 
 from .._contracts import exact
-from .._core.records import Json
+from .._core.records.types import Json
 
 
 def from_client(raw: bytes) -> bytes:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from .._core.errors import Error
-from .._core.records import Now
+from .._core.records.types import Now
 from .ports import Ledger
 from .tasks import settle, within
 

@@ -3,12 +3,12 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .._core.contract import Contract
-from .._core.effect import Effect
+from .._core.effect.contract import Contract
+from .._core.effect.evidence import Reply
+from .._core.effect.state import Effect
 from .._core.errors import Error, Held, Unavailable
-from .._core.evidence import Reply
-from .._core.identity import Request
-from .._core.records import Examination, Head, Json, Tail, Write
+from .._core.records.identity import Request
+from .._core.records.types import Examination, Head, Json, Tail, Write
 
 FIRST_PATIENCE = 3.0
 
@@ -192,7 +192,7 @@ class Caller:
         return Unavailable(f"{why}. Nothing was sent. Try again later.")
 
 
-class Rider(NamedTuple):
+class ExtraWrite(NamedTuple):
     """More for the write that joins an effect. `add` may raise an `Error` to stop that write."""
 
     stream: Any
@@ -202,7 +202,7 @@ class Rider(NamedTuple):
 class Call(Caller):
     """A caller who asks for an effect."""
 
-    rider: Rider | None = None
+    rider: ExtraWrite | None = None
     branch: Any = None  # the task or thread that asks, unless it is the workflow's own
 
     def __init__(self, request: Request, live: Any) -> None:

@@ -7,15 +7,15 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from .._core import quarantine
-from .._core.brakes import Brakes
-from .._core.effect import Effect
-from .._core.envelope import VAULT_AWAY, VAULT_REFUSES
+from .._core.effect.key import Key
+from .._core.effect.state import Effect
 from .._core.errors import Conflict, Error, Unavailable
-from .._core.identity import is_workflow
-from .._core.key import Key
-from .._core.records import Examination, Record
-from .decisions import require_name
+from .._core.records.envelope import VAULT_AWAY, VAULT_REFUSES
+from .._core.records.identity import is_workflow
+from .._core.records.types import Examination, Record
+from .._core.safety import quarantine
+from .._core.safety.brakes import Brakes
+from .admin.decisions import require_name
 from .store import Draft, Store, Stream, Untrusted
 from .tasks import Tasks
 

@@ -8,21 +8,23 @@ from operator import attrgetter
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from .._core import decided, holds, steps
-from .._core.brakes import BRAKES, Brakes
+from .._core.dedup import decided
+from .._core.dedup.call_bindings import CONVERSATION, CallBindings
+from .._core.dedup.open_blocks import OPEN_BLOCKS, OpenBlocks
+from .._core.dedup.series import Series
+from .._core.dedup.servers import SERVERS, Servers
+from .._core.effect import steps
+from .._core.effect.key import Key
 from .._core.errors import Error, Held, Unavailable
-from .._core.holds import ABANDONED
-from .._core.identity import effect_stream, is_workflow
-from .._core.key import Key
-from .._core.mentions import CONVERSATION, Mentions
-from .._core.message import Forgotten, Lane, Message, Plain, message_stream, post
-from .._core.open_blocks import OPEN_BLOCKS, OpenBlocks
-from .._core.producer import Producer
-from .._core.records import Fact, Head, Impossible, Now, Part, Record, Row, Tail, Write
-from .._core.resource import Resource
-from .._core.series import Series
-from .._core.servers import SERVERS, Servers
-from .._core.workflow import Workflow
+from .._core.isolation.resource import Resource
+from .._core.messaging.message import Forgotten, Lane, Message, Plain, message_stream, post
+from .._core.messaging.producer import Producer
+from .._core.records.identity import effect_stream, is_workflow
+from .._core.records.types import Fact, Head, Impossible, Now, Part, Record, Row, Tail, Write
+from .._core.safety import holds
+from .._core.safety.brakes import BRAKES, Brakes
+from .._core.safety.holds import ABANDONED
+from .._core.workflow.state import Workflow
 from .lease import Lease
 from .ports import Ledger
 from .tasks import Tasks, settle
@@ -44,7 +46,7 @@ _KINDS = {
     "lane": Lane,
     "producer": Producer,
     "series": Series,
-    CONVERSATION: Mentions,
+    CONVERSATION: CallBindings,
     OPEN_BLOCKS: OpenBlocks,
     SERVERS: Servers,
     "forgotten": Forgotten,

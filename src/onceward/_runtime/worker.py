@@ -5,17 +5,17 @@ import logging
 import math
 from collections.abc import Callable
 
-from .._core.identity import is_resource, is_workflow
-from .decisions import Decisions
-from .desk import Desk
-from .dispatch import Dispatcher
-from .effects import Effects
+from .._core.records.identity import is_resource, is_workflow
+from .admin.decisions import Decisions
+from .admin.status_queries import StatusQueries
+from .effect.dispatch import Dispatcher
+from .effect.effects import Effects
 from .lease import Lease
 from .ports import FIRST_PATIENCE, Code, Ledger, ToolCode
 from .quarantine import Watch
 from .store import Store
 from .tasks import Tasks, settle, within
-from .workflows import Workflows
+from .workflow.workflows import Workflows
 
 log = logging.getLogger("onceward")
 
@@ -41,7 +41,7 @@ class Worker:
         self.watch = Watch(self.store, self.tasks)
         self.dispatcher = Dispatcher(self.store, code, self.tasks)
         self.effects = Effects(app, self.store, code, self.dispatcher, self.tasks)
-        self.desk = Desk(self.store, self.dispatcher)
+        self.desk = StatusQueries(self.store, self.dispatcher)
         self.decisions = Decisions(self.store, self.dispatcher, self.desk)
         self.workflows = Workflows(
             self.store, self.effects, self.desk, code, self.tasks, self.dispatcher.suspects

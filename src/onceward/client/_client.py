@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Self
 
-from .._core import wire
-from .._core.contract import seconds
-from .._core.envelope import SCHEMA_VERSION, Envelope
+from .._core.effect.contract import seconds
 from .._core.errors import Invalid
-from .._core.identity import checked_name, shorten
-from .._core.message import LONGEST_RELAYED_KEY, Fenced, checked_destination, checked_key
-from .._core.records import Json
+from .._core.messaging import wire
+from .._core.messaging.message import LONGEST_RELAYED_KEY, Fenced, checked_destination, checked_key
+from .._core.records.envelope import SCHEMA_VERSION, Envelope
+from .._core.records.identity import checked_name, shorten
+from .._core.records.types import Json
 from ._credential import CredentialFile
 from ._effect import Effects, elapsed
 from ._link import Link, Sealed

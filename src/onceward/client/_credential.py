@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .. import _settings
 from .._core.errors import Invalid, Misconfigured
-from .._core.wire import Credential
+from .._core.messaging.wire import Credential
 
 LARGEST = 64 << 10
 

@@ -7,9 +7,9 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable
 
+from .._core.effect.no_result import NoResult, of_error, of_failure, of_unfinished
 from .._core.errors import Conflict, Error, Held, Invalid, NotSent, Refused
-from .._core.no_result import NoResult, of_error, of_failure, of_unfinished
-from .._core.records import Json
+from .._core.records.types import Json
 from ._values import encoded
 
 LONGEST_RETRY_AFTER = 86400

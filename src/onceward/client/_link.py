@@ -12,12 +12,12 @@ from typing import NamedTuple, TypeVar
 
 import httpx
 
-from .._core import wire
-from .._core.envelope import Envelope
 from .._core.errors import Conflict, Error, Held, Invalid, Misconfigured, Refused, Unavailable
-from .._core.identity import shorten
-from .._core.message import Fenced
-from .._core.records import Json
+from .._core.messaging import wire
+from .._core.messaging.message import Fenced
+from .._core.records.envelope import Envelope
+from .._core.records.identity import shorten
+from .._core.records.types import Json
 
 T = TypeVar("T")
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from .._core import wire
 from .._core.errors import Invalid
-from .._core.identity import shorten
+from .._core.messaging import wire
+from .._core.records.identity import shorten
 
 
 def encoded(value: Any) -> bytes:

@@ -13,13 +13,13 @@ from typing import Any, cast
 import psycopg
 
 from .. import ABSENT, PENDING, Misconfigured, NotSent, Refused, Unavailable, current
-from .._app.calling import Do, Script
+from .._app.execute.calling import Do, Script
 from .._app.replies import Found
-from .._app.values import Codec
-from .._core.contract import LONGEST
-from .._core.failures import nature
-from .._core.identity import shorten
-from .._core.records import Json
+from .._app.values.codec import Codec
+from .._core.effect.contract import LONGEST
+from .._core.records.identity import shorten
+from .._core.records.types import Json
+from .._core.workflow.failures import nature
 from ..kit import _schema
 from ..kit._answers import Answer
 from ..kit._operations import Call, Operation

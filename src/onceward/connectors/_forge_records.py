@@ -13,8 +13,8 @@ import httpx
 from .. import Attempt, Listed, NotSent, Refused
 from .._app import tenants
 from .._app.scope import scope
-from .._core.effect import Effect
-from .._core.identity import effect_id_in, plain, sent_id
+from .._core.effect.state import Effect
+from .._core.records.identity import effect_id_in, plain, sent_id
 from ._exchange import Rejected, Unknown
 from ._forge import PAGES, Forge, Post, issues_of, same_text, unmarked
 from ._records import MOST_PAGES, TooMany, log

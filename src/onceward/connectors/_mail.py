@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 import httpx
 
 from .._core.errors import Invalid
-from .._core.identity import shorten
+from .._core.records.identity import shorten
 
 Addresses: TypeAlias = str | Sequence[str] | None
 

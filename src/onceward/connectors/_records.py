@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from .. import PENDING, Listed, Refused
-from .._core.effect import Effect
-from .._core.identity import sent_id
+from .._core.effect.state import Effect
+from .._core.records.identity import sent_id
 
 log = logging.getLogger("onceward")
 

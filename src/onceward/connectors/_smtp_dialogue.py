@@ -10,7 +10,7 @@ from base64 import b64encode
 from dataclasses import dataclass, field
 
 from .._core.errors import NotSent, Refused
-from .._core.identity import shorten
+from .._core.records.identity import shorten
 from ..kit._sessions import _cut_off_after
 from ._mail import Mail
 from ._setup_faults import not_carried_out

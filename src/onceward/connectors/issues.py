@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from .. import ABSENT, App, Invalid, Tool
-from .._core.contract import seconds
+from .._core.effect.contract import seconds
 from ._forge import RETAINED, Forge, Post, checked_number, issues_of, marked
 from ._forge_records import Posts
 from ._kinds import of_kind

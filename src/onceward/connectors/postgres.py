@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from .. import App, Invalid, Tool
-from .._app.calling import Script, like, play, play_async
-from .._app.tool_types import Duration, ToolOptions
-from .._app.values import Codec, annotation_of
-from .._core.contract import LONGEST, seconds
+from .._app.declare.tool_types import Duration, ToolOptions
+from .._app.execute.calling import Script, like, play, play_async
+from .._app.values.codec import Codec, annotation_of
+from .._core.effect.contract import LONGEST, seconds
 from .._ledger.connection import options as connection_options
 from ._barrier import GRACE, QUEUE, Database, Write
 

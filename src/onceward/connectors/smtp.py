@@ -14,10 +14,10 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from .. import ABSENT, App, Invalid, Refused, Tool, current
-from .._app.calling import Do, Script, play, play_async
-from .._app.signature import is_async
-from .._app.tool_types import Duration
-from .._core.contract import seconds
+from .._app.declare.signature import is_async
+from .._app.declare.tool_types import Duration
+from .._app.execute.calling import Do, Script, play, play_async
+from .._core.effect.contract import seconds
 from ._mail import Addresses, Attachment, Mail, Mailbox
 from ._smtp_dialogue import FAREWELL, Dialogue, Server
 

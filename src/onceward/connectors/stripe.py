@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any, ClassVar
 
 from .. import PENDING, App, Invalid, Message, Misconfigured, Refused, Tool
-from .._core.contract import seconds
+from .._core.effect.contract import seconds
 from ._kinds import of_kind
 from ._records import declare_records
 

@@ -6,15 +6,15 @@ from typing import NamedTuple, TypeVar
 
 from .._app.host import Work
 from .._core.errors import Held
-from .._core.identity import digest
-from .._core.mishap import Mishap
-from .._core.records import Json, Record
-from .._core.workflow import Workflow
-from .._runtime.frame import Frame
+from .._core.records.identity import digest
+from .._core.records.types import Json, Record
+from .._core.workflow.mishap import Mishap
+from .._core.workflow.state import Workflow
 from .._runtime.ports import Call, Caller
-from .._runtime.run import Run
 from .._runtime.worker import Worker
-from .._runtime.workflow_holds import MishapHold, Snagged
+from .._runtime.workflow.frame import Frame
+from .._runtime.workflow.run import Run
+from .._runtime.workflow.workflow_holds import MishapHold, WorkflowHeld
 from ._engine_block import Execution, enter, find_block, open_block, step_out, waiting
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class AttemptRun(Run):
         self.id = execution.id
         self._rerun = rerun
         self._earlier: set[str] = set()  # the slots that earlier runs of the workflow have filled
-        self._hold: MishapHold | Snagged | None = None
+        self._hold: MishapHold | WorkflowHeld | None = None
         self._execution = execution
         self._step = step
         self._turn: Run | None = None
@@ -144,7 +144,7 @@ class AttemptRun(Run):
             if caller.gone:
                 raise waiting(self.id)
             return await work(worker)
-        except (MishapHold, Snagged) as hold:
+        except (MishapHold, WorkflowHeld) as hold:
             self._hold = hold
             raise
         finally:

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from .._app.host import Host
-from .._core.contract import LONGEST
+from .._core.effect.contract import LONGEST
 from .._core.errors import Aborted, Held, Unavailable
-from .._core.workflow import Workflow
-from .._runtime.undo import abort_from_outside
+from .._core.workflow.state import Workflow
 from .._runtime.worker import Worker
+from .._runtime.workflow.undo import abort_from_outside
 from ._engine_block import OWNER, Execution
 from ._engines import Failure, hold
 

@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 from .._app.app import App
-from .._app.calling import Ask, Script
+from .._app.execute.calling import Ask, Script
 from .._app.host import Host, Work
 from .._app.scope import InWorkflow, scope, strand
-from .._core import failures
 from .._core.errors import Aborted, Conflict, Error, Invalid, Refused, Stale, Unsafe
-from .._core.identity import shorten
-from .._core.mishap import KINDS, Mishap
-from .._runtime.finish import pause_in
-from .._runtime.mishaps import has_effects
+from .._core.records.identity import shorten
+from .._core.workflow import failures
+from .._core.workflow.mishap import KINDS, Mishap
 from .._runtime.ports import Caller, Ending
-from .._runtime.run import Run
 from .._runtime.tasks import within
 from .._runtime.worker import Worker
-from .._runtime.workflow_holds import MishapHold
+from .._runtime.workflow.finish import pause_in
+from .._runtime.workflow.mishaps import has_effects
+from .._runtime.workflow.run import Run
+from .._runtime.workflow.workflow_holds import MishapHold
 from ._engine_block import Execution, enter, open_block, step_out, waiting
 from ._engine_run import AttemptRun, Rerun, has_skipped
 

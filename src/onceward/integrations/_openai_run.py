@@ -17,11 +17,11 @@ from typing import Any
 from agents import Agent, FunctionTool, Model, ModelResponse, RunConfig, RunHooks, Usage
 from openai.types.responses import Response, ResponseCompletedEvent, ResponseFunctionToolCall
 
-from .._app.calling import play_async
+from .._app.execute.calling import play_async
 from .._core.errors import Invalid
 from ._agents.checks import warn_once
+from ._agents.conversation_position import Item, Place, Stamp, place_of, wording
 from ._agents.guard import Guard
-from ._agents.places import Item, Place, Stamp, place_of, wording
 from ._agents.tenancy import Context
 from ._openai_mcp import MARK
 

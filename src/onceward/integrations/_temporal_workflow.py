@@ -28,7 +28,7 @@ from temporalio.exceptions import (
 from temporalio.exceptions import TimeoutError as TimedOut
 
 from .._app import tenants
-from .._core.identity import shorten
+from .._core.records.identity import shorten
 from ._engines import barred, mishap_in
 
 T = TypeVar("T")

@@ -21,12 +21,12 @@ except ModuleNotFoundError as missing:
 
 from .._app import tenants
 from .._app.app import App
-from .._app.calling import Do, Script, like, play, play_async
-from .._app.signature import is_async
-from .._app.threads import start_thread
-from .._core import steps
+from .._app.declare.signature import is_async
+from .._app.execute.calling import Do, Script, like, play, play_async
+from .._app.execute.threads import start_thread
+from .._core.effect import steps
 from .._core.errors import Conflict, Error, Held, Invalid, Unavailable
-from .._core.identity import digest
+from .._core.records.identity import digest
 from . import _dbos_tenants, _engine_watch, _engines
 from ._engine_block import Execution
 from ._engine_run import Rerun

@@ -30,16 +30,16 @@ except ModuleNotFoundError as missing:
     raise ImportError("This needs LangChain: pip install 'onceward[langchain]'") from missing
 
 from .._app.app import App
-from .._app.calling import Script, play, play_async
-from .._app.tool_types import Duration
+from .._app.declare.tool_types import Duration
+from .._app.execute.calling import Script, play, play_async
 from .._core.errors import Held, Invalid, Misconfigured, Refused
-from .._core.identity import digest
-from .._runtime.decisions import require_name
+from .._core.records.identity import digest
+from .._runtime.admin.decisions import require_name
 from ._agents import words
 from ._agents.checks import require_internals
 from ._agents.conversation import Decision
+from ._agents.conversation_position import Item, Place, Stamp, place_of, wording
 from ._agents.guard import Contracts, Guard, Hints, Outcome, Use
-from ._agents.places import Item, Place, Stamp, place_of, wording
 from ._agents.sender import Dialect, ToolError
 from ._agents.tenancy import Context
 from ._langchain_pauses import Pauses

@@ -21,15 +21,15 @@ except ModuleNotFoundError as missing:
     ) from missing
 
 from .._app.app import App
-from .._app.calling import play_async
-from .._app.tool_types import Duration
+from .._app.declare.tool_types import Duration
+from .._app.execute.calling import play_async
 from .._core.errors import Invalid
 from . import _openai_mcp
 from ._agents import words
 from ._agents.checks import require_internals
 from ._agents.conversation import Decision
+from ._agents.conversation_position import wording
 from ._agents.guard import Contracts, Guard, Use, declared_in
-from ._agents.places import wording
 from ._agents.sender import Dialect
 from ._agents.tenancy import Context
 from ._openai_mcp import MARK

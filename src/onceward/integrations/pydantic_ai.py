@@ -16,15 +16,15 @@ except ModuleNotFoundError as missing:
     raise ImportError("This needs Pydantic AI: pip install 'onceward[pydantic-ai]'") from missing
 
 from .._app.app import App
-from .._app.calling import play_async
-from .._app.tool_types import Duration
-from .._core.contract import LONGEST
+from .._app.declare.tool_types import Duration
+from .._app.execute.calling import play_async
+from .._core.effect.contract import LONGEST
 from .._core.errors import Invalid, Refused
 from ._agents import words
 from ._agents.checks import require_internals
 from ._agents.conversation import Decision
+from ._agents.conversation_position import Item, Place, Stamp, place_of, wording
 from ._agents.guard import Contracts, Guard, Hints, Use, declared_in
-from ._agents.places import Item, Place, Stamp, place_of, wording
 from ._agents.sender import Dialect
 from ._agents.tenancy import Context
 

@@ -21,10 +21,10 @@ except ModuleNotFoundError as missing:
     raise ImportError("This needs Temporal's SDK: pip install 'onceward[temporal]'") from missing
 
 from .._app.app import App
-from .._app.calling import play_async
+from .._app.execute.calling import play_async
 from .._app.scope import InWorkflow, scope
 from .._core.errors import Error, Held, Unavailable
-from .._core.identity import digest
+from .._core.records.identity import digest
 from . import _engine_watch, _engines, _temporal_client, _temporal_fate, _temporal_workflow
 from ._engine_block import Execution
 from ._engine_run import Rerun

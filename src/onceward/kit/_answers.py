@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._core.records import Json
+from .._core.records.types import Json
 from ._table import Row
 
 # Of each outcome that is an error: its HTTP status, and the rule under which a contract reads it.

@@ -23,11 +23,11 @@ from starlette.responses import Response
 from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .._app.tool_types import Duration
-from .._app.values import Codec, annotation_of
+from .._app.declare.tool_types import Duration
+from .._app.values.codec import Codec, annotation_of
 from .._core.errors import Error, Invalid, Refused
-from .._core.identity import shorten
-from .._core.records import Json
+from .._core.records.identity import shorten
+from .._core.records.types import Json
 from . import _http as http
 from ._answers import ERRORS, Answer
 from ._barrier import Barrier

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import anyio
 import psycopg
 
-from .._app.calling import Script
-from .._app.tool_types import Duration
-from .._core.contract import seconds
+from .._app.declare.tool_types import Duration
+from .._app.execute.calling import Script
+from .._core.effect.contract import seconds
 from .._core.errors import Invalid, Misconfigured, NotSent, Unavailable
-from .._core.identity import checked_name, shorten
+from .._core.records.identity import checked_name, shorten
 from .._ledger.connection import options
 from . import _answers as answers
 from . import _schema

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._contracts.files import validated
 from .._contracts.format import ToolContract
-from .._core.records import Json
+from .._core.records.types import Json
 from ._answers import ERRORS
 
 STATUS, VOID = "barrier_status", "barrier_void"

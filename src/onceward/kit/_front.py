@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, TypedDict
 
-from .._app.tool_types import Duration
-from .._app.values import Codec
-from .._core.contract import seconds
+from .._app.declare.tool_types import Duration
+from .._app.values.codec import Codec
+from .._core.effect.contract import seconds
 from .._core.errors import Invalid
-from .._core.identity import digest, shorten
-from .._core.records import Json
+from .._core.records.identity import digest, shorten
+from .._core.records.types import Json
 from . import _answers as answers
 from . import _contract as contract
 from ._answers import Answer

@@ -12,8 +12,8 @@ from starlette.responses import Response
 
 from .._contracts.files import parse_json
 from .._core.errors import Invalid
-from .._core.identity import shorten
-from .._core.records import Json
+from .._core.records.identity import shorten
+from .._core.records.types import Json
 from ._operations import LARGEST
 
 MOST_FIELDS = 1000

@@ -15,12 +15,12 @@ from mcp_types import CallToolResult, InputRequiredResult, ToolAnnotations
 from mcp_types import Tool as Listed
 from pydantic import ValidationError
 
-from .._app.tool_types import Duration
-from .._app.values import Codec, annotation_of
+from .._app.declare.tool_types import Duration
+from .._app.values.codec import Codec, annotation_of
 from .._contracts.format import CONTRACT, KEY
 from .._core.errors import Invalid, Refused
-from .._core.identity import shorten
-from .._core.records import Json
+from .._core.records.identity import shorten
+from .._core.records.types import Json
 from ._answers import Answer, retry
 from ._barrier import Barrier
 from ._contract import STATUS, VOID, Dialect

@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
 
-from .._app.calling import Script
-from .._app.signature import Fit, Signature, is_async
-from .._app.values import Codec, annotation_of
+from .._app.declare.signature import Fit, Signature, is_async
+from .._app.execute.calling import Script
+from .._app.values.codec import Codec, annotation_of
 from .._core.errors import Invalid, Refused
-from .._core.identity import canonical, digest, shorten
-from .._core.records import Json
+from .._core.records.identity import canonical, digest, shorten
+from .._core.records.types import Json
 from . import _answers as answers
 from ._answers import Answer
 from ._sessions import Session, is_passing

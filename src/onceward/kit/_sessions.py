@@ -14,8 +14,8 @@ import anyio.to_thread
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from .._app.calling import Do, Script, play, play_async
-from .._app.lender import Lender
+from .._app.execute.calling import Do, Script, play, play_async
+from .._app.execute.handler_pool import HandlerPool
 from .._core.errors import Invalid, NotSent, Unavailable
 from ._table import Table
 
@@ -136,7 +136,7 @@ def _cut_off_after(seconds: float, tx: Any) -> Iterator[None]:
             timer.join()
 
 
-class Sessions(Lender):
+class Sessions(HandlerPool):
     def __init__(self, url: str, is_async: bool, timeout: float, retention: float) -> None:
         super().__init__(make_conninfo("", **_LIVENESS | conninfo_to_dict(url)), is_async, timeout)
         self.limits = _LIMITS % ((int(timeout * 1000) + 500,) * 2)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from psycopg import AsyncConnection, AsyncCursor, Cursor
 from psycopg.rows import tuple_row
 
-from .._app.calling import Do, Script
-from .._core.identity import digest
-from .._core.records import Json
+from .._app.execute.calling import Do, Script
+from .._core.records.identity import digest
+from .._core.records.types import Json
 
 
 class Place(NamedTuple):

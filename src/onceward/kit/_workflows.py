@@ -4,11 +4,11 @@ import asyncio
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .._app.calling import Do, Script
+from .._app.execute.calling import Do, Script
 from .._app.workflow import Declared
 from .._core.errors import Conflict, Invalid, NotSent
-from .._core.identity import difference, workflow_stream
-from .._runtime.desk import Status
+from .._core.records.identity import difference, workflow_stream
+from .._runtime.admin.status_queries import Status
 from . import _answers as answers
 from ._answers import Answer
 from ._operations import Call, Operation, log

@@ -9,12 +9,12 @@ from contextvars import copy_context
 from typing import Any, NamedTuple
 
 from .._app.app import App
-from .._app.mailbox import Mailbox
-from .._app.places import Job, Origin
+from .._app.execute.executors import Job, Origin
+from .._app.execute.mailbox import Mailbox
 from .._core.errors import Error, Held
-from .._core.holds import Hold
-from .._core.identity import is_workflow
-from .._runtime.desk import Status
+from .._core.records.identity import is_workflow
+from .._core.safety.holds import Hold
+from .._runtime.admin.status_queries import Status
 from .._runtime.worker import Worker
 from ._database import Database, Survey
 from ._faults import Plot

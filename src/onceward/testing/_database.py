@@ -13,11 +13,10 @@ from psycopg import sql
 from psycopg.conninfo import make_conninfo
 from psycopg.rows import args_row
 
-from .. import _keys
 from .._app.connect import RUNTIME_ROLE
-from .._core.identity import is_workflow
-from .._embedded import Cluster
-from .._ledger import schema
+from .._core.records.identity import is_workflow
+from .._ledger import keys, schema
+from .._ledger.embedded import Cluster
 
 _SETTINGS = {"synchronous_commit": "off", "jit": "off"}
 
@@ -48,7 +47,7 @@ _SKIP = """
 """
 
 
-class Entry(NamedTuple):
+class IndexRow(NamedTuple):
     """A stream's row in the ledger's index."""
 
     stream: str
@@ -68,11 +67,11 @@ class Entry(NamedTuple):
 class Survey(NamedTuple):
     now: float
     expiry: float | None  # of a dead worker's lease, until a sweep has ended it
-    entries: list[Entry]
+    entries: list[IndexRow]
     earlier: frozenset[str]  # the streams that are not the scenario's
 
     @property
-    def subject(self) -> Entry | None:
+    def subject(self) -> IndexRow | None:
         """The last workflow begun or, with none, the last call outside a workflow."""
         listed = [e for e in self.entries if e.label and e.stream not in self.earlier]
         workflows = [entry for entry in listed if is_workflow(entry.stream)]
@@ -103,7 +102,7 @@ class Database:
 
     def survey(self, living: int) -> Survey:
         """`living` is the epoch of the one worker that is alive. A nested workflow is left out."""
-        entries = self._owner.cursor(row_factory=args_row(Entry)).execute(_ENTRIES).fetchall()
+        entries = self._owner.cursor(row_factory=args_row(IndexRow)).execute(_ENTRIES).fetchall()
         beginnings = self._owner.execute(_BEGINNINGS)
         nested = {stream for stream, body in beginnings if json.loads(body).get("parent")}
         entries = [entry for entry in entries if entry.stream not in nested]
@@ -123,7 +122,7 @@ def temporary() -> Iterator[Database]:
         Cluster(Path(folder, "postgres"), _SETTINGS) as cluster,
     ):
         key_path = Path(folder, "keys.json")
-        _keys.create(key_path)
+        keys.create(key_path)
         schema.migrate(_pinned(cluster.url(), "pg_catalog"), RUNTIME_ROLE, create_role=True)
         path = "trial,pg_catalog"
         with psycopg.connect(_pinned(cluster.url(), path), autocommit=True) as owner:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from .._core.contract import Contract
-from .._core.evidence import Reply
+from .._core.effect.contract import Contract
+from .._core.effect.evidence import Reply
 from .._runtime.ports import Cancel, Code, Ending, Order, ToolCode, WorkflowCode
 from ._horizon import Horizon
 from ._trial import Fault

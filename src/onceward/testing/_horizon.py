@@ -1,7 +1,7 @@
 """How much skipped time a trial allows for a hold to end by itself."""
 
-from .._core.contract import Contract
-from .._core.steps import LONGEST_PAUSE
+from .._core.effect.contract import Contract
+from .._core.effect.steps import LONGEST_PAUSE
 from .._runtime.ports import Order
 
 # Attempts after these are taken for a provider that stays down, so that they cannot put off rest.

@@ -13,9 +13,9 @@ from contextvars import Context
 from typing import Any, TypeVar, cast
 
 from .._app.app import App
+from .._app.execute.executors import Executors, Job, Origin
+from .._app.execute.mailbox import Mailbox
 from .._app.host import Host, Work
-from .._app.mailbox import Mailbox
-from .._app.places import Job, Origin, Places
 from .._ledger.postgres import Postgres
 from .._runtime.ports import Caller, Code, Ledger
 from .._runtime.worker import Worker
@@ -72,7 +72,7 @@ class _Worker(Worker):
         """It only ever stops by being killed."""
 
 
-class TrialPlaces(Places):
+class TrialPlaces(Executors):
     """Knows which of the user's code is running, and marks it as this worker's."""
 
     def __init__(self, host: "TrialHost", home: Mailbox, before: "TrialPlaces | None") -> None:

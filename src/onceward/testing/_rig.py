@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Self
 
 from .._app.app import App
-from .._app.mailbox import Mailbox
-from .._app.places import _serve
+from .._app.declare.tool_types import Duration
+from .._app.execute.executors import _serve
+from .._app.execute.mailbox import Mailbox
 from .._app.scope import InWorkflow, scope
-from .._app.tool_types import Duration
-from .._core.contract import seconds
+from .._core.effect.contract import seconds
 from .._core.errors import Invalid
-from .._core.holds import Hold
+from .._core.safety.holds import Hold
 from ._faults import Plot
 from ._guard import RIG_THREADS, guarding, guards
 from ._trial import CLEAN, FAULTS, Fault, Trial, name_of, named, no_effects

@@ -3,10 +3,10 @@
 import asyncio
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
-from .._app.rulings import _NO_RESULT
+from .._app.admin import _NO_RESULT
 from .._core.errors import Aborted, Error, Invalid
-from .._core.holds import Hold
-from .._runtime.desk import Status
+from .._core.safety.holds import Hold
+from .._runtime.admin.status_queries import Status
 
 if TYPE_CHECKING:
     from ._course import Course

@@ -1,10 +1,13 @@
 """Faults to plant in the protections against A5 to A8. Each shows in the family `isolation`."""
 
-from onceward._core import deadlock, evidence, history, profiles, release, sharing, steps
-from onceward._core.dependencies import fate
-from onceward._core.effect import Effect
-from onceward._core.resource import Resource
-from onceward._runtime import commit, dependencies, ordering, staging, undo
+from onceward._core import history
+from onceward._core.effect import evidence, sharing, steps
+from onceward._core.effect.state import Effect
+from onceward._core.isolation import deadlock, profiles
+from onceward._core.isolation.dependencies import fate
+from onceward._core.isolation.resource import Resource
+from onceward._core.workflow import release
+from onceward._runtime.workflow import commit, dependencies, ordering, staging, undo
 
 from ..bugs import Bug
 

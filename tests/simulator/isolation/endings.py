@@ -1,6 +1,6 @@
 """Whether a workflow had reason to end as it did, and what it met on the way."""
 
-from onceward._core.identity import workflow_stream
+from onceward._core.records.identity import workflow_stream
 
 from ..plan import LONG
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from onceward import Conflict, Refused, Stale, Unsafe
-from onceward._core.failures import leaves
-from onceward._core.identity import workflow_stream
+from onceward._core.records.identity import workflow_stream
+from onceward._core.workflow.failures import leaves
 
 from .. import grounds
 from ..plan import LONG
@@ -87,7 +87,7 @@ class Grounds(grounds.Grounds):
             return True
         # Workflows that share each other's effects are released as one.
         theirs = (step for other in self._neighbours(id) for step in self._requests[other])
-        named = [step for step in theirs if _named(step) in self._causes(id)]
+        named = [step for step in theirs if self._is_named(step, self._causes(id))]
         return any(map(self._cannot_be_released, (*self._requests[id], *named)))
 
     def _cannot_be_released(self, step):
@@ -119,7 +119,9 @@ class Grounds(grounds.Grounds):
         ends = (body for kind, _, body in records if kind in ("aborting", "discarding"))
         return "\n".join(body["cause"]["message"] for body in ends if body.get("cause"))
 
-
-def _named(step):
-    """As a cause names its effect."""
-    return repr(step.order) if getattr(step, "keyed", True) else f"{step.tool} (effect"
+    def _is_named(self, step, causes):
+        """An effect that is dropped for the sake of a reservation does not say of which."""
+        if self._world.plan.contract(step.tool).confirm and "a reservation has expired" in causes:
+            return True
+        keyed = getattr(step, "keyed", True)
+        return (repr(step.order) if keyed else f"{step.tool} (effect") in causes

@@ -1,7 +1,7 @@
 """A schedule's history. All that the checker is to hold the runtime to comes from elsewhere."""
 
-from onceward._chaos.provider import operation
-from onceward._core.identity import effect_id_in
+from onceward._core.records.identity import effect_id_in
+from onceward._lab.chaos.provider import operation
 
 from .plan import OPTIONAL_PROFILES, account_of
 

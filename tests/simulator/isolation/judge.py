@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from onceward._core.identity import effect_id_in, is_workflow, workflow_stream
-from onceward._core.profiles import PROFILES
-from onceward._core.workflow import Workflow
+from onceward._core.isolation.profiles import PROFILES
+from onceward._core.records.identity import effect_id_in, is_workflow, workflow_stream
+from onceward._core.workflow.state import Workflow
 
 from .. import judge
 from . import endings, history

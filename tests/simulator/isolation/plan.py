@@ -8,9 +8,9 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from onceward._chaos.provider import Terms
-from onceward._core.contract import Contract
-from onceward._core.profiles import PROFILES, UNKNOWN_SAFE, Policy
+from onceward._core.effect.contract import Contract
+from onceward._core.isolation.profiles import PROFILES, UNKNOWN_SAFE, Policy
+from onceward._lab.chaos.provider import Terms
 
 from ..plan import (
     FAULTS,

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from onceward import Aborted, Conflict, Held, Refused, Stale, Unavailable
 from onceward._app import nesting
-from onceward._app.calling import Ask, Do, play_async
+from onceward._app.execute.calling import Ask, Do, play_async
 from onceward._app.scope import InWorkflow, branch_out, scope, strand
 from onceward._app.step import recorded
-from onceward._core.identity import Request
-from onceward._core.profiles import Policy
-from onceward._runtime import asking, dependencies, ordering, staging
-from onceward._runtime.opening import Opening
+from onceward._core.isolation.profiles import Policy
+from onceward._core.records.identity import Request
 from onceward._runtime.ports import Answer, Call, Caller, Ending
+from onceward._runtime.workflow import asking, dependencies, ordering, staging
+from onceward._runtime.workflow.opening import Opening
 
 from ..program import COME_BACK_IN, LIVE, served
 from .plan import (

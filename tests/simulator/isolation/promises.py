@@ -5,10 +5,10 @@ then neither occur nor need a person: she leaves such holds alone, and the sched
 workers do not end them. What is excluded by holding may occur only where she let it through.
 """
 
-from onceward._core.contract import Contract
-from onceward._core.guarantees import EXCLUDED, NOT_EXCLUDED, derive
-from onceward._core.identity import effect_id_in
-from onceward._core.profiles import EXTERNALLY_MEDIATED, SPECULATION_SAFE
+from onceward._core.effect.contract import Contract
+from onceward._core.isolation.guarantees import EXCLUDED, NOT_EXCLUDED, derive
+from onceward._core.isolation.profiles import EXTERNALLY_MEDIATED, SPECULATION_SAFE
+from onceward._core.records.identity import effect_id_in
 
 from ..loop import START
 from ..plan import SHORT, TIMEOUT

@@ -6,7 +6,7 @@ workflows, so any deadlock counts as a needless abort. In the rest they also con
 
 from dataclasses import replace
 
-from onceward._core.profiles import Policy
+from onceward._core.isolation.profiles import Policy
 
 from . import world
 from .plan import READ, Author, Job, Pause, Plan, Write, random_contract, random_policy

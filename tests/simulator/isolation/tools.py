@@ -1,6 +1,6 @@
 """What the provider does beyond the grid's: reads, confirms, and undos that take nothing back."""
 
-from onceward._chaos.provider import Answer, Request
+from onceward._lab.chaos.provider import Answer, Request
 
 from .. import tools
 from .plan import account_of

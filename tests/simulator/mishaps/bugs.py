@@ -1,10 +1,12 @@
 """Faults to plant in the handling of mishaps. Each shows that one of the judge's rules can fail."""
 
 from onceward._app import results, step, tool
-from onceward._core import defaults, failures, sharing
-from onceward._core.effect import Effect
-from onceward._core.workflow import Workflow
-from onceward._runtime import divergence, mishaps
+from onceward._core.effect import sharing
+from onceward._core.effect.state import Effect
+from onceward._core.records import defaults
+from onceward._core.workflow import failures
+from onceward._core.workflow.state import Workflow
+from onceward._runtime.workflow import divergence, mishaps
 
 from ..bugs import Bug
 

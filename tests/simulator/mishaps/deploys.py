@@ -1,6 +1,6 @@
 """Rolls out releases: the plan's change, perhaps its rollback, and then the right code."""
 
-from onceward._core.identity import is_workflow, workflow_stream
+from onceward._core.records.identity import is_workflow, workflow_stream
 
 from .plan import DIVERGING, FIRST, Release
 

@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 
-from onceward._chaos.provider import operation
-from onceward._core.identity import effect_id_in, is_workflow, workflow_stream
+from onceward._core.records.identity import effect_id_in, is_workflow, workflow_stream
+from onceward._lab.chaos.provider import operation
 
 from .. import judge
 from .plan import DEADLY, DIVERGING, RENAMED

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from onceward import Aborted, Error, Held, Refused, Unavailable
-from onceward._core.failures import ReadFailed
+from onceward._core.workflow.failures import ReadFailed
 
 from ..plan import TIMEOUT
 from ..program import COME_BACK_IN

@@ -4,7 +4,7 @@ import asyncio
 from typing import Literal
 
 import onceward
-from onceward._core.identity import effect_id_in
+from onceward._core.records.identity import effect_id_in
 from onceward._runtime.ports import Answer, Order
 from onceward._runtime.tasks import settle
 

@@ -1,6 +1,6 @@
 """Faults to plant in the rule for repeats and in its facts, and clients with no runtime at all."""
 
-from onceward._core import dedup, series
+from onceward._core.dedup import dedup, series
 from onceward._runtime.ports import Code
 from onceward.integrations._agents.repeats import Past
 

@@ -5,10 +5,10 @@ import json
 
 from onceward._contracts.format import KEY, ToolContract
 from onceward._contracts.pins import pin
-from onceward._mcp.gate import Gate
-from onceward._mcp.ports import Fronted, Incoming, Rules
+from onceward._mcp.gateway.gate import Gate
+from onceward._mcp.gateway.ports import Fronted, Incoming, Rules
+from onceward._runtime.dedup.series_notes import Write
 from onceward._runtime.ports import Code
-from onceward._runtime.series_notes import Write
 
 from ..plan import LEASE, TIMEOUT
 from . import site

@@ -7,7 +7,7 @@ from unittest import mock
 
 from onceward._app import host
 from onceward._app.scope import serving
-from onceward._mcp import gate
+from onceward._mcp.gateway import gate
 
 from .. import loop
 from ..mishaps.host import Running, here

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from onceward._core.identity import effect_id_in, effect_stream
+from onceward._core.records.identity import effect_id_in, effect_stream
 
 
 class Judge:

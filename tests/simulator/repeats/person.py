@@ -1,6 +1,6 @@
 """An operator who reads the server's record, and resolves truthfully what no worker can."""
 
-from onceward._core.identity import effect_id_in
+from onceward._core.records.identity import effect_id_in
 
 SLOW = 5.0  # for which a contract is left to end a hold by itself
 

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .. import secrets
-from ..effect import Effect
-from ..evidence import leaves_undo_in_doubt
-from ..identity import canonical, plain, shorten
-from ..records import Record
+from ..effect.evidence import leaves_undo_in_doubt
+from ..effect.state import Effect
+from ..records.identity import canonical, plain, shorten
+from ..records.types import Record
+from ..safety import secrets
 from .matching import AS_GIVEN, Match, Matcher, Row, may_stand, name_of
 
 SETTLING = ("happened", "result", "not_happened")

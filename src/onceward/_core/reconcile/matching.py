@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from .. import secrets
-from ..dedup import is_business_key
-from ..effect import Effect
+from ..dedup.dedup import is_business_key
+from ..effect.state import Effect
 from ..errors import Invalid
-from ..identity import canonical, effect_stream, key_text, normal_text, plain, stand_in
-from ..records import Json
+from ..records.identity import canonical, effect_stream, key_text, normal_text, plain, stand_in
+from ..records.types import Json
+from ..safety import secrets
 
 _SENT_ID = re.compile(r"(?<![0-9a-f])([0-9a-f]{32}-\d+u?)(?:-r(\d+))?", re.I | re.A)
 _WHOLE_NUMBER = re.compile(r"(\d)[.,]0+$")

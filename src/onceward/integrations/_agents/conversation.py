@@ -4,27 +4,29 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple
 
-from ..._core import decided, dedup, sharing, steps
-from ..._core.approval import OWNERLESS
-from ..._core.dedup import Stopped, Verdict
-from ..._core.defaults import Defaults
-from ..._core.effect import Effect
+from ..._core.dedup import decided, dedup
+from ..._core.dedup.call_bindings import CONVERSATION, CallBinding, CallBindings
+from ..._core.dedup.dedup import Stopped, Verdict
+from ..._core.effect import sharing, steps
+from ..._core.effect.approval import OWNERLESS
+from ..._core.effect.key import Key
+from ..._core.effect.state import Effect
 from ..._core.errors import Aborted, Conflict, Held, Misconfigured, Unavailable
-from ..._core.identity import LONGEST_ID, Request, canonical, digest, shorten
-from ..._core.key import Key
-from ..._core.mentions import CONVERSATION, Mention, Mentions
-from ..._core.records import Json
-from ..._runtime import asking, named_effects
-from ..._runtime.dispatch import local
-from ..._runtime.named_effects import Overtaken
-from ..._runtime.opening import Opening
-from ..._runtime.ports import Answer, Call, Caller, Ending, Rider
-from ..._runtime.run import Run
+from ..._core.records.defaults import Defaults
+from ..._core.records.identity import LONGEST_ID, Request, canonical, digest, shorten
+from ..._core.records.types import Json
+from ..._runtime.dedup import named_effects
+from ..._runtime.dedup.named_effects import Overtaken
+from ..._runtime.effect.dispatch import local
+from ..._runtime.ports import Answer, Call, Caller, Ending, ExtraWrite
 from ..._runtime.store import Draft, Stream
 from ..._runtime.worker import Worker
-from . import places
-from .places import Place
-from .repeats import PAUSED, STOPS, Past, Wish
+from ..._runtime.workflow import asking
+from ..._runtime.workflow.opening import Opening
+from ..._runtime.workflow.run import Run
+from . import conversation_position
+from .conversation_position import Place
+from .repeats import PAUSED, STOPS, Past, WriteRequest
 from .sender import Sender
 
 _ASKED = "its framework asked for one"  # the reason of such an approval
@@ -58,11 +60,11 @@ class Conversation:
         self._block = block
         self._id = shorten(id, LONGEST_ID)
         name = CONVERSATION + digest(worker.app, canonical(id))
-        self._stream: Stream[Mentions] = self._store.named(name)
+        self._stream: Stream[CallBindings] = self._store.named(name)
         self._keys: dict[str, Stream[Key]] = {}
 
     async def ask(
-        self, call: ModelCall, wish: Wish, decision: Decision | None, run: Run | None
+        self, call: ModelCall, wish: WriteRequest, decision: Decision | None, run: Run | None
     ) -> Answer:
         """`run` is the workflow that the agent itself runs in."""
         wish = await self._with_twin(call, wish)
@@ -76,7 +78,7 @@ class Conversation:
             raise
 
     async def _ask(
-        self, call: ModelCall, wish: Wish, decision: Decision | None, run: Run | None
+        self, call: ModelCall, wish: WriteRequest, decision: Decision | None, run: Run | None
     ) -> Answer:
         inquired = False
         while True:
@@ -127,11 +129,15 @@ class Conversation:
         call.request = _with_tokens_of(self._effect(conflict.effect_id), asked)
         return canonical(call.request.args) != canonical(asked.args)
 
-    async def _carry_approval(self, call: Call, wish: Wish) -> bool:
+    async def _carry_approval(self, call: Call, wish: WriteRequest) -> bool:
         """A tool's own pause ends its effect. The call that goes on after it is still approved."""
         new, now = self._effect(call.effect_id or ""), self._store.lease.now()
         for m in self._stream.state.mentions:
-            if not (m.how == "asked" and wish.matches(m) and places.is_same_call(m, wish.place)):
+            if not (
+                m.how == "asked"
+                and wish.matches(m)
+                and conversation_position.is_same_call(m, wish.place)
+            ):
                 continue
             await self._load([m.effect_id])
             old = self._effect(m.effect_id)
@@ -143,7 +149,7 @@ class Conversation:
                 return True
         return False
 
-    async def would_wait(self, call: ModelCall, wish: Wish, run: Run | None) -> bool:
+    async def would_wait(self, call: ModelCall, wish: WriteRequest, run: Run | None) -> bool:
         """Sends nothing. A call that needs approval is recorded, so that a person can decide."""
         wish = await self._with_twin(call, wish)
         verdict = await self._verdict(wish)
@@ -188,7 +194,9 @@ class Conversation:
                 [key], lambda d: d.add(key, decided.end_pause(d.state(key), self._id, id))
             )
 
-    async def hear(self, wish: Wish, id: str, deliberate: bool = False) -> tuple[Effect, bool]:
+    async def hear(
+        self, wish: WriteRequest, id: str, deliberate: bool = False
+    ) -> tuple[Effect, bool]:
         """The effect, and whether it was first asked for somewhere else."""
         if id not in self._keys:
             await self._load([id])
@@ -196,15 +204,15 @@ class Conversation:
         error = error if wish.nature.hides_acts else "harmless"
         await self._note(wish.mention(id, "heard", error * (self._effect(id).state == "uncertain")))
         first = next(m for m in self._stream.state.mentions if m.effect_id == id)
-        elsewhere = first.how != "asked" or not places.is_at(first, wish.place)
+        elsewhere = first.how != "asked" or not conversation_position.is_at(first, wish.place)
         return self._effect(id), elsewhere or first.token not in ("", wish.token)
 
     async def allow_repeat(self, place: Place, id: str) -> str | None:
         """Records that the model means to repeat an effect. Gives its tool, if it may."""
         await self._store.refresh([self._stream])
-        for m in reversed(places.visible(self._stream.state.mentions, place)):
+        for m in reversed(conversation_position.visible(self._stream.state.mentions, place)):
             if m.effect_id == id and m.how in ("declined", "doubted"):
-                wish = Wish(place, m.tool, m.fingerprint, tenant=m.tenant)
+                wish = WriteRequest(place, m.tool, m.fingerprint, tenant=m.tenant)
                 await self._note(wish.mention(id, "again"))
                 return m.tool
         return None
@@ -212,8 +220,8 @@ class Conversation:
     async def reject(self, place: Place, decision: Decision) -> Effect | None:
         """The effect of a call that a person has turned down in the framework, if it has one."""
         await self._store.refresh([self._stream])
-        mentions = places.visible(self._stream.state.mentions, place)
-        here = [m for m in mentions if places.is_same_call(m, place)]
+        mentions = conversation_position.visible(self._stream.state.mentions, place)
+        here = [m for m in mentions if conversation_position.is_same_call(m, place)]
         if not (asked := [m for m in here if m.how == "asked"]):
             return None
         await self._load([id := asked[-1].effect_id])
@@ -226,10 +234,10 @@ class Conversation:
     async def left_behind(self, place: Place) -> list[Effect]:
         """The effects of earlier requests that wait for nothing but a run at their call."""
         await self._store.refresh([self._stream])
-        mentions = places.visible(self._stream.state.mentions, place)
+        mentions = conversation_position.visible(self._stream.state.mentions, place)
         heard = {m.effect_id for m in mentions if m.how == "heard"}
         last = {m.effect_id: m for m in mentions if m.how == "asked" and m.effect_id not in heard}
-        ids = [id for id, m in last.items() if not places.is_of_request(m, place)]
+        ids = [id for id, m in last.items() if not conversation_position.is_of_request(m, place)]
         await self._load(ids)
         now = self._store.lease.now()
         return [
@@ -242,7 +250,7 @@ class Conversation:
     async def end_run(self, run: Run | None, place: Place) -> None:
         """Raises `Held` while any of its effects is unknown."""
         await self._store.refresh([self._stream])
-        if not (mentions := places.visible(self._stream.state.mentions, place)):
+        if not (mentions := conversation_position.visible(self._stream.state.mentions, place)):
             return
         heard = {m.effect_id for m in mentions if m.how == "heard"}
         asked = [m for m in mentions if m.how == "asked"]
@@ -274,45 +282,47 @@ class Conversation:
         await self._store.refresh(keys.values())
         await named_effects.require_all(self._store, keys)
 
-    async def _with_twin(self, call: ModelCall, wish: Wish) -> Wish:
+    async def _with_twin(self, call: ModelCall, wish: WriteRequest) -> WriteRequest:
         if not wish.token:
             return wish
         key = self._store.key(self._effects.name(call.request._replace(key=wish.token_key)))
         await self._store.refresh([key])
         return wish._replace(twin=key.state.latest.id) if key.state.latest else wish
 
-    async def _verdict(self, wish: Wish) -> Verdict:
+    async def _verdict(self, wish: WriteRequest) -> Verdict:
         while True:
             await self._store.refresh([self._stream])
             await self._load(Past(self._stream.state.mentions, wish).concerned())
             if verdict := self._admit(wish):
                 return verdict
 
-    async def _warnings(self, wish: Wish) -> list[Effect]:
+    async def _warnings(self, wish: WriteRequest) -> list[Effect]:
         past = Past(self._stream.state.mentions, wish)
         await self._load(ids := past.concerned())
         return past.warnings({id: self._effect(id) for id in ids})
 
-    def _admit(self, wish: Wish) -> Verdict | None:
+    def _admit(self, wish: WriteRequest) -> Verdict | None:
         """None if an effect is yet to be read."""
         past = Past(self._stream.state.mentions, wish)
         effects = named_effects.known(self._store, self._keys, past.concerned())
         return None if effects is None else past.verdict(effects)
 
-    async def _note(self, mention: Mention) -> None:
+    async def _note(self, mention: CallBinding) -> None:
         if mention not in self._stream.state.mentions:
             await self._store.change([self._stream], lambda d: self._draft(d, mention))
 
-    def _draft(self, draft: Draft, mention: Mention) -> None:
+    def _draft(self, draft: Draft, mention: CallBinding) -> None:
         if mention not in draft.state(self._stream).mentions:
             draft.add(self._stream, mention.record())
 
-    async def _decided_on(self, wish: Wish, verdict: Verdict) -> str | None:
+    async def _decided_on(self, wish: WriteRequest, verdict: Verdict) -> str | None:
         """The effect that a decision is about. Its reviewer may have changed the arguments."""
         if verdict.action == "join":
             return verdict.effect_id
-        for m in reversed(places.visible(self._stream.state.mentions, wish.place, wish.tenant)):
-            here = m.how == "asked" and places.is_same_call(m, wish.place)
+        for m in reversed(
+            conversation_position.visible(self._stream.state.mentions, wish.place, wish.tenant)
+        ):
+            here = m.how == "asked" and conversation_position.is_same_call(m, wish.place)
             if here and m.tool == wish.tool and not wish.matches(m):
                 await self._load([m.effect_id])
                 return m.effect_id if self._effect(m.effect_id).approval else None
@@ -347,8 +357,10 @@ class Conversation:
         held = [m for m in self._stream.state.mentions if m.how == "held"]
         if decision.standing:
             tool = effect.contract.tool
-            return not any(m.tool == tool and places.is_in_turn(m, place) for m in held)
-        return not any(places.is_same_call(m, place) for m in held)
+            return not any(
+                m.tool == tool and conversation_position.is_in_turn(m, place) for m in held
+            )
+        return not any(conversation_position.is_same_call(m, place) for m in held)
 
     def _is_ours(self, effect: Effect, run: Run | None) -> bool:
         """Whether its outcome can be had without asking for it anew."""
@@ -356,7 +368,7 @@ class Conversation:
             return True
         return run is None and (self._block is None or self._block.id in effect.members)
 
-    async def _attend(self, call: ModelCall, wish: Wish, id: str) -> Answer:
+    async def _attend(self, call: ModelCall, wish: WriteRequest, id: str) -> Answer:
         await self._note(wish.mention(id, "asked"))
         stream, effect = self._keys[id], self._effect(id)
         call.effect_id, call.patience = id, max(call.patience, effect.contract.wait)
@@ -366,7 +378,7 @@ class Conversation:
         return answer
 
     async def _enter(
-        self, call: ModelCall, wish: Wish, verdict: Verdict, run: Run | None, consent: bool
+        self, call: ModelCall, wish: WriteRequest, verdict: Verdict, run: Run | None, consent: bool
     ) -> Answer:
         def enter(draft: Draft, key: Stream[Key], effect: Effect, is_new: bool) -> None:
             if call.gone:
@@ -384,14 +396,14 @@ class Conversation:
             call.request = self._keyed(request, wish, verdict)
         if consent:
             call.request = call.request._replace(approval=_ASKED)
-        call.rider = Rider(self._stream, enter)
+        call.rider = ExtraWrite(self._stream, enter)
         try:
             async with self._turn(run, wish.place.owner) as inside:
                 return await (asking.ask(inside, call) if inside else self._effects.call(call))
         finally:
             call.request, call.rider = request, None
 
-    def _require_tenant(self, wish: Wish) -> None:
+    def _require_tenant(self, wish: WriteRequest) -> None:
         """A resume that has lost its tenant would share its keys with all others that have."""
         request, mentions = wish.place.stamp.request, self._stream.state.mentions
         if wish.tenant or wish.place.owner or not request:
@@ -402,7 +414,7 @@ class Conversation:
                 "Resume it inside `with ow.tenant(name):`."
             )
 
-    def _keyed(self, request: Request, wish: Wish, verdict: Verdict) -> Request:
+    def _keyed(self, request: Request, wish: WriteRequest, verdict: Verdict) -> Request:
         if verdict.action == "join":
             first = self._effect(verdict.effect_id).key
             is_own = first in (request.key, *request.former_keys)

@@ -13,20 +13,20 @@ import string
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from ..._app import marks
 from ..._app.app import App
-from ..._app.exact.defaulted import listed
-from ..._app.signature import Bound, Fit, Signature
-from ..._app.terms import Terms, contract_of
+from ..._app.declare import secret_marks
+from ..._app.declare.signature import Bound, Fit, Signature
+from ..._app.declare.tool_options import CallTerms, contract_of
+from ..._app.declare.tool_types import ToolOptions
 from ..._app.tool import Declared
-from ..._app.tool_types import ToolOptions
-from ..._app.values import Codec, annotation_of, is_plain
-from ..._core import notes
-from ..._core.defaults import OPTIONAL
+from ..._app.values.codec import Codec, annotation_of, is_plain
+from ..._app.values.exact.defaulted import listed
+from ..._core.effect.evidence import Reply
 from ..._core.errors import Invalid
-from ..._core.evidence import Reply
-from ..._core.identity import canonical, plain
-from ..._core.records import Json
+from ..._core.records import notes
+from ..._core.records.defaults import OPTIONAL
+from ..._core.records.identity import canonical, plain
+from ..._core.records.types import Json
 from ..._runtime.ports import Order
 from .sender import Erred
 from .tenancy import Tenancy
@@ -139,13 +139,13 @@ class Foreign(Declared):
         if undo and not callable(undo.get("call")):
             raise Invalid(f'The undo of {name} must be a function, or a dict with one as "call".')
         kinds, result = _named(terms, undo)
-        secret = marks.named(name, terms.get("secret", ()))
+        secret = secret_marks.named(name, terms.get("secret", ()))
         if strange := [arg for arg in secret if not arg.isidentifier() or keyword.iskeyword(arg)]:
             raise Invalid(f"secret={strange[0]!r} of {name} is not the name of a parameter.")
         kinds = dict.fromkeys(secret, Any) | kinds
         self.arguments = Arguments(contract.tool, terms.get("key"), kinds, app._max_bytes, secret)
         contract = dataclasses.replace(contract.hiding(self.arguments.secret), needs_run=True)
-        super().__init__(app, _send, contract, self.arguments, Terms(self.arguments, options))
+        super().__init__(app, _send, contract, self.arguments, CallTerms(self.arguments, options))
         self.result = Results(contract.tool, pack, result, app._max_bytes)
         self.terms = terms
         self._async = Fit(name, _send_async, self.arguments)

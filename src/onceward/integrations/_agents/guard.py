@@ -6,18 +6,18 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from ..._app.app import App
-from ..._app.calling import Ask, Do, Script
-from ..._app.places import Origin
+from ..._app.declare.tool_types import Duration
+from ..._app.execute.calling import Ask, Do, Script
+from ..._app.execute.executors import Origin
 from ..._app.results import value_of
 from ..._app.scope import Detour, InWorkflow, detour, scope, workflow_of
 from ..._app.tool import Declared, Live
-from ..._app.tool_types import Duration
-from ..._core import decided, dedup, secrets
-from ..._core.contract import LONGEST, seconds
-from ..._core.dedup import Nature, Stopped
-from ..._core.defaults import Defaults
+from ..._core.dedup import decided, dedup
+from ..._core.dedup.dedup import Nature, Stopped
+from ..._core.effect.contract import LONGEST, seconds
 from ..._core.errors import Error, Held, Invalid, Misconfigured, Refused, Unavailable
-from ..._core.identity import (
+from ..._core.records.defaults import Defaults
+from ..._core.records.identity import (
     LONGEST_ID,
     Request,
     canonical,
@@ -27,16 +27,17 @@ from ..._core.identity import (
     shorten,
     workflow_stream,
 )
-from ..._core.records import Json
-from ..._runtime.decisions import LONGEST_NOTE
-from ..._runtime.opening import Opening
+from ..._core.records.types import Json
+from ..._core.safety import secrets
+from ..._runtime.admin.decisions import LONGEST_NOTE
 from ..._runtime.ports import Answer, Caller
 from ..._runtime.worker import Worker
+from ..._runtime.workflow.opening import Opening
 from . import checks, nesting, replays, words
 from .conversation import Conversation, Decision, ModelCall
+from .conversation_position import Place
 from .declared import SEND, Foreign, checked
-from .places import Place
-from .repeats import PAUSED, Wish
+from .repeats import PAUSED, WriteRequest
 from .sender import Dialect, Sender
 from .tenancy import Context, owner_of
 
@@ -255,14 +256,14 @@ class Guard:
             detour.reset(token)
         return Outcome(value, text=texts[0] if texts and declared_in(use.function) else None)
 
-    def _wish(self, use: Use, call: ModelCall) -> Wish:
+    def _wish(self, use: Use, call: ModelCall) -> WriteRequest:
         request, hints = call.request, use.hints
         tool, keyed = request.contract.tool, request.key is not None
         harmless = request.contract.idempotent or hints.idempotent or hints.read_only
         harmless = harmless or dedup.is_named_like_a_read(tool)
         harmless = self._terms.get(use.tool, {}).get("repeatable", harmless)
         bare, tokens = dedup.without_tokens(request.args)
-        return Wish(
+        return WriteRequest(
             use.place,
             tool,
             digest(tool, given(request.args if keyed else bare, request.defaulted)),
@@ -274,7 +275,9 @@ class Guard:
             keyless=digest(tool, given(bare, request.defaulted)) if keyed else "",
         )
 
-    def _ask(self, use: Use, call: ModelCall, wish: Wish) -> Script[tuple[Answer, str | None]]:
+    def _ask(
+        self, use: Use, call: ModelCall, wish: WriteRequest
+    ) -> Script[tuple[Answer, str | None]]:
         """The answer, and words for it unless it is simply this call's result."""
         id = use.place.conversation
         inside = workflow_of(self._app, wish.tool)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from .places import Place
+from .conversation_position import Place
 
 
 @dataclass

@@ -4,13 +4,13 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..._core import dedup
-from ..._core.dedup import Action, Earlier, Nature, Verdict
-from ..._core.effect import Effect
-from ..._core.identity import canonical, digest
-from ..._core.mentions import How, Mention
-from . import places
-from .places import Place
+from ..._core.dedup import dedup
+from ..._core.dedup.call_bindings import CallBinding, How
+from ..._core.dedup.dedup import Action, Earlier, Nature, Verdict
+from ..._core.effect.state import Effect
+from ..._core.records.identity import canonical, digest
+from . import conversation_position
+from .conversation_position import Place
 
 PAUSED = "its tool paused the run before acting"  # a refusal that is never replayed
 
@@ -26,7 +26,7 @@ _OLD_KEY = re.compile("[0-9a-f]{20}")  # what version 0.1.0 gave a call with no 
 Effects = Mapping[str, Effect]
 
 
-class Wish(NamedTuple):
+class WriteRequest(NamedTuple):
     """A call of a tool that writes."""
 
     place: Place
@@ -45,25 +45,25 @@ class Wish(NamedTuple):
     def token_key(self) -> str:
         return dedup.TOKEN + digest(self.keyless or self.fingerprint, self.token, self.place.owner)
 
-    def matches(self, mention: Mention) -> bool:
+    def matches(self, mention: CallBinding) -> bool:
         alike = mention.fingerprint in (self.fingerprint, self.keyless, *self.former)
         return alike and mention.tool == self.tool
 
-    def mention(self, effect_id: str, how: How, error: str = "") -> Mention:
+    def mention(self, effect_id: str, how: How, error: str = "") -> CallBinding:
         place = self.place
         where = place.turn, place.step, place.said, how, place.call, place.levels, *place.stamp
         rest = self.tenant, self.token, error, place.owner, place.run
-        return Mention(effect_id, self.tool, self.fingerprint, *where, *rest)
+        return CallBinding(effect_id, self.tool, self.fingerprint, *where, *rest)
 
 
 class Past:
     """A conversation's mentions, as they look from one call."""
 
-    def __init__(self, mentions: Sequence[Mention], wish: Wish) -> None:
+    def __init__(self, mentions: Sequence[CallBinding], wish: WriteRequest) -> None:
         self._wish, self._place = wish, wish.place
-        self._all = places.visible(mentions, wish.place, wish.tenant)
-        self._first: dict[str, Mention] = {}
-        self._hearings: dict[str, list[Mention]] = {}
+        self._all = conversation_position.visible(mentions, wish.place, wish.tenant)
+        self._first: dict[str, CallBinding] = {}
+        self._hearings: dict[str, list[CallBinding]] = {}
         self._order = {mention: number for number, mention in enumerate(self._all)}
         self._ended = max((n for m, n in self._order.items() if m.how == "ended"), default=-1)
         for m in self._all:
@@ -73,18 +73,20 @@ class Past:
                 self._hearings.setdefault(m.effect_id, []).append(m)
         self._erred = {_turn(m) for m in self._all if m.error not in ("", "harmless")}
         self._own = [m for m in self._all if m.how in ("asked", *_STOPPED) and self._is_own(m)]
-        self._here = [m for m in self._own if places.is_at(m, self._place)]
+        self._here = [m for m in self._own if conversation_position.is_at(m, self._place)]
         self._same, self._tokened = self._latest_same(), self._latest_with_its_token()
         self._alike = list(self._open_rewordings())
 
-    def _is_own(self, m: Mention) -> bool:
+    def _is_own(self, m: CallBinding) -> bool:
         """The same words make the same call, even if its tool adds a time or a random id."""
         wish, place = self._wish, self._place
         if wish.matches(m):
             return True
         if wish.keyed or place.inner or m.inner or (m.tool, m.said) != (wish.tool, place.said):
             return False
-        is_earlier = places.is_in_turn(m, place) and places.is_past(m, place)
+        is_earlier = conversation_position.is_in_turn(m, place) and conversation_position.is_past(
+            m, place
+        )
         return is_earlier and bool(self._heard(m.effect_id))
 
     def key(self, on_purpose: bool) -> str:
@@ -162,7 +164,7 @@ class Past:
         near = [
             number
             for number, m in enumerate(own)
-            if places.is_in_turn(m, self._place) or m.effect_id not in self._hearings
+            if conversation_position.is_in_turn(m, self._place) or m.effect_id not in self._hearings
             or (m.token and m.token == self._wish.token)
         ]  # fmt: skip
         if self._wish.twin and not near:
@@ -176,27 +178,31 @@ class Past:
         own = (m for m in reversed(self._own) if m.how in ("asked", "declined", "doubted"))
         return next((m.effect_id for m in own if token and m.token == token), "")
 
-    def _open_rewordings(self) -> Iterator[Mention]:
+    def _open_rewordings(self) -> Iterator[CallBinding]:
         """The tool's other calls, unless this model has had a result or a refusal of them."""
         wish, place = self._wish, self._place
         for id, first in self._first.items():
             if first.tool != wish.tool or self._is_own(first):
                 continue
-            if places.is_same_call(first, place):  # a resume can make up another time or id
+            if conversation_position.is_same_call(
+                first, place
+            ):  # a resume can make up another time or id
                 if first.fingerprint in wish.along:
                     continue
-            elif places.is_beside(first, place):
+            elif conversation_position.is_beside(first, place):
                 continue
             if all(m.error or self._is_lost(m) for m in self._heard(id)):
                 yield first
 
-    def _heard(self, id: str) -> list[Mention]:
-        return [m for m in self._hearings.get(id, ()) if places.is_past(m, self._place)]
+    def _heard(self, id: str) -> list[CallBinding]:
+        return [
+            m for m in self._hearings.get(id, ()) if conversation_position.is_past(m, self._place)
+        ]
 
-    def _is_lost(self, heard: Mention) -> bool:
+    def _is_lost(self, heard: CallBinding) -> bool:
         """Whether it was heard in a task that went wrong, and is now done again from nothing."""
         place = self._place
-        if places.is_in_turn(heard, place) or heard.call in place.answered:
+        if conversation_position.is_in_turn(heard, place) or heard.call in place.answered:
             return False
         if place.stamp.is_of_same_task(heard.request):
             return True
@@ -205,7 +211,7 @@ class Past:
         )
         return is_cut_short or (heard.turn == place.turn and _turn(heard) in self._erred)
 
-    def _is_cut_short(self, m: Mention) -> bool:
+    def _is_cut_short(self, m: CallBinding) -> bool:
         """Whether its run never ended. A later request may take that task up from its start."""
         request = self._place.stamp.request
         return self._order[m] > self._ended and bool(request) and m.request not in ("", request)
@@ -216,16 +222,21 @@ class Past:
         return not any(
             bool(m.error) == erred
             for m in self._hearings.get(effect.id, ())
-            if places.is_past(m, self._place) or self._may_be_past(m)
+            if conversation_position.is_past(m, self._place) or self._may_be_past(m)
         )
 
-    def _may_be_past(self, heard: Mention) -> bool:
+    def _may_be_past(self, heard: CallBinding) -> bool:
         """Where a trimmed history looks like a second resume, no stored success is handed out."""
-        unsure = self._wish.nature.harmless or not places.is_exact(heard, self._place)
+        unsure = self._wish.nature.harmless or not conversation_position.is_exact(
+            heard, self._place
+        )
         return unsure and heard.call not in self._place.cut
 
     def _is_recent(self, id: str) -> bool:
-        return any(m.effect_id == id and places.is_in_turn(m, self._place) for m in self._own)
+        return any(
+            m.effect_id == id and conversation_position.is_in_turn(m, self._place)
+            for m in self._own
+        )
 
     def _as_same(self, effect: Effect, effects: Effects) -> Earlier:
         id, wish, place = effect.id, self._wish, self._place
@@ -239,7 +250,11 @@ class Past:
             or any(map(self._is_cut_short, own))
             or self._has_outlived_a_doubt(id)
             or (bool(hearings) and self._is_lost(hearings[-1]))
-            or any(places.is_in_turn(m, place) and places.is_in_other_run(m, place) for m in own)
+            or any(
+                conversation_position.is_in_turn(m, place)
+                and conversation_position.is_in_other_run(m, place)
+                for m in own
+            )
         )
         return Earlier(
             effect,
@@ -259,7 +274,9 @@ class Past:
     def _is_warned(self, id: str) -> bool:
         place, later = self._place, self._all[self._order[self._first[id]] :]
         for heard in self._heard(id):
-            has_spoken = heard.turn != place.turn and not places.is_in_turn(heard, place)
+            has_spoken = heard.turn != place.turn and not conversation_position.is_in_turn(
+                heard, place
+            )
             if heard.error == "deliberate" and has_spoken:
                 return True
         warned = set()
@@ -268,8 +285,8 @@ class Past:
                 return True
             if m.how == "warned":
                 warned.add(m.fingerprint)
-                is_seen = places.is_in_turn(m, place) or m.call in place.answered
-                if self._wish.matches(m) and is_seen and places.is_past(m, place):
+                is_seen = conversation_position.is_in_turn(m, place) or m.call in place.answered
+                if self._wish.matches(m) and is_seen and conversation_position.is_past(m, place):
                     return True
         return False
 
@@ -283,7 +300,8 @@ class Past:
             other
             for other, m in self._first.items()
             if self._order[m] > self._order[last] and _response(m) != _response(last)
-            if harmless or places.is_past(m, self._place)  # any makes a stored success stale
+            if harmless
+            or conversation_position.is_past(m, self._place)  # any makes a stored success stale
             if not dedup.is_named_like_a_read(m.tool)
         ]
 
@@ -295,7 +313,9 @@ class Past:
         return [
             m.effect_id
             for m in latest.values()
-            if m.effect_id in met and m.effect_id != id and not places.is_beside(m, self._place)
+            if m.effect_id in met
+            and m.effect_id != id
+            and not conversation_position.is_beside(m, self._place)
         ]
 
     def _turns_of(self, id: str) -> set[str]:
@@ -317,7 +337,9 @@ class Past:
             is_later = self._order[m] > self._order[first] or _response(m) == _response(first)
             if other == id or not is_later or _turn(m) not in turns:
                 continue
-            if (m.tool, m.fingerprint) not in met or places.is_beside(m, self._place):
+            if (m.tool, m.fingerprint) not in met or conversation_position.is_beside(
+                m, self._place
+            ):
                 continue
             heard = self._hearings.get(other, [])
             was_missed = heard and self._order[m] < self._ended < self._order[heard[0]]
@@ -334,18 +356,22 @@ class Past:
         """A permission is used up by the tool's next write, which may be it in other words."""
         place, meant = self._place, False
         for m in self._all:
-            if m.how == "again" and m.effect_id == id and places.is_in_turn(m, place):
+            if (
+                m.how == "again"
+                and m.effect_id == id
+                and conversation_position.is_in_turn(m, place)
+            ):
                 meant = True
             elif m is self._first.get(m.effect_id) and m.tool == self._wish.tool:
-                meant = meant and places.is_beside(m, place)
+                meant = meant and conversation_position.is_beside(m, place)
         return meant
 
 
-def _turn(mention: Mention) -> str:
+def _turn(mention: CallBinding) -> str:
     return mention.request or mention.turn
 
 
-def _response(mention: Mention) -> tuple[object, ...]:
+def _response(mention: CallBinding) -> tuple[object, ...]:
     inner = [level[:2] for level in mention.inner]
     return _turn(mention), mention.response or mention.step, inner
 

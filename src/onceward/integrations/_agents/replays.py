@@ -7,9 +7,9 @@ many like ones that code has seen to their end.
 from collections import Counter
 from weakref import WeakKeyDictionary
 
-from ..._core.identity import digest
-from ..._runtime.run import Run
-from .places import Place, Stamp
+from ..._core.records.identity import digest
+from ..._runtime.workflow.run import Run
+from .conversation_position import Place, Stamp
 
 _finished: WeakKeyDictionary[Run, Counter[tuple[str, str]]] = WeakKeyDictionary()
 

@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..._core import failures
+from ..._core.effect.no_result import of_error
 from ..._core.errors import Error, Refused
-from ..._core.no_result import of_error
-from ..._core.records import Json
+from ..._core.records.types import Json
+from ..._core.workflow import failures
 from .repeats import PAUSED
 
 # A client's word that an MCP request got no answer from its tool. By name, as in `failures`.

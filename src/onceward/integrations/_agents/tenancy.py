@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..._app import tenants
-from ..._app.signature import is_async
+from ..._app.declare.signature import is_async
+from ..._core.effect.no_result import of_error
 from ..._core.errors import Error, Invalid, Misconfigured
-from ..._core.identity import shorten
-from ..._core.no_result import of_error
+from ..._core.records.identity import shorten
 
 _OF_THE_RUN = {"runtime", "config", "ctx"}  # what a framework has at any point of a run
 

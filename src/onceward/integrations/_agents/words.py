@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..._core import secrets, sharing
-from ..._core.dedup import Stopped
-from ..._core.effect import Effect
+from ..._core.dedup.dedup import Stopped
+from ..._core.effect import sharing
+from ..._core.effect.state import Effect
 from ..._core.errors import Error, Held, Uncertain
-from ..._core.identity import canonical, shorten
+from ..._core.records.identity import canonical, shorten
+from ..._core.safety import secrets
 
 OURS = "onceward_"  # starts the names of this tool, and of those that a gateway adds
 REPEAT = "onceward_allow_repeat"

@@ -1,0 +1,1 @@
+"""Reads what a user has declared: signatures, options and keys."""

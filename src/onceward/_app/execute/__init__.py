@@ -1,0 +1,1 @@
+"""Runs the user's code on event loops, in threads and in child processes."""

@@ -1,0 +1,77 @@
+"""Lets one piece of code serve async and plain callers alike.
+
+A script is a generator that yields whatever it must wait for, and is sent the result.
+"""
+
+import functools
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+
+from ..._runtime.ports import Caller
+from ..declare.signature import is_async
+
+if TYPE_CHECKING:
+    from ..host import Host, Work
+
+T = TypeVar("T")
+
+
+class Ask(NamedTuple):
+    """Work for the runtime."""
+
+    host: "Host"
+    work: "Work[Any]"
+    caller: Caller | None = None
+
+
+class Do(NamedTuple):
+    """A function of the caller's own kind: awaited for an async caller, called for a plain one."""
+
+    function: Callable[[], Any]
+
+
+Script: TypeAlias = Generator[Ask | Do, Any, T]
+
+
+async def play_async(script: Script[T]) -> T:
+    resume: Callable[[Any], Ask | Do] = script.send
+    value: Any = None
+    while True:
+        try:
+            wait = resume(value)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        try:
+            waited = wait.function() if isinstance(wait, Do) else wait.host.ask(*wait[1:])
+            resume, value = script.send, await waited
+        except BaseException as error:
+            resume, value = script.throw, error
+
+
+def play(script: Script[T]) -> T:
+    resume: Callable[[Any], Ask | Do] = script.send
+    value: Any = None
+    while True:
+        try:
+            wait = resume(value)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        try:
+            waited = wait.function() if isinstance(wait, Do) else wait.host.wait(*wait[1:])
+            resume, value = script.send, waited
+        except BaseException as error:
+            resume, value = script.throw, error
+
+
+def like(function: Callable[..., Any], script: Callable[..., Script[Any]]) -> Any:
+    """A real function that plays the script, with the name, signature and kind of `function`."""
+
+    async def asynchronous(*args: Any, **kwargs: Any) -> Any:
+        return await play_async(script(*args, **kwargs))
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        return play(script(*args, **kwargs))
+
+    return functools.update_wrapper(asynchronous if is_async(function) else plain, function)

@@ -1,0 +1,1 @@
+"""Turns arguments, results and exceptions into stored JSON, and back."""

@@ -1,0 +1,1 @@
+"""Whether the call of a model or a client repeats an earlier one."""

@@ -1,0 +1,15 @@
+"""The workflows that a gateway's client has begun, so that any gateway knows of them."""
+
+from ..messaging.message import Plain
+from ..records.types import Fact, Json
+
+OPEN_BLOCKS = "series:open:"  # starts the name of such a stream
+
+
+class OpenBlocks(Plain):
+    """Its last record has them all. Some may have ended since."""
+
+    ids: tuple[str, ...] = ()
+
+    def _on_listed(self, body: dict[str, Json], fact: Fact) -> None:
+        self.ids = tuple(body["ids"])

@@ -1,0 +1,1 @@
+"""One effect: its contract, its state, what may happen next, and what counts as proof."""

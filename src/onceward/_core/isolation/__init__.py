@@ -1,0 +1,1 @@
+"""Workflows side by side: resources, read sets, deadlocks, and the guarantees that follow."""

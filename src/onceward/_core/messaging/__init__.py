@@ -1,0 +1,1 @@
+"""Messages, their producers, and their form on the wire."""

@@ -1,0 +1,1 @@
+"""What is stored: records, envelopes, names, and the stored form of a value."""

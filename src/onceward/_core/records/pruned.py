@@ -1,0 +1,58 @@
+"""What stands in the ledger for records that have gone to an archive.
+
+A remainder is a stream's next record, of the kind `pruned`. It holds all the state that is still
+needed, so the records before it can go. Its body names the seal before it, so it verifies alone.
+"""
+
+from typing import NamedTuple
+
+from .identity import digest
+from .types import Fact, Head, Json
+
+PRUNED = "pruned"
+FORGOTTEN = "forgotten:"  # starts the name of a stream that lists streams which are gone for good
+
+_MARK = 8  # hex digits of a seal
+
+
+class Pruned(NamedTuple):
+    at: float
+    archive: str
+    records: int  # how many have gone
+    changed: float  # when the last of them was written
+
+    @staticmethod
+    def of(fact: Fact) -> "Pruned":
+        body = fact.record.body
+        return Pruned(fact.at, body["archive"], len(body["marks"]) // _MARK + 1, body["changed"])
+
+
+def mark(seal: str) -> str:
+    return seal[-_MARK:]
+
+
+def heading(head: Head, marks: str, ledger_id: str, archive: str, changed: float) -> Json:
+    """What every remainder says. `marks` has one for each record up to `head`."""
+    chain = {"after": head.seal, "marks": marks[:-_MARK], "ledger": mark(ledger_id)}
+    return {**chain, "archive": archive, "changed": changed}
+
+
+def marks_in(body: dict[str, Json]) -> str:
+    """One for each record before a remainder, in order."""
+    return str(body["marks"] + mark(body["after"]))
+
+
+def passed(marks: str, head: Head) -> bool:
+    """Whether the chain with these marks went through that head."""
+    return marks[(head.log_id - 1) * _MARK : head.log_id * _MARK] == mark(head.seal)
+
+
+def trace(stream: str) -> str:
+    """What a forgotten stream is listed under."""
+    return digest(stream)[:12]
+
+
+def archived(state: Json) -> int:
+    """How many records of the stream with this state are no longer in the ledger."""
+    first = next(iter(getattr(state, "effects", {}).values()), state)
+    return found.records if (found := getattr(first, "pruned", None)) else 0

@@ -1,0 +1,1 @@
+"""What stops work or hides a value: holds, the circuit breaker, quarantine and secrets."""

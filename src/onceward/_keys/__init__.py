@@ -1,5 +1,0 @@
-"""Where the secrets that seal envelopes are kept."""
-
-from onceward._keys.file import create, ensure, load, rotate
-
-__all__ = ["create", "ensure", "load", "rotate"]

@@ -1,0 +1,1 @@
+"""Tools that test and judge. Nothing that runs in production imports them."""

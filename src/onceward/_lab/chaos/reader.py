@@ -1,0 +1,59 @@
+"""Reads a cycle's ledger as an operator would: through verified records, with no tool code."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable
+from typing import Self
+
+from ..._app.host import Host
+from ..._core.errors import Invalid
+from ..._runtime.admin.scan import Scan
+from ..._runtime.admin.status_queries import Status
+from ..._runtime.worker import Worker
+from . import terms
+from .database import Database
+from .judge import Evidence
+
+_LEASE = 10
+_LOG = """
+    SELECT to_jsonb(log) || jsonb_build_object('payload', encode(payload, 'escape'))
+    FROM onceward.log ORDER BY destination, log_id
+"""
+
+
+class Reader:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def __aenter__(self) -> Self:
+        self.host = Host("operator", self._database.cluster.url(), False, _LEASE, code=None)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.wrap_future(self.host.stop())
+
+    async def statuses(self, ids: Iterable[str]) -> dict[str, Status]:
+        """Leaves out workflows that have not begun."""
+
+        async def read(worker: Worker) -> dict[str, Status]:
+            found = {}
+            for id in ids:
+                with contextlib.suppress(Invalid):
+                    found[id] = await worker.desk.status(terms.APP, id)
+            return found
+
+        return await self.host.ask(read)
+
+    async def evidence(self, statuses: dict[str, Status], spoilt: str) -> Evidence:
+        """`spoilt` starts the names of the streams that are known not to verify."""
+        evidence = Evidence(statuses, [], [row for (row,) in self._database.sql(_LOG)])
+
+        async def read(worker: Worker) -> None:
+            scan, after = Scan(worker, self.host.ledger), ""
+            while chapter := await scan.history(after):
+                evidence.events += chapter.events
+                evidence.bad_seals += [why for s, why in chapter.faults if not s.startswith(spoilt)]
+                after = chapter.last
+
+        await self.host.ask(read)
+        return evidence

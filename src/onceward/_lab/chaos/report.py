@@ -1,0 +1,117 @@
+"""The document that `onceward chaos --json` prints. Every row is there, even if it is all zeros."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from ..checker import ANOMALIES
+from . import audit, books, hooks, terms, undos
+from .bus import verdict
+from .bus.plan import Kind
+from .deals import Scene
+from .judge import Result
+from .mishaps import verdict as mishaps
+from .mishaps.plan import Mishap, Stage
+from .models import plan as models
+from .models import shop
+from .models.verdict import COUNTS, SHARES
+from .outcomes import ENDED, FAILURES, HELD
+from .plan import DOUBLED, KEY_EXPIRY, OUTAGE, OVERDUE, UNTIL_EXPIRY
+from .provider import Fault
+from .script import Blow
+
+BREACH_COUNTS = ("injected", "duplicates", "seen", "listable", "flagged")
+
+
+def document(
+    seed: int, results: list[Result], obstacle: str | None, seconds: float
+) -> dict[str, Any]:
+    counts: Counter[str] = Counter()
+    for result in results:
+        counts.update(result.counts)
+
+    def row(path: str, names: Iterable[str]) -> dict[str, int]:
+        return {name: counts[f"{path}/{name}"] for name in names}
+
+    def provider(kind: str) -> dict[str, Any]:
+        held = row(f"providers/{kind}", HELD)
+        rest = row(f"providers/{kind}", (*ENDED, *FAILURES)) | {"held": sum(held.values())}
+        return {"workflows": sum(rest.values()), **rest, "held_as": held}
+
+    def scene(name: str) -> dict[str, int]:
+        ends = row(f"scenes/{name}", ("committed", "aborted", "held", *FAILURES))
+        return {"workflows": sum(ends.values()), **ends}
+
+    def mishap(name: str) -> dict[str, Any]:
+        ends, struck = row(f"mishaps/{name}", mishaps.OUTCOMES), counts[f"mishaps/{name}/struck"]
+        held = counts[f"mishaps/{name}/held"]
+        share = round(held / struck, 3) if struck else None
+        met = {"struck": struck, "held": held, "share_held": share}
+        return {"workflows": sum(ends.values()), **met, **ends}
+
+    def door(name: str) -> dict[str, Any]:
+        numbers = row(f"models/{name}", COUNTS)
+        writes = numbers["writes"]
+        shares = {f"share_{n}": round(numbers[n] / writes, 3) if writes else None for n in SHARES}
+        return numbers | shares
+
+    providers = {kind: provider(kind) for kind in terms.ORDER_KINDS}
+    scenes = {str(name): scene(name) for name in Scene}
+    jobs = {str(name): mishap(name) for name in Mishap}
+    own = (undos.UNASKED_UNDO, mishaps.NEEDLESS_HOLD)
+    anomalies, cases = (*ANOMALIES, *own), row("cases", (*audit.CASES, *own))
+    totals = {
+        name: sum(numbers[name] for numbers in (*providers.values(), *scenes.values()))
+        for name in ("workflows", "held", *FAILURES)
+    }
+    for name in ("workflows", *FAILURES):  # no job is left held
+        totals[name] += sum(numbers[name] for numbers in jobs.values())
+    failures = [failure(r) for r in sorted(results, key=lambda r: r.seed) if r.problems]
+    return {
+        "ok": not failures,
+        "seed": seed,
+        "cycles": counts["cycles"],
+        **totals,
+        "anomalies": row("anomalies", anomalies),
+        "anomalies_exercised": [name for name in anomalies if cases.get(name, True)],
+        "cases": cases,
+        "violations": row("violations", (*audit.VIOLATIONS, *mishaps.VIOLATIONS)),
+        **{n: counts[n] for n in ("effects", "acknowledged", "lost", "bad_seals", "dropped")},
+        "power_cuts": counts[f"faults/{Blow.POWER_CUT}/injected"],
+        "no_power_cuts_because": obstacle,
+        "providers": providers,
+        "scenes": scenes,
+        "deals_aborted": row("deals_aborted", books.ABORTED),
+        "deals_held": row("deals_held", books.HELD),
+        "features": row("features", audit.FEATURES),
+        "mishaps": jobs,
+        "deploys": row("deploys", (*map(str, Stage), *mishaps.REMEDIES.values())),
+        **{name: counts[name] for name in ("bystanders_held", "commands")},
+        "faults": {
+            str(fault): row(f"faults/{fault}", ("injected", "in_flight"))
+            for fault in (*Fault, OUTAGE, KEY_EXPIRY, UNTIL_EXPIRY, *Blow)
+        },
+        "broken_contracts": {
+            str(how): row(f"broken_contracts/{how}", BREACH_COUNTS)
+            for how in (OVERDUE, DOUBLED, Blow.SEND_AFTER_FREEZE)
+        },
+        "hooks": row("hooks", hooks.COUNTS),
+        "bus": {
+            "messages": {str(k): row(f"bus/messages/{k}", ("sent", "applied")) for k in Kind},
+            "tries": counts["bus/tries"],
+            "violations": row("bus/violations", verdict.VIOLATIONS),
+            "faults": row("bus/faults", verdict.FAULTS),
+            "handlers_struck": row("bus/handlers_struck", map(str, Blow)),
+        },
+        "models": {
+            "doors": {name: door(name) for name in map(str, models.DOORS)},
+            "faults": row("models/faults", map(str, (*shop.Fault, *models.Blow))),
+        },
+        "failures": failures,
+        "seconds": round(seconds, 1),
+    }
+
+
+def failure(result: Result) -> dict[str, Any]:
+    again = f"onceward chaos --cycles 1 --seed {result.seed}"
+    return {"seed": result.seed, "problems": result.problems, "kept": result.kept, "again": again}

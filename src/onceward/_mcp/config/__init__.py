@@ -1,0 +1,1 @@
+"""Reads which servers to front, from a command or from a client's settings."""

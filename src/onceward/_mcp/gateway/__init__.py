@@ -1,0 +1,1 @@
+"""The side of the gateway that answers clients and guards their writes."""

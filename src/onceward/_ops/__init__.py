@@ -1,0 +1,1 @@
+"""Running a ledger: metrics, notices, health, the doctor, search and pruning."""

@@ -1,0 +1,162 @@
+"""The archive file: a heading, a line for each envelope, and one more envelope that seals them."""
+
+import contextlib
+import fcntl
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from pydantic_core import from_json
+
+from ..._core.records.envelope import Envelope
+from ..._core.records.pruned import PRUNED, mark, marks_in
+from ..._core.records.types import Head, Json, Record, Tail
+from ..._ledger.sealed_file import Kind, Source, envelope_in, envelope_line, failing, line
+from ..._ledger.seals import Stretch
+
+ARCHIVE = Kind("archive", longest_line=1 << 30)
+SUFFIX = ".jsonl"
+
+MOST_AT_ONCE = 500  # envelopes
+MOST_BYTES = 8 << 20
+
+_DRAFT = ".onceward-archive-"
+
+Verify = Callable[[Sequence[Stretch]], list[Tail]]
+
+
+class _Sum:
+    def __init__(self, ledger_id: str) -> None:
+        self.records = 0
+        self.heading = line(ARCHIVE.heading(ledger_id))
+        self._sum = hashlib.sha256(self.heading)
+
+    def add(self, envelope: Envelope) -> bytes:
+        self._sum.update(text := envelope_line(envelope))
+        self.records += 1
+        return text
+
+    @property
+    def record(self) -> Record:
+        return Record(ARCHIVE.name, "", {"records": self.records, "sha256": self._sum.hexdigest()})
+
+
+class Draft:
+    """An archive that does not have its name yet."""
+
+    def __init__(self, path: Path, file: IO[bytes], ledger_id: str) -> None:
+        self.path = path
+        self.sum = _Sum(ledger_id)
+        self._file = file
+        file.write(self.sum.heading)
+
+    def add(self, envelope: Envelope) -> None:
+        self._file.write(self.sum.add(envelope))
+
+    def seal(self, envelope: Envelope) -> None:
+        self._file.write(envelope_line(envelope))
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+
+@contextlib.contextmanager
+def writing(path: Path, ledger_id: str) -> Iterator[Draft]:
+    """The file gets its name, durably, only if the block ends well. It replaces nothing."""
+    draft = path.with_name(_DRAFT + path.stem)
+    with failing("write", ARCHIVE, path), contextlib.ExitStack() as stack:
+        folder = os.open(path.parent, os.O_RDONLY)
+        stack.callback(os.close, folder)
+        _clear_drafts(path.parent)
+        private = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with open(private, "wb") as file:
+            stack.callback(draft.unlink, missing_ok=True)
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield Draft(draft, file, ledger_id)
+            os.link(draft, path)
+            draft.unlink()
+        os.fsync(folder)
+
+
+def _clear_drafts(folder: Path) -> None:
+    """Those of prunes that were killed. Nothing was deleted on the strength of one."""
+    for draft in folder.glob(_DRAFT + "*"):
+        with contextlib.suppress(OSError), draft.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            draft.unlink()
+
+
+class Chain(NamedTuple):
+    """One stream of an archive."""
+
+    stream: str
+    head: Head
+    marks: str
+
+
+class Reader:
+    """What `chains` gives counts only once it has ended, since the file's own seal comes last."""
+
+    seal: Envelope
+
+    def __init__(self, path: Path, ledger_id: str, verify: Verify) -> None:
+        self.streams = 0
+        self.sum = _Sum(ledger_id)
+        self._path = path
+        self._ledger_id = ledger_id
+        self._verify = verify
+
+    def chains(self) -> Iterator[Chain]:
+        """Raises `Invalid` at the first thing that is not as it was written."""
+        with failing("read", ARCHIVE, self._path), self._path.open("rb") as file:
+            source = Source(ARCHIVE, self._path, file)
+            source.require_ledger(self._ledger_id)
+            verified = self._verified(source)
+            for stream, envelopes in itertools.groupby(verified, attrgetter("destination")):
+                marks: list[str] = []
+                for last in envelopes:
+                    if last.route_status == PRUNED:
+                        marks = [marks_in(from_json(last.payload))]
+                    marks.append(mark(last.payload_digest))
+                self.streams += 1
+                yield Chain(stream, Head(last.log_id, last.payload_digest), "".join(marks))
+            (tail,) = self._verify([Stretch(ARCHIVE.name, Head(), [self.seal])])
+            source.require_sealed(tail, self.sum.record)
+
+    def _verified(self, source: Source) -> Iterator[Envelope]:
+        heads: dict[str, Head] = {}  # of the stream that the batch before ended in
+        for batch in _batches(self._envelopes(source)):
+            groups = itertools.groupby(batch, attrgetter("destination"))
+            stretches = [Stretch(name, heads.get(name, Head()), [*all]) for name, all in groups]
+            tails = self._verify(stretches)
+            for tail in tails:
+                source.require_sound(tail)
+            heads = {stretches[-1].stream: tails[-1].head}
+            yield from batch
+
+    def _envelopes(self, source: Source) -> Iterator[Envelope]:
+        values: Iterator[tuple[int, Json]] = source.values
+        for number, value in values:
+            if (envelope := envelope_in(value)) is None:
+                source.refuse(f"has been changed: line {number} is no record")
+            if envelope.destination == ARCHIVE.name:
+                self.seal = envelope
+                return source.require_end()
+            self.sum.add(envelope)
+            yield envelope
+        source.cut_short()
+
+
+def _batches(envelopes: Iterator[Envelope]) -> Iterator[list[Envelope]]:
+    batch, size = [], 0
+    for envelope in envelopes:
+        batch.append(envelope)
+        size += len(envelope.payload)
+        if len(batch) == MOST_AT_ONCE or size > MOST_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,305 @@
+"""One prune: survey, archive, verify the archive, and only then replace and delete.
+
+Every change holds only if its stream still ends where the archive does, so a worker that gets
+there first simply keeps it.
+"""
+
+import asyncio
+import contextlib
+import functools
+import secrets
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..._core.effect.key import Key
+from ..._core.effect.state import Effect
+from ..._core.errors import Conflict, Error, Invalid
+from ..._core.messaging.message import Forgotten
+from ..._core.records.identity import effect_stream
+from ..._core.records.pruned import FORGOTTEN, mark, trace
+from ..._core.records.types import Head, Record
+from ..._core.workflow.state import Workflow
+from ..._runtime.admin.scan import Scan
+from ..._runtime.store import Draft, Stream
+from ..._runtime.worker import Worker
+from . import archive, reading, remainders, rules
+from .archive import ARCHIVE, Chain
+from .owner import Owner
+from .plan import Plan
+from .reading import Host
+from .rules import NEEDED, RECENT, UNFINISHED, UNTRUSTED, Found
+
+WORKFLOW, KEY, MESSAGE = "workflow:", "effect:", "message:"
+NOUNS = {WORKFLOW: "workflows", KEY: "keys", MESSAGE: "messages"}
+
+
+def _none() -> dict[str, int]:
+    return dict.fromkeys(NOUNS.values(), 0)
+
+
+@dataclass
+class Totals:
+    dry_run: bool
+    archive: str | None = None
+    records: int = 0  # that went from the ledger to the archive
+    pruned: dict[str, int] = field(default_factory=_none)
+    forgotten: dict[str, int] = field(default_factory=_none)
+    leases: int = 0
+    left: dict[str, int] = field(default_factory=dict)  # streams, by the reason
+
+
+def prune(
+    host: Host,
+    folder: Path | None,
+    older_than: float,
+    forget_after: float | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+    archived: Callable[[Path], None] = lambda _: None,
+) -> Totals:
+    """With no `folder` it only counts. `archived` is called before anything is deleted."""
+    now = host.wait(lambda worker: Scan(worker, host.ledger).now())
+    with contextlib.closing(Owner(host.url)) as owner, contextlib.closing(Plan()) as plan:
+        try:
+            pruning = _Prune(host, owner, plan, now, older_than, forget_after, progress)
+            return pruning.run(folder, archived)
+        except sqlite3.OperationalError as error:
+            raise Error(
+                f"Stopped, as a temporary file failed: {error}. Nothing is lost."
+            ) from error
+
+
+class _Prune:
+    def __init__(
+        self,
+        host: Host,
+        owner: Owner,
+        plan: Plan,
+        now: float,
+        older_than: float,
+        forget_after: float | None,
+        progress: Callable[[str], None],
+    ) -> None:
+        self._host = host
+        self._owner = owner
+        self._plan = plan
+        self._forget_after = forget_after
+        self._progress = progress
+        self._now = now
+        self._cutoff = self._now - older_than
+        self._name = _archive_name(now)
+        self._left: Counter[str] = Counter()
+        self._seen = 0
+
+    def run(self, folder: Path | None, archived: Callable[[Path], None]) -> Totals:
+        totals = Totals(dry_run=folder is None)
+        self._owner.require_rights()
+        self._require_no_quarantine()
+        self._survey()
+        chosen = self._chosen()
+        if folder is None:
+            for found in (found for page in chosen for found in page):
+                noun = NOUNS[found.name.partition(":")[0] + ":"]
+                totals.records += 0 if found.bare else found.stored
+                totals.pruned[noun] += not found.bare
+                totals.forgotten[noun] += self._may_forget(found)
+        elif first := next(chosen, None):
+            self._owner.outwait_appends()
+            totals.archive = str(path := folder / f"{self._name}{archive.SUFFIX}")
+            self._archive(path, first, chosen)
+            archived(path)
+            # Workflows first, so that the effects of one which has moved on stay with it.
+            for kind in (WORKFLOW, KEY, MESSAGE):
+                self._replace(kind, totals)
+            for kind in (KEY, MESSAGE, WORKFLOW) if self._forget_after is not None else ():
+                self._forget(kind, totals)
+        self._require_no_quarantine()
+        totals.leases = self._owner.drop_leases(self._cutoff, really=folder is not None)
+        totals.left = dict(self._left.most_common())
+        return totals
+
+    def _require_no_quarantine(self) -> None:
+        if self._host.wait(lambda worker: worker.watch.brakes()).quarantine:
+            raise Conflict(
+                "Stopped, as the ledger is in quarantine. Nothing is pruned while records may be "
+                "missing: see `onceward quarantine status`."
+            )
+
+    def _read(self, names: list[str], doing: str) -> list[Found]:
+        self._seen += len(names)
+        self._progress(f"{doing} ({self._seen:,} streams read)")
+        page, firsts = list(reading.streams(self._host, names)), self._owner.firsts(names)
+        return [found._replace(first=firsts[found.name] or 0) for found in page]
+
+    def _effects(self, page: Iterable[Found]) -> dict[str, Effect | None]:
+        """Those that the workflows among these have asked for. None if it cannot be trusted."""
+        workflows = (f.state for f in page if isinstance(f.state, Workflow) and not f.bare)
+        wanted: dict[str, list[str]] = {}
+        for id in (id for workflow in workflows for id in rules.effect_ids(workflow)):
+            wanted.setdefault(effect_stream(id), []).append(id)
+        keys = reading.streams(self._host, wanted)
+        return {id: None if k.fault else k.state.find(id) for k in keys for id in wanted[k.name]}
+
+    def _objection(self, found: Found, effects: dict[str, Effect | None]) -> str | None:
+        if why := rules.objection(found, self._cutoff):
+            return why
+        if isinstance(found.state, Key):
+            whys = map(self._plan.why_left, rules.members(found.state))
+            if any(why in (UNTRUSTED, UNFINISHED) for why in whys):
+                return NEEDED
+        elif isinstance(found.state, Workflow) and not found.bare:
+            for id in filter(effects.__contains__, rules.effect_ids(found.state)):
+                effect = effects[id]
+                if why := rules.trouble(effect, self._cutoff) if effect else UNTRUSTED:
+                    return why
+        return self._plan.why_left(found.name)
+
+    def _leave(self, found: Found, why: str) -> None:
+        self._plan.leave(found.name, why)
+        self._plan.need(rules.needs(found.state), NEEDED)
+
+    def _survey(self) -> None:
+        """Finds the workflows and messages that stay, and all that they need."""
+        for kind in (WORKFLOW, MESSAGE):
+            for names in reading.names(self._host, kind):
+                page = self._read(names, "Looking for unfinished work")
+                effects = self._effects(f for f in page if not rules.objection(f, self._cutoff))
+                for found in page:
+                    if why := self._objection(found, effects):
+                        self._leave(found, why)
+                    self._mind(found)
+        while names := self._plan.unfollowed():
+            for found in self._read(names, "Following what that needs"):
+                self._leave(found, NEEDED)
+        for kind in ("resource:", "series:", "lane:") if self._forget_after is not None else ():
+            for names in reading.names(self._host, kind):
+                for found in self._read(names, "Looking for what must be remembered"):
+                    self._mind(found)
+
+    def _mind(self, found: Found) -> None:
+        """For a stream that is going to be there afterwards."""
+        if self._forget_after is not None:
+            self._plan.remember(rules.mentions(found.state))
+
+    def _may_forget(self, found: Found) -> bool:
+        if self._forget_after is None or self._plan.is_remembered(found.name):
+            return False
+        return rules.may_forget(found, self._now, self._forget_after)
+
+    def _chosen(self) -> Iterator[list[Found]]:
+        """Keys first, since a workflow is remembered for as long as any of its keys."""
+        for kind in (KEY, MESSAGE, WORKFLOW):
+            for names in reading.names(self._host, kind):
+                chosen = []
+                for found in self._read(names, "Archiving"):
+                    why = self._objection(found, {})
+                    goes = not why and self._may_forget(found)
+                    if not goes:
+                        self._mind(found)
+                    if why and (why == UNTRUSTED or not found.bare):
+                        self._left[why] += 1
+                    elif goes or not (why or found.bare):
+                        chosen.append(found)
+                if chosen:
+                    yield chosen
+
+    def _archive(self, path: Path, first: list[Found], rest: Iterator[list[Found]]) -> None:
+        host, ledger = self._host, self._host.ledger
+        with archive.writing(path, ledger.id) as draft:
+            page: list[Found] | None = first
+            while page:
+                self._plan.hide(reading.nearby_secrets(host, [f for f in page if not f.bare]))
+                for envelope in self._owner.envelopes({found.name: found.head for found in page}):
+                    draft.add(envelope)
+                page = next(rest, None)
+            sealed = (ARCHIVE.name, draft.sum.record, self._now)
+            draft.seal(host.wait(lambda worker: ledger.seal_apart(*sealed, worker.lease.epoch)))
+            reader = archive.Reader(
+                draft.path, ledger.id, functools.partial(reading.verified, host)
+            )
+            try:
+                for chain in reader.chains():
+                    self._plan.note(chain)
+                    if not reader.streams % 100:
+                        self._progress(f"Verifying the archive ({reader.streams:,} streams)")
+            except Invalid as error:
+                raise Invalid(f"Nothing was deleted, as the archive failed: {error}") from error
+
+    def _unmoved(self, kind: str, forgetting: bool) -> Iterator[list[tuple[Found, str]]]:
+        """Pages of the archived streams that nothing speaks for now, with their marks."""
+        for archived in self._plan.archived(kind):
+            page, unmoved = (
+                self._read(list(archived), "Forgetting" if forgetting else "Pruning"),
+                [],
+            )
+            effects = self._effects(page)
+            for found in page:
+                head, marks = archived[found.name]
+                if why := self._objection(found, effects) if found.head == head else RECENT:
+                    self._spare(found, why, counted=not (forgetting or found.bare))
+                else:
+                    unmoved.append((found, marks))
+            self._require_no_quarantine()
+            yield unmoved
+
+    def _spare(self, found: Found, why: str, counted: bool = True) -> None:
+        """For a stream that was archived, and stays after all."""
+        if counted:
+            self._left[why] += 1
+        self._leave(found, why)
+        self._mind(found)
+
+    def _replace(self, kind: str, totals: Totals) -> None:
+        ledger_id, nearby = self._host.ledger.id, self._plan.nearby
+        for page in self._unmoved(kind, forgetting=False):
+            due = [(found, marks) for found, marks in page if not found.bare]
+            records = [
+                (found, remainders.record(found, marks, ledger_id, self._name, nearby(found.name)))
+                for found, marks in due
+            ]
+            heads = {}
+            for (found, marks), head in zip(due, self._append(records), strict=True):
+                if head:
+                    heads[found.name] = head
+                    self._plan.note(Chain(found.name, head, marks + mark(head.seal)))
+                else:
+                    self._spare(found, RECENT)
+            totals.records += self._owner.delete_behind(heads)
+            totals.pruned[NOUNS[kind]] += len(heads)
+
+    def _forget(self, kind: str, totals: Totals) -> None:
+        for page in self._unmoved(kind, forgetting=True):
+            due = [(f, marks) for f, marks in page if f.bare and self._may_forget(f)]
+            gone: set[str] = set()
+            if due:
+                listed = {"archive": self._name, "streams": {trace(f.name): m for f, m in due}}
+                stream = Found(FORGOTTEN + secrets.token_hex(8), Forgotten())
+                if self._append([(stream, Record("forgotten", "", listed))])[0]:
+                    gone = self._owner.forget({found.name: found.head for found, _ in due})
+            for found, _ in page:
+                if found.name not in gone:
+                    self._mind(found)
+            totals.forgotten[NOUNS[kind]] += len(gone)
+
+    def _append(self, records: list[tuple[Found, Record]]) -> list[Head | None]:
+        """Each new head; None where the stream has moved on."""
+
+        async def append(worker: Worker, found: Found, record: Record) -> Head | None:
+            stream = Stream(found.name, found.state)
+            stream.head = found.head
+            draft = Draft(worker.lease.now(), worker.lease.epoch)
+            draft.add(stream, record)
+            heads = await self._host.ledger.append(draft.write(fenced=False))
+            return None if isinstance(heads, str) else heads[0]
+
+        async def append_all(worker: Worker) -> list[Head | None]:
+            return await asyncio.gather(*(append(worker, *pair) for pair in records))
+
+        return self._host.wait(append_all)
+
+
+def _archive_name(now: float) -> str:
+    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(now))}-{secrets.token_hex(3)}"

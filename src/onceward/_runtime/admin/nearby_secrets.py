@@ -1,0 +1,127 @@
+"""Finds the secrets that an effect or a workflow may repeat, though it was not given them.
+
+A provider that was sent a password can quote it in any later result or error, and a workflow can
+hand that on. The value is marked only where it was first passed, in another stream. So whatever
+shows an effect or a workflow takes its state from `Nearby.informed`, and then masks it with the
+functions of `_core.secrets`.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
+
+from ..._core.effect.key import Key
+from ..._core.effect.state import BARE, Effect
+from ..._core.records.identity import workflow_stream
+from ..._core.records.types import Head
+from ..._core.safety import secrets
+from ..._core.safety.secrets import Secrets
+from ..._core.workflow import runs
+from ..._core.workflow.state import Workflow
+from ..store import Store, Stream
+
+S = TypeVar("S", Key, Workflow)
+
+MOST_SHARERS = 50  # of an effect, whose secrets are looked for
+MOST_STEPS = 4  # from workflow to workflow, the first included
+
+
+class _Known(NamedTuple):
+    """Of all the runs of one workflow."""
+
+    values: frozenset[str]
+    links: frozenset[str]  # its parent, its nested workflows, and the senders of what it shares
+
+
+class Nearby:
+    """It remembers what it has read, so make one for each page or command."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._known: dict[str, _Known] = {}
+        self._around: dict[str, Secrets] = {}
+
+    async def read(self, states: Iterable[object]) -> None:
+        """Reads for all these keys and workflows at once, which saves `informed` its queries."""
+        names = {name for state in states for name in _workflows(state)} - self._around.keys()
+        edge, reached = names, set(names)
+        for _ in range(MOST_STEPS):
+            await self._load(sorted(edge - self._known.keys()))
+            edge = self._linked(edge) - reached
+            reached |= edge
+        for name in names:
+            self._around[name] = self._gather(name)
+
+    async def informed(self, state: S) -> S:
+        """The state for showing: `secrets.of` gives the nearby secrets for it and its effects."""
+        await self.read([state])
+        if isinstance(state, Workflow):
+            return secrets.beside(state, self._of(_workflows(state)))
+        twin = state.copy()
+        for id, effect in state.effects.items():
+            twin.effects[id] = secrets.beside(effect, self._of(_sharers(state.app, effect)))
+        twin.latest = state.latest and twin.effects[state.latest.id]
+        return twin
+
+    def _of(self, names: Iterable[str]) -> Secrets:
+        found = secrets.NONE
+        for name in names:
+            found |= self._around[name]
+        return found
+
+    def _linked(self, names: Iterable[str]) -> set[str]:
+        return {link for name in names for link in self._known[name].links}
+
+    def _gather(self, name: str) -> Secrets:
+        reached = {name}
+        for _ in range(MOST_STEPS - 1):
+            reached |= self._linked(reached)
+        return Secrets(value for one in reached for value in self._known[one].values)
+
+    async def _load(self, names: list[str]) -> None:
+        streams = [self._store.workflow(name) for name in names]
+        await self._store.read(streams)
+        found = await all_runs(self._store, streams)
+        asked = {name: [id for run in found[name] for id in run.effect_ids] for name in names}
+        keys = {id: self._store.key(id) for ids in asked.values() for id in ids}
+        await self._store.read(keys.values())
+        for name in names:
+            effects = [effect for id in asked[name] if (effect := keys[id].state.find(id))]
+            self._known[name] = _known(found[name], effects)
+
+
+async def all_runs(store: Store, streams: Iterable[Stream[Workflow]]) -> dict[str, list[Workflow]]:
+    """By stream, oldest first. The last is the stream's state as it was last read."""
+    last = {stream.name: stream.state for stream in streams}
+    retried = {name: Head() for name, state in last.items() if state.number > 1}
+    tails = await store.ledger.read(retried) if retried else {}
+    return {
+        name: [*(runs.earlier(tails[name].facts, state.number) if name in tails else ()), state]
+        for name, state in last.items()
+    }
+
+
+def _known(found: list[Workflow], effects: list[Effect]) -> _Known:
+    staged = (item.request for run in found for item in run.staged.values())
+    marked: list[secrets.Marked] = [*found, *staged, *effects]
+    ids = [run.parent for run in found]
+    ids += (part.id for run in found for part in run.parts.all.values())
+    ids += (effect.sender for effect in effects)
+    values = frozenset(value for item in marked for value in secrets.of(item).values)
+    return _Known(values, frozenset(_streams(found[-1].app, ids)))
+
+
+def _workflows(state: object) -> list[str]:
+    """The streams from which the search starts."""
+    if isinstance(state, Key):
+        return [name for effect in state.effects.values() for name in _sharers(state.app, effect)]
+    return _streams(state.app, [state.id]) if isinstance(state, Workflow) else []
+
+
+def _sharers(app: str, effect: Effect) -> list[str]:
+    """One that has aborted is no longer a member, though it may have sent the effect."""
+    return _streams(app, (effect.sender, *effect.members))[:MOST_SHARERS]
+
+
+def _streams(app: str, ids: Iterable[str | None]) -> list[str]:
+    own = (id for id in dict.fromkeys(ids) if id and not id.startswith(BARE))
+    return [workflow_stream(app, id) for id in own]

@@ -1,0 +1,1 @@
+"""Orders a gateway's writes, and applies the rule for repeats to them."""

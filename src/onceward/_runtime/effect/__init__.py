@@ -1,0 +1,1 @@
+"""Carries effects out: joins, sends, looks up and records."""

@@ -1,0 +1,465 @@
+"""Moves effects on: sends, looks up and voids as the rules allow, and records what is seen."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Awaitable
+from typing import Any
+
+from ..._core.effect import evidence, sharing, steps
+from ..._core.effect.evidence import Reply
+from ..._core.effect.key import Key
+from ..._core.effect.state import Effect
+from ..._core.errors import Held, Unavailable
+from ..._core.records.identity import sent_id
+from ..._core.records.types import Now, Record, Write
+from ..._core.safety import quarantine, secrets
+from ..._core.safety.holds import ABANDONED
+from ..._core.safety.secrets import Secrets
+from ..._core.workflow.mishap import CRASHES, is_deadly
+from ..ports import Answer, Code, Order, ToolCode
+from ..store import Draft, Store, Stream
+from ..suspects import Suspects
+from ..tasks import Tasks
+from . import disputes
+from .circuit_breaker import CircuitBreaker
+from .invoke import Invocation, Timeouts
+
+log = logging.getLogger("onceward")
+
+NEAR = 1.0  # a step that is further off is left to whichever worker sweeps it up
+
+
+class Local:
+    """The objects that a caller in this process gave for an effect, and the one it returned."""
+
+    value: tuple[Any, ...] = ()
+    handed_out = False
+    hidden = secrets.NONE  # the secrets of the caller's workflow, which an error may quote
+
+    def __init__(self, effect_id: str, live: Any) -> None:
+        self.effect_id = effect_id
+        self.live = live
+
+
+def local(stream: Stream[Key], effect_id: str) -> Local | None:
+    found: Local | None = stream.local
+    return found if found and found.effect_id == effect_id.removesuffix("u") else None
+
+
+def lend(stream: Stream[Key], effect_id: str, live: Any, hidden: Secrets = secrets.NONE) -> None:
+    if ours := local(stream, effect_id):
+        ours.live = live
+    else:
+        ours = stream.local = Local(effect_id, live)
+    if hidden:
+        ours.hidden |= hidden
+
+
+def _masked(stream: Stream[Key], effect_id: str, reply: Reply) -> Reply:
+    ours = reply.note and local(stream, effect_id)
+    return reply._replace(note=ours.hidden.text(reply.note)) if ours else reply
+
+
+class Dispatcher:
+    def __init__(self, store: Store, code: Code, tasks: Tasks) -> None:
+        self.stopping = False
+        self.in_flight = 0  # attempts that are under way, or whose reply is yet to be written
+        self.driven: set[Stream[Key]] = set()
+        self.timeouts = Timeouts()
+        self.pauses = CircuitBreaker(store)
+        self.suspects = Suspects(store.lease.seconds)
+        self._store = store
+        self._lease = store.lease
+        self._code = code
+        self._tasks = tasks
+        self._unrecorded: set[tuple[str, int]] = set()  # attempts whose end only we will see
+
+    def until(self, now: Now, timeout: float) -> float:
+        """An attempt must start within half a lease of its record, which bounds its end."""
+        return now.latest + self._lease.seconds / 2 + timeout
+
+    def awaits_reply(self, effect: Effect) -> bool:
+        return any((effect.id, attempt.number) in self._unrecorded for attempt in effect.attempts)
+
+    def drive(self, stream: Stream[Key], swept: bool = False) -> None:
+        if stream not in self.driven and not self.stopping:
+            self.driven.add(stream)
+            self._tasks.spawn(self._drive(stream, swept))
+
+    async def _drive(self, stream: Stream[Key], swept: bool) -> None:
+        try:
+            if swept:
+                await self._store.refresh([stream])
+            before = stream.head
+            able = await self._act_while_due(stream)
+        finally:
+            self.driven.discard(stream)
+        if able is None:
+            return
+        if swept and not able:
+            await self._pass_on(stream)
+        elif swept and stream.head == before:
+            await self._store.reindex(stream)
+
+    async def _act_while_due(self, stream: Stream[Key]) -> bool | None:
+        """False if the next step needs something that this process lacks; None if it is put off."""
+        while not self.stopping:
+            await self.record_losses(stream)
+            now = self._lease.now()
+            plan = steps.plan(stream.state, now)
+            if not plan:
+                break
+            effect, step = min(plan, key=lambda planned: planned[1].at)
+            code = self._code_for(stream.state, effect)
+            if code and effect.contract.under(code.contract) != effect.contract:
+                await self._amend(stream, effect.id, code)
+                continue
+            if code and self._is_new_to(effect):
+                step = steps.next_step(stream.state, effect, now, new_code=True) or step
+            if step.at == math.inf:
+                break
+            delay, hook = step.at - now.earliest, step.action
+            if hook == "send" and effect.partial:
+                hook = "complete"
+            elif hook == "survey":
+                code, hook = code.undo_code if code and effect.outcome else code, "lookup"
+            if code is None or not self._can(stream, effect, code, hook):
+                # Workers that lack the tool altogether are not handed its effects again.
+                original = stream.state.undone_by(effect) or effect
+                return delay > NEAR or original.contract.tool not in self._code.tools
+            if delay > NEAR and code.can(hook, None) and not self._is_new_to(effect):
+                break
+            if delay > 0:
+                await self._store.changed(stream, max(delay, 0.001))
+                if stream.fault:
+                    break
+            elif step.action == "send":
+                async with self._turn_of(effect):
+                    later = await self._send(stream, effect.id)
+                if later is not None:
+                    await self._store.ledger.postpone(stream.name, later, None)
+                    return None
+            elif step.action == "survey":
+                await self._survey(stream, effect.id, code)
+            else:
+                await self._look(stream, effect.id, step.action, code)
+        return True
+
+    def _turn_of(self, effect: Effect) -> contextlib.AbstractAsyncContextManager[None]:
+        last_try = len(effect.losses) >= CRASHES - 1 and self._code.version()
+        return self.suspects.alone() if last_try else contextlib.nullcontext()
+
+    def _is_new_to(self, effect: Effect) -> bool:
+        """Code that it has not taken down yet gets one try, which no other worker may use."""
+        return effect.crashed and not is_deadly(self._code.version(), effect.losses)
+
+    def _code_for(self, key: Key, effect: Effect) -> ToolCode | None:
+        original = key.undone_by(effect)
+        code = self._code.tools.get((original or effect).contract.tool)
+        return code.undo_code if code and original else code
+
+    def _can(self, stream: Stream[Key], effect: Effect, code: ToolCode, hook: str) -> bool:
+        ours, original = local(stream, effect.id), stream.state.undone_by(effect)
+        if original and original.unstorable and not (ours and ours.value):
+            return False
+        return code.can(hook, ours.live if ours else None)
+
+    async def _pass_on(self, stream: Stream[Key]) -> None:
+        """A re-run of a waiting workflow brings the arguments that are not stored."""
+        now, latest = self._lease.now().earliest, stream.state.latest
+        await self._store.reindex(stream)
+        pause = steps.pause(now - latest.created) if latest else 0
+        await self._store.ledger.postpone(stream.name, now + pause, None)
+        if waiters := list(stream.state.waiters):
+            await self._store.ledger.append(Write([], waiters, now, self._lease.epoch, False))
+
+    async def _amend(self, stream: Stream[Key], effect_id: str, code: ToolCode) -> None:
+        def decide(draft: Draft) -> None:
+            old = draft.state(stream)[effect_id].contract
+            if (new := old.under(code.contract)) != old:
+                draft.add(stream, Record("amended", effect_id, {"contract": new.stored}))
+
+        await self._store.change([stream], decide)
+
+    async def record_losses(self, stream: Stream[Key]) -> None:
+        """Records as unknown each attempt whose worker's lease has ended. It takes no code."""
+        if expired := await self.expired(stream.state):
+            await self._store.change(
+                [stream], lambda draft: self.draft_losses(draft, stream, expired), fenced=False
+            )
+
+    async def expired(self, key: Key) -> dict[int, float]:
+        epochs = {
+            attempt.epoch
+            for effect in key
+            for attempt in effect.attempts
+            if attempt.ended is None and (effect.id, attempt.number) not in self._unrecorded
+        }
+        return {e: at for e in epochs if (at := await self._lease.expiry(e)) is not None}
+
+    def draft_losses(self, draft: Draft, stream: Stream[Key], expired: dict[int, float]) -> None:
+        for effect in list(draft.state(stream)):
+            for attempt in effect.attempts:
+                if attempt.ended is None and attempt.epoch in expired:
+                    draft.add(stream, evidence.lost(effect, attempt, expired[attempt.epoch]))
+
+    def draft_marks(self, draft: Draft, stream: Stream[Key]) -> None:
+        """What this process's code marks as secret is hidden in earlier effects too."""
+        for effect in list(draft.state(stream)):
+            code, old = self._code_for(stream.state, effect), effect.contract
+            if code and (new := old.hiding(code.contract.secret)) is not old:
+                draft.add(stream, Record("amended", effect.id, {"contract": new.stored}))
+
+    async def _send(self, stream: Stream[Key], effect_id: str) -> float | None:
+        """Returns when to try again, if its tool is paused."""
+        brakes = self._store.brakes
+
+        def decide(draft: Draft) -> Effect | float | None:
+            key = draft.state(stream)
+            draft.add(stream, quarantine.of_known(self._store.brakes.state, key, key[effect_id]))
+            for record in sharing.too_late(draft.state(stream)[effect_id], draft.now):
+                draft.add(stream, record)
+            key = draft.state(stream)
+            step = steps.next_step(key, key[effect_id], draft.now, self._is_new_to(key[effect_id]))
+            if not step or step.action != "send" or step.at > draft.now.earliest:
+                return None
+            if (later := self.pauses.admit(draft, stream, key[effect_id])) is not None:
+                return later
+            until = min(step.by, self.until(draft.now, key[effect_id].contract.timeout))
+            body: dict[str, Any] = {"until": until}
+            if key[effect_id].partial:
+                code = self._code_for(key, key[effect_id])
+                if not (code and self._can(stream, key[effect_id], code, "complete")):
+                    return None
+                body["completes"] = True
+            if key[effect_id].crashed:
+                draft.add(stream, Record("continued", effect_id, {}))
+            if key[effect_id].losses:
+                body["code"] = self._code.version()
+            draft.add(stream, Record("attempt", effect_id, body))
+            return draft.state(stream)[effect_id]
+
+        streams: list[Stream[Any]] = [stream, brakes] if brakes.state.paused else [stream]
+        decided = await self._store.change(streams, decide)
+        if not isinstance(decided, Effect):
+            return decided
+        await self.attempt(stream, decided)
+        return None
+
+    async def attempt(self, stream: Stream[Key], effect: Effect) -> None:
+        """Makes the effect's last attempt, which this process has just made durable.
+
+        Returns once its reply, or its timeout, is recorded.
+        """
+        self._unrecorded.add((effect.id, len(effect.attempts)))
+        self.in_flight += 1
+        try:
+            await self._attempt(stream, effect)
+        finally:
+            self.in_flight -= 1
+
+    async def _attempt(self, stream: Stream[Key], effect: Effect) -> None:
+        attempt, lease = effect.attempts[-1], self._lease
+        start_by = attempt.until - effect.contract.timeout
+
+        def allowed() -> bool:
+            return not self.stopping and lease.holds(attempt.epoch) and lease.now()[1] <= start_by
+
+        def extend(seconds: float, idle: bool) -> Awaitable[bool]:
+            return self._extend(stream, effect.id, attempt.number, seconds, idle)
+
+        call = Invocation(effect.contract.timeout, allowed, extend)
+        code = self._code_for(stream.state, effect)
+        if code is None:
+            raise LookupError(f"an attempt at {effect.id} was begun without its tool")
+        hook = "complete" if attempt.number in effect.completions else "send"
+        order = self._order(stream, effect, hook, call)
+        reply, value = await call.first(code, order, self.timeouts)
+        ended = lease.now().latest if call.last else None
+        await self._observe(stream, effect, reply, value, ended)
+        if ended is None:
+            self._tasks.spawn(self._late(stream, effect, call))
+
+    async def _extend(
+        self, stream: Stream[Key], effect_id: str, number: int, seconds: float, idle: bool
+    ) -> bool:
+        """Moves an attempt's `until`, so that every process knows how long it may yet run."""
+
+        def decide(draft: Draft) -> bool:
+            effect = draft.state(stream)[effect_id]
+            attempt = effect.attempts[number - 1]
+            ours = self._lease.holds(attempt.epoch) and attempt.ended is None
+            if self.stopping or not (ours and attempt.open) or effect.quarantined:
+                return False
+            body = {"attempt": number, "until": self.until(draft.now, seconds), "idle": idle}
+            draft.add(stream, Record("extended", effect_id, body))
+            return True
+
+        try:
+            return await self._store.change([stream], decide)
+        except (Held, Unavailable):
+            return False
+
+    async def _late(self, stream: Stream[Key], effect: Effect, call: Invocation) -> None:
+        reply, value = await call.end()
+        await self._observe(stream, effect, reply, value, self._lease.now().latest)
+
+    def _keep(self, stream: Stream[Key], effect: Effect, reply: Reply, value: Any) -> None:
+        ours: Local | None = stream.local
+        first = stream.state[effect.id].outcome is None
+        if ours and ours.effect_id == effect.id and reply.seen == "confirmed" and first:
+            ours.value = (value,)
+
+    async def _observe(
+        self,
+        stream: Stream[Key],
+        effect: Effect,
+        reply: Reply,
+        value: Any,
+        ended: float | None,
+        after: float = 0.0,
+    ) -> None:
+        """Needs no lease: a fenced worker's reply is proof all the same."""
+        number, reply = len(effect.attempts), _masked(stream, effect.id, reply)
+
+        def decide(draft: Draft) -> None:
+            current = draft.state(stream)[effect.id]
+            if ended is not None or current.attempts[number - 1].ended is None:
+                draft.add(stream, evidence.observed(current, number, reply, ended))
+                if reply.misfit == "result" and (original := draft.state(stream).undone_by(effect)):
+                    draft.add(stream, evidence.misfit(original, reply.result, reply.note))
+
+        self._keep(stream, effect, reply, value)
+        told = reply.seen == "unknown" and stream.state[effect.id].attempts[number - 1].seen
+        self.in_flight += 1
+        try:
+            if after:
+                await asyncio.sleep(after)
+            await self._store.change([stream], decide, fenced=False)
+        except (Held, Unavailable) as error:
+            if stream.fault == ABANDONED:
+                log.error("The ledger has lost %s, which was %s.", effect.id, reply.seen)
+                return self._unrecorded.discard((effect.id, number))
+            log.error("The outcome of %s is kept until it can be written. %s", effect.id, error)
+            later = self._lease.seconds / 2
+            self._tasks.spawn(self._observe(stream, effect, reply, value, ended, later))
+            return
+        finally:
+            self.in_flight -= 1
+        if ended is not None:
+            self._unrecorded.discard((effect.id, number))
+        if stream.state.busy:
+            self.drive(stream)
+        calm = not (self.pauses.unknowns or self._store.brakes.state.paused)
+        if not told and not (calm and reply.seen == "confirmed"):
+            await self._count(stream, effect.id, reply.seen)
+        if stream.state[effect.id].dispute:
+            await self._announce(stream, effect.id)
+
+    async def _announce(self, stream: Stream[Key], effect_id: str) -> None:
+        with contextlib.suppress(Held, Unavailable):  # a commit reads such an effect all the same
+            await disputes.announce(self._store, stream.state, effect_id)
+
+    async def _count(self, stream: Stream[Key], effect_id: str, seen: str) -> None:
+        with contextlib.suppress(Held, Unavailable):  # the outcome is durable all the same
+            await self.pauses.count(stream.state, stream.state[effect_id], seen)
+
+    async def _look(self, stream: Stream[Key], effect_id: str, hook: str, code: ToolCode) -> None:
+        def prepare(draft: Draft) -> Effect | None:
+            key = draft.state(stream)
+            step = steps.next_step(key, key[effect_id], draft.now)
+            if not step or step.action != hook or step.at > draft.now.earliest:
+                return None
+            if hook == "void" and not key[effect_id].barred:
+                draft.add(stream, Record("voiding", effect_id, {}))
+            return draft.state(stream)[effect_id]
+
+        if before := await self._store.change([stream], prepare):
+            await self._ask_hook(stream, before, hook, code)
+
+    async def inquire(self, stream: Stream[Key], effect_id: str) -> Effect:
+        """Asks the lookup, if there is one, whether a tool had acted before its own error."""
+        effect = stream.state[effect_id]
+        code, give_up = self._code_for(stream.state, effect), self._lease.now().earliest
+        give_up += effect.contract.wait
+        while code and effect.contract.lookup and not effect.pruned and (erred := effect.erred):
+            if not self._can(stream, effect, code, "lookup"):
+                break
+            began, settled = self._lease.now().earliest, steps.settles(effect, erred)
+            await self._ask_hook(stream, effect, "lookup", code)
+            effect = stream.state[effect_id]
+            if not (effect.erred and began < settled <= give_up):
+                break
+            await asyncio.sleep(max(settled - self._lease.now().earliest, 0) + 0.001)
+        return effect
+
+    async def _ask_hook(
+        self, stream: Stream[Key], before: Effect, hook: str, code: ToolCode
+    ) -> None:
+        effect_id = before.id
+        began = self._lease.now().earliest
+        call = Invocation(before.contract.timeout, lambda: True)
+        reply, value = await call.first(
+            code, self._order(stream, before, hook, call), self.timeouts
+        )
+        span = Now(began, self._lease.now().latest)
+        self._keep(stream, before, reply, value)
+        reply = _masked(stream, effect_id, reply)
+
+        def record(draft: Draft) -> None:
+            effect = draft.state(stream)[effect_id]
+            if hook == "verify":
+                draft.add(stream, evidence.verified(effect, reply, span))
+            else:
+                draft.add(stream, evidence.looked(before, effect, hook, reply, span))
+
+        await self._store.change([stream], record, fenced=False)
+        if reply.seen == "confirmed":
+            await self._count(stream, effect_id, reply.seen)
+        if stream.state[effect_id].dispute:
+            await self._announce(stream, effect_id)
+
+    async def _survey(self, stream: Stream[Key], effect_id: str, code: ToolCode) -> None:
+        """Looks for a quarantined effect, or for its undo, under each id that it may have had."""
+        before, began = stream.state[effect_id], self._lease.now().earliest
+        answers: dict[str, Reply] = {}
+        for id in (quarantine.asked_id(before), *quarantine.later_ids(before)):
+            call = Invocation(steps.surveyed_contract(before).timeout, lambda: True)
+            order = self._order(stream, before, "lookup", call)._replace(sent_id=id)
+            if before.outcome:
+                order = order._replace(undoes=Answer(before.result))
+            answers[id], _ = await call.first(code, order, self.timeouts)
+            if answers[id].seen != "absent":
+                break
+        span = Now(began, self._lease.now().latest)
+
+        def record(draft: Draft) -> None:
+            draft.add(stream, quarantine.surveyed(draft.state(stream), before, answers, span))
+
+        await self._store.change([stream], record)
+
+    def _order(self, stream: Stream[Key], effect: Effect, hook: str, call: Invocation) -> Order:
+        ours, original = local(stream, effect.id), stream.state.undone_by(effect)
+        undoes = None
+        if original:
+            value = ours.value if ours else ()
+            undoes = Answer(original.result, original.unstorable, value, original.vouched)
+        return Order(
+            hook,
+            sent_id(effect.id, effect.round),
+            len(effect.attempts),
+            effect.key,
+            effect.args,
+            undoes,
+            ours.live if ours else None,
+            call.may_start,
+            effect.approval and effect.approval.replaced,
+            len(effect.attempts) == 1 and effect.attempts[0].started == effect.created,
+            not any(attempt.may_have_acted for attempt in effect.attempts[:-1]),
+            effect.tenant,
+            call,
+        )

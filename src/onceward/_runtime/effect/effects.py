@@ -1,0 +1,324 @@
+"""Asking for an effect, and waiting for its outcome."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..._core.effect import evidence, sharing, steps
+from ..._core.effect.evidence import Reply
+from ..._core.effect.key import Key
+from ..._core.effect.state import BARE, Effect
+from ..._core.errors import Aborted, Held, Refused, Unavailable, Uncertain
+from ..._core.records.identity import Request
+from ..._core.records.types import Json, Record
+from ..._core.safety import holds, quarantine, secrets
+from ..._core.safety.secrets import NONE, Secrets
+from ..._core.workflow import failures
+from ..._core.workflow.state import Workflow
+from ..ports import Answer, Call, Code, ExtraWrite, Order
+from ..store import Draft, Store, Stream
+from ..tasks import Tasks
+from .dispatch import Dispatcher, lend, local
+from .invoke import Invocation
+from .resources import Resources
+from .stream_names import Names
+
+READ_TRIES = 3
+
+
+class Effects:
+    def __init__(
+        self, app: str, store: Store, code: Code, dispatcher: Dispatcher, tasks: Tasks
+    ) -> None:
+        self.app = app
+        self._tasks = tasks
+        self._store = store
+        self._lease = store.lease
+        self._code = code
+        self._dispatcher = dispatcher
+        self.names = Names(app, store)
+        self.resources = Resources(app, store, dispatcher)
+        self._serial = itertools.count(1)
+        # Like calls with no key share one ever longer stream, which is costly to read again.
+        self._recent: deque[Stream[Key]] = deque(maxlen=32)
+
+    def has_tool(self, tool: str) -> bool:
+        return tool in self._code.tools
+
+    def needs_caller(self, tool: str) -> bool:
+        """Whether this process has the tool, and it or a hook takes what is not stored."""
+        code = self._code.tools.get(tool)
+        return any(
+            not one.can(hook, None)
+            for one in filter(None, (code, code and code.undo_code))
+            for hook in ("send", "lookup", "void", "verify")
+            if getattr(one.contract, hook, True)
+        )
+
+    def token(self) -> str:
+        """A name that no other worker, and no other call of this, has."""
+        return f"{self._lease.epoch}.{next(self._serial)}"
+
+    def name(self, request: Request, *scope: str) -> str:
+        return self.names.of(request, *scope)
+
+    async def call(self, call: Call) -> Answer:
+        """A call outside any workflow: it shares its effect for good, so nothing undoes it."""
+        call.request = await self.names.locate(call.request, tuple)
+        name, member = await self.names.of_bare_call(call.request), BARE + self.token()
+        stream = self._store.key(name)
+        if keyless := call.request.key is None:
+            self._recent.append(stream)
+        resources = [self.resources.stream(r) for r in [call.request.resource] if r]
+
+        def enter(draft: Draft, join: Callable[[], Record]) -> str:
+            if call.turned_away:
+                raise Unavailable("The caller was told that nothing was sent.")
+            for earlier in draft.state(stream).effects.values() if call.drafted else ():
+                if member in earlier.members:
+                    return earlier.id  # its reply was lost, and a prune took what would show that
+            if keyless and call.gone:
+                raise Unavailable("Its caller has left, and a retry may have overtaken it.")
+            record = join()
+            effect = draft.state(stream).find(record.effect_id)
+            if effect and effect.resolved:
+                if "retries" not in record.body and any(m.startswith(BARE) for m in effect.members):
+                    return effect.id
+            elif call.request.resource:
+                record = self.resources.queue_call(draft, call.request, record)
+            call.drafted = True
+            draft.add(stream, record)
+            return record.effect_id
+
+        def miss() -> None:
+            self._tasks.spawn(self._note_caller(stream, member, "missed"))
+
+        if keyless:
+            call.on_gone = miss
+        effect, mine = await self.join(
+            stream, name, call.request, member, resources, enter, None, rider=call.rider
+        )
+        if call.turned_away:
+            await self._take_back(stream, effect, member, mine)
+            raise Unavailable("The caller was told that nothing was sent.")
+        call.effect_id, call.patience = effect.id, max(call.patience, effect.contract.wait)
+        if resources and None in effect.members.values():
+            await self.resources.tidy(resources[0])
+        try:
+            effect = await self.attend(stream, effect, call.live, mine, None)
+        except Held:
+            if keyless and not stream.fault:
+                await self._note_caller(stream, member, "missed")
+            raise
+        if member in effect.missed and not call.gone:  # another worker recorded the outcome
+            await self._note_caller(stream, member, "heard")
+        if resources:
+            await self.resources.tidy(resources[0])
+        if effect.suspicion and effect.state == "undone" and not call.rider:
+            return await self.call(call)  # so its key is free, as it was before the loss
+        answer = self.answer(stream, effect)
+        sharing.require_as_asked(effect, call.request)
+        return answer
+
+    async def _note_caller(self, stream: Stream[Key], member: str, kind: str) -> None:
+        """A keyless call whose caller has `missed` the outcome is joined by the next like it."""
+
+        def decide(draft: Draft) -> None:
+            draft.add(stream, sharing.caller_note(draft.state(stream), member, kind))
+
+        await self._store.change([stream], decide, fenced=False)
+
+    async def reject_result(self, effect_id: str, result: Json, why: str) -> None:
+        """Asks again for the result of an effect, since the one that a person gave is of no use."""
+        stream = self._store.key(effect_id)
+
+        def decide(draft: Draft) -> None:
+            draft.add(stream, evidence.misfit(draft.state(stream)[effect_id], result, why))
+
+        with contextlib.suppress(Held):
+            await self._store.refresh([stream])
+            await self._store.change([stream], decide, fenced=False)
+
+    async def _take_back(
+        self, stream: Stream[Key], effect: Effect, member: str, mine: bool
+    ) -> None:
+        def decide(draft: Draft) -> None:
+            current = draft.state(stream)[effect.id]
+            if mine:
+                reply = Reply("not_sent", "the database was away, and its caller was told so")
+                draft.add(stream, evidence.observed(current, 1, reply, draft.now.latest))
+            if member in current.members and not current.resolved:
+                draft.add(stream, Record("withdrawn", effect.id, {"by": member}))
+
+        await self._store.change([stream], decide, fenced=False)
+
+    async def join(
+        self,
+        stream: Stream[Key],
+        name: str,
+        request: Request,
+        member: str,
+        others: Sequence[Stream[Any]],
+        enter: Callable[[Draft, Callable[[], Record]], str],
+        workflow: Workflow | None,
+        send: bool = True,
+        rider: ExtraWrite | None = None,
+    ) -> tuple[Effect, bool]:
+        """The effect that `enter` joined, and whether its first attempt is ours to make."""
+        if rider:
+            others = [*others, rider.stream]
+
+        def decide(draft: Draft) -> tuple[Effect, bool] | str:
+            if request.contract.expires_in:
+                draft.add(stream, sharing.lapse(draft.state(stream).latest, draft.now))
+            key = draft.state(stream)
+            known = len(key.effects)
+            if obstacle := sharing.obstacle(key):
+                return obstacle.id
+            until = self._dispatcher.until(draft.now, request.contract.timeout) if send else None
+            brakes = self._store.brakes.state
+            doubt = brakes.latest and (
+                brakes.over(workflow.begun) if workflow else brakes.quarantine
+            )
+            if doubt or (brakes.paused and self._is_paused(request)):
+                until = None
+
+            def joining() -> Record:
+                record = sharing.join(key, name, self.app, request, member, until)
+                return quarantine.renumbered(brakes, key, record) if brakes.latest else record
+
+            id = enter(draft, joining)
+            is_new = len(draft.state(stream).effects) > known
+            if is_new and doubt:
+                draft.add(stream, quarantine.of_new(doubt, draft.state(stream)[id], workflow))
+            effect = draft.state(stream)[id]
+            if rider:
+                rider.add(draft, stream, effect, is_new)
+            return effect, is_new and bool(effect.attempts)
+
+        while isinstance(joined := await self._store.change([stream, *others], decide), str):
+            await self.outcome(stream, joined, workflow.id if workflow else None)
+        return joined
+
+    def _is_paused(self, request: Request) -> bool:
+        return (self.app, request.contract.tool) in self._store.brakes.state.paused
+
+    async def attend(
+        self,
+        stream: Stream[Key],
+        effect: Effect,
+        live: Any,
+        mine: bool,
+        workflow_id: str | None,
+        hidden: Secrets = NONE,
+    ) -> Effect:
+        """Lends the caller's own objects to the effect, and sees it through to its outcome."""
+        if live is not None:
+            lend(stream, effect.id, live, hidden)
+        if mine:
+            await self._dispatcher.attempt(stream, effect)
+        return await self.outcome(stream, effect.id, workflow_id)
+
+    async def outcome(self, stream: Stream[Key], effect_id: str, workflow_id: str | None) -> Effect:
+        """The effect once it is at rest. Raises `Held` when waiting is over, or is pointless."""
+        if not stream.fault and (effect := stream.state[effect_id]).resolved:
+            return effect
+        asked, checked = self._lease.now().earliest, False
+        while True:
+            if stream.fault:
+                await self._store.refresh([stream])
+            key, now = stream.state, self._lease.now()
+            effect = key[effect_id]
+            step = None if effect.resolved else steps.next_step(key, effect, now)
+            if step is None or (workflow_id and step is steps.WAIT and effect.at_rest):
+                return effect
+            ours = self._dispatcher.awaits_reply(effect)
+            give_up = max(steps.held_at(effect, step), asked + effect.contract.wait)
+            if effect.state == "sending":
+                give_up = max(give_up, effect.attempts[-1].until)
+            elif (
+                steps.is_left_half_done(effect)
+                or effect.dispute
+                or (step is steps.HOLD and not ours)
+            ):
+                give_up = asked
+            elif step.action == "send" and effect.contract.needs_run:
+                lent = local(stream, effect_id)
+                if not (lent and lent.live):  # only a run that is at its call can send it
+                    give_up = steps.held_at(effect, step)
+            if now.earliest < give_up:
+                if not ours:
+                    self._dispatcher.drive(stream)
+                await self._store.changed(stream, give_up - now.earliest + 0.001)
+                checked = False
+            elif checked:
+                held = holds.as_error(holds.of_effect(key, effect, now), workflow_id)
+                held._awaited = effect_id
+                raise held
+            else:
+                await self._store.refresh([stream])
+                checked = True
+
+    def answer(self, stream: Stream[Key], effect: Effect) -> Answer:
+        """A resolved effect's result, or its refusal raised."""
+        name = sharing.describe
+        if effect.state == "refused":
+            then = "so its key is free for a corrected request"
+            if effect.approval and effect.decided_by and not effect.attempts:
+                then = "and is not to be asked for again unless that person agrees"
+            refused = Refused(
+                f"{name(effect)} was refused: {effect.refusal.removesuffix('.')}. It did not "
+                f"happen, {then}.",
+                effect_id=effect.id,
+            )
+            refused.reason = effect.refusal
+            raise refused
+        if effect.state == "uncertain":
+            raise Uncertain(
+                f"{name(effect)} answered with an error, and may have acted before that: "
+                f"{effect.refusal.removesuffix('.')}.",
+                effect_id=effect.id,
+            )
+        if effect.state != "confirmed":
+            why = f": {effect.refusal}" if effect.suspicion and effect.refusal else ""
+            error = Aborted(f"{name(effect)} was given up, and is {effect.state}{why}.")
+            error.effect_id = effect.id
+            raise error
+        ours = local(stream, effect.id)
+        if ours and ours.value and (effect.unstorable or not ours.handed_out):
+            ours.handed_out = True
+            return Answer(effect.result, effect.unstorable, ours.value)
+        return Answer(effect.result, effect.unstorable, (), effect.vouched)
+
+    async def read(self, call: Call, hook: str = "send") -> Answer:
+        """Calls a read-only tool, or a quote. That changes nothing, so a failure is tried again."""
+        contract, key, args, *_ = call.request
+        call.patience = float("inf")
+        code, id = self._code.tools[contract.tool], self.name(call.request, self.token())
+        for number in itertools.count(1):
+            invocation = Invocation(contract.timeout, lambda: True)
+            order = Order(hook, id, number, key, args, None, call.live, invocation.may_start)
+            order = order._replace(tenant=call.request.tenant)
+            reply, value = await invocation.first(code, order, self._dispatcher.timeouts)
+            if reply.seen == "confirmed":
+                return Answer(reply.result, reply.unstorable, (value,))
+            raised = isinstance(value, BaseException)
+            nature = failures.nature_in_step(value) if raised else "passing"
+            if hidden := secrets.of(call.request):
+                reply, value = reply._replace(note=hidden.text(reply.note)), None
+            if reply.seen == "refused":
+                raise Refused(reply.note, effect_id=id)
+            if number == READ_TRIES or reply.retry_after > contract.wait:
+                break
+            await asyncio.sleep(max(steps.SHORTEST_PAUSE * number, reply.retry_after))
+        what = contract.tool if hook == "send" else f"The {hook} of {contract.tool}"
+        error = failures.ReadFailed(
+            f"{what} failed: {reply.note}. It only reads, so it can be repeated."
+        )
+        error.nature = nature
+        raise error from (value if isinstance(value, Exception) and not reply.masked else None)

@@ -1,0 +1,1 @@
+"""Carries workflows out: runs, commits, aborts and suspends them."""

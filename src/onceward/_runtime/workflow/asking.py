@@ -1,0 +1,231 @@
+"""A workflow's request for an effect: replayed if it is known, else vetted, ordered and sent."""
+
+import asyncio
+import functools
+
+from ..._core.effect import sharing
+from ..._core.effect.approval import OWNERLESS
+from ..._core.effect.state import Effect
+from ..._core.errors import Conflict, Error, Refused, Stale
+from ..._core.isolation.profiles import unsafe, vetted
+from ..._core.records.identity import Request, difference, digest, given, is_derived
+from ..._core.workflow.release import confirm_slot
+from ..._core.workflow.state import Staged, WorkflowHold
+from ..ports import Answer, Call
+from . import abandoned_work, divergence, ordering, write_conflicts
+from .frame import Frame
+from .run import Run
+from .workflow_holds import WorkflowHeld
+
+
+async def ask(run: Run, call: Call) -> Answer:
+    frame = run.receive(call)
+    abandoned = [done for other, done in run.pending.items() if other.gone]
+    run.pending[call] = asyncio.Future()
+    try:
+        if call.request.former_keys or call.request.tenant:
+            await locate(run, frame, call)
+        return await _ask_in_slot(run, call, frame, abandoned)
+    finally:
+        run.pending.pop(call).set_result(None)
+
+
+async def locate(run: Run, frame: Frame, call: Call) -> None:
+    """Gives the call the key under which earlier code may have stored its effect."""
+
+    def own() -> set[str]:
+        """Less what this code, too, has asked for with no tenant: that is nobody's."""
+        workflow = run.workflow
+        met = {*run.asked, *workflow.spent, *run.staged_live} if call.request.tenant else ()
+        asks = ((s, run.effect(ask.effect_id)) for s, ask in workflow.asks.items())
+        names = {effect.id[:32] for s, effect in asks if effect.tenant or s not in met}
+        staged = workflow.staged.items()
+        return names | {item.name for s, item in staged if item.request.tenant or s not in met}
+
+    with run.needing(frame, f"locate:{call.request.key}"):
+        call.request = await run.effects.names.locate(call.request, own)
+
+
+async def _ask_in_slot(
+    run: Run, call: Call, frame: Frame, abandoned: list["asyncio.Future[None]"]
+) -> Answer:
+    keyless = call.request.key is None
+    name = run.effects.name(call.request, frame.home)
+    identity = frame.identity(name)
+    taken = frame.slots.take(identity) if keyless else _keyed_slot(run, frame, identity, call)
+    slot = taken
+    if keyless:
+        name = digest(frame.at_home(name, slot))
+    if frame.replayable and slot not in run.workflow.asks and is_derived(call.request.key):
+        slot = divergence.earlier_slot(run, frame, call.request) or slot
+    if run.workflow.renamed and slot not in run.workflow.asks:
+        slot = divergence.slot_before_rename(run, call.request) or slot
+    if slot != taken:
+        name = run.workflow.asks[slot].effect_id[:32]
+        frame.slots.used.add(slot)
+    frame.replayable.pop(slot, None)
+
+    def give_back() -> None:
+        frame.slots.give_back(taken)
+        if slot != taken:
+            frame.slots.give_back(slot)
+            frame.replayable = {slot: None, **frame.replayable}
+
+    def unsee() -> None:
+        give_back()
+        run.caught.pop(slot, None)
+
+    call.on_gone = unsee
+    try:
+        item = Staged(name, call.request, frame.part)
+        with ordering.turn(run, frame, item) as turn:
+            answer = await _ask_alike(run, call, frame, slot, item, turn, abandoned)
+    except Refused:
+        run.unmet.pop(slot, None)
+        if not call.gone:
+            frame.slots.used.add(slot)
+            run.caught[slot] = call
+        raise
+    except Error as error:
+        if not call.gone:
+            give_back()
+        call.on_gone = None
+        if isinstance(error, Conflict) and slot in run.asked:
+            run.unmet.pop(slot, None)  # it has been told the outcome of a corrected request
+        if call.request.resource and slot not in run.workflow.asks and not isinstance(error, Stale):
+            run.races.withdraw(call.request.resource, slot)
+        run.miss(frame, slot, error)
+        raise
+    run.unmet.pop(slot, None)
+    return answer
+
+
+async def _ask_alike(
+    run: Run,
+    call: Call,
+    frame: Frame,
+    slot: str,
+    item: Staged,
+    turn: str,
+    abandoned: list["asyncio.Future[None]"],
+) -> Answer:
+    """A request that met another's key is told so on every re-run, even once that key is free."""
+    request = call.request
+
+    def identity() -> str:
+        return digest("conflict", slot, given(request.args, request.defaulted))
+
+    if run.workflow.failures and (met := run.workflow.failures.get(frame.slots.peek(identity()))):
+        frame.slots.take(identity())
+        raise Conflict(met["message"], effect_id=met["effect_id"])
+    try:
+        return await _ask(run, call, frame, slot, item, turn, abandoned)
+    except Conflict as conflict:
+        if not (run.is_block or run.over or call.gone or slot in run.workflow.asks):
+            failure = run.cause(conflict)
+            await run.remember(call, frame.slots.take(identity()), None, failure=failure)
+        raise
+
+
+def _keyed_slot(run: Run, frame: Frame, identity: str, call: Call) -> str:
+    """In a block, a corrected request skips a refusal that an earlier turn left unread."""
+    request, asks = call.request, run.workflow.asks
+    while (slot := frame.slots.peek(identity)) in asks and not frame.reruns:
+        effect = run.effect(asks[slot].effect_id)
+        corrected = difference(effect.args, request.args, request.defaulted)
+        if effect.state not in ("refused", "uncertain") or not corrected:
+            break
+        frame.slots.used.add(slot)
+        run.caught[slot] = call
+    return slot
+
+
+async def _ask(
+    run: Run,
+    call: Call,
+    frame: Frame,
+    slot: str,
+    item: Staged,
+    turn: str,
+    abandoned: list["asyncio.Future[None]"],
+) -> Answer:
+    stream, after, request = run.key(item.name), run.shown, call.request
+    if abandoned and slot not in run.workflow.asks:
+        for done in abandoned:
+            await asyncio.shield(done)
+    if ask := run.workflow.asks.get(slot):
+        effect, mine = run.effect(ask.effect_id), False
+        if frame.reruns and slot not in run.asked:
+            divergence.require_same(run, slot, effect, request)
+        elif slot not in run.workflow.let_go:
+            sharing.require_same(effect, request)
+        frame.expected.discard(slot)
+        if effect.resource:
+            run.races.write(effect.resource, call.strand, slot)
+    else:
+        if (allowed := _vetted(run, frame, request)) is not request:
+            item = item._replace(request=allowed)
+        if run.unmet or run.unseen or run.untrusted or frame.outstanding:
+            await _clear_the_way(run, frame, call, slot)
+        await abandoned_work.clear(run)
+        if turn:
+            await ordering.acquire(run, call, turn, slot)
+            write_conflicts.require_no_hidden_write(run, item)
+        admit = functools.partial(run.admit, caller=call)
+        effect, mine = await run.join(
+            slot, item, admit, after=after, rider=call.rider, in_branch=bool(call.branch)
+        )
+    first = slot not in run.asked
+    run.asked.add(slot)
+    if run.step_errors:
+        run.aftermath.append((call.strand, slot))
+    call.effect_id, call.patience = effect.id, max(call.patience, effect.contract.wait)
+    effect = await run.effects.attend(stream, effect, call.live, mine, run.id, run.secrets)
+    answer = run.effects.answer(stream, effect)
+    if answer.unstorable and not answer.value and not run.is_block:
+        snag = WorkflowHold("result_lost", effect.id, slot, answer.unstorable)
+        raise WorkflowHeld(run.workflow, snag, effect)
+    if effect.contract.confirm:
+        run.staged_live[confirm_slot(effect)] = call.live
+    run.shown = len(run.workflow.asks)
+    if effect.approval and not (first and frame.reruns and _was_overruled(run, effect)):
+        sharing.require_as_asked(effect, request)
+    return answer
+
+
+def _was_overruled(run: Run, effect: Effect) -> bool:
+    """A function cannot ask any differently when it is run again, so it gets the result."""
+    return effect.approval is not None and run.id in effect.approval.askers
+
+
+def _vetted(run: Run, frame: Frame, request: Request) -> Request:
+    tool = request.contract.tool
+    if frame.speculative and not request.contract.undo:
+        why = f"{tool} has no undo, and this branch may lose. Stage it with {tool}.on_commit(...)"
+        raise unsafe(why, run.id)
+    return vetted(doubted(run, request), frame.policies, False, run.id)
+
+
+def doubted(run: Run, request: Request) -> Request:
+    """Work that may have been done before it had a tenant needs approval to be done now."""
+    if not (namesake := run.workflow.namesake):
+        return request
+    return request._replace(
+        approval=f"the workflow {namesake} has this one's {OWNERLESS} the same "
+        f"work. Approve this only if that one is not {run.workflow.tenant}'s"
+    )
+
+
+async def _clear_the_way(run: Run, frame: Frame, call: Call, slot: str) -> None:
+    """Nothing new goes out while something that it could depend on is unknown."""
+    if run.untrusted:
+        raise run.untrusted
+    run.require_nothing_skipped(frame, slot)
+    for id in list(run.unseen):
+        await run.effects.outcome(run.key(id), id, run.id)
+        run.unseen.pop(id, None)
+        run.require_nothing_skipped(frame, slot)
+    if diverged := await divergence.before_new(run, frame, call.request, bool(call.branch)):
+        run.require_nothing_skipped(frame, slot)
+        raise diverged
+    run.require_nothing_skipped(frame, slot)

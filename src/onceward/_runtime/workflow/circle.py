@@ -1,0 +1,72 @@
+"""The writes that keep a circle together: workflows that rest on each other, and commit as one.
+
+No member commits before the others do, so whatever makes one abort, none is left committed on work
+that is undone. Pledges see to it that none aborts by itself after another's point of no return.
+"""
+
+from ..._core.errors import Error
+from ..._core.records.types import Json, Record
+from ..._core.workflow.state import Workflow
+from ..store import Draft
+from . import dependencies, ending
+from .outlook import Outlook
+from .run import Run, Superseded
+
+
+class Broken(Error):
+    """A partner has stopped committing since it was read."""
+
+
+def go_ahead(run: Run, outlook: Outlook, draft: Draft) -> Workflow:
+    """Pledges the partners to this run, in the write that releases something irreversible."""
+    workflow = run.own(draft)
+    for partner in outlook.partners:
+        if not _is_committing(partner):
+            raise Broken(f"{partner.id} is no longer committing.")
+        draft.add(partner.stream, dependencies.awaited_by(run))
+        draft.add(partner.stream, Record("pledged", "", {"to": run.id}))
+    return workflow
+
+
+async def back_out(run: Run, outlook: Outlook, cause: Json) -> bool:
+    """Decides to abort. False if a partner has gone ahead since the outlook was read."""
+
+    def decide(draft: Draft) -> bool:
+        if is_free := run.own(draft).pledged == outlook.pledged:
+            draft.add(run.stream, Record("aborting", "", {"cause": cause}))
+        return is_free
+
+    return await run.store.change([run.stream], decide)
+
+
+async def conclude(run: Run, outlook: Outlook, quarantine: float) -> bool:
+    """Commits all the members. False if what they were seen to be no longer holds."""
+    members = (run, *outlook.partners)
+    asks = [member.workflow.asks for member in members]
+
+    def decide(draft: Draft) -> bool:
+        run.own(draft)
+        if run.store.quarantine_seen != quarantine or not all(map(_is_committing, members)):
+            return False
+        if asks != [member.workflow.asks for member in members]:
+            return False
+        for partner in outlook.partners:  # ends its claim, or the hold that it is suspended on
+            draft.add(partner.stream, Record("claimed", "", {"run": None}))
+        for member in members:
+            draft.add(member.stream, dependencies.upheld(outlook.fate(member)))
+            ending.end(member, draft, Record("committed", "", {}))
+        return True
+
+    try:
+        streams = {stream for member in members for stream in await ending.streams(member)}
+    except Superseded:  # one of them was aborted and retried meanwhile
+        run.require_claim(run.stream.state)
+        return False
+    return await run.store.change(list(streams), decide)
+
+
+def _is_committing(member: Run) -> bool:
+    try:
+        return member.workflow.phase == "committing"
+    except Superseded:
+        return False

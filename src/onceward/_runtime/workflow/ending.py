@@ -1,0 +1,126 @@
+"""What ends with a workflow, in the same write: its claims on resources, and its nested runs."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from ..._core.effect import sharing, steps
+from ..._core.effect.key import Key
+from ..._core.effect.state import Effect
+from ..._core.errors import Residue
+from ..._core.isolation.resource import Resource
+from ..._core.records.identity import digest
+from ..._core.records.types import Json, Record
+from ..._core.workflow.release import confirm_slot
+from ..._core.workflow.state import Workflow
+from ..store import Draft, Stream
+from .run import Run
+
+
+def _resources(run: Run) -> list[Stream[Resource]]:
+    return [run.effects.resources.stream(name) for name in run.workflow.resources]
+
+
+async def nested(run: Run, parts: Iterable[str]) -> list[Stream[Workflow]]:
+    """The streams of those parts that have an id, as just read."""
+    ids = dict.fromkeys(run.workflow.parts.all[part].id for part in parts)
+    found = [run.other(id) for id in ids if id]
+    if found:
+        await run.store.refresh(found)
+    return found
+
+
+async def streams(run: Run) -> list[Stream[Any]]:
+    """Those that `end` adds to."""
+    party, resources = run.workflow.party, _resources(run)
+    if behind := [s for s in resources if party not in s.state.holders]:
+        await run.store.refresh(behind)
+    return [run.stream, *resources, *await nested(run, run.workflow.parts.all)]
+
+
+def end(run: Run, draft: Draft, last: Record) -> None:
+    workflow, committed = draft.state(run.stream), last.kind == "committed"
+    kept = {ask.effect_id for ask in workflow.kept().values() if committed}
+    for stream in _resources(run):
+        _leave_queue(draft, stream, workflow.party)
+        if claim := draft.state(stream).holders.get(workflow.party):
+            clear = {id: steps.frees_resource_at(run.effect(id)) for id in claim.wrote}
+            strays = [id for id, at in clear.items() if at is None or at > draft.now.earliest]
+            body = {"by": workflow.party, "lingers": strays, "setback": not kept >= {*claim.wrote}}
+            draft.add(stream, Record("ended", "", body))
+    end_nested(run, draft, workflow.parts.all, committed)
+    draft.add(run.stream, last)
+
+
+def end_nested(run: Run, draft: Draft, parts: Iterable[str], committed: bool) -> None:
+    workflow = draft.state(run.stream)
+    for name in parts:
+        part = workflow.parts.all[name]
+        if part.id is None or part.state == "discarded":
+            continue
+        stream = run.other(part.id)
+        if draft.state(stream).finished or draft.state(stream).parent != run.id:
+            continue
+        if committed:
+            body = {"unstorable": part.unstorable} if part.unstorable else {"result": part.result}
+            draft.add(stream, Record("committed", "", body))
+        else:
+            undecided = workflow.undecided and not part.cause
+            draft.add(stream, aborting(part.cause or workflow.cause, undecided))
+            inner = workflow.parts.within(name)
+            ids = dict.fromkeys(a.effect_id for a in workflow.asks.values() if a.part in inner)
+            draft.add(stream, aborted(run, list(ids)))
+
+
+def aborting(cause: Json, undecided: bool) -> Record:
+    return Record("aborting", "", {"cause": cause} | ({"undecided": True} if undecided else {}))
+
+
+def aborted(run: Run, ids: list[str]) -> Record:
+    """The last record of an abort that has undone what it could of these effects."""
+    effects = [run.effect(id) for id in reversed(ids)]
+    left = {
+        "residue": [asdict(r) for effect in effects if (r := _residue(run, effect))],
+        "exposed": [asdict(e) for effect in effects if (e := sharing.exposure(effect))],
+    }
+    body = {name: items for name, items in left.items() if items}
+    return Record("residue" if left["residue"] else "aborted", "", body)
+
+
+def confirms(run: Run, reservation: Effect) -> Stream[Key]:
+    """Where its confirm is, whichever workflow or run asked for that."""
+    return run.key(digest(confirm_slot(reservation)))
+
+
+def confirm_of(run: Run, effect: Effect) -> Effect | None:
+    """What has made a reservation final, so that it can no longer be cancelled."""
+    confirm = confirms(run, effect).state.latest if effect.contract.confirm else None
+    return confirm if confirm and confirm.state in ("confirmed", "uncertain") else None
+
+
+def _residue(run: Run, effect: Effect) -> Residue | None:
+    if confirm := confirm_of(run, effect):
+        why = "it may have been confirmed" if confirm.erred else "it has been confirmed"
+        return Residue(effect.id, effect.contract.tool, why) if sharing.residue(confirm) else None
+    return sharing.residue(effect)
+
+
+def _leave_queue(draft: Draft, stream: Stream[Resource], party: str) -> bool:
+    if queued := party in draft.state(stream).queue:
+        draft.add(stream, Record("withdrew", "", {"by": party}))
+    return queued
+
+
+async def leave_queues(run: Run, all_of_them: bool = True) -> None:
+    """Gives up its place where it waits, so that it is not granted what it will not use."""
+
+    def decide(draft: Draft) -> None:
+        workflow = run.own(draft)
+        live = (name for name, part in run.waiting.values() if not workflow.parts.dropped(part))
+        needed = set() if all_of_them else {*live}
+        unwanted = (stream for stream in resources if stream.state.name not in needed)
+        if [stream for stream in unwanted if _leave_queue(draft, stream, workflow.party)]:
+            draft.add(run.stream, Record("withdrew", "", {}))
+
+    if resources := _resources(run):
+        await run.store.change([run.stream, *resources], decide)

@@ -1,0 +1,186 @@
+"""Takes a workflow from the end of its run to its decision, or suspends it."""
+
+from __future__ import annotations
+
+from ..._core.effect import steps
+from ..._core.errors import Error, Held, Unavailable
+from ..._core.records.identity import shorten
+from ..._core.records.types import Json, Record
+from ..._core.workflow.state import Workflow
+from ..ports import Ending
+from ..store import Draft, Untrusted
+from . import abandoned_work, mishaps, undo
+from .commit import commit
+from .ending import leave_queues
+from .run import Run
+from .staging import staged_record
+from .waiting import Waiting
+from .workflow_holds import MishapHold, WorkflowHeld
+
+LONGEST_RETRY = 60.0
+FIRST_RETRY = 1.0  # after a mishap
+
+
+async def finish(run: Run, ending: Ending | None) -> None:
+    """Raises what stands in the way, with the claim still held."""
+    run.require_claim(run.stream.state)
+    if ending and run.stream.state.phase == "open":
+        await _decide(run, ending)
+    if run.stream.state.phase == "committing":
+        await commit(run)
+    if run.stream.state.phase == "aborting":
+        await undo.undo(run)
+
+
+def pause_in(error: BaseException | None) -> Error | None:
+    """The error, or the one in its group, that calls for waiting rather than for an abort."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(pause_in, error.exceptions)), None)
+    return error if isinstance(error, Held | Unavailable) else None
+
+
+async def _decide(run: Run, ending: Ending) -> None:
+    if ending.how == "returned":
+        await run.drain(run.root)
+    run.over, run.root.checking = True, False
+    asks = run.stream.state.asks
+    # A function is run again to see what it missed. A block cannot be, so it can commit later
+    # on what it asked for, but never without something that it was kept from asking for.
+    unmet = [e for slot, e in run.unmet.items() if not (run.is_block and slot in asks)]
+    if unmet and not (run.is_block and ending.error):
+        raise unmet[0]
+    if ending.how == "interrupted":
+        cause = run.cause(ending.error or Error())
+        raise Unavailable(
+            f"This run of {run.id} was cut short ({cause['type']}: {cause['message']}). "
+            "A worker will run it again.",
+            workflow_id=run.id,
+        )
+    if pause := pause_in(ending.error):
+        raise pause
+    if ending.error:
+        decided = await mishaps.require_decision(run, run.root, ending.error)
+        await undo.abort(run, run.cause(ending.error), undecided=not decided)
+    else:
+        await _ask_to_commit(run, ending)
+
+
+async def _ask_to_commit(run: Run, ending: Ending) -> None:
+    excused = await abandoned_work.settle(run, run.root)
+    excused |= {slot for slot, call in run.caught.items() if not call.overlooked}
+    excused |= run.stream.state.seen & run.stream.state.asks.keys()
+    result, unstorable, *_ = ending.answer
+    body = {"unstorable": unstorable} if unstorable else {"result": result}
+
+    def decide(draft: Draft) -> None:
+        workflow = run.own(draft)
+        for slot, staged in run.staged.items():
+            if not draft.state(run.stream).parts.dropped(staged.part):
+                draft.add(run.stream, staged_record(slot, staged))
+        effects = {slot: run.effect(ask.effect_id) for slot, ask in workflow.asks.items()}
+        missing = [slot for slot, effect in effects.items() if effect.outcome != "confirmed"]
+        done = excused.issuperset(missing) and not _has_more_to_do(draft.state(run.stream))
+        done = done and all(
+            undo.beyond_dispute(run, e.id) and not e.contract.confirm for e in effects.values()
+        )
+        kind = "committed" if done else "committing"
+        draft.add(run.stream, Record(kind, "", {**body, "excused": sorted(excused & {*missing})}))
+
+    await run.store.change([run.stream], decide)
+
+
+def _has_more_to_do(workflow: Workflow) -> bool:
+    return bool(workflow.staged or workflow.resources or workflow.depends or workflow.parts.all)
+
+
+async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
+    """Gives up the claim until `why` is over. True if it is over already.
+
+    A block whose turn is not over may be played again from its start, so what it asked for is
+    kept for replay. Only the end of a turn makes the same request again a new one.
+    """
+    run.over = True
+    awaited = _awaited(run, why)
+    watched = _with_unapproved(run, awaited) if awaited else []
+    idle = run.is_block and run.stream.state.phase == "open"  # until somebody enters it again
+    behind = why if isinstance(why, Waiting) and not idle else None
+    body: dict[str, Json] = {}
+    given_up: list[Record] = []
+    if run.is_block:
+        for call in list(run.pending):
+            call.leave()
+        given_up = abandoned_work.abandoned(run) if turn_over and idle else []
+        seen = run.root.slots.used - run.stream.state.seen - _unfinished(run, given_up)
+        seen -= {*why.forget} if isinstance(why, MishapHold) else set()
+        body = {"seen": sorted(seen), "turn_over": turn_over}
+    if idle and not isinstance(why, Untrusted):
+        await leave_queues(run)
+
+    def decide(draft: Draft) -> bool:
+        workflow, now = run.own(draft), draft.now.earliest
+        for record in given_up:
+            draft.add(run.stream, record)
+        pause = steps.pause(now - workflow.begun)
+        on, until, over = "", {}, False
+        if isinstance(why, Untrusted):
+            until = {"fault": why.fault, "resume_at": now + min(pause, LONGEST_RETRY)}
+        elif isinstance(why, WorkflowHeld):
+            until = {"snag": why.snag}
+        elif isinstance(why, MishapHold):
+            until = {
+                "mishap": why.mishap.stored,
+                "forget": list(why.forget),
+                "let_go": list(why.let_go),
+            }
+            if not (idle or why.mishap.kind == "crashed"):
+                since = workflow.mishap.since if workflow.mishap else now
+                until["resume_at"] = now + max(steps.pause(now - since), FIRST_RETRY)
+        elif behind and not behind.over(draft.state(behind.stream)):
+            # Recorded in the other stream too, so that the change cannot slip in between.
+            until = {"waiting": behind.told}
+            draft.add(behind.stream, Record("awaited", "", {"by": run.stream.name}))
+        elif awaited and not behind and all(_is_awaited(run, draft, id) for id in watched):
+            on = awaited
+            for id in watched:
+                draft.add(run.key(id), Record("awaited", id, {"by": run.stream.name}))
+        elif not idle:
+            over = awaited is not None or behind is not None
+            longest = LONGEST_RETRY if workflow.stall else run.store.lease.seconds
+            until = {"resume_at": now if over else now + min(pause, longest)}
+            if not over:
+                until["cut_short"] = shorten(str(why), 500)
+        draft.add(run.stream, Record("suspended", on, body | until))
+        return over
+
+    others = [behind.stream] if behind else [*{run.key(id) for id in watched}]
+    return await run.store.change([run.stream, *others], decide)
+
+
+def _unfinished(run: Run, given_up: list[Record]) -> set[str]:
+    """The parts that a later turn goes on with, when it makes the same call."""
+    parts, gone = run.workflow.parts, {record.body["part"] for record in given_up}
+    unfinished = (part for part, frame in run.frames.items() if not frame.completed)
+    return {part for part in unfinished if not parts.dropped(part)} - gone
+
+
+def _with_unapproved(run: Run, awaited: str) -> list[str]:
+    """A denial of any staged effect ends a commit's wait for the approval of another."""
+    workflow = run.stream.state
+    if workflow.phase != "committing" or run.effect(awaited).state != "parked":
+        return [awaited]
+    effects = map(run.effect, workflow.effect_ids)
+    others = (e.id for e in effects if e.state == "parked" and not e.at_rest)
+    return list(dict.fromkeys((awaited, *others)))
+
+
+def _is_awaited(run: Run, draft: Draft, id: str) -> bool:
+    key = draft.state(run.key(id))
+    return not key[id].at_rest or steps.next_step(key, key[id], draft.now) is steps.HOLD
+
+
+def _awaited(run: Run, why: Error | None) -> str | None:
+    if isinstance(why, Held) and why._awaited and run.key(why._awaited).state.find(why._awaited):
+        return why._awaited
+    if not run.is_block:
+        return None
+    return next((id for id in run.stream.state.effect_ids if not run.effect(id).at_rest), None)

@@ -1,0 +1,92 @@
+"""What a workflow's request adds to the ledger, in one write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ..._core.effect import sharing
+from ..._core.effect.state import Effect
+from ..._core.records.types import Json, Record
+from ..._core.workflow.state import Staged, Workflow
+from ..store import Draft, Stream
+
+if TYPE_CHECKING:
+    from .run import Run
+
+
+class Unread(Exception):
+    """A decision needs the workflow with this id."""
+
+
+class Joining:
+    """Drafts what a request adds to its workflow, its effect and its resource."""
+
+    keepers: tuple[Stream[Workflow], ...] = ()  # other workflows that were read for it
+    in_branch = False
+
+    def __init__(
+        self,
+        run: Run,
+        slot: str,
+        item: Staged,
+        admit: Callable[[Draft], Workflow],
+        park: bool,
+        after: int | None,
+        send_by: float | None,
+    ) -> None:
+        self.stream = run.key(item.name)
+        name = item.request.resource
+        self.resource = run.effects.resources.stream(name) if name else None
+        self._run, self._slot, self._item, self._admit = run, slot, item, admit
+        self._park, self._after = park, after
+        self._limit = {} if send_by is None else {"send_by": send_by}
+
+    def __call__(self, draft: Draft, join: Callable[[], Record]) -> str:
+        run, stream, resource, park = self._run, self.stream, self.resource, self._park
+        workflow, (_, request, part) = self._admit(draft), self._item
+        if ask := workflow.asks.get(self._slot):
+            effect = draft.state(stream)[ask.effect_id]
+            sharing.require_same(effect, request)
+            if park or effect.members.get(run.id, True) is not None:
+                return ask.effect_id
+            id = ask.effect_id
+            draft.add(stream, Record("joined", id, {"by": run.id, **self._limit}))
+            draft.add(run.stream, Record("released", id, {}))
+        else:
+            if resource and workflow.phase == "open":
+                run.require_no_rival(workflow, request, part)
+            record = sharing.parked(join(), workflow.checked) if park else join()
+            record.body.update(self._limit)
+            id, body = record.effect_id, _asked(workflow, self._slot, self._item, self._after)
+            if self.in_branch:
+                body["in_branch"] = True
+            if record.kind == "joined" and workflow.phase == "open":
+                self._rest_on_keeper(draft, draft.state(stream)[id])
+            draft.add(stream, record)
+            if park and workflow.checked:
+                sharing.require_as_asked(draft.state(stream)[id], request)
+            draft.add(run.stream, Record("asked", id, body))
+        if resource and not park and workflow.party in draft.state(resource).holders:
+            draft.add(resource, Record("wrote", id, {"by": workflow.party}))
+        return id
+
+    def _rest_on_keeper(self, draft: Draft, effect: Effect) -> None:
+        run = self._run
+        if keeper := sharing.keeper(effect):
+            if (theirs := run.other(keeper)) not in (run.stream, *self.keepers):
+                raise Unread(keeper)
+            ours = draft.state(run.stream)
+            for record in sharing.premises(effect, theirs.state, ours, self._item.part):
+                draft.add(run.stream, record)
+
+
+def _asked(workflow: Workflow, slot: str, item: Staged, after: int | None) -> dict[str, Json]:
+    body: dict[str, Json] = {"slot": slot, "keyless": item.request.key is None}
+    if item.request.contract.undo:
+        body["undoable"] = True
+    if item.part:
+        body["part"] = item.part
+    if after is not None and after < len(workflow.asks):
+        body["after"] = after
+    return body

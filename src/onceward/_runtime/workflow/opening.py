@@ -1,0 +1,132 @@
+"""What a caller wants begun, and the outcome that they get."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from ..._core.errors import Aborted, Conflict, Error, Exposure, Refused, Residue, Stale, Unsafe
+from ..._core.isolation.profiles import Policy
+from ..._core.records.identity import shorten
+from ..._core.records.types import Json, Record
+from ..._core.safety import secrets
+from ..._core.workflow.state import Workflow
+from ..ports import Answer, Ending
+
+_CAUSES = {kind.__name__: kind for kind in (Refused, Conflict, Stale, Unsafe, Error)}
+
+
+class Opening(NamedTuple):
+    """What a caller wants begun. A block has no `name`."""
+
+    id: str
+    name: str | None
+    args: Json = None
+    defaulted: Collection[str] = ()
+    keyed: bool = True
+    deadline: float | None = None  # in seconds from now
+    retry: bool = False
+    policy: Policy = Policy()  # a function brings its own to each run, and stores only its profiles
+    secret: tuple[str, ...] = ()
+    tenant: str | None = None
+    former_ids: Sequence[str] = ()  # under which earlier code may have begun this very work
+    ownerless_ids: Sequence[str] = ()  # the same, for code that knew no tenants
+    namesake: str | None = None  # one of those that has turned out to exist
+
+
+def begun(app: str, workflow: Workflow, opening: Opening, **more: Json) -> Record | None:
+    """The record that begins the workflow; None if it exists.
+
+    A nested run that was undone is no outcome of its id, since its parent may have been at fault.
+    Nor is a run that failed with nothing decided one for a parent, which it would make undo.
+    One that left residue is run anew only by a retry: its own, or that of its parent.
+    """
+    anew = workflow.phase == "aborted" and (opening.retry or workflow.parent)
+    anew = anew or (workflow.failed and "parent" in more)
+    if workflow.phase == "residue":
+        same = workflow.parent and workflow.parent == more.get("parent")
+        anew = opening.retry or (same and workflow.parent_run < more["parent_run"])
+    if workflow.phase != "new" and not anew:
+        require_same(workflow, opening)
+        return None
+    body: dict[str, Json] = {"app": app, "id": opening.id, "name": opening.name, **more}
+    if opening.name:
+        body["args"], body["defaulted"] = opening.args, sorted(opening.defaulted)
+    if policy := opening.policy.stored:
+        body["policy"] = policy
+    if not opening.keyed:
+        body["keyed"] = False
+    if opening.secret:
+        body["secret"] = list(opening.secret)
+    more = {"tenant": opening.tenant, "namesake": opening.namesake}
+    body |= {name: value for name, value in more.items() if value}
+    return Record("begun", "", body)
+
+
+def require_same(workflow: Workflow, opening: Opening) -> None:
+    if workflow.name != opening.name:
+        kind = f"a run of {workflow.name}" if workflow.name else "a block"
+        raise Conflict(f"The id {opening.id} is taken by {kind}.", workflow_id=opening.id)
+    if workflow.tenant not in (None, opening.tenant):
+        raise Conflict(
+            f"The id {opening.id} is taken by another tenant. Make the tenant a part of it.",
+            workflow_id=opening.id,
+        )
+    missing = [name for name in workflow.policy.checks if name not in opening.policy.checks]
+    if missing and not workflow.finished:
+        raise Conflict(
+            f"The workflow {opening.id} has the check {missing[0]}. Give it again.",
+            workflow_id=opening.id,
+        )
+    if not opening.name:
+        return
+    marks = (*workflow.secret, *opening.secret)
+    left = workflow.defaulted
+    if changes := secrets.changes(workflow.args, opening.args, opening.defaulted, marks, left):
+        raise Conflict(
+            f"The workflow {opening.id} was begun with other arguments: {changes}. It is "
+            f"{workflow.phase}. If this is different work, give it another key.",
+            workflow_id=opening.id,
+        )
+
+
+def outcome(workflow: Workflow, ending: Ending | None) -> Answer:
+    """A finished workflow's result, or its abort raised. `ending` is that of its last run."""
+    if workflow.phase == "committed":
+        return ending.answer if ending else Answer(workflow.result, workflow.unstorable)
+    residue = [Residue(**item) for item in workflow.residue]
+    exposed = [Exposure(**i | {"reactions": tuple(i["reactions"])}) for i in workflow.exposed]
+    raise aborted(workflow.id, workflow.cause, ending.error if ending else None, residue, exposed)
+
+
+def aborted(
+    id: str,
+    stored: Json,
+    error: BaseException | None,
+    residue: list[Residue],
+    exposed: list[Exposure],
+) -> Aborted:
+    """`error` is the cause itself, if this process has it."""
+    kind, message = stored["type"], stored["message"]
+    if error is None or cause_of(error) != stored:
+        text = message if kind in _CAUSES else f"{kind}: {message}"
+        error = _CAUSES.get(kind, Error)(text, effect_id=stored["effect_id"])
+    left = "Nothing that it alone did still stands."
+    if residue:
+        left = f"It left residue, which a person must see to: {'; '.join(map(str, residue))}."
+    if exposed:
+        left += f" Some of it was undone, but exposed: {'; '.join(map(str, exposed))}."
+    made = Aborted(
+        f"The workflow {id} gave up ({kind}: {message.removesuffix('.')}). {left}",
+        cause=error,
+        residue=residue,
+        exposed=exposed,
+        kind=stored.get("kind"),
+        workflow_id=id,
+    )
+    made.__cause__ = error
+    return made
+
+
+def cause_of(error: BaseException) -> Json:
+    effect_id = error.effect_id if isinstance(error, Error) else None
+    message = shorten(str(error), 2000)
+    return {"type": type(error).__name__, "message": message, "effect_id": effect_id}

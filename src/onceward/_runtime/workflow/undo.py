@@ -1,0 +1,192 @@
+"""Takes a workflow's work back: all of it in an abort, or that of a part that is discarded."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..._core.effect import sharing
+from ..._core.effect.key import Key
+from ..._core.effect.state import Effect
+from ..._core.records.types import Json, Record
+from ..._core.workflow.state import Workflow
+from ..admin.seen import Seen, decide_on
+from ..store import Draft, Store, Stream
+from . import ending
+from .run import Run
+
+
+def beyond_dispute(run: Run, id: str) -> bool:
+    """Its only attempt was answered, so no reply or lookup is left to contradict that."""
+    effect = run.effect(id)
+    answered = len(effect.attempts) == 1 and effect.attempts[0].seen == effect.outcome
+    reopened = effect.dispute or effect.suspicion or run.key(id).fault
+    return answered and effect.outcome in ("confirmed", "refused") and not reopened
+
+
+async def resolved(run: Run, ids: list[str], or_parked: bool = False) -> list[Effect]:
+    """These effects, as just read and all at rest."""
+    while True:
+        await run.store.refresh(run.key(id) for id in ids if not beyond_dispute(run, id))
+        unresolved = [id for id in ids if not run.effect(id).at_rest]
+        if or_parked:
+            unresolved = [id for id in unresolved if run.effect(id).state != "parked"]
+        if not unresolved:
+            return [run.effect(id) for id in ids]
+        for id in unresolved:
+            await run.effects.outcome(run.key(id), id, run.id)
+
+
+async def abort(run: Run, cause: Json | None, undecided: bool = False) -> None:
+    """Decides to abort, unless that is decided, and in the same write stops all sending."""
+    doubtful = await _doubtful(run, run.workflow.effect_ids)
+
+    def decide(draft: Draft) -> None:
+        if run.own(draft).phase != "aborting":
+            draft.add(run.stream, ending.aborting(cause, undecided))
+        _withdraw(draft, run.stream, doubtful)
+
+    if cause or doubtful:
+        await run.store.change([run.stream, *set(doubtful.values())], decide)
+
+
+async def abort_from_outside(
+    store: Store,
+    stream: Stream[Workflow],
+    by: str,
+    cause: Callable[[Workflow], Json],
+    seen: Seen | None = None,
+) -> None:
+    """Takes the claim from whoever has it. `cause` can raise or return None to leave it be."""
+    keys = {effect_id: store.key(effect_id) for effect_id in stream.state.effect_ids}
+    await store.refresh(keys.values())
+
+    def decide(draft: Draft) -> None:
+        if why := cause(draft.state(stream)):
+            draft.add(stream, Record("aborting", "", {"cause": why, "by": by}))
+            _withdraw(draft, stream, keys)
+
+    await decide_on(seen, store, [stream, *set(keys.values())], decide)
+
+
+async def _doubtful(run: Run, ids: Iterable[str]) -> dict[str, Stream[Key]]:
+    keys = {id: run.key(id) for id in ids if not beyond_dispute(run, id)}
+    if keys:
+        await run.store.refresh(keys.values())
+    return keys
+
+
+def _is_kept(workflow: Workflow, id: str) -> bool:
+    """Whether a part that stays has asked for it too."""
+    return not workflow.cause and any(ask.effect_id == id for ask in workflow.kept().values())
+
+
+def _withdraw(draft: Draft, stream: Stream[Workflow], keys: dict[str, Stream[Key]]) -> None:
+    """Stops unresolved effects from being sent on behalf of work that is given up."""
+    for id, key in keys.items():
+        workflow, effect = draft.state(stream), draft.state(key)[id]
+        wanted = effect.members.get(workflow.id, False) is not False
+        if wanted and not effect.resolved and not _is_kept(workflow, id):
+            draft.add(key, Record("withdrawn", id, {"by": workflow.id}))
+            draft.add(stream, Record("withdrew", id, {}))
+
+
+async def undo(run: Run) -> None:
+    run.over = True
+    await abort(run, None)  # for requests that were recorded while the abort was being written
+    await ending.leave_queues(run)
+    ids = run.workflow.effect_ids
+
+    def conclude(draft: Draft) -> bool:
+        run.own(draft)
+        if not _all_ended(run, ids):
+            return False
+        ending.end(run, draft, ending.aborted(run, ids))
+        return True
+
+    while True:
+        await _take_back(run, ids)
+        if await run.store.change(await ending.streams(run), conclude):
+            return
+
+
+async def discard(run: Run, part: str) -> list[Effect]:
+    """Undoes a part that is to be discarded, and returns the effects that were its alone."""
+    workflow = run.workflow
+    inner = workflow.parts.within(part)
+    asked = dict.fromkeys(a.effect_id for a in workflow.asks.values() if a.part in inner)
+    ids = [id for id in asked if not _is_kept(workflow, id)]
+    nested: list[Stream[Any]] = await ending.nested(run, inner)
+
+    def withdraw(draft: Draft) -> None:
+        run.own(draft)
+        _withdraw(draft, run.stream, doubtful)
+
+    def conclude(draft: Draft) -> bool:
+        if run.own(draft).parts.all[part].state == "discarded":
+            return True
+        alone = [id for id in ids if not _is_kept(draft.state(run.stream), id)]
+        if not _all_ended(run, alone):
+            return False
+        ending.end_nested(run, draft, inner, committed=False)
+        draft.add(run.stream, Record("discarded", "", {"part": part}))
+        return True
+
+    while run.workflow.parts.all[part].state != "discarded":
+        if doubtful := await _doubtful(run, ids):
+            await run.store.change([run.stream, *set(doubtful.values())], withdraw)
+        await _take_back(run, ids)
+        await run.store.change([run.stream, *nested], conclude)
+    return [run.effect(id) for id in reversed(ids)]
+
+
+def _all_ended(run: Run, ids: list[str]) -> bool:
+    """False if late evidence has reopened one since it was left."""
+    return all(
+        run.id not in effect.members
+        if sharing.is_others(run.id, effect)
+        else effect.at_rest and (effect.undo is None or effect.undo.resolved)
+        for effect in map(run.effect, ids)
+    )
+
+
+async def _take_back(run: Run, ids: list[str]) -> None:
+    for id in [id for id in ids if sharing.is_others(run.id, run.effect(id))]:
+        await _leave(run, id)
+    ids = [id for id in ids if not sharing.is_others(run.id, run.effect(id))]
+    await resolved(run, ids)
+    reservations = (effect for effect in map(run.effect, ids) if effect.contract.confirm)
+    await run.store.refresh(ending.confirms(run, effect) for effect in reservations)
+    for id in reversed(ids):
+        while awaited := await _leave(run, id):
+            await run.effects.outcome(run.key(id), awaited, run.id)
+
+
+async def _leave(run: Run, id: str) -> str | None:
+    """Gives up the workflow's share in an effect. Returns what must be resolved before it ends."""
+    stream = run.key(id)
+
+    def decide(draft: Draft) -> str | None:
+        if _is_kept(run.own(draft), id):
+            return None
+        effect = draft.state(stream)[id]
+        if sharing.is_others(run.id, effect):
+            _give_up(run, draft, id)
+            return None
+        if not effect.at_rest:
+            return id
+        if not ending.confirm_of(run, effect):
+            _give_up(run, draft, id)
+        draft.add(stream, sharing.lapse(draft.state(stream)[id], draft.now))
+        undo = draft.state(stream)[id].undo
+        return undo.id if undo and not undo.resolved else None
+
+    return await run.store.change([run.stream, stream], decide)
+
+
+def _give_up(run: Run, draft: Draft, id: str) -> None:
+    stream = run.key(id)
+    if run.id in draft.state(stream)[id].members:
+        # The workflow's own record ties this to the claim: a run that was superseded must not
+        # give up an effect that a retry of the workflow has joined since.
+        draft.add(run.stream, Record("left", id, {}))
+        draft.add(stream, Record("left", id, {"by": run.id}))
+        draft.add(stream, sharing.undo_if_abandoned(draft.state(stream)[id]))

@@ -1,0 +1,41 @@
+"""The holds that are a workflow's own, as the errors that suspend its run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from ..._core.effect.state import Effect
+from ..._core.errors import Held
+from ..._core.safety import holds
+from ..._core.workflow.mishap import Mishap
+from ..._core.workflow.state import Workflow, WorkflowHold
+
+
+class WorkflowHeld(Held):
+    """A hold of the workflow's own."""
+
+    def __init__(self, workflow: Workflow, snag: WorkflowHold, effect: Effect) -> None:
+        error = holds.as_error(holds.of_snag(workflow, snag, effect), workflow.id)
+        super().__init__(str(error), reason=error.reason, kind=snag.kind, effect_id=effect.id)
+        self.workflow_id = workflow.id
+        self.snag = snag
+
+
+class MishapHold(Held):
+    """A hold for a mishap. The steps in `forget` are to be tried again when it is run again.
+
+    What was asked for only because they failed is in `let_go`, and need not be asked for again.
+    """
+
+    def __init__(
+        self,
+        workflow: Workflow,
+        mishap: Mishap,
+        forget: Collection[str] = (),
+        let_go: Collection[str] = (),
+    ) -> None:
+        error = holds.as_error(holds.of_mishap(workflow, mishap), workflow.id)
+        super().__init__(str(error), reason=error.reason, kind=mishap.kind, workflow_id=workflow.id)
+        self.mishap = mishap
+        self.forget = forget
+        self.let_go = let_go

@@ -1,0 +1,1 @@
+"""What speaks HTTP: the API, the console and the relay."""

@@ -1,0 +1,104 @@
+"""The one way from a request to the ledger, past the limits of size, time and rate."""
+
+import asyncio
+import ipaddress
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+
+from ..._app.host import Host, Work
+from ..._bus import arrivals
+from ..._bus.rates import Rates, Turn
+from ..._core.errors import Error, Invalid, Unavailable
+from ..._core.messaging.wire import MAX_BODY, TooLarge
+from ..._runtime.ports import Caller
+from ..._runtime.worker import Worker
+from .problems import Away, TooSlow
+
+T = TypeVar("T")
+
+BODY_TIMEOUT = 30.0
+SMALL_BODY = 64 << 10
+MOST_BUFFERED = 128 << 20  # of all larger bodies together
+MOST_OF_ONE = MOST_BUFFERED // 2  # so that one address cannot keep out all others
+
+
+class _Remote(Caller):
+    def turn_away(self, why: str) -> Error:
+        super().turn_away(why)
+        return Away()
+
+
+class Site:
+    """Waits until `host` has started."""
+
+    def __init__(self, host: Host, rate: float) -> None:
+        self.host = host
+        self.worker: Worker = host.wait(lambda worker: asyncio.sleep(0, worker))
+        self.bus = host.bus
+        self.rechecks: dict[str, arrivals.Recheck] = {}  # by the kind of arrival
+        self._rates = Rates(rate)
+        self._buffered = 0
+        self._shares: Counter[str] = Counter()
+
+    async def ask(self, work: Work[T]) -> T:
+        """Runs `work` on the runtime's loop, unless the ledger is away."""
+        if self.host.ledger.failure:
+            raise Away()  # or requests would pile up behind it
+        return await self.host.ask(work, _Remote())
+
+    async def serve(
+        self, request: Request, work: Callable[[bytes, Turn], Awaitable[T]], holds: bool = False
+    ) -> T:
+        """Reads the body, and runs `work` with it on the runtime's loop.
+
+        Work that `holds` what it cannot record is run even while the ledger takes no writes.
+        """
+        body, counted, address = bytearray(), 0, address_of(request)
+
+        async def run(_: Worker) -> T:
+            async with self._rates.turn(address) as turn:
+                return await work(bytes(body), turn)
+
+        _require_size(int(request.headers.get("content-length", 0)))
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT):
+                async for chunk in request.stream():
+                    _require_size(len(body) + len(chunk))
+                    body += chunk
+                    if len(body) > SMALL_BODY:
+                        self._count(address, len(body) - counted)
+                        counted = len(body)
+                        if self._buffered > MOST_BUFFERED or self._shares[address] > MOST_OF_ONE:
+                            raise Unavailable("Too many large requests are under way.")
+            return await (self.host.ask(run, _Remote()) if holds else self.ask(run))
+        except TimeoutError:
+            raise TooSlow(f"The body did not arrive within {BODY_TIMEOUT:g} seconds.") from None
+        except ClientDisconnect:
+            raise Invalid("The body was cut short.") from None
+        finally:
+            self._count(address, -counted)
+
+    def _count(self, address: str, size: int) -> None:
+        self._buffered += size
+        self._shares[address] += size
+        if not self._shares[address]:
+            del self._shares[address]
+
+
+def _require_size(size: int) -> None:
+    if size > MAX_BODY:
+        raise TooLarge(f"The body is larger than the limit of {MAX_BODY:,} bytes.")
+
+
+def address_of(request: Request) -> str:
+    """One party commonly has a whole /64 of IPv6."""
+    try:
+        address = ipaddress.ip_address(request.client.host if request.client else "")
+    except ValueError:
+        return ""
+    if isinstance(address, ipaddress.IPv6Address):
+        return str(address.ipv4_mapped or address.packed[:8].hex())
+    return str(address)

@@ -1,0 +1,162 @@
+"""Carries out one choice on one item, provided that the item is as the operator saw it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from ..._bus.admin import MessageAdmin
+from ..._bus.bus import Bus
+from ..._core.errors import Conflict, Held, Invalid
+from ..._core.messaging.message import is_message_id, is_on_bus
+from ..._core.records.identity import effect_id_in
+from ..._core.records.types import Json
+from ..._runtime.admin.seen import Changed
+from ..._runtime.worker import Worker
+from . import briefing, render
+from . import inbox_forms as forms
+from .briefing import Briefing
+from .briefing_choices import Choice
+from .inbox_items import Item, Reader
+from .inbox_progress import Progress, Trail
+
+# Finds the choice that was asked for among an item's own, or raises `Conflict`.
+Pick = Callable[[Item, list[Choice]], Choice]
+
+
+class Given(NamedTuple):
+    """What was typed for a choice."""
+
+    result: tuple[Json, ...] = ()
+    changes: Mapping[str, Json] = {}
+    note: str = ""
+
+
+class Outcome(NamedTuple):
+    """`item` is as it stands now if the choice was turned down, and None if it has gone."""
+
+    item: Briefing | None
+    choice: Choice | None = None
+    refusal: str = ""
+    status: int = 200
+    given: Given = Given()
+    said: tuple[str, ...] = ()  # what was given, as it may be shown
+    trail: Trail | None = None  # once it is recorded
+
+
+class Actions:
+    def __init__(self, worker: Worker, bus: Bus, by: str) -> None:
+        self._worker, self._bus, self._by = worker, bus, by
+
+    async def find(self, tokens: Iterable[forms.Token]) -> dict[str, Item]:
+        """Those that still wait, by their names and as they stand now."""
+        streams = list(dict.fromkeys(token.stream for token in tokens))
+        items = await Reader(self._worker, self._bus).items(streams)
+        return {forms.Token.of(item).name: item for item in items}
+
+    async def preview(self, item: Item | None, entry: forms.Activity, pick: Pick) -> Outcome:
+        """What the choice would cause, with what was typed. Nothing is recorded."""
+        if item is None:
+            return Outcome(None, None, await self._why_gone(entry.token.effect_id), 409)
+        told = briefing.of(item)
+        try:
+            if item.seen.stamp != entry.token.stamp:
+                raise Changed()
+            choice = pick(item, told.choices)
+            given = _given(item, told, choice, entry.typed)
+        except (Conflict, Invalid) as error:
+            return _refused(item, told, error)
+        return Outcome(told, choice, given=given, said=_said(item, told, choice, given))
+
+    async def take(self, item: Item | None, entry: forms.Activity, pick: Pick) -> Outcome:
+        outcome = await self.preview(item, entry, pick)
+        if not (item and outcome.item and (choice := outcome.choice)):
+            return outcome
+        try:
+            trail = await Progress(self._worker, self._bus).watching(
+                item, choice.action, lambda: self._record(item, choice, outcome.given)
+            )
+        except (Conflict, Held, Invalid) as error:
+            if isinstance(error, Changed):
+                now = (await self.find([entry.token])).get(entry.token.name)
+                if (again := await self.preview(now, entry, pick)).refusal:
+                    return again
+            return _refused(item, outcome.item, error)
+        return outcome._replace(trail=trail)
+
+    async def _why_gone(self, id: str) -> str:
+        by = None
+        if is_message_id(id):
+            await self._worker.store.read([message := self._bus.message(id)])
+            by = message.state.decided_by
+        elif effect_id_in(id):
+            await self._worker.store.read([key := self._worker.store.key(id)])
+            if effect := key.state.find(id):
+                approver = effect.approval.by if effect.approval else None
+                by = effect.accepted_by or effect.decided_by or approver
+        last = f" The last decision on it was by {by}." if by else ""
+        then = "Nothing more was recorded" if by == self._by else "Nothing was recorded for you"
+        return f"It no longer waits for this decision.{last} {then}."
+
+    async def _record(self, item: Item, choice: Choice, given: Given) -> None:
+        decisions, action, seen, by = self._worker.decisions, choice.action, item.seen, self._by
+        app, id = item.app, item.hold.effect_id
+        if is_on_bus(id) and action == "abort":
+            await MessageAdmin(self._bus).discard(id, by, seen)
+        elif is_on_bus(id):
+            await MessageAdmin(self._bus).resolve(id, action == "happened", by, seen)
+        elif action in ("happened", "not_happened"):
+            await decisions.resolve(app, id, action == "happened", list(given.result), by, seen)
+        elif action in ("approve", "correct"):
+            await decisions.approve(app, id, by, dict(given.changes), None, seen)
+        elif action == "deny":
+            await decisions.deny(app, id, by, given.note, seen)
+        elif action == "look_again":
+            await decisions.look_again(app, id, by, seen)
+        elif action == "continue":
+            await decisions.go_on(app, item.own.id if item.own else id, by, seen)
+        elif action == "accept":
+            await decisions.accept(app, id, by, given.note, seen)
+        else:
+            await decisions.abort(app, choice.target, by, seen)
+
+
+def _refused(item: Item, told: Briefing, error: Exception) -> Outcome:
+    why = briefing.hidden_in(item).text(str(error))
+    return Outcome(told, None, why, 400 if isinstance(error, Invalid) else 409)
+
+
+def _given(item: Item, told: Briefing, choice: Choice, typed: Mapping[str, str]) -> Given:
+    """Raises `Invalid` if a value does not fit, or if the choice would go against what is typed."""
+    action, result = choice.action, typed.get("result", "").strip()
+    if action == "happened" and result and not is_on_bus(told.id):
+        return Given((forms.result(item.types.result, result),))
+    if choice.result == "required":
+        raise Invalid("Give the result.")
+    if action == "not_happened" and result:
+        raise Invalid(f"You have typed a result. Take that back to choose “{choice.label}”.")
+    if action == "approve" and (edited := forms.edited(told.fields, typed)):
+        raise Invalid(
+            f"You have edited {', '.join(field.name for field in edited)}. Choose “Approve as "
+            "corrected”, or take the edit back."
+        )
+    if action == "correct":
+        if not (changes := forms.corrections(told.fields, typed)):
+            raise Invalid("No argument was edited. To send it as it is, choose “Approve”.")
+        return Given(changes=changes)
+    return Given(note=typed.get("note", "").strip() if action in ("deny", "accept") else "")
+
+
+def _said(item: Item, told: Briefing, choice: Choice, given: Given) -> tuple[str, ...]:
+    hidden, before = briefing.hidden_in(item), dict(told.values)
+
+    def shown(value: Json) -> str:
+        return str(render.templates.filters["json"](hidden.value(value), indent=None))
+
+    said = [f"Result: {shown(value)}" for value in given.result]
+    if choice.result and not said:
+        said.append("No result was given.")
+    said += (
+        f"{n}: {shown(new)}, in place of {shown(before[n])}" for n, new in given.changes.items()
+    )
+    if given.note:
+        said.append(f"Reason: {hidden.text(given.note)}")
+    return tuple(said)

@@ -1,0 +1,133 @@
+"""Who may sign in. The file is outside the database, so writing to that makes nobody an operator.
+
+A password is generated, with 144 random bits, so a plain hash of it cannot be searched.
+"""
+
+import hashlib
+import hmac
+import re
+import secrets
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from ..._core.errors import Invalid, Misconfigured
+from ..._core.records.identity import shorten
+from ..._files import LARGEST
+from ..._ledger.keys import durable
+
+Role = Literal["viewer", "operator"]
+NAME = r"^[A-Za-z0-9][A-Za-z0-9_.@+-]{0,99}$"
+
+
+class Operator(BaseModel, frozen=True, extra="forbid"):
+    name: Annotated[str, Field(pattern=NAME)]
+    role: Role
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$", repr=False)]
+
+    @property
+    def may_act(self) -> bool:
+        return self.role == "operator"
+
+
+class _File(BaseModel, extra="forbid"):
+    format: Literal[1]
+    operators: Annotated[list[Operator], Field(fail_fast=True)]
+
+
+def load(path: Path) -> dict[str, Operator]:
+    """By name in lower case, since two names that differ in case alone would read as one."""
+    with _using(path, "read"):
+        try:
+            with path.open("rb") as file:
+                mode, content = path.stat().st_mode, file.read(LARGEST + 1)
+        except FileNotFoundError:
+            return {}
+    if len(content) > LARGEST:
+        raise _malformed(path, f"it is larger than the limit of {LARGEST:,} bytes")
+    if mode & 0o022:
+        raise Misconfigured(
+            f"Other users can write the operator file. Run `chmod 600 {shlex.quote(str(path))}`."
+        )
+    try:
+        listed = _File.model_validate_json(content.removeprefix(b"\xef\xbb\xbf")).operators
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "its text"
+        raise _malformed(path, f"{place}: {first['msg']}") from None
+    found = {operator.name.lower(): operator for operator in listed}
+    if len(found) != len(listed):
+        raise _malformed(path, "a name appears twice")
+    return found
+
+
+def identify(path: Path, name: str, password: str) -> Operator | None:
+    operator = load(path).get(name.strip().lower())
+    matches = hmac.compare_digest(_hash(password.strip()), operator.sha256 if operator else "")
+    return operator if matches else None
+
+
+def add(path: Path, name: str, role: Role) -> str | None:
+    """Returns the new password, or None if this only changed the role of a name that was there."""
+    if not re.fullmatch(NAME, name):
+        raise Invalid(
+            f"{shorten(name)!r} cannot name an operator. Use up to 100 of A-Z, a-z, 0-9 and "
+            "_.@+-, starting with a letter or a digit."
+        )
+    with _changing(path) as operators:
+        if (known := operators.get(name.lower())) is None:
+            password = secrets.token_hex(18)
+            operators[name.lower()] = Operator(name=name, role=role, sha256=_hash(password))
+            return password
+        if known.role == role:
+            raise Invalid(
+                f"{known.name} has the role {role} already. For a new password, run "
+                f"`onceward operators remove {known.name}` first."
+            )
+        operators[name.lower()] = known.model_copy(update={"role": role})
+        return None
+
+
+def remove(path: Path, name: str) -> None:
+    with _changing(path) as operators:
+        if not operators.pop(name.lower(), None):
+            raise Invalid(f"There is nobody named {shorten(name)!r} in {path}.")
+
+
+def _hash(password: str) -> str:
+    return hashlib.sha256(password.encode(errors="replace")).hexdigest()
+
+
+def _malformed(path: Path, fault: str) -> Misconfigured:
+    return Misconfigured(
+        f"The operator file {path} is malformed ({fault}). Restore it, or remove it and run "
+        "`onceward operators add` again."
+    )
+
+
+@contextmanager
+def _changing(path: Path) -> Iterator[dict[str, Operator]]:
+    with _using(path, "write"):
+        real = path.resolve()
+        real.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with durable.locked(real.parent):
+            yield (operators := load(real))
+            text = _File(format=1, operators=list(operators.values())).model_dump_json(indent=2)
+            with durable.draft(real, text + "\n", real.stat() if real.exists() else None) as draft:
+                draft.replace(real)
+            durable.sync(real.parent)
+
+
+@contextmanager
+def _using(path: Path, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Misconfigured(
+            f"Cannot {verb} the operator file {path}: {error.strerror}. Run as its owner, or set "
+            "ONCEWARD_OPERATOR_FILE."
+        ) from error
