@@ -10,8 +10,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints requirements-dev.txt
 FIND_POSTGRES := import pathlib, onceward._ledger.embedded.binaries as b; b.find(pathlib.Path(".venv"))
 PYTEST := $(BIN)/python -m pytest --dist worksteal
-OUTWARD := agents audit census connector contracts engines gateway kit probe
-INTEGRATIONS := $(wildcard $(OUTWARD:%=tests/test_%*.py))
+INTEGRATIONS := tests/mcp tests/integrations tests/connectors tests/kit tests/lab/servers
 
 # The tests start hundreds of processes, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,0 +1,107 @@
+"""Evidence that arrives in an awkward order, put to the rules themselves."""
+
+import pytest
+from support.story import Story
+
+from onceward import Conflict
+from onceward._core.effect import steps
+from onceward._core.effect.contract import Contract
+from onceward._core.effect.state import BARE
+from onceward._core.records.identity import sent_id
+from onceward._core.records.types import Record
+
+
+@pytest.mark.parametrize("failure", ["not_sent", "refused"])
+def test_a_failure_does_not_erase_the_part_that_a_lookup_found(failure):
+    story = Story(lookup=True, settles_in=1)
+    story.reply("unknown", ended=False)
+    story.look("partial")
+
+    story.reply(failure)
+
+    assert (story.effect.state, story.effect.partial, story.next) == ("unknown", True, "lookup")
+
+
+@pytest.mark.parametrize("found", ["confirmed", "partial"])
+@pytest.mark.parametrize("failure", ["not_sent", "refused"])
+def test_a_lookup_that_a_failure_overtook_is_disputed(failure, found):
+    story = Story(lookup=True, settles_in=1)
+    story.reply("unknown", ended=False)
+    asked = story.effect
+    story.reply(failure)
+
+    story.look(found, asked=asked)
+
+    assert (story.effect.state, story.next) == ("disputed", "hold")
+
+
+@pytest.mark.parametrize(("seen", "id"), [("partial", "e-1-r1"), ("unknown", "e-1")])
+def test_only_work_that_a_person_removed_is_sent_under_a_new_id(seen, id):
+    story = Story(dedupes_for=600)
+    story.reply(seen)
+    story.decide(happened=False)
+
+    story.send()
+
+    assert sent_id("e-1", story.effect.round) == id
+
+
+@pytest.mark.parametrize(("by", "step"), [(BARE + "1", "hold"), ("book:7", "send")])
+def test_what_was_given_up_is_repeated_only_if_it_will_be_undone(by, step):
+    story = Story(by, dedupes_for=600, undo=Contract("refund"))
+    story.reply("unknown")
+
+    story.add(Record("withdrawn", "e-1", {"by": by}))
+
+    assert story.next == step
+
+
+@pytest.mark.parametrize(("late_by", "state"), [(0, "confirmed"), (20, "disputed")])
+@pytest.mark.parametrize("finder", ["person", "void"])
+def test_a_reply_from_beyond_the_window_is_disputed_whoever_found_the_first(finder, late_by, state):
+    story = Story(dedupes_for=10, void=True)
+    story.reply("unknown")
+    story.send()
+    story.reply("unknown", attempt=2, ended=False)
+    if finder == "person":
+        story.decide(happened=True)
+    else:
+        story.look("confirmed", hook="void")
+    story.now += late_by
+
+    story.reply("confirmed", attempt=2)
+
+    assert story.effect.state == state
+
+
+def test_nobody_decides_a_dispute_while_an_attempt_is_in_flight():
+    story = Story(lookup=True, settles_in=1)
+    story.reply("unknown")
+    story.look("absent")
+    story.send()
+    story.reply("confirmed", attempt=1)
+    assert story.effect.state == "disputed"
+
+    with pytest.raises(Conflict, match="in flight"):
+        story.decide(happened=False)
+
+
+def test_an_attempt_that_was_found_while_it_ran_delays_no_undo():
+    story = Story(lookup=True)
+    story.reply("unknown", ended=False)
+    story.look("confirmed")
+    assert steps.settling(story.effect)
+
+    story.reply("unknown")
+
+    assert not steps.settling(story.effect)
+
+
+def test_a_late_acceptance_does_not_contradict_a_void():
+    story = Story(void=True)
+    story.reply("unknown", ended=False)
+    story.look("absent", hook="void")
+
+    story.reply("pending")
+
+    assert story.next == "send"
