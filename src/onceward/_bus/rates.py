@@ -1,4 +1,8 @@
-"""How much each sender may ask. Only what proves to be a producer's own counts against it."""
+"""How much each sender may ask. Only what proves to be a producer's own counts against it.
+
+The exception is a signed webhook that comes while the ledger cannot seal: it always counts.
+Requests that arrive together can overdraw a rate, and later ones then wait for that.
+"""
 
 import asyncio
 import contextlib

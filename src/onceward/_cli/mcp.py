@@ -70,7 +70,17 @@ def mcp(
     ] = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Front MCP servers, and keep retries from making a write twice."""
+    """Front MCP servers, and keep retries from making a write twice.
+
+    --contracts takes your own file, or the name of a shipped one. --require can be repeated, and
+    --id has at most 60 characters. A write that passes --timeout is not cancelled, and a late reply
+    settles it. Only MCP goes to stdout: the gateway's notes and the servers' own go to stderr.
+
+    At the end of its input, or on SIGINT, SIGTERM or SIGHUP, it takes no more calls, waits for the
+    writes under way, stops its servers and exits with 0. A further SIGINT or SIGTERM ends it at
+    once. A server is stopped by the end of its input. After 2 seconds its process group gets
+    SIGTERM, and after 2 more SIGKILL, even if the gateway has been killed.
+    """
     extras, needed = ("mcp,server", ["fastapi"]) if http else ("mcp", [])
     if not all(map(find_spec, ("mcp", "jmespath", "dotenv", *needed))):
         raise Misconfigured(f"`onceward mcp` needs an extra: pip install 'onceward[{extras}]'.")

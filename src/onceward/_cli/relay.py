@@ -68,7 +68,14 @@ def relay(
     address: monitor.Address = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Forward messages to another site, or as webhooks, until SIGINT or SIGTERM."""
+    """Forward messages to another site, or as webhooks, until SIGINT or SIGTERM.
+
+    A destination keeps its name at the far site. The credential is read again when it changes, so a
+    new key needs no restart. No redirect is followed.
+
+    It also frees expired claims. On a signal it lets the requests under way end, and gives its
+    other messages back.
+    """
     from .._web.relay import forwarding, tls
     from ..client import Client
 

@@ -41,7 +41,17 @@ def serve(
     address: monitor.Address = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Serve the bus and the console over HTTP until SIGINT or SIGTERM."""
+    """Serve the bus and the console over HTTP until SIGINT or SIGTERM.
+
+    The TLS files are read once, at the start, and the key must have no password. With
+    --tls-client-ca a client still needs its credential, and providers' webhooks are shut out too.
+
+    With --behind-proxy, that proxy's X-Forwarded-For is believed. Other addresses can still
+    connect, unless your network bars them. Let the proxy pass bodies of 4 MiB.
+
+    It also frees expired claims. On a signal it stops listening, gives the requests under way 10
+    seconds, and exits with 0.
+    """
     require_extra("serve")
     from .._app.host import Host
     from .._bus.webhooks.config import load

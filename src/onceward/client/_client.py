@@ -62,6 +62,9 @@ class Client:
 
     A request with no sealed answer is repeated for `patience` seconds, and then raises
     `Unavailable`. Plain HTTP goes only to loopback, unless `plaintext` allows it.
+
+    It honours `Retry-After` and follows no redirect. One try takes at most 30 seconds. Durations
+    are seconds or a `timedelta`.
     """
 
     def __init__(
@@ -188,6 +191,9 @@ class Client:
 
         `call` gets the id to show the provider, and ends as a tool does. `args` is not passed to
         it: it is recorded, and the same key with other `args` is a `Conflict`.
+
+        Cancelling this lets a call that has begun run on, and keeps one from beginning. An outcome
+        that cannot be reported, even at `close`, leaves the effect unknown.
         """
         if not callable(call):
             raise Invalid("An effect's call must be an async function that takes the effect's id.")

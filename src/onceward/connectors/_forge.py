@@ -1,4 +1,9 @@
-"""The REST API that GitHub and Gitea share: its paths, its limits, and finding a marked post."""
+"""The REST API that GitHub and Gitea share: its paths, its limits, and finding a marked post.
+
+The lookup reads the posts that changed in the last eight days. It proves absence only if it reached
+the end, saw the same pages twice where there are several, and the attempt is under a week old.
+GitHub's 422 for a post that came too quickly delays that post by a minute.
+"""
 
 import re
 import ssl

@@ -1,4 +1,8 @@
-"""Lists the posts that recent effects have made on GitHub or Gitea."""
+"""Lists the posts that recent effects have made on GitHub or Gitea.
+
+A repository that has moved or is gone is left out, and so, with a warning, is one that turns the
+token away. Closing an issue and deleting a comment make no record, so the undos have no listing.
+"""
 
 import contextlib
 import contextvars

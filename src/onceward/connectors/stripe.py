@@ -115,7 +115,11 @@ class Stripe:
         declare_records(self.pay, lambda since, _: api.refunds(since), every, undos=True)
 
     async def settle(self, message: Message) -> bool:
-        """Passes on what a webhook proves. False if it is no outcome of this app's effects."""
+        """Passes on what a webhook proves. False if it is no outcome of this app's effects.
+
+        It goes by the effect id in the metadata, and first reads the payment or refund with your
+        client, so that an event of another account or mode settles nothing.
+        """
         effect_id, report = await asyncio.to_thread(self._own_report, message.payload)
         return bool(report) and await self._app.settle(effect_id, **report)
 

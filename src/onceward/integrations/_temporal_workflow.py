@@ -1,6 +1,10 @@
 """What runs inside a Temporal workflow. It is replayed, so it only schedules, and has no I/O.
 
 Running workflows depend on the names and the order of its commands: change them under a new patch.
+
+A hold is waited out in the activity `onceward.wait`, whose retries add nothing to the history. The
+held activity is then scheduled anew, with all its tries and timeouts. Waiting for a resource, a
+dependency or the database does add events, after pauses that grow to an hour.
 """
 
 import asyncio

@@ -58,6 +58,14 @@ class Service:
 
     `caller` names whose keys a request has, or gives None to turn it away. It is all the
     authentication that a replay, a status or an undo gets.
+
+    `caller` may be async. The routes are not in the OpenAPI document of `app`, and `{name:path}` in
+    one may hold slashes. A parameter annotated `Request` gets the request, whose body has been read
+    and whose headers are no part of a call's identity. If a write returns a `Response`, its hooks
+    get that response's JSON.
+
+    The key may be quoted or bare. `Set-Cookie`, `Authentication-Info`, `Date`, `Connection` and
+    `Keep-Alive` are not stored, so only the first response has them.
     """
 
     def __init__(

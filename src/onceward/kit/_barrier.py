@@ -45,6 +45,13 @@ class Barrier:
 
     `name` scopes its keys. A reply is kept for `dedupes_for`. At most `connections` handlers run at
     once, each for up to `timeout`. A repeat waits for up to `wait` while the first call runs.
+
+    A handler runs to its end even if its caller leaves. At `timeout` an async one is cancelled, and
+    a plain one loses its transaction and its key. The settings, role and row factory of `tx` are
+    reset after each handler, and after a `ROLLBACK` it is read-only.
+
+    The published contract has a caller wait `timeout` plus ten seconds for a status. After that the
+    call shows as a hold, which ends by itself once the server and its database are back.
     """
 
     def __init__(
@@ -88,7 +95,11 @@ class Barrier:
         self._migrated = True
 
     async def sweep(self) -> None:
-        """Releases expired reservations and prunes old replies, as a server does every second."""
+        """Releases expired reservations and prunes old replies, as a server does every second.
+
+        A cancel that fails is logged, and tried again every ten seconds. The row of a workflow with
+        residue stays whole, since a retry can still change its outcome.
+        """
         await self._ready()
         served = {
             f"{protocol} {name}": operation

@@ -32,7 +32,13 @@ _REPLACED = Answer(
 
 
 class Served(Operation):
-    """The row is committed before the run is started, so no void can bar a key that has a run."""
+    """The row is committed before the run is started, so no void can bar a key that has a run.
+
+    While the ledger is away or not set, a new call is told to `retry`. A run that was begun with
+    other arguments is `refused`. One that was retried with other arguments before its abort was
+    stored here is `residue`, since a part of the first run may stand. Residue is a hold for the
+    caller, and needs a person.
+    """
 
     def __init__(self, front: "Front", name: str | None, workflow: Any) -> None:
         declared = getattr(workflow, "_declared", None)

@@ -2,6 +2,11 @@
 
 It gives `dedup` the facts on which that tells a repeat. All of them are in the ledger, so that any
 gateway comes to the same verdict.
+
+A gateway records a receipt once a success has left for its client, with its next write or after 50
+ms. To another gateway a success with no receipt is in doubt, so a call that depends on it waits for
+the receipt, for at most a lease. If a client's latest write was in doubt, its earlier ones count as
+repeats until its next write to that server, even once it has that outcome.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence

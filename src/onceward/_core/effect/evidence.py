@@ -211,6 +211,14 @@ def reported(effect: Effect, round: int, reply: Reply, message: Message) -> Reco
 
     It counts as a lookup's answer would, but nobody asked: it may speak of any attempt under that
     id, and may have been on its way for days.
+
+    A success confirms an effect in doubt, though other attempts that may still land stay unsettled.
+    It is a dispute if the effect was refused, ruled out, or sent again under a new id. After a
+    second send under the same id, it is one if the message arrived before that send or the results
+    differ, unless the tool is idempotent or its provider deduplicates.
+
+    A refusal counts if it is of the only attempt that arrived, or the provider deduplicates. It
+    then ends the doubt, or disputes a confirmation.
     """
     said = (round, reply.seen, canonical(reply.result), len(effect.attempts))
     for old in effect.reports:

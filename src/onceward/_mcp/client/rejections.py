@@ -1,4 +1,9 @@
-"""Tells the answers that a server can give only before it passes a call to its tool."""
+"""Tells the answers that a server can give only before it passes a call to its tool.
+
+After such an HTTP answer a read counts as not sent. So does an undo, a confirm or a cancel, which
+is tried again. The rejection of a write's later round proves nothing, since the first may have
+acted.
+"""
 
 import re
 

@@ -1,4 +1,9 @@
-"""A server that is started when it is needed, and again when it has died."""
+"""A server that is started when it is needed, and again when it has died.
+
+After a restart its tools are listed again, and its subscriptions are renewed. A list expires after
+the server's `ttlMs`, kept between 1 and 60 seconds. A server that speaks both the old and the new
+revisions is addressed as old for an old client on stdio, and otherwise as new.
+"""
 
 import asyncio
 import contextlib

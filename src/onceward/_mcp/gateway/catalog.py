@@ -1,4 +1,9 @@
-"""Makes one server of several: merges what they list, and finds whose a name or a URI is."""
+"""Makes one server of several: merges what they list, and finds whose a name or a URI is.
+
+A URI goes to the server that lists it, else to the one whose template has the longest matching
+start. If two have the same claim, the request is refused. If none has any, each server with
+resources is asked in turn.
+"""
 
 import asyncio
 import contextlib

@@ -233,7 +233,15 @@ def _logs(level: str | None, entry: Mapping[str, Json]) -> bool:
 
 
 class Audience:
-    """All clients together, as a server meets them. It is also the SDK's `SubscriptionBus`."""
+    """All clients together, as a server meets them. It is also the SDK's `SubscriptionBus`.
+
+    An old server asks for roots when it starts. A new client on stdio is asked for them in each
+    call to that server, which is told when they have changed.
+
+    Over HTTP, a question that names no call passes only if all calls at that server are one
+    client's. A cancelled or lost call goes on counting, so once it has had a question refused, the
+    server is started or connected anew.
+    """
 
     def __init__(self, shared: bool) -> None:
         self.shared = shared

@@ -2,6 +2,10 @@
 
 An old server sends a request of its own while the call waits. A new one replies `input_required`,
 and the client calls again with the answers.
+
+For a new client, a read's `input_required` and its answers simply pass. For a write, the client
+gets the questions under the gateway's own `requestState`, and the server is called again once all
+the answers are in.
 """
 
 import asyncio

@@ -1,4 +1,8 @@
-"""Whose effect a call of a framework's tool is."""
+"""Whose effect a call of a framework's tool is.
+
+A run that began under a tenant and is resumed with none raises `Misconfigured` at its next new
+write. Where a conversation is a workflow, another tenant's writes under its id are turned back.
+"""
 
 import contextlib
 import inspect
