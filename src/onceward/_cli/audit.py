@@ -77,6 +77,45 @@ def audit(
 
     Never calls a tool, and needs no database. Exits with 1 on a malformed hint, a contradiction,
     a contract that does not fit, or a tool that falls short of --require.
+
+    A FILE holds a list of tools, a result of tools/list, or the reply around one. A URL is a server
+    on Streamable HTTP or SSE. A COMMAND is one on stdio, and runs with your environment. Revisions
+    from 2024-11-05 to 2026-07-28 work. It reads at most 10,000 tools, 16 MiB, 100 levels of nesting
+    and 1,000 pages. It uses no proxy, no OAuth and no compression.
+
+    A hint that is null counts as omitted. The gateway's ordering of one server's writes does not
+    count towards A7, and A8 is excluded for a tool with no undo. The table of retries takes the
+    gateway's own replay window to be above 0. A call with _meta["onceward/key"] is of the kind key,
+    whatever its tool's is. A call in another workflow counts as a rewording at most, and a staged
+    call with no key repeats only what was staged last.
+
+    \b
+    Faults:
+      malformed      a hint that is no boolean, is misspelt or is outside
+                     annotations; no inputSchema
+      contradiction  read-only and destructive at once; a published contract that
+                     disagrees with the hints
+      misfit         a contract that is unreadable, has drifted from its pin, or
+                     names a missing tool or argument
+      duplicate      two tools with one name
+      unlisted       a contract in your file for a tool that the server lacks
+      partial        a file that has a nextCursor
+    Warnings:
+      malformed      a misspelt hint beside the right one
+      contradiction  your file disagrees with the hints
+      override       your file differs from the published contract
+      refuted        a property that a probe has refuted
+      suspect        a read-only hint on a name such as delete_user
+
+    --starter leaves out a tool that publishes an unreadable contract, is listed twice, or has a
+    name over 128 characters.
+
+    JSON: source (a URL has no query or credentials), ok, faults, warnings, unmet (the tools that
+    fall short of --require), findings (kind, message, fault) and tools. A tool has name, pin,
+    hints, annotations, read_only, contract_source, contract, kind, findings, anomalies (for A1 to
+    A8: verdict, basis, causes, rests_on) and retries_sent. That is true or false for each row of
+    the table of retries: unknown, error, missed, missed_later, cut_off, success, overtaken, late,
+    reworded_unknown, reworded_error, reworded_missed, reworded_success, insisted and other_tool.
     """
     prepare("audit")
     from .._contracts.files import load

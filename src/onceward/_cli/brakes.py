@@ -24,7 +24,11 @@ commands.add_typer(quarantine, name="quarantine")
 
 @quarantine.command()
 def status(database_url: DatabaseUrl = None, as_json: AsJson = False) -> None:
-    """Say whether the ledger is in quarantine, and which tools are paused. Exits with 1 if any."""
+    """Say whether the ledger is in quarantine, and which tools are paused. Exits with 1 if any.
+
+    JSON: quarantine (cause, by, lost_since, began, released_tools), which can be null, and paused
+    (app, tool, since, trial_at).
+    """
     with ledger.operator(database_url) as host:
         brakes = _brakes(host)
     _report(brakes, as_json)
@@ -64,7 +68,10 @@ def release(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Take keys that the ledger has not seen to be new again."""
+    """Take keys that the ledger has not seen to be new again.
+
+    JSON: as for status, with the number of effects cleared.
+    """
     name, tools = decider(by), [checked_name("a tool", one) for one in tool or ()]
     with ledger.operator(database_url) as host:
         cleared = host.wait(lambda worker: worker.watch.release(name, tools, nothing_lost))

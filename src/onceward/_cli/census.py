@@ -59,6 +59,37 @@ def census(
 
     Never calls a tool, and needs no database. Exits with 1 if servers were asked and none was
     reached.
+
+    A registry's URL is paged through at /v0.1/servers, for up to 5,000 pages of 16 MiB and 500,000
+    entries. A snapshot is a list of entries, bare or under "servers", of up to 256 MiB. --limit 0
+    only reads the registry. For a new snapshot, name a new --state. Each server has the limits of
+    `onceward audit`.
+
+    The CSV has a row for each tool, and for each server with no tools or no answer. Text that a
+    spreadsheet would take for a formula gets a ' before it. --csv and --chart replace existing
+    files.
+
+    \b
+    JSON, where a share is from 0 to 1, or null with nothing to divide by:
+      servers          the sum of reached, failed, timed_out, refused (a private
+                       address) and pending (not yet asked)
+      empty            servers that were reached, and have no tools
+      tools, any_hint, all_hints, no_hints, malformed
+                       counts of tools
+      median_tools     over servers that have any
+      signatures       how many distinct ones occur
+      top_signatures   the ten commonest: hints, tools and share
+      top_three_share  what the first three cover
+      destructive_hint shares of all tools: present; applicable (present, and
+                       readOnlyHint is not true); true (applicable, and true)
+      median_dominant_share
+                       the share of a server's tools with its commonest
+                       signature, at the median of servers with any hint
+      differentiating_share
+                       of servers with any hint and several tools, those with
+                       several signatures
+      kinds            tools by the kind that hints and names alone give them
+      registry         entries, unreadable and no_remote; null for files
     """
     prepare("census")
     from .._lab.audit import exports

@@ -44,6 +44,9 @@ def chaos(
     """Put workers and a database of its own through faults, and check what happened.
 
     Exits with 1 on an anomaly, a lost record, or a workflow, message or write that ended wrongly.
+
+    Two jobs for each core keep it busy. Runs with nearby seeds overlap. The parts gateway and
+    adapter need the extras mcp and pydantic-ai, and are skipped without them.
     """
     from .._lab.chaos.parts import lacking
     from .._lab.chaos.run import run

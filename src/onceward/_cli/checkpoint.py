@@ -32,6 +32,11 @@ def checkpoint(
     """Verify the ledger, and write the end of every stream to a sealed file.
 
     An earlier checkpoint in FILE is replaced only if the ledger still holds all of it.
+
+    It writes nothing, and exits with 1, on a bad record or if FILE is something else. The file
+    changes in one step, and is bound to this ledger's id.
+
+    JSON: path, ledger, streams and records.
     """
     from .._ledger.checkpoint import STREAM, writing
 

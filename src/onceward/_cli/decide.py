@@ -62,7 +62,14 @@ def resolve(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Record a person's decision on a hold."""
+    """Record a person's decision on a hold.
+
+    It sends nothing: the app's workers carry the decision out. A result must fit the tool's return
+    type. It is refused if it has NaN, an infinity or a repeated key, is over 1 MiB, or is nested
+    deeper than 64 levels.
+
+    JSON: id, app, decision, by and state.
+    """
     flags = {"happened": happened, "not_happened": not_happened, "abort": abort}
     flags |= {"look_again": look_again, "accept_residue": accept_residue}
     if sum(flags.values()) != 1:
@@ -125,7 +132,14 @@ def approve(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Let an effect that waits for approval go out."""
+    """Let an effect that waits for approval go out.
+
+    --args replaces each argument that it names, whole. It is refused for an argument that the
+    effect lacks, one that makes its key or its resource, a value of another type, and a staged
+    effect that its workflow's checks have passed.
+
+    JSON: id, app, decision, by, state, the args as approved, and expires.
+    """
     _require_effect(id, f"and an approval covers one effect. {_LISTED_BY_HOLDS}")
     changes = {} if args is None else typed.value("--args", args)
     if not isinstance(changes, dict):
@@ -157,7 +171,13 @@ def deny(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Refuse an effect that waits for approval."""
+    """Refuse an effect that waits for approval.
+
+    Its caller gets Refused, with the name and the reason, which has at most 2,000 characters. If it
+    was staged, its workflow aborts, or is held if something irreversible has already gone out.
+
+    JSON: id, app, decision, by and state.
+    """
     _require_effect(id, f"and a denial covers one effect. {_LISTED_BY_HOLDS}")
     name = decider(by)
     after = _record(database_url, id, None, lambda d, _: d.deny(None, id, name, reason))
@@ -172,7 +192,13 @@ def react(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Record that an outsider has acted on an effect."""
+    """Record that an outsider has acted on an effect.
+
+    If the effect is undone, before or afterwards, `onceward show` reports it as exposed. A note has
+    at most 2,000 characters.
+
+    JSON: id, app, decision, by and state.
+    """
     _require_effect(id, "and a reaction is to one effect. `onceward show` lists a workflow's.")
     after = _record(database_url, id, None, lambda d, _: d.react(None, id, by, note))
     (effect,) = after.effects

@@ -45,7 +45,20 @@ def demo(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Book orders at a faulty provider, with and without Onceward."""
+    """Book orders at a faulty provider, with and without Onceward.
+
+    Both sides meet the same lost requests, lost replies, late commits, rate limits and declined
+    cards, and a worker that is killed while three charges are unanswered. The plain side tries each
+    call three times, with no idempotency key. Exits with 1 if the provider's records show a
+    duplicate, a missing effect or one left standing on Onceward's side.
+
+    One mail is held, and the demo prints the command that resolves it. Its workflow ends in the
+    next run, which first finishes what earlier runs left open. Each run is an app named
+    onceward-demo-XXXXXX, and one runs at a time in a home.
+
+    It ignores $ONCEWARD_VAULT_KEY, $ONCEWARD_DATABASE_URL and, if that is set, $ONCEWARD_KEY_FILE.
+    --console needs the extras server and embedded, and prints an address, a name and a password.
+    """
     if console:
         if database_url or seed != 1:
             raise Invalid("--console has its own ledger and work, so no --database-url or --seed.")

@@ -17,7 +17,31 @@ _STYLES = {"ok": "green", "unseen": "dim", "warning": "yellow", "fault": "red"}
 
 @commands.command()
 def doctor(database_url: DatabaseUrl = None, as_json: AsJson = False) -> None:
-    """Check the server, roles, keys and workers, and say how to mend each fault."""
+    """Check the server, roles, keys and workers, and say how to mend each fault.
+
+    Run it with a worker's URL and key. Exits with 1 on a fault, but not on a warning. What its role
+    may not look at is reported as unseen.
+
+    \b
+    durability   fsync, full_page_writes or synchronous_commit turned down, and
+                 unlogged tables
+    replication  no standby, an asynchronous one, or a synchronous one that is
+                 missing; to see its lag, the role needs pg_read_all_stats
+    slots        a replication slot that pins old WAL
+    vacuum       autovacuum off, or blocked for 1,000 transactions
+    roles        a runtime role that could rewrite the log or the schema
+    tls          a connection in the clear, or a server's name that is not checked
+    pooler       one that allows no transaction
+    schema       a version that is too old or too new, and missing grants
+    keys         a key that is missing, open to others, or not this ledger's
+    code         holds and due work that no running worker has the code for
+    brakes       a quarantine, a restore that will cause one, and paused tools
+    listings     a records hook that is an hour overdue, or has failed for an
+                 hour; the cause is only in the workers' logs, since it may quote
+                 a secret
+
+    JSON: ok and findings (check, level, text, fix).
+    """
     import asyncio
 
     from .._ops.doctor import examine

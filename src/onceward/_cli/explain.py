@@ -40,6 +40,10 @@ def explain(
 
     Needs no database. Exits with 1 if the workflow does not get what it requires, or lists a tool
     for a use that will raise Unsafe.
+
+    JSON: workflow, require, on_unsafe and lists_tools, as declared; sound; anomalies (for A1 to A8:
+    verdict, required, causes, basis, rests_on); unsafe (the uses that raise Unsafe); approvals (the
+    tools that need one); limits; and tools (the five properties of each).
     """
     declared = target.workflow(workflow)
     policy = declared.policy

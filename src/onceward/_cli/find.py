@@ -30,7 +30,14 @@ def find(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find work by its id, key, tenant or conversation, or a value in its arguments or result."""
+    """Find work by its id, key, tenant or conversation, or a value in its arguments or result.
+
+    With --wait or --rebuild, TEXT can be left out. A rebuild can be stopped, and workers finish it.
+    Put -- before a text that begins with a hyphen.
+
+    JSON: matches, more, complete, unsearched, unverified and partial. A match has kind, app, id,
+    state, started, tool, key, tenant, args, workflow_ids and matched.
+    """
     from .._ops.find.finder import Finder, caveats
     from .._ops.find.indexer import Indexer
 

@@ -37,7 +37,13 @@ def go_on(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Let work go on that a bug, a deploy or a crash has held."""
+    """Let work go on that a bug, a deploy or a crash has held.
+
+    Read a diverged hold first, since it says what will then be sent or undone. Each is decided
+    apart. Exits with 1 if one was refused.
+
+    JSON: decision, by and items (id, app, refusal).
+    """
     if bool(ids) == bool(every):
         raise typer.BadParameter("give either ids, or --all with a kind of hold.")
     name = decider(by)

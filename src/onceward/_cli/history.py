@@ -83,6 +83,12 @@ def check(
     """Judge a history of effects for the anomalies A1 to A8.
 
     Exits with 1 if it finds one, and with 2 if the history is malformed or empty.
+
+    The text shows five findings of each anomaly.
+
+    JSON: verdicts, counts, cannot_tell, residue, the numbers of effects, workflows and events, and
+    all findings, each with its events and their file and line. In those events a list is cut to 20
+    items, and a field such as residue_left_out counts the rest.
     """
     lines = Lines()
     with terminal.progress() as progress:
@@ -178,7 +184,20 @@ def _print_verdicts(report: Report, lines: Lines) -> None:
 
 @commands.command()
 def export(app: OnlyApp = None, database_url: DatabaseUrl = None) -> None:
-    """Write the ledger's side of a history to stdout, for `onceward check`."""
+    """Write the ledger's side of a history to stdout, for `onceward check`.
+
+    It holds what the ledger had when the export began. A stream with a bad seal is left out and
+    named on stderr, and the exit status is then 1.
+
+    A workflow is named APP:ID, and its second run APP#2:ID. Nested workflows and branches appear
+    under their outermost workflow. A call outside any workflow is APP:EFFECT_ID, and is decided
+    when it is made. An operation is APP:TOOL:KEY, with a digest in place of a key of over 200
+    characters.
+
+    It writes profile for what a workflow requires, provisional for reservations, resource and
+    commute from the tools' contracts, depend for a committed workflow, and react for each recorded
+    reaction.
+    """
     events = streams = faults = pruned = 0
     with ledger.operator(database_url) as host, terminal.progress() as progress:
         now = host.wait(lambda worker: Scan(worker, host.ledger).now())

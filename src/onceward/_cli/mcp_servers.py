@@ -33,7 +33,10 @@ def list_servers(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the MCP servers that the ledger knows, or say whether two of them are one."""
+    """List the MCP servers that the ledger knows, or say whether two of them are one.
+
+    JSON: app and servers (server, first_seen, same, may_be).
+    """
     if same and different:
         raise typer.BadParameter("give either --same or --different.")
     checked_name("an app", app)

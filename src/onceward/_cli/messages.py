@@ -28,7 +28,11 @@ def drop_arrivals(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Delete the held messages from outside that cannot be verified."""
+    """Delete the held messages from outside that cannot be verified.
+
+    Nothing is recorded of them. No sender was given a receipt, so a real one still has its message,
+    though GitHub does not send again by itself. JSON: dropped.
+    """
     from .._bus.admin import MessageAdmin
 
     with ledger.operator(database_url) as host:

@@ -27,7 +27,10 @@ def add(
     role: Annotated[Role, typer.Option(help="A viewer can decide nothing.")] = Role.operator,
     as_json: AsJson = False,
 ) -> None:
-    """Add a person and print their password, or change their role."""
+    """Add a person and print their password, or change their role.
+
+    It needs no database. JSON: name, role and password, which is null for a change of role.
+    """
     from .._web.console import operators
 
     path = _settings.operator_path()
@@ -52,7 +55,10 @@ def remove(name: Name) -> None:
 
 @group.command("list")
 def list_(as_json: AsJson = False) -> None:
-    """List who may sign in."""
+    """List who may sign in.
+
+    JSON: an array of name and role.
+    """
     from .._web.console import operators
 
     path = _settings.operator_path()

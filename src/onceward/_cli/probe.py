@@ -64,6 +64,17 @@ def probe(
 
     Name the sandbox with --mcp URL, --http URL or -- COMMAND. Needs no database. Exits with 1 if
     a property is refuted, or the run was cut short.
+
+    --contracts goes before what the sandbox publishes. A COMMAND gets your environment, without the
+    ONCEWARD_ variables.
+
+    --mark replaces its file atomically, and keeps all else in it. A new file starts as a copy of
+    --contracts, and a published contract is copied in when it gets a verdict. A file that has
+    another contract for a probed tool is refused before any call. A refuted property is tested
+    again each time. undo is refuted if any of its own properties is, and expires_in stands for
+    confirm and cancel.
+
+    JSON: ok, calls and findings (tool, property, verdict, evidence, cannot_show).
     """
     prepare("probe")
     import asyncio

@@ -58,7 +58,10 @@ def rotate(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Give it a new key. Older ones work until `retire`."""
+    """Give it a new key. Older ones work until `retire`.
+
+    This also brings a revoked producer back, under the new key alone.
+    """
     who = decider(by)
     _issue(database_url, output, as_json, lambda p: p.rotate(name, who))
 
@@ -81,7 +84,10 @@ def allow(
 def retire(
     name: Name, by: By = None, database_url: DatabaseUrl = None, as_json: AsJson = False
 ) -> None:
-    """Accept only its newest key from now on."""
+    """Accept only its newest key from now on.
+
+    Its messages that already wait are still handled.
+    """
     who = decider(by)
     _report(_run(database_url, lambda p: p.retire(name, who)), as_json)
 
@@ -97,7 +103,10 @@ def revoke(
 
 @producers.command("list")
 def list_(database_url: DatabaseUrl = None, as_json: AsJson = False) -> None:
-    """List the producers, with their rights."""
+    """List the producers, with their rights.
+
+    JSON: an array of name, key_versions, sends_to and reads.
+    """
     found = _run(database_url, lambda p: p.all())
     if as_json:
         terminal.emit([_document(producer) for producer in found])

@@ -59,6 +59,13 @@ def prune(
     """Move finished work to an archive, and keep what refuses a duplicate.
 
     Needs the role of the database's owner. Exits with 1 if it meets a bad seal.
+
+    An age is a number with s, m, h or d, and at least a minute. --dry-run needs no folder.
+
+    JSON: dry_run, archive (its path, or null), records, pruned and forgotten (workflows, keys,
+    messages), leases (ended ones that were removed), and left. That counts the streams that stay,
+    by reason: recent, unfinished, needed, residue, unsettled, too_long and bad_seal. Like calls
+    with no key, outside any workflow, count as generations of one key.
     """
     from .._ops.prune import run
 

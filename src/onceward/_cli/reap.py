@@ -22,7 +22,11 @@ def reap(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Free what expired leases have claimed, until SIGINT or SIGTERM."""
+    """Free what expired leases have claimed, until SIGINT or SIGTERM.
+
+    It looks four times a second, for every app. Workers, servers and relays do the same, so it is
+    optional. It needs the runtime role, and no key. JSON: freed.
+    """
     from .._app import connect
 
     with connect.database(ledger.chosen(database_url), True) as url, ledger.plain_errors():

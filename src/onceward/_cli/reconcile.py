@@ -70,7 +70,28 @@ def reconcile(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare a provider's export with the ledger, and clear holds by it."""
+    """Compare a provider's export with the ledger, and clear holds by it.
+
+    A CSV file is in UTF-8, UTF-16 or Windows-1252, with commas, semicolons, tabs or bars. Its
+    header is the first of 50 lines that has the key's column, and every cell is text. Of an xlsx
+    file, the one sheet with that column is read. JSON is a list of objects, a page around such a
+    list, or JSON lines, and a nested field is a column such as metadata.order.
+
+    Give the parts of a key in the order of the tool's key. --argument takes a name such as
+    order.number, but no secret one. Results are read as the tool's return type. A row that fails
+    --where leaves its effect as it is. --tenant is required if the tool has several tenants, unless
+    rows hold ids and no period is given.
+
+    A file is refused if it is cut off, if a spreadsheet has rounded its long numbers, or if another
+    column names more than twice as many effects as the key's. If both 70 and 0070 are keys and no
+    row has a leading zero, both are unclear.
+
+    An effect that has changed since it was compared is left out. The text shows ten effects of each
+    finding, and the rows that no effect explains. Exits with 0 whatever it finds.
+
+    JSON: app, applied, complete (from, until), counts, findings (kind, effect_id, key, tenant,
+    rows, result, why), unexplained (place, value), changed and notes.
+    """
     columns = Columns(key, result or (), where or (), ignore or ())
     export = Export(read_bytes(file, table.LARGEST), file.name, columns)
     period = complete_from, complete_until, file.stat().st_mtime

@@ -42,7 +42,15 @@ def list_(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """List workflows and calls outside any, newest first."""
+    """List workflows and calls outside any, newest first.
+
+    A call outside any workflow is listed under its effect id, and a nested workflow with a key
+    under its own id. The state comes from the index, and the rest from verified records. The text
+    shortens arguments over 200 characters.
+
+    JSON: an array of app, id, state, started, verified, tool, key, tenant and args. The last four
+    are null unless it is verified.
+    """
     from .._ops.find.reader import Reader
 
     with ledger.operator(database_url) as host:
@@ -108,7 +116,55 @@ def show(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show all that is known of a workflow, an effect or a message."""
+    """Show all that is known of a workflow, an effect or a message.
+
+    If a record cannot be trusted, it names it, shows what the records before it say, and exits with
+    1. The text shortens values over 2,000 characters, except the arguments of an effect that needs
+    approval. The JSON has them whole.
+
+    \b
+    JSON: kind, id, app, state, args, result, cause, and:
+      require     the profiles that it requires
+      residue     what stands despite an abort, from earlier runs too
+      runs        the first run and each retry: run, state, begun, args, cause,
+                  part_of, residue, parts, effect_ids and events
+      exposed     what was undone but may have been seen: seconds, reactions
+      part_of     the outermost workflow, whose holds a nested one shares
+      parts       the last run's speculations, branches and nested workflows,
+                  numbered as in 1.2, each with its state
+      depends_on  each workflow_id that its commit waits for, and how it came to
+      resources   those that it uses or has asked for: held_by and waiting, which
+                  are null after a bad record
+      effects     those of every run, as below
+      unread      the ids of effects none of whose records can be trusted
+      staged      effects that wait for the commit; their state is staged, or
+                  unknown after a bad record
+      holds       as in `onceward holds`
+      faults      records that have a bad seal, or are missing
+
+    \b
+    An effect has args, tenant, result, resource, runs, parts, last_look,
+    decided_by, reactions, and:
+      state       ready, parked (it waits for its turn or its commit), sending,
+                  unknown, quarantined, disputed, confirmed, refused, uncertain (a
+                  gateway's tool answered with an error), dropped, undone or, for
+                  an undo, verifying
+      trusted     false if one of its records is bad; its state is then unknown
+      attempts    what was seen, any later proof, and whether it completes a
+                  half-applied attempt
+      events      its other records: at, record, text, by and note
+      approval    waiting, reason, by, expires, corrected_by, corrected_from, and
+                  which arguments are fixed
+      expires     the earliest time at which an unconfirmed reservation lapses
+      reports     webhooks about it: message, producer, sent_id, at, seen, result
+                  and note
+      undo        an effect too; verified says whether what it undoes is gone
+      contract    each property: established (tested), assumed (declared) or
+                  unknown
+
+    A message has kind, id, state and holds. If it verifies, it also has producer, destination, key,
+    payload, ordered, sent_at, last_failure, receipt, decided_by and events.
+    """
     if is_on_bus(id):
         raise typer.Exit(0 if messages.show(id, database_url, as_json) else 1)
     with ledger.operator(database_url) as host:
@@ -126,7 +182,14 @@ def holds(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """List what waits for proof or for a person, and residue, oldest first."""
+    """List what waits for proof or for a person, and residue, oldest first.
+
+    --app leaves out messages, which belong to no app. A remote producer's effects are in the app
+    remote:NAME.
+
+    JSON: an array of effect_id, kind, tool, reason, action, workflow_ids, since, key, tenant, args,
+    conversation and traceback.
+    """
     from .._web.console.inbox_items import Reader
 
     with ledger.operator(database_url) as host:

@@ -22,7 +22,11 @@ def migrate(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Create or upgrade the schema. Run it as the database's owner."""
+    """Create or upgrade the schema. Run it as the database's owner.
+
+    It applies all missing migrations or none. Later migrations keep the grants of --runtime-role up
+    to date.
+    """
     from .._ledger import embedded, schema
 
     with ledger.plain_errors():
@@ -41,7 +45,11 @@ def migrate(
 
 @keys.command()
 def new(as_json: AsJson = False) -> None:
-    """Make the key, as a file or in the vault. An existing one is never replaced."""
+    """Make the key, as a file or in the vault. An existing one is never replaced.
+
+    It prints the path and the version, never the secret, and needs no database. With
+    $ONCEWARD_VAULT_KEY it makes that transit key.
+    """
     from .._ledger import keys as ledger_keys
     from .._ledger.keys import vault
 

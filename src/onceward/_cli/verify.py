@@ -77,7 +77,17 @@ def verify(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check every seal and chain, and that log and index agree."""
+    """Check every seal and chain, and that log and index agree.
+
+    It runs beside workers, and needs only the runtime role. Exits with 1 on a bad or missing
+    record, a stream that the index lacks, or a loss since the checkpoint. A stream with a bad
+    record is then listed by `onceward holds`. Without --checkpoint, records cut from a stream's end
+    are noticed only while the index remembers them.
+
+    JSON: ok, streams, records, fault_count, faults (stream, fault), unindexed, first_unindexed (up
+    to 20), reindexed, refused_by_vault and checkpoint (taken_at, streams, lost). With --archive:
+    ok, streams, records and taken_at.
+    """
     if archive and (reindex or against):
         raise Invalid("--archive checks only that file, so it takes no --reindex or --checkpoint.")
     if archive:

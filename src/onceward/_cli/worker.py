@@ -29,7 +29,15 @@ def worker(
     ] = None,
     address: monitor.Address = None,
 ) -> None:
-    """Run an app's workflows until SIGINT or SIGTERM."""
+    """Run an app's workflows until SIGINT or SIGTERM.
+
+    It imports the app, from the working directory too, and runs its workflows, undos, lookups and
+    inboxes. On a signal it lets calls in flight end. A second signal ends it at once, and leaves
+    them unknown.
+
+    The ledger is the app's own database_url=, else --database-url, else $ONCEWARD_DATABASE_URL,
+    else the embedded database if the app has embedded=True.
+    """
     if database_url:
         os.environ["ONCEWARD_DATABASE_URL"] = database_url
     loaded = target.load(app)
