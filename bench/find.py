@@ -1,4 +1,11 @@
-"""`find` in a ledger with a million effects, and how quickly its index is filled."""
+"""`find` in a ledger with a million effects, and how quickly its index is filled.
+
+The runtime makes 2,000 workflows of two effects, and every match is among them. The other effects
+are made in SQL. Each has a copy of a real effect's records under another name, a row in `streams`,
+and an entry with six hashes: four or five made-up ones, and the true hashes of the common currency
+and, for every tenth, of the tenant. No seal of theirs verifies, so the benchmark fails if a search
+has to read one. The index on the hashes is built in one go, and the tables are then vacuumed.
+"""
 
 import asyncio
 import json

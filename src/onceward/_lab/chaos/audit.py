@@ -1,4 +1,10 @@
-"""Judges a cycle's deals for what the checker cannot know, and counts what they went through."""
+"""Judges a cycle's deals for what the checker cannot know, and counts what they went through.
+
+- lost_update: an account does not list exactly the writes to it that still stand.
+- left_over: a deal committed, and an effect of a losing branch or a failed nested workflow stands.
+- over_budget: a trip that its check was to veto has paid.
+- unapproved: an effect arrived before its approval, after a denial, or without the correction.
+"""
 
 from collections import Counter
 from collections.abc import Iterator

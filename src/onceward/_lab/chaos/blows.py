@@ -1,4 +1,13 @@
-"""Deals the faults of processes and of the database, aimed at effects in flight."""
+"""Deals the faults of processes and of the database, aimed at effects in flight.
+
+To aim a fault, the provider sits on a worker's request, before or after applying it, until the
+fault has struck. In half of the cycles that is a request of a deal, up to the twelfth, so that
+faults also meet commits and undos. A power cut takes the workers too, half of the time.
+
+A fault counts as `in_flight` if the provider then had an unanswered send from a worker that it
+struck. A lost COMMIT reply counts if the write recorded an attempt or its outcome, and a send after
+a freeze always does. A fault of the provider counts if it met a send that was not dropped.
+"""
 
 import asyncio
 import contextlib

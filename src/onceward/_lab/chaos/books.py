@@ -1,4 +1,18 @@
-"""What the provider's records say of a cycle's deals, and whether each ended as they call for."""
+"""What the provider's records say of a cycle's deals, and whether each ended as they call for.
+
+A deal may end as other than committed only for these causes:
+
+- Aborted as refused, vetoed or denied: the provider refused its payment, it was over budget, or its
+  approver denied it.
+- Aborted as expired: its reservation was of the kind that lapses, and the ledger gives that cause.
+- Aborted as premise_lost: it read an account or built on another's write, and a write to that
+  account was undone.
+- Aborted as residue: it was refused, and its undo was hollow.
+- Held as unknown: its provider is the black box.
+- Held as expired: it has paid, and its short reservation ran out before the confirm.
+- Held as behind: it waits for a resource or a dependency, and shares an account or a scene with a
+  deal that is rightly held.
+"""
 
 from collections.abc import Mapping
 from typing import Any

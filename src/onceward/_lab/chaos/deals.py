@@ -1,4 +1,25 @@
-"""A cycle's deals, the workflows that require profiles, as a function of its seed."""
+"""A cycle's deals, the workflows that require profiles, as a function of its seed.
+
+About half require all three profiles. Each ends with a staged payment that has no undo, and that
+the provider often refuses. One in 13 uses the black box. The two deals of a scene wait for each
+other at the provider, for up to 0.6 seconds, so that they overlap. An outsider reacts to each
+invitation and letter as soon as it appears.
+
+- trip: reserves a flight and books a hotel. A check vetoes some trips, and some reservations lapse.
+- party: three speculative branches each reserve a room and stage an invitation, and one wins. A
+  nested workflow follows, and some fail without their parent.
+- hire: a visible offer letter, and up to two effects that are approved, corrected or denied.
+- race: two deals read one account, and each writes back what it read with an entry added.
+- crossing: two such deals take two accounts in opposite orders. A deadlock's victim is retried.
+- tips: two deals add to one account, in a commuting group.
+- dirty read: a payment is built on an uncommitted write. Half of the writers then abort.
+- declared dependency: the same through a read that the runtime cannot track, with `depend_on`.
+- shared effect: two deals ask for one effect. It rests on earlier work of the first, which may
+  abort.
+- swap: each of two deals sends an effect, and then asks for the other's. They must commit together.
+- hollow undo: the provider accepts an undo that takes nothing back, and `verify` must turn that
+  into residue. All other undos but a reservation's cancel are verified too.
+"""
 
 import enum
 import random

@@ -2,6 +2,10 @@
 
 Killing a server loses nothing that it has handed to the kernel. The image behind the device has
 only what the kernel wrote out, which is all that a disk would have.
+
+After the kill, the file system is shut down without flushing, and the server restarts from a copy
+of the image. The mounts are in a private namespace. The shutdown and each unmount first check that
+the folder is on our loop device, and otherwise fail the cycle and leave it alone.
 """
 
 import contextlib

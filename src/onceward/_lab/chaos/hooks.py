@@ -1,4 +1,13 @@
-"""Judges what the `records` and `complete` hooks achieved, by the provider's own books."""
+"""Judges what the `records` and `complete` hooks achieved, by the provider's own books.
+
+A batch has four items, and one that is applied twice is A1. Its hook asks which are missing, and
+sends those in a request that meets every fault and that nothing deduplicates. Half of the sends of
+such a batch get only halfway.
+
+Two counts fail the cycle. `needless_disputes` are those where the provider has no second copy, and
+no overdue commit that had been ruled out. `needed_a_person` are batches with the hook that are
+still half applied or held at the end.
+"""
 
 from . import terms
 from .judge import Evidence, Result

@@ -1,4 +1,9 @@
-"""Judges one cycle from what was gathered. Its numbers add up across cycles."""
+"""Judges one cycle from what was gathered. Its numbers add up across cycles.
+
+The proxy notes each record that the database acknowledges to a worker. After recovery each must be
+in the ledger under the same seal, every id that the provider saw must have its attempt there, and
+every seal must verify.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -1,4 +1,15 @@
-"""Whether a workflow came to the end that the provider's own records call for."""
+"""Whether a workflow came to the end that the provider's own records call for.
+
+An order must commit, or abort after the provider refused it. It may be held only as:
+
+- unknown: its provider is the black box, and no reply said that the effect was partial.
+- half_applied: the held batch is half applied, its tool has no `complete` hook, and the hold is
+  `partial`. On the black box a reply must have said so. There and on `listing`, the hold may also
+  be `unknown`.
+- key_expired: the hold is `unknown`, the effect's key has expired, and no reply gave its outcome.
+  Workers run on for one back-off after the expiry and the last fault, so a late repeat shows as A1.
+- disputed: a contract was broken on purpose for the held effect.
+"""
 
 import time
 from collections.abc import Mapping

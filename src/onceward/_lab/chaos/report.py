@@ -1,4 +1,23 @@
-"""The document that `onceward chaos --json` prints. Every row is there, even if it is all zeros."""
+"""The document that `onceward chaos --json` prints. Every row is there, even if it is all zeros.
+
+The fields that their names do not explain:
+
+- effects: how many times something took effect at the provider, undos included.
+- anomalies_exercised: A1 to A4, and each other that had a case. A zero for the rest says nothing.
+- cases: what there was to judge. A5: effects under speculation-safe, reservations aside. A6:
+  dependencies of committed effects. A7: writes to an account that several deals wrote to. A8:
+  reactions. unasked_undo: undos. needless_hold: jobs that met a harmless deploy.
+- held: orders and deals that were held at the end of their cycle.
+- dropped: sends that the provider dropped as too late for their contract.
+- mishaps: how many jobs each `struck`, and how many of those it `held` for a time.
+- deploys: jobs by where they waited when their deploy came, and cycles by their remedy.
+- bystanders_held: workflows held as `crashed` that had killed nothing. They are not judged, since a
+  lease that lapses on a busy host counts as a death too.
+- commands: those that the operator ran.
+- broken_contracts: requests `injected`, the `duplicates` that came of them, those whose late reply
+  a worker has `seen`, those that are `listable`, and those of either sort that are `flagged`.
+- bus: `tries` counts handlers that began, and `handlers_struck` the faults that met a running one.
+"""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -1,4 +1,8 @@
-"""Shares the cycles out among rigs, and adds up what they find."""
+"""Shares the cycles out among rigs, and adds up what they find.
+
+If a rig's process dies, its cycle fails, all that it started is ended, and another takes its place.
+The run gives up after three such cycles.
+"""
 
 import asyncio
 import json

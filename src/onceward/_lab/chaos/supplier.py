@@ -1,4 +1,10 @@
-"""How tools reach the provider, and what they declare of each kind of it."""
+"""How tools reach the provider, and what they declare of each kind of it.
+
+A busy host must not break `settles_in` by accident. So the sends of tools that declare it carry the
+time at which the tool began, and the provider drops one that would land more than 0.85 seconds
+later, as a network with bounded delay would. For the same reason, an ordinary freeze never falls
+between a lease check and the first line of its tool.
+"""
 
 import time
 from collections.abc import AsyncIterator, Callable

@@ -1,6 +1,10 @@
 """Finds the undos that reached the provider although no decision had asked for them.
 
 It goes by the plan, the provider's records and the operator's words, and never reads the ledger.
+
+A decision is a request that the plan has the provider refuse, a denial, or an operator's abort. The
+plan alone excuses a trip that is over budget or has a short reservation, all branches of a party
+but one, and deals that may deadlock on an account.
 """
 
 import math

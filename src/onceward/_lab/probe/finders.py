@@ -1,4 +1,8 @@
-"""Does a lookup or a void say what really became of an effect?"""
+"""Does a lookup or a void say what really became of an effect?
+
+A lookup may go by the arguments alone only if the tool has a key, or if a second such call changes
+nothing.
+"""
 
 from ..._contracts.expressions import names
 from ..._contracts.format import Finder

@@ -1,4 +1,8 @@
-"""Is a repeat harmless, be it because of its id or by nature?"""
+"""Is a repeat harmless, be it because of its id or by nature?
+
+For an undo, a confirm or a cancel, a repeat under a new id need not show. But a repeat that
+succeeds with another result is never called harmless.
+"""
 
 from ..._core.effect.evidence import Reply
 from ..._core.records.types import Json

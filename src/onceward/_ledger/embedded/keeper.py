@@ -7,6 +7,9 @@ the server. Three locks in the cluster's folder are the whole protocol:
 - `keeper.lock` is held by the keeper, so there is at most one.
 - `turn.lock` is held to take a share, to look at the other two, and while the server is stopped.
   So nobody joins a server that is about to go, or mistakes another's look for a share.
+
+If the keeper is killed, the server goes on until a new user brings a new keeper, or the last one
+closes its app.
 """
 
 import os

@@ -1,6 +1,10 @@
 """One choice for many items. A review fixes each item in one version, and only those are decided.
 
 The server keeps the review, so the form that confirms it is small however many items it has.
+
+A choice covers only the items that offer it in the same words. "It happened" also leaves out an
+effect of which no request is known to have left. "Approve" leaves out an item whose arguments were
+edited, and "Approve as corrected" takes only those.
 """
 
 import asyncio

@@ -1,4 +1,10 @@
-"""Throughput, unknown outcomes and the age of what waits for a person, for each tool."""
+"""Throughput, unknown outcomes and the age of what waits for a person, for each tool.
+
+An attempt counts once, as it was first seen, and an undo counts for the tool that it undoes. What
+goes on by itself is left out, though the inbox lists it: a wait for a paused tool, a resource,
+another workflow or an earlier message. That takes each item's records, and those of 1,000 are read.
+Any others are counted from the index, and the total then reads "about".
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

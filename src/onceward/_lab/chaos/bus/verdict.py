@@ -1,4 +1,14 @@
-"""Judges a cycle's messages by the rows that their handlers and senders wrote."""
+"""Judges a cycle's messages by the rows that their handlers and senders wrote.
+
+- twice: a message has more than one row.
+- lost: it was acknowledged, or its sender's or handler's row is there, and it neither has a row nor
+  waits.
+- unwanted: a handler got a message that must never be applied.
+- out_of_order: the rows of ordered messages are in another order.
+- wrong_answer: a forged, early or replaced envelope got a receipt, a sound one was refused, a
+  receipt does not verify, or the tampered record is not held.
+- stuck: a minute after the last fault a message still waits, or its sender has no answer.
+"""
 
 import math
 from collections import Counter

@@ -1,6 +1,8 @@
 """The person who answers holds, with the commands that those print.
 
 They are careless where the plan says so, and never lie about whether an effect happened.
+
+A command that is missing from a hold's advice, or is refused while the hold stays, fails the cycle.
 """
 
 import asyncio

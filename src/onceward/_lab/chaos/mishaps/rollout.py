@@ -1,4 +1,15 @@
-"""The rig's side of a cycle's mishaps: a deploy, what comes of it, and then its remedy."""
+"""The rig's side of a cycle's mishaps: a deploy, what comes of it, and then its remedy.
+
+A job pays a deposit and a balance, each with an undo, and stages its postage. It has a minute for
+each of these steps:
+
+- Jobs begin on the old release, and go through the cycle's faults. Most then wait: open in their
+  function, held for an approval, or committing with a postage that cannot be sent yet.
+- The workers are replaced one at a time by the new release. Three in four get SIGTERM, and the rest
+  SIGKILL. Unfinished orders, deals and messages go through this too.
+- The jobs go on until each has ended or is held. One more begins, and waits.
+- The release is rolled back or mended. Every job must then end.
+"""
 
 import asyncio
 import random

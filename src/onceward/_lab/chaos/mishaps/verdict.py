@@ -1,4 +1,12 @@
-"""Judges a cycle's jobs by the plan, the operator's words and the provider's records."""
+"""Judges a cycle's jobs by the plan, the operator's words and the provider's records.
+
+- needless_hold: a workflow was at any time held for a kind of mishap that it had not met. A
+  harmless deploy, a step that fails in passing and one whose error is caught call for no hold.
+- wrong_effects: a job has ended with other effects standing than its plan has, sent an amount that
+  it had not asked for, or sent something on a correction that does not fit.
+- crash_loop: a step has killed more than three workers for each time that it was let go.
+- decided_twice: a repeated decision was accepted.
+"""
 
 import json
 from collections.abc import Iterator

@@ -1,6 +1,9 @@
 """A scripted model. It knows only the text of its replies, and never sees the provider's record.
 
 It retries blindly on an error, and heeds a reply that says that a call succeeded or may have acted.
+
+It retries up to three times, and does what a reply says to get a different write or a wanted repeat
+through. It reports a hold to an operator, who resolves it from the provider's record.
 """
 
 import re

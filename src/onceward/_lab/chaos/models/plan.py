@@ -1,4 +1,13 @@
-"""The tasks of a cycle's models, and what goes wrong in each. The seed fixes all of it."""
+"""The tasks of a cycle's models, and what goes wrong in each. The seed fixes all of it.
+
+A task has four writes, two of them with one tool, and a third of the tasks also send one mail twice
+on purpose. In half of the tasks the model invents an `idempotency_key` for each call. In four of
+five the provider fails one write, once or twice. One write of each task also meets a `Blow`, after
+which the model is told only that its request timed out.
+
+Under the contract, `charge` has a business key and a lookup, `ship` only a key, and `mail` only a
+lookup.
+"""
 
 import random
 from enum import StrEnum

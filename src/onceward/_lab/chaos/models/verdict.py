@@ -1,4 +1,15 @@
-"""Judges what the models did and were told by the provider's record alone."""
+"""Judges what the models did and were told by the provider's record alone.
+
+The first three counts fail the cycle.
+
+- duplicates: the provider made a write more often than it was wanted.
+- false_successes: a model was told of a success that the record lacks, or got another write's
+  receipt.
+- never_sent: a write never reached the provider, so turning everything back is no way to pass.
+- held: the model was told of a hold, and needed the operator.
+- in_doubt: it ended with no word of a success.
+- turned_back: a call got an error which said that it was not sent, rightly or not.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
