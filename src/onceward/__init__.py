@@ -1,4 +1,20 @@
-"""Side effects that happen once, or are held until there is proof."""
+"""Side effects that happen once, or are held until there is proof.
+
+Importing this package wraps some methods, so that threads, tasks and processes belong to the work
+that starts them. Outside Onceward's scopes and any tenant, each calls the original with the same
+arguments.
+
+- threading: `Thread.start`.
+- concurrent.futures: `submit` of both executors, and `add_done_callback`, `result` and `exception`
+  of `Future`.
+- multiprocessing: `Process.start`, a pool's constructor and the methods that give it work, and
+  `get` and `successful` of its results.
+- warnings: the warning for a coroutine that was never awaited.
+- subprocess: the constructor of `Popen`.
+- asyncio: `BaseEventLoop.call_soon_threadsafe`.
+- anyio, if it is installed, once a worker starts: `run_sync_in_worker_thread` of its asyncio
+  backend.
+"""
 
 from ._app.app import App
 from ._app.block import Block

@@ -32,7 +32,21 @@ Approver = Callable[[Hold], object]
 class Rig:
     """A private PostgreSQL and key for trials, from `with Rig() as rig:` to the end of the block.
 
-    Under pytest, the fixture `onceward_rig` is one that the whole session shares.
+    Under pytest, the fixture `onceward_rig` is one that the whole session shares. If the test
+    process gets SIGKILL, its PostgreSQL keeps running.
+
+    The rig keeps trials away from your real ledger. A call that it refuses raises `Invalid`.
+
+    - During a run, calls to the tested app go to the trial's ledger, from any thread. A worker that
+      the app already had running is left as it is. A call to any other app is refused, and fails
+      the trial even if the error is caught. `run` itself is refused inside a workflow or a block.
+    - Afterwards, a call with a trial's context is cancelled, or refused if it is to another app.
+      Calls from the rig's event loop or its default executor are refused. So is a call to the
+      tested app from a thread born during the run, unless that app is open in `with app:`.
+
+    These still reach the real ledger: a subprocess; and, once the run is over, work with no trial's
+    context on a thread from before or after the run, or a leftover thread that calls another app,
+    or the tested app while it is open.
     """
 
     def __init__(self) -> None:
@@ -66,10 +80,34 @@ class Rig:
     ) -> list[Trial]:
         """Runs `scenario` cleanly, and then once for each fault at each step of that run.
 
-        Each trial has a fresh ledger. `reset` is called before it, and `check` once it has come to
-        rest, which must take no more than `timeout` of real time. `approver` is given each hold
-        that waits for approval. All four may be async. The first failure is raised, with a note
-        that names its trial; `only` runs that one alone.
+        A step is the first attempt at an effect, an undo, a confirm or a cancel, and has its tool's
+        name: `charge#2` is the second effect of `charge`, and `reserve.confirm` a confirm. Sending
+        a message is no step, but `app.status(id)` shows one that was sent.
+
+        The four functions may be async. Returns the trials. The first failure is raised, with a
+        note that names its trial.
+
+        - `scenario` takes no arguments. After a crash it is called again only to re-enter a block,
+          or to bring an omitted argument to a call outside a workflow function.
+        - `check` takes the `Trial` once it is at rest. It fails by raising, or by returning a
+          generator or any falsy value but None.
+        - `reset` is called before each trial, to clear your provider. The ledger is fresh, apart
+          from what `reset` itself runs.
+        - `approver` takes each hold that waits for approval, before any time is skipped. What it
+          lets out is a step like any other, and what it leaves undecided stays held.
+        - `only` names the one trial to run: `clean`, or `FAULT:STEP`. A scenario with no effect
+          fails unless this is `clean`, as it would be to test that a veto sends nothing.
+        - `timeout` is the real time in which a trial must come to rest.
+
+        While nothing is in flight, the clocks of the worker and the database jump to whatever is
+        due next. A trial is at rest when nothing is due, or when a hold has outlasted the longest
+        sum of `timeout`, `settles_in` and `wait` among the tools that were used. A block's deadline
+        is not waited for, and your own sleeps are not skipped. A re-run that diverges takes a real
+        second to be held, and several in a concurrent branch, as does a wait behind held work.
+
+        A crashed worker's code is frozen at its pending or next call to Onceward, and keeps any
+        lock that it holds. It is cancelled after the check: its `finally` blocks run then, and can
+        call no tool.
         """
         __tracebackhide__ = True
         return self._run(self._setting(app, scenario, approver, timeout), check, reset, only)

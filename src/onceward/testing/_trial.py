@@ -35,7 +35,7 @@ class Trial:
     """A scenario that has met one fault at one step, and has come to rest. `Rig.run` makes it."""
 
     status: Status
-    """That of the last workflow begun or, with none, of the last call outside a workflow."""
+    """That of the last outermost workflow begun or, with none, of the last call outside any."""
     holds: tuple[Hold, ...]
     """Everything that waits for proof or for a person, oldest first."""
 
