@@ -7,9 +7,11 @@ import re
 import runpy
 import typing
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 import typer
+from support import guide
 from support.paths import ROOT
 
 import onceward as ow
@@ -17,7 +19,7 @@ from onceward._cli import cli
 
 DOCS = ROOT / "docs"
 PAGES = sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md"), *(ROOT / "examples").rglob("*.md")])
-FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.S | re.M)
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.S | re.M)
 OWNERS = {"ow": ow, "app": ow.App("docs")}
 COMMANDS = typer.main.get_command(cli)
 
@@ -37,7 +39,7 @@ def spans(page):
 
 
 def blocks(page, *languages):
-    return [code for language, code in FENCE.findall(read(page)) if language in languages]
+    return [dedent(code) for language, code in FENCE.findall(read(page)) if language in languages]
 
 
 def anchors(page):
@@ -80,6 +82,13 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_the_index_lists_every_page():
     listed = {path for path, _ in links(DOCS / "README.md")}
     assert set(DOCS.rglob("*.md")) - listed <= {DOCS / "README.md"}
+
+
+def test_each_page_of_the_guide_is_checked_and_ends_with_a_link_to_the_next():
+    assert guide.PAGES and set(guide.PAGES) <= set(PAGES)
+    for page, following in zip(guide.PAGES, [*guide.PAGES[1:], DOCS / "limits.md"], strict=True):
+        assert read(page).splitlines()[-1].startswith("Next: "), page
+        assert list(links(page))[-1] == (following, ""), page
 
 
 @each_page

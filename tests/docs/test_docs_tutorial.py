@@ -1,4 +1,4 @@
-"""Follows the tutorial: writes its files, runs its commands, and compares what they print."""
+"""Follows the guide: writes its files, runs its commands, and compares what they print."""
 
 import os
 import re
@@ -6,21 +6,20 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support.paths import ROOT
+import pytest
+from support import guide
 
-PAGE = ROOT / "docs" / "tutorial.md"
 
-
+@pytest.mark.timeout(300)
 def test_each_command_prints_what_is_shown_and_each_effect_happens_once(ledger, tmp_path):
     folder = tmp_path / "shop"
     folder.mkdir()
     env = ledger.env | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     held = "EFFECT_ID"
 
-    for language, text in re.findall(r"```(python|console)\n(.*?)```", PAGE.read_text(), re.S):
+    for language, text in (example for page in guide.PAGES for example in guide.examples(page)):
         if language == "python":
-            with (folder / re.match(r"# (?:Add to )?(\w+\.py)\n", text)[1]).open("a") as file:
-                file.write(text)
+            guide.save(text, folder)
             continue
         for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.M):
             done = subprocess.run(
@@ -39,8 +38,9 @@ def test_each_command_prints_what_is_shown_and_each_effect_happens_once(ledger, 
             if command == "onceward holds":
                 held = found[1]
 
-    world = re.findall(r"(\w+) for order (\d)", (folder / "world.txt").read_text())
+    world = re.findall(r"(\w+) for order (\w)", (folder / "world.txt").read_text())
     assert [" ".join(effect) for effect in world] == [
         *("charge 1", "charge 2", "charge 3", "mail 3"),
         *("charge 4", "refund 4", "charge 5", "mail 5"),
+        *("table 6", "charge 7", "refund 7", "voucher 8", "charge 9", "flowers a"),
     ]

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import contextvars
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -13,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.paths import ROOT
+from support import guide
 from support.trials import DAY, FAULTS, fails_in
 from support.trials import app as app
 from support.trials import charge as charge
@@ -342,10 +341,11 @@ def test_a_thread_that_outlives_the_run_starts_no_real_worker(ledger, onceward_r
 
 
 def test_the_example_in_the_docs_passes_without_pytest_asyncio(tmp_path):
-    page = (ROOT / "docs" / "testing.md").read_text()
     inert = "import sys\ndef test_inert():\n    assert 'psycopg' not in sys.modules\n"
     (tmp_path / "test_a.py").write_text(inert)
-    (tmp_path / "test_shop.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    for page in guide.PAGES:
+        for _, code in guide.examples(page):
+            guide.save(code, tmp_path)
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-W", "error", "-p", "onceward"],
         cwd=tmp_path,
