@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 import uuid
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from onceward._ledger import keys, schema
 from onceward._ledger.embedded import Cluster, binaries
 
 ROLE = "onceward_runtime"
+# The tests' files go here unless TMPDIR is set. On a busy disk, one fsync can outlast a lease.
+MEMORY = "/dev/shm"
 CLUSTER_FOLDER = pytest.StashKey[Path]()
 
 # Here and not in a fixture, so that those of a wider scope cannot reach a user's vault either.
@@ -27,10 +30,19 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if "TMPDIR" not in os.environ and has_room(MEMORY):
+        os.environ["TMPDIR"], tempfile.tempdir = MEMORY, None
     if chosen := config.getoption("--postgres"):
         os.environ["PATH"] = f"{chosen.absolute()}{os.pathsep}{os.environ['PATH']}"
         if binaries.find(chosen / "no data yet") != chosen.resolve():
             raise pytest.UsageError(f"{chosen} has no PostgreSQL that Onceward runs on")
+
+
+def has_room(folder):
+    """For databases, and for programs that can be run."""
+    if not os.access(folder, os.W_OK):
+        return False
+    return shutil.disk_usage(folder).free > 8 << 30 and not os.statvfs(folder).f_flag & os.ST_NOEXEC
 
 
 def pytest_sessionfinish(session):
@@ -96,7 +108,10 @@ def new_database(cluster):
 @pytest.fixture
 def empty_database(cluster):
     """The name of a new database on the shared server."""
-    return new_database(cluster)
+    yield (name := new_database(cluster))
+    if os.environ.get("TMPDIR", "").startswith(MEMORY):  # on a disk, that takes seconds
+        with psycopg.connect(cluster.url(), autocommit=True) as connection:
+            connection.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
 
 
 def _set_up(cluster, database, tmp_path, monkeypatch):
