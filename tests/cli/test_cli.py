@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -12,12 +13,19 @@ from importlib.metadata import version
 
 import psycopg
 import pytest
+import typer
 from support.commands import HOSTILE, ONCEWARD, Shop, refusal, report, run, spoil
 from support.shop import held
 from support.waiting import reaches, until
 
 import onceward as ow
+from onceward._cli import cli
 from onceward._runtime.admin.scan import PAGE
+
+
+async def test_the_help_has_each_command_in_one_group():
+    listed = re.findall(r"^  ([a-z][a-z-]+)  ", (await run("--help")).stdout, re.M)
+    assert sorted(listed) == sorted(typer.main.get_command(cli).commands)
 
 
 def test_help_and_version_load_no_driver():
@@ -148,7 +156,7 @@ async def test_a_bad_decision_records_nothing(app):
     effect_id = (await held(Shop(app, "lose_reply").book("7"))).effect_id
     for result, why in {
         "{": "not valid JSON",
-        "[NaN]": "JSON has no nan",
+        "[NaN]": "JSON has no NaN",
         "1e999": "JSON has no inf",
         '{"a": {"b": 1, "b": 2}}': "'b' appears twice",
         '"\\ud800"': "cannot be stored",

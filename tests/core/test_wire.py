@@ -122,7 +122,7 @@ def test_a_payload_reads_as_it_was_written(value, escaped):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (json.dumps(GOOD)[:-1] + ', "log_id": 1}', "one name twice"),
+        (json.dumps(GOOD)[:-1] + ', "log_id": 1}', "'log_id' appears twice"),
         (json.dumps(GOOD | {"log_id": True}), "log_id must be a whole number"),
         (json.dumps(GOOD | {"issued_at": 2**53}), "issued_at must be a whole number"),
         (json.dumps(GOOD | {"payload": {}}), "a string that holds JSON"),

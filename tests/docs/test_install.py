@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +11,6 @@ import pytest
 from support.paths import ROOT
 from support.programs import need
 from uv import find_uv_bin
-
-CHECKOUT = ROOT
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -26,7 +25,7 @@ def run(*command, cwd):
 def installs_and_runs_the_demo(url, folder):
     uv, venv = find_uv_bin(), folder / "venv"
     run(uv, "venv", "--python", sys.executable, venv, cwd=folder)
-    pins = ("--constraints", CHECKOUT / "requirements-dev.txt")
+    pins = ("--constraints", ROOT / "requirements-dev.txt")
     run(uv, "pip", "install", "--python", venv, *pins, f"onceward[embedded] @ {url}", cwd=folder)
 
     where = run(venv / "bin/python", "-c", "import onceward; print(onceward.__file__)", cwd=folder)
@@ -40,16 +39,24 @@ def installs_and_runs_the_demo(url, folder):
 @pytest.mark.slow
 def test_from_a_wheel(tmp_path):
     # Built by way of the source distribution, so that this lacks nothing either.
-    run(find_uv_bin(), "build", "--out-dir", tmp_path / "dist", CHECKOUT, cwd=tmp_path)
+    run(find_uv_bin(), "build", "--out-dir", tmp_path / "dist", ROOT, cwd=tmp_path)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     installs_and_runs_the_demo(wheel.as_uri(), tmp_path)
+
+    python = tmp_path / "venv/bin/python"
+    importing = [python, "-c", "import onceward._ops.monitoring.metrics"]
+    refusal = subprocess.run(importing, capture_output=True, text=True).stderr.splitlines()[-1]
+    uv, *words = shlex.split(refusal.partition("an extra: ")[2])
+    assert uv == "uv"  # which made this environment, without pip
+    run(find_uv_bin(), *words, cwd=tmp_path)
+    run(*importing, cwd=tmp_path)
 
 
 @pytest.mark.slow
 def test_from_a_git_url(tmp_path):
     """This installs what is committed, not what is in the working tree."""
-    head = [need("git"), "-C", CHECKOUT, "rev-parse", "HEAD"]
-    if not (CHECKOUT / ".git").exists():
+    head = [need("git"), "-C", ROOT, "rev-parse", "HEAD"]
+    if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
     commit = run(*head, cwd=tmp_path).strip()
-    installs_and_runs_the_demo(f"git+{CHECKOUT.as_uri()}@{commit}", tmp_path)
+    installs_and_runs_the_demo(f"git+{ROOT.as_uri()}@{commit}", tmp_path)

@@ -54,8 +54,8 @@ def test_a_mistake_gets_its_place_and_cause(tmp_path, terms, told):
     ("text", "told"),
     [
         ('{"format": 1,\n "tools": {},}', "line 2, column"),
-        ('{"format": 1, "tools": {"a": {}, "a": {}}}', "'a' twice"),
-        ('{"format": 1, "tools": {"a": {"wait": NaN}}}', "NaN is no number"),
+        ('{"format": 1, "tools": {"a": {}, "a": {}}}', "'a' appears twice"),
+        ('{"format": 1, "tools": {"a": {"wait": NaN}}}', "JSON has no NaN"),
         ('{"format": 2, "tools": {}}', "at format"),
         ("[]", "at the top: it must be an object"),
         ("[" * 200 + "]" * 200, "nested deeper"),

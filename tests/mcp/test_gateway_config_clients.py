@@ -172,7 +172,7 @@ def test_what_asks_for_nothing_passes(read):
         (one(RUN | {"bearer_token_env_var": "KEY"}), "would have no effect"),
         (one(RUN | {"onceward": {"contracts": "a\0.json"}}), "no name that a file can have"),
         ('{"servers": {/* a\n*/ "a": {"cwd": "C:\\dir"}}}', "line 2, column 20: it is not JSON"),
-        ('{"servers": {"a": {}, "a": {}}}', "has 'a' twice"),
+        ('{"servers": {"a": {}, "a": {}}}', "'a' appears twice"),
         (one(RUN | {"args": [[]] * 60_000}), "more values than the limit of 50,000"),
         (one(RUN | {"args": ["${PATH}" * 140_000]}), "more than the limit of 262,144 characters"),
         (" " * (2 << 20), "larger than the limit of 1,048,576 bytes"),

@@ -252,7 +252,7 @@ async def test_junk_is_bounded_and_blocks_no_real_message(site, east):
     ("payload", "cause"),
     [
         (b"{", "not usable JSON"),
-        (b'{"a":1,"a":2}', "one name twice"),
+        (b'{"a":1,"a":2}', "'a' appears twice"),
         (b"NaN", "JSON has no NaN"),
         (b"0.1000000000000000000001", "would be rounded"),
         (b'"\\ud800"', "lone surrogate"),

@@ -2,9 +2,10 @@
 
 import io
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from .._core.errors import Error
 from . import (
@@ -38,7 +39,32 @@ from . import (
     worker,
 )
 
+# The sections of `--help`, by who uses a command.
+GROUPS = {
+    "Develop": ("demo", "explain", "list", "show", "find"),
+    "Decide on held work": (
+        *("holds", "resolve", "approve", "deny", "continue", "reconcile"),
+        *("react", "resume", "servers"),
+    ),
+    "Run": ("worker", "serve", "mcp", "relay", "reap"),
+    "Administer the ledger": (
+        *("migrate", "keys", "doctor", "operators", "producers", "verify", "checkpoint"),
+        *("prune", "quarantine", "drop-arrivals"),
+    ),
+    "Judge and try out": ("audit", "census", "probe", "chaos", "check", "export"),
+}
+
+
+class _Grouped(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for title, names in GROUPS.items():
+            rows = [(name, self.commands[name].get_short_help_str(200)) for name in names]
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
 cli = typer.Typer(
+    cls=_Grouped,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from .._core.errors import Invalid, Misconfigured
+from .._extras import install_command
 from . import ledger, logs, terminal
 from .options import DatabaseUrl, secret_file
 from .serve import _require_network
@@ -83,7 +84,7 @@ def mcp(
     """
     extras, needed = ("mcp,server", ["fastapi"]) if http else ("mcp", [])
     if not all(map(find_spec, ("mcp", "jmespath", "dotenv", *needed))):
-        raise Misconfigured(f"`onceward mcp` needs an extra: pip install 'onceward[{extras}]'.")
+        raise Misconfigured(f"`onceward mcp` needs an extra: {install_command(extras)}")
     from .._mcp.config import loading as configuration
 
     settings = _given(contracts=contracts, id=server_id, timeout=timeout)

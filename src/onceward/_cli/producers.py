@@ -12,6 +12,7 @@ import typer
 from .._core.errors import Invalid
 from .._core.messaging.producer import Producer
 from .._core.messaging.wire import Credential
+from .._files import durable
 from . import ledger, terminal
 from .documents import Document
 from .options import AsJson, By, DatabaseUrl, decider
@@ -138,9 +139,9 @@ def _issue(
         undo.callback(output.unlink)
         credential = _run(url, work)
         file.write(json.dumps(credential.written(), indent=2) + "\n")
-        file.flush()
-        os.fsync(descriptor)
+        durable.flush(file)
         undo.pop_all()
+    durable.sync(output.parent)
     name, version = credential.producer, credential.key_version
     if as_json:
         terminal.emit({"name": name, "key_version": version, "path": str(output)})

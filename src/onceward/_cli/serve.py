@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from .._core.errors import Invalid, Misconfigured
+from .._extras import install_command
 from . import ledger, logs, monitor, terminal
 from .options import DatabaseUrl, secret_file
 
@@ -97,7 +98,7 @@ def require_extra(command: str) -> None:
         "uvicorn",
     )
     if not all(map(find_spec, needed)):
-        raise Misconfigured(f"`onceward {command}` needs an extra: pip install 'onceward[server]'.")
+        raise Misconfigured(f"`onceward {command}` needs an extra: {install_command('server')}")
 
 
 def _announce(url: str) -> None:

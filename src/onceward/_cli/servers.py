@@ -7,6 +7,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from .._core.errors import Misconfigured
+from .._extras import install_command
 from . import logs
 
 COMMAND = "onceward.audit.command"
@@ -15,7 +16,7 @@ HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([ -~]*?) *", re.ASCII)
 
 def prepare(command: str) -> None:
     if not all(map(find_spec, ("jmespath", "mcp"))):
-        raise Misconfigured(f"`onceward {command}` needs an extra: pip install 'onceward[mcp]'.")
+        raise Misconfigured(f"`onceward {command}` needs an extra: {install_command('mcp')}")
     # The SDK would print what a server sent, with tracebacks.
     logs.nowhere()
 

@@ -2,7 +2,6 @@
 
 import functools
 import json
-from collections import Counter
 from collections.abc import Iterator
 from os.path import expanduser
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TypeVar, get_args, get_origin
 from pydantic import BaseModel, RootModel, ValidationError
 
 from .. import _files
+from .._core import strict_json
 from .._core.errors import Invalid
 from .._core.near_misses import did_you_mean
 from .._core.records.identity import shorten
@@ -32,7 +32,7 @@ def read_json(path: Path, largest: int = _files.LARGEST) -> Json:
 def parse_json(data: bytes, where: str, largest: int = LARGEST) -> Json:
     _files.require_size(data, where, largest)
     try:
-        found = json.loads(data, object_pairs_hook=_once_each, parse_constant=_no_constant)
+        found = strict_json.loads(data)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise Invalid(f"{where}, {place}: it is not JSON: {error.msg}.") from None
@@ -42,17 +42,6 @@ def parse_json(data: bytes, where: str, largest: int = LARGEST) -> Json:
         raise _files.too_deep(where) from None
     _files.count_values(found, where)
     return found
-
-
-def _once_each(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
-    if len(found := dict(pairs)) < len(pairs):
-        name = Counter(name for name, _ in pairs).most_common(1)[0][0]
-        raise ValueError(f"one object has {shorten(name)!r} twice")
-    return found
-
-
-def _no_constant(word: str) -> None:
-    raise ValueError(f"{word} is no number")
 
 
 def validated(model: type[M], data: Json, where: str, *at: str) -> M:

@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import json
 import os
-import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import IO
 
 from .._core.records.envelope import Envelope
 from .._core.records.types import Head, Json, Record, Tail
+from .._files import durable
 from .sealed_file import Kind, Source, envelope_in, envelope_line, failing, line
 
 CHECKPOINT = Kind("checkpoint", longest_line=16 << 10)
@@ -52,20 +52,8 @@ class Draft(_Lines):
 @contextlib.contextmanager
 def writing(path: Path, ledger_id: str) -> Iterator[Draft]:
     """The file is replaced, durably, only if the block ends well."""
-    real = Path(os.path.realpath(path))
-    draft = real.with_name(f".onceward-checkpoint-{secrets.token_hex(8)}")
-    with failing("write", CHECKPOINT, path), contextlib.ExitStack() as stack:
-        folder = os.open(real.parent, os.O_RDONLY)
-        stack.callback(os.close, folder)
-        with draft.open("xb") as file:
-            stack.callback(draft.unlink, missing_ok=True)
-            with contextlib.suppress(FileNotFoundError):
-                draft.chmod(real.stat().st_mode & 0o777)
-            yield Draft(file, ledger_id)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(real)
-        os.fsync(folder)
+    with failing("write", CHECKPOINT, path), durable.writing(Path(os.path.realpath(path))) as file:
+        yield Draft(file, ledger_id)
 
 
 class Checkpoint(_Lines):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from .. import PENDING, App, Invalid, Message, Misconfigured, Refused, Tool
 from .._core.effect.contract import seconds
+from .._extras import install_command
 from ._kinds import of_kind
 from ._records import declare_records
 
@@ -14,7 +15,7 @@ try:
     import stripe
 except ModuleNotFoundError as error:
     raise Misconfigured(
-        "onceward.connectors.stripe needs an extra: pip install 'onceward[stripe]'."
+        f"onceward.connectors.stripe needs an extra: {install_command('stripe')}"
     ) from error
 
 from ._stripe_api import MARK, Api, outcome

@@ -13,11 +13,13 @@ from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
+from .._extras import install_command
+
 try:
     from dbos import DBOS, StepOptions
     from dbos import error as errors
 except ModuleNotFoundError as missing:
-    raise ImportError("This needs DBOS: pip install 'onceward[dbos]'") from missing
+    raise ImportError(f"This needs DBOS: {install_command('dbos')}") from missing
 
 from .._app import tenants
 from .._app.app import App

@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Annotated, Any, NotRequired
 
+from .._extras import install_command
+
 try:
     from langchain.agents.middleware import (
         AgentMiddleware,
@@ -27,7 +29,7 @@ try:
     from langgraph.errors import GraphInterrupt, ParentCommand
     from langgraph.types import Command, Send, interrupt
 except ModuleNotFoundError as missing:
-    raise ImportError("This needs LangChain: pip install 'onceward[langchain]'") from missing
+    raise ImportError(f"This needs LangChain: {install_command('langchain')}") from missing
 
 from .._app.app import App
 from .._app.declare.tool_types import Duration

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from .._extras import install_command
+
 try:
     from agents import Agent, FunctionTool, ItemHelpers, Runner, RunState
     from agents.exceptions import ModelBehaviorError
@@ -17,7 +19,7 @@ try:
     from agents.tool_context import ToolContext
 except ModuleNotFoundError as missing:
     raise ImportError(
-        "This needs the OpenAI Agents SDK: pip install 'onceward[openai-agents]'"
+        f"This needs the OpenAI Agents SDK: {install_command('openai-agents')}"
     ) from missing
 
 from .._app.app import App

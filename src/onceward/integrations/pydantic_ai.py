@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from .._extras import install_command
+
 try:
     from pydantic_ai import DeferredToolRequests, RunContext, Tool
     from pydantic_ai import messages as m
@@ -13,7 +15,7 @@ try:
     from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
     from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 except ModuleNotFoundError as missing:
-    raise ImportError("This needs Pydantic AI: pip install 'onceward[pydantic-ai]'") from missing
+    raise ImportError(f"This needs Pydantic AI: {install_command('pydantic-ai')}") from missing
 
 from .._app.app import App
 from .._app.declare.tool_types import Duration

@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
+from .._extras import install_command
+
 try:
     from temporalio import activity, worker
     from temporalio.client import Client
@@ -18,7 +20,7 @@ try:
     from temporalio.plugin import SimplePlugin
     from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 except ModuleNotFoundError as missing:
-    raise ImportError("This needs Temporal's SDK: pip install 'onceward[temporal]'") from missing
+    raise ImportError(f"This needs Temporal's SDK: {install_command('temporal')}") from missing
 
 from .._app.app import App
 from .._app.execute.calling import play_async

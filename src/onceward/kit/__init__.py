@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .._core.errors import Misconfigured
+from .._extras import install_command
 
 if TYPE_CHECKING:
     from ._asgi import Service
@@ -25,7 +26,7 @@ def _load(name: str) -> Any:
     except ModuleNotFoundError as error:
         extra = "mcp" if name == "Server" else "kit"
         raise Misconfigured(
-            f"onceward.kit.{name} needs an extra: pip install 'onceward[{extra}]'."
+            f"onceward.kit.{name} needs an extra: {install_command(extra)}"
         ) from error
 
 

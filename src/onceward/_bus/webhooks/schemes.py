@@ -13,6 +13,7 @@ from ..._core.errors import Invalid, Misconfigured
 from ..._core.messaging import wire
 from ..._core.messaging.message import LONGEST_KEY
 from ..._core.records.types import Json
+from ..._extras import install_command
 from ..arrivals import Unverified
 
 _TIME = re.compile(r"[1-9][0-9]{0,10}")
@@ -65,7 +66,7 @@ class Standard(Scheme):
             import standardwebhooks  # noqa: F401
         except ImportError:
             raise Misconfigured(
-                "Standard Webhooks need an extra: pip install 'onceward[server]'"
+                f"Standard Webhooks need an extra: {install_command('server')}"
             ) from None
         text = secret.strip().removeprefix("whsec_").rstrip("=")
         try:

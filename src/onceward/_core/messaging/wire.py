@@ -5,8 +5,9 @@ import json
 import re
 from collections.abc import Callable
 from decimal import Decimal
-from typing import NamedTuple, NoReturn, Self
+from typing import NamedTuple, Self
 
+from .. import strict_json
 from ..errors import Error, Invalid
 from ..records.envelope import SCHEMA_VERSION, Envelope, sealed_bytes
 from ..records.identity import checked_name, shorten
@@ -59,7 +60,7 @@ class Credential(NamedTuple):
     def read(cls, content: bytes) -> Self:
         """Its errors quote nothing of the content."""
         try:
-            found = json.loads(content, object_pairs_hook=_without_repeats)
+            found = strict_json.loads(content)
         except (ValueError, RecursionError):
             found = None
         if not isinstance(found, dict) or found.get("format") != 1:
@@ -190,23 +191,11 @@ def _require_few_parts(body: bytes) -> None:
 
 def _load(what: str, content: bytes, fraction: Callable[[str], Json]) -> Json:
     try:
-        return json.loads(
-            content.decode("utf-8-sig"),
-            object_pairs_hook=_without_repeats,
-            parse_float=fraction,
-            parse_constant=_no_number,
-        )
+        return strict_json.loads(content.decode("utf-8-sig"), fraction)
     except RecursionError:
         raise Invalid(f"{what} is nested deeper than the limit of {MAX_DEPTH} levels.") from None
     except (ValueError, ArithmeticError) as error:
         raise Invalid(f"{what} is not usable JSON in UTF-8: {shorten(str(error))}.") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        raise ValueError("an object has one name twice")
-    return found
 
 
 def _exact(text: str) -> float:
@@ -221,7 +210,3 @@ def _exact_or_text(text: str) -> float | str:
         return _exact(text)
     except (ValueError, ArithmeticError):
         return text
-
-
-def _no_number(text: str) -> NoReturn:
-    raise ValueError(f"JSON has no {text}")

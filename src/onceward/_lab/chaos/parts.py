@@ -3,6 +3,8 @@
 from importlib.util import find_spec
 from typing import NamedTuple
 
+from ..._extras import install_command
+
 WORKFLOWS = "workflows"
 
 
@@ -24,7 +26,7 @@ PARTS = (WORKFLOWS, *NEEDS)
 def lacking() -> dict[str, str]:
     """Why each part that cannot be run here cannot."""
     return {
-        part: f"it needs an extra: pip install 'onceward[{needs.extra}]'"
+        part: f"it needs an extra: {install_command(needs.extra)}"
         for part, needs in NEEDS.items()
         if not all(map(find_spec, needs.packages))
     }

@@ -1,10 +1,9 @@
 """Writes verdicts into a contract file."""
 
 import contextlib
-import fcntl
 import json
 import os
-import secrets
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from ..._contracts.format import ContractFile, ToolContract
 from ..._contracts.pins import pin
 from ..._core.errors import Invalid
 from ..._core.records.types import Json
+from ..._files import durable
 from .verdicts import Finding
 
 _OF_RESERVATION = {"confirm": "expires_in", "cancel": "expires_in"}
@@ -31,22 +31,16 @@ class Marks:
         self._path, self._real = path, Path(os.path.realpath(path))
         self._seed, self._probed, self._listed = seed, probed, listed
         # So that no effect is caused for verdicts that could not be kept.
-        with self._locked(), self._draft():
+        with self._locked(), tempfile.TemporaryFile(dir=self._real.parent):
             self._read()
 
     def write(self, findings: Sequence[Finding]) -> None:
-        with self._locked() as folder, self._draft() as draft:
+        with self._locked(), durable.writing(self._real) as file:
             document = self._read()
             for name in self._probed:
                 self._mark(document["tools"], name, [f for f in findings if f.tool == name])
-            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                with contextlib.suppress(FileNotFoundError):
-                    draft.chmod(self._real.stat().st_mode & 0o777)
-                file.write(json.dumps(document, indent=2, ensure_ascii=False) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._real)
-            os.fsync(folder)
+            text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+            file.write(text.encode(errors="backslashreplace"))
 
     def _read(self) -> Json:
         if not self._real.exists():
@@ -85,26 +79,12 @@ class Marks:
             tools[tool]["pin"] = tools[tool].get("pin") or pin(self._listed[tool])
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[int]:
-        """The folder, because the file itself is replaced under another run."""
+    def _locked(self) -> Iterator[None]:
         try:
-            folder = os.open(self._real.parent, os.O_RDONLY)
-            try:
-                fcntl.flock(folder, fcntl.LOCK_EX)
-                yield folder
-            finally:
-                os.close(folder)
+            with durable.locked(self._real.parent):
+                yield
         except OSError as error:
             raise Invalid(f"{self._path} cannot be written: {error.strerror}.") from None
-
-    @contextlib.contextmanager
-    def _draft(self) -> Iterator[Path]:
-        draft = self._real.with_name(f".onceward-probe-{secrets.token_hex(8)}")
-        draft.touch(exist_ok=False)
-        try:
-            yield draft
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 def _as_written(part: ContractFile | ToolContract) -> Json:

@@ -23,6 +23,8 @@ import psutil
 from onceward._core.errors import Misconfigured, Unavailable
 from onceward._ledger.embedded import account, binaries, folders, locks
 
+from ..._files import durable
+
 SUPERUSER = "onceward_owner"
 PATIENCE = 120.0
 POLL = 0.01
@@ -178,8 +180,8 @@ class Cluster:
         if initdb.wait() != 0:
             raise self._failure("could not be created")
         draft.rename(self.data)
-        folders.sync(self.folder)
-        folders.sync(self.folder.parent)
+        durable.sync(self.folder)
+        durable.sync(self.folder.parent)
 
     def _spawn(self, lock: int, program: str, *arguments: str) -> subprocess.Popen[bytes]:
         command = [*self._account.prefix, str(self.bindir / program), *arguments]

@@ -55,11 +55,3 @@ def link(folder: Path) -> None:
 def unlink(folder: Path) -> None:
     if (name := short_name(folder)) != folder:
         name.unlink(missing_ok=True)
-
-
-def sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -15,10 +15,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from onceward._core.errors import Misconfigured
-from onceward._files import LARGEST
-
-from . import durable
+from ..._core import strict_json
+from ..._core.errors import Misconfigured
+from ..._files import LARGEST, durable
 
 _FORMAT = 1
 _SECRET_BYTES = 32
@@ -54,9 +53,8 @@ def rotate(path: Path) -> int:
             keys = _read(real)
             version = max(keys) + 1
             keys[version] = secrets.token_bytes(_SECRET_BYTES)
-            with durable.draft(real, _text(keys), like=real.stat()) as draft:
-                draft.replace(real)
-            durable.sync(real.parent)
+            with durable.writing(real, private=True) as file:
+                file.write(_text(keys).encode())
     return version
 
 
@@ -69,10 +67,10 @@ def _create(path: Path) -> bool:
         with durable.locked(real.parent):
             if real.exists():
                 return False
-            with durable.draft(real, _text({1: secrets.token_bytes(_SECRET_BYTES)})) as draft:
-                os.link(draft, real)  # Unlike a rename, a link never overwrites.
-            for entry in (real, *new_folders):
-                durable.sync(entry.parent)
+            with durable.writing(real, private=True, replace=False) as file:
+                file.write(_text({1: secrets.token_bytes(_SECRET_BYTES)}).encode())
+            for folder in new_folders:
+                durable.sync(folder.parent)
     return True
 
 
@@ -140,19 +138,18 @@ def _parse(path: Path, content: bytes) -> dict[int, bytes]:
             "sealed nothing, remove it and run `onceward keys new`."
         )
 
-    def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-        if len(dict(pairs)) != len(pairs):
-            raise malformed("a name appears twice")
-        return dict(pairs)
-
     if len(content) > LARGEST:
         raise malformed(f"it is larger than the limit of {LARGEST:,} bytes")
-    document = None
+    document, why = None, "it is not a JSON object"
     # The parser's errors carry the text, so they must not become the context of ours.
-    with suppress(ValueError, RecursionError):
-        document = json.loads(content, object_pairs_hook=without_repeats)
+    try:
+        document = strict_json.loads(content)
+    except strict_json.RepeatedName:
+        why = "a name appears twice"
+    except (ValueError, RecursionError):
+        pass
     if not isinstance(document, dict):
-        raise malformed("it is not a JSON object")
+        raise malformed(why)
     written_as = document.get("format")
     if type(written_as) is not int or written_as < _FORMAT:
         raise malformed('it has no "format" number')

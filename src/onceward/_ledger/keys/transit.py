@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..._core.errors import Misconfigured, Unavailable
 from ..._core.records.identity import shorten
+from ..._extras import install_command
 from ..._settings import Vault
 
 if TYPE_CHECKING:
@@ -166,8 +167,7 @@ def _client(vault: Vault) -> "hvac.Client":
         import hvac
     except ImportError:
         raise Misconfigured(
-            "ONCEWARD_VAULT_KEY is set, which needs the extra `vault`: "
-            "pip install 'onceward[vault]'"
+            f"ONCEWARD_VAULT_KEY is set, which needs the extra `vault`: {install_command('vault')}"
         ) from None
     # Everything is given, since hvac has defaults of its own, such as the token in ~/.vault-token.
     pair = str(vault.certificate), str(vault.certificate_key or vault.certificate)

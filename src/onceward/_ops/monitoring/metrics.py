@@ -10,6 +10,7 @@ from ..._core.errors import Misconfigured
 from ..._core.messaging.message import BUS
 from ..._core.records.types import Record, Write
 from ..._core.workflow.state import FINISHED, Workflow
+from ..._extras import install_command
 from ..._runtime.lease import Lease
 from ..._runtime.store import Draft
 from .figures import Cache, Figures
@@ -20,7 +21,7 @@ try:
     from prometheus_client.core import GaugeMetricFamily
     from prometheus_client.registry import Collector
 except ImportError:
-    raise Misconfigured("Metrics need an extra: pip install 'onceward[server]'.") from None
+    raise Misconfigured(f"Metrics need an extra: {install_command('server')}") from None
 
 MOST_NAMES = 500  # remote producers and MCP servers choose their tools' names
 OTHER = "(other)"

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import hashlib
 import itertools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
@@ -15,6 +14,7 @@ from pydantic_core import from_json
 from ..._core.records.envelope import Envelope
 from ..._core.records.pruned import PRUNED, mark, marks_in
 from ..._core.records.types import Head, Json, Record, Tail
+from ..._files import durable
 from ..._ledger.sealed_file import Kind, Source, envelope_in, envelope_line, failing, line
 from ..._ledger.seals import Stretch
 
@@ -59,26 +59,17 @@ class Draft:
 
     def seal(self, envelope: Envelope) -> None:
         self._file.write(envelope_line(envelope))
-        self._file.flush()
-        os.fsync(self._file.fileno())
+        durable.flush(self._file)
 
 
 @contextlib.contextmanager
 def writing(path: Path, ledger_id: str) -> Iterator[Draft]:
     """The file gets its name, durably, only if the block ends well. It replaces nothing."""
-    draft = path.with_name(_DRAFT + path.stem)
-    with failing("write", ARCHIVE, path), contextlib.ExitStack() as stack:
-        folder = os.open(path.parent, os.O_RDONLY)
-        stack.callback(os.close, folder)
+    with failing("write", ARCHIVE, path):
         _clear_drafts(path.parent)
-        private = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        with open(private, "wb") as file:
-            stack.callback(draft.unlink, missing_ok=True)
+        with durable.writing(path, private=True, replace=False, prefix=_DRAFT) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            yield Draft(draft, file, ledger_id)
-            os.link(draft, path)
-            draft.unlink()
-        os.fsync(folder)
+            yield Draft(Path(file.name), file, ledger_id)
 
 
 def _clear_drafts(folder: Path) -> None:

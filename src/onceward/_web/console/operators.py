@@ -17,8 +17,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from ..._core.errors import Invalid, Misconfigured
 from ..._core.records.identity import shorten
-from ..._files import LARGEST
-from ..._ledger.keys import durable
+from ..._files import LARGEST, durable
 
 Role = Literal["viewer", "operator"]
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_.@+-]{0,99}$"
@@ -117,9 +116,8 @@ def _changing(path: Path) -> Iterator[dict[str, Operator]]:
         with durable.locked(real.parent):
             yield (operators := load(real))
             text = _File(format=1, operators=list(operators.values())).model_dump_json(indent=2)
-            with durable.draft(real, text + "\n", real.stat() if real.exists() else None) as draft:
-                draft.replace(real)
-            durable.sync(real.parent)
+            with durable.writing(real, private=True) as file:
+                file.write(f"{text}\n".encode())
 
 
 @contextmanager
