@@ -6,7 +6,7 @@ from pathlib import Path
 from ..._core.errors import Refused
 from ..._core.records.identity import shorten
 from ..._core.workflow import failures
-from ..._core.workflow.mishap import Mishap, is_deadly
+from ..._core.workflow.mishap import CRASHES, Mishap, is_deadly
 from . import divergence
 from .frame import Frame
 from .run import Run, StepError
@@ -88,15 +88,13 @@ def note_dropped_call(run: Run, frame: Frame, what: str) -> None:
 
 
 def require_no_crash_loop(run: Run, code: str) -> None:
-    """Raises a hold if this code has taken its worker down too often.
-
-    A death during one of its effects counts against that effect instead.
-    """
-    if not (code and (lost := run.workflow.lost)):
+    """Raises a hold if this code has taken its worker down too often, and no effect is to blame."""
+    lost = run.workflow.lost
+    if not (code and is_deadly(code, [version for _, version in lost])):
         return
     attempts = (a for id in run.workflow.effect_ids for a in run.effect(id).attempts)
     in_a_call = {attempt.epoch for attempt in attempts if attempt.seen in (None, "unknown")}
-    if not is_deadly(code, [version for epoch, version in lost if epoch not in in_a_call]):
+    if in_a_call.issuperset(epoch for epoch, _ in lost[-CRASHES:]):
         return
     reason = (
         f"The last {len(lost)} runs of the workflow {run.id} each ended with the death of their "
