@@ -174,7 +174,7 @@ kit.Server
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "made\n"
-    assert "pip install 'onceward[mcp]'" in done.stderr
+    assert "pip install" in done.stderr and " 'mcp<" in done.stderr
 
 
 async def test_an_mcp_call_with_no_key_is_new_each_time(url):

@@ -282,7 +282,7 @@ async def test_start_up_names_what_is_wrong(site, ledger, monkeypatch):
         assert "sealed by a vault" in await why_it_does_not_start()
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "hvac", None)
-        assert "onceward[vault]" in await why_it_does_not_start()
+        assert "pip install 'hvac>=" in await why_it_does_not_start()
     site.vault.seal()
     assert "Vault is sealed" in await why_it_does_not_start(ow.Unavailable)
 

@@ -75,7 +75,7 @@ def test_unsafe_or_wrong_options_are_refused_before_anything_starts(tmp_path):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
 
-    assert "onceward[server]" in str(CliRunner().invoke(cli, ["serve"]).exception)
+    assert " 'fastapi>=" in str(CliRunner().invoke(cli, ["serve"]).exception)
 
 
 async def test_a_producer_past_its_rate_is_told_when_to_come_back(ledger, tmp_path):

@@ -82,9 +82,9 @@ def mcp(
     once. A server is stopped by the end of its input. After 2 seconds its process group gets
     SIGTERM, and after 2 more SIGKILL, even if the gateway has been killed.
     """
-    extras, needed = ("mcp,server", ["fastapi"]) if http else ("mcp", [])
+    extras, needed = (["mcp", "server"], ["fastapi"]) if http else (["mcp"], [])
     if not all(map(find_spec, ("mcp", "jmespath", "dotenv", *needed))):
-        raise Misconfigured(f"`onceward mcp` needs an extra: {install_command(extras)}")
+        raise Misconfigured(f"`onceward mcp` needs an extra: {install_command(*extras)}")
     from .._mcp.config import loading as configuration
 
     settings = _given(contracts=contracts, id=server_id, timeout=timeout)

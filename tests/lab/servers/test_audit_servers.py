@@ -180,4 +180,4 @@ def test_the_missing_extra_is_named(command):
 
     done = subprocess.run([sys.executable, "-c", script, command, "f"], capture_output=True)
 
-    assert (done.returncode, b"onceward[mcp]" in done.stderr) == (1, True)
+    assert (done.returncode, b" 'mcp<" in done.stderr) == (1, True)
