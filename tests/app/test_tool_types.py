@@ -179,7 +179,7 @@ async def test_a_process_without_the_code_turns_a_misfit_down_at_once(app, ledge
 SCRIPT = """
 import atexit, threading
 import onceward as ow
-from onceward._app import schema_publisher
+from onceward._app.values import schema_publisher
 
 schema_publisher.PAUSE = 3600
 app = ow.App("shop")

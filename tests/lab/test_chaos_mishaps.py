@@ -25,8 +25,8 @@ from onceward._lab.chaos.world import World
 
 # Every exception aborts, and a default that nobody passed counts as an argument.
 WITHOUT_THE_RULES = """
-from onceward._core import sharing
-from onceward._runtime import mishaps
+from onceward._core.effect import sharing
+from onceward._runtime.workflow import mishaps
 
 async def any_exception_decides(*_):
     pass

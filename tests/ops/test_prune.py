@@ -391,7 +391,8 @@ async def test_only_ended_leases_go(app, prune, ledger):
 
 async def test_the_ledger_shrinks(app, prune, ledger):
     shop = Shop(app)
-    await asyncio.gather(*(shop.book(str(order)) for order in range(120)))
+    for order in range(120):  # one at a time, since the mail waits for nothing
+        await shop.book(str(order))
 
     def size():
         ledger.sql("VACUUM FULL onceward.log, onceward.streams")

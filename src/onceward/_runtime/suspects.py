@@ -7,42 +7,58 @@ guilty work comes to be held.
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Collection
+from typing import Literal
 
 from .tasks import settle
 
+Work = Literal["run", "effect"]
+
 
 class _Turn:
-    def __init__(self, workflows: Collection[str], longest: float) -> None:
-        loop = asyncio.get_running_loop()
+    def __init__(self, workflows: Collection[str], timer: asyncio.TimerHandle) -> None:
         self.workflows = set(workflows)
-        self.users = 0
-        self.over: asyncio.Future[None] = loop.create_future()
-        self.timer = loop.call_later(longest, settle, self.over, None)
+        self.timer = timer
+        self.inside: set[Work] = set()
+
+    def admits(self, work: Work, workflows: Collection[str]) -> bool:
+        return work not in self.inside and not self.workflows.isdisjoint(workflows)
 
 
 class Suspects:
     def __init__(self, longest: float) -> None:
         self._longest = longest
         self._turn: _Turn | None = None
+        self._waiting: list[asyncio.Future[None]] = []
 
     @contextlib.asynccontextmanager
-    async def alone(self, workflows: Collection[str]) -> AsyncIterator[None]:
-        """Waits for the work of other workflows. A turn ends after `longest` at the latest.
+    async def alone(self, work: Work, workflows: Collection[str]) -> AsyncIterator[None]:
+        """Waits for the others. A turn ends after `longest` at the latest.
 
-        A run and its effects share a turn. Otherwise the run would sit out its own while it waited
-        for an effect, and then die with whatever came next.
+        A run shares its turn with one of its effects at a time. Otherwise it would sit the turn
+        out while it waited for that effect, and then die with whatever came next.
         """
-        while (turn := self._turn) and not turn.over.done():
-            if not turn.workflows.isdisjoint(workflows):
-                break
-            await asyncio.shield(turn.over)
-        else:
-            turn = self._turn = _Turn(workflows, self._longest)
-        turn.users += 1
+        loop = asyncio.get_running_loop()
+        while self._turn and not self._turn.admits(work, workflows):
+            self._waiting.append(loop.create_future())
+            await self._waiting[-1]
+        if not self._turn:
+            self._turn = _Turn(workflows, loop.call_later(self._longest, self._end_turn))
+        turn = self._turn
+        turn.inside.add(work)
         try:
             yield
         finally:
-            turn.users -= 1
-            if not turn.users:
+            turn.inside.remove(work)
+            if turn is self._turn and not turn.inside:
                 turn.timer.cancel()
-                settle(turn.over, None)
+                self._turn = None
+            self._wake()
+
+    def _end_turn(self) -> None:
+        self._turn = None
+        self._wake()
+
+    def _wake(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for future in waiting:
+            settle(future, None)

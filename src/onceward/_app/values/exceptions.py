@@ -11,6 +11,7 @@ from ..._core.records.identity import shorten
 from ..._core.records.types import Json
 from ..._core.safety.secrets import Secrets
 from .codec import Codec
+from .exact.classes import is_same_module
 
 LONGEST_MESSAGE = 2000
 DEEPEST = 4
@@ -122,7 +123,7 @@ def _class(module: str, name: str) -> type:
     # A script's module has another name where a worker imports it.
     scripts = ("__main__", "__mp_main__")
     named = {k: None for k in _subclasses(Exception) if k.__qualname__ == name}
-    same = [k for k in named if k.__module__ == module]
+    same = [k for k in named if is_same_module(k.__module__, module)]
     moved = [k for k in named if module in scripts or k.__module__ in scripts]
     if same or len(moved) == 1:
         return (same or moved)[-1]

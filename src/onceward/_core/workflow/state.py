@@ -179,7 +179,13 @@ class Workflow:
     @property
     def asleep(self) -> bool:
         """Whether it is suspended until something wakes it, which only the index takes note of."""
-        return self.owner is None and self.blocked
+        return self.owner is None and bool(self.waits_for or self.waiting or self._needs_new_code)
+
+    @property
+    def _needs_new_code(self) -> bool:
+        """Other code may also ask for what this did not, or read a result that this could not."""
+        mendable = self.snag and self.snag.kind in ("unasked", "unfinished", "result_lost")
+        return bool(self.mishap or mendable)
 
     @property
     def _held(self) -> bool:
@@ -399,9 +405,7 @@ class Workflow:
         # Only running the function needs its code: any worker can commit or undo.
         code = f"workflow:{self.name}" if self.name and self.phase == "open" else ""
         held_at = self.mishap and self.mishap.since
-        # Other code may ask for what this did not, or read a result that this could not.
-        mendable = self.snag and self.snag.kind in ("unasked", "unfinished", "result_lost")
-        topic = TOPIC if code and (self.mishap or mendable) else None
+        topic = TOPIC if code and self._needs_new_code else None
         if self.owner is not None:
             return Row(self.app, self.id, code, self.phase, self.owner, None, held_at, topic=topic)
         times = (self.resume_at, self.deadline if self.phase == "open" else None)

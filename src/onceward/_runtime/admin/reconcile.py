@@ -108,13 +108,14 @@ async def _write(worker: Worker, finding: Finding, word: Callable[[Effect], Reco
         if draft.state(stream)[id].dispute:
             if disputes.resting_on(store, key, id) != workflows:
                 raise changed
-            disputes.draft_notices(draft, workflows, id)
+            disputes.draft_notices(draft, sound, id)
 
     await store.refresh([stream])
     await worker.dispatcher.record_losses(stream)
     workflows = disputes.resting_on(store, stream.state, id) if stream.state.find(id) else []
     await store.read(workflows)
-    await store.change([stream, *workflows], decide, fenced=False)
+    sound = [workflow for workflow in workflows if not workflow.fault]  # the others are held
+    await store.change([stream, *sound], decide, fenced=False)
 
 
 def _standing(effect: Effect) -> object:

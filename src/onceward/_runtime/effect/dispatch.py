@@ -151,7 +151,9 @@ class Dispatcher:
 
     def _turn_of(self, effect: Effect) -> contextlib.AbstractAsyncContextManager[None]:
         last_try = len(effect.losses) >= CRASHES - 1 and self._code.version()
-        return self.suspects.alone(effect.members) if last_try else contextlib.nullcontext()
+        return (
+            self.suspects.alone("effect", effect.members) if last_try else contextlib.nullcontext()
+        )
 
     def _is_new_to(self, effect: Effect) -> bool:
         """Code that it has not taken down yet gets one try, which no other worker may use."""

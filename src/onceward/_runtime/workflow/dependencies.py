@@ -67,7 +67,7 @@ def upheld(fate: Fate) -> Record:
 
 
 def awaited_by(run: Run) -> Record:
-    """Has the other's end wake this run. As the first record of a write, it wakes the other now."""
+    """Has the other's end wake this run. If the other is asleep, it wakes that one now."""
     return Record("awaited", "", {"by": run.stream.name})
 
 

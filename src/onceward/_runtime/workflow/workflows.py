@@ -198,7 +198,7 @@ class Workflows:
             async with contextlib.AsyncExitStack() as turn:
                 if self._is_suspect(workflow):
                     self._queued.add(stream)
-                    await turn.enter_async_context(self._suspects.alone([workflow.id]))
+                    await turn.enter_async_context(self._suspects.alone("run", [workflow.id]))
                     self._queued.discard(stream)
                 if run := await self._claim(stream):
                     await self._carry(run)

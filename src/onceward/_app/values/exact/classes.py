@@ -44,6 +44,11 @@ def is_data(kind: type) -> bool:
     return is_record(kind) or is_named_tuple(kind) or issubclass(kind, enum.Enum)
 
 
+def is_same_module(one: str, other: str) -> bool:
+    """Onceward's private modules count as one, since a release may move its classes among them."""
+    return one == other or (one.startswith("onceward._") and other.startswith("onceward._"))
+
+
 def name_of(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
@@ -98,7 +103,7 @@ class Classes:
         # A class that was made in a function, or whose script is now imported, or that has moved.
         declared = [kind for kind in self._declared if is_data(kind)]
         for namesakes in (_namesakes(declared, qualified), _namesakes([object], qualified)):
-            yield from (kind for kind in namesakes if kind.__module__ == module)
+            yield from (kind for kind in namesakes if is_same_module(kind.__module__, module))
             if len(namesakes) == 1 and (
                 "__main__" in (module, namesakes[0].__module__)
                 or any(kind in namesakes[0].__mro__ for kind in declared)
