@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 from support.books import Books, period
-from support.commands import refusal, report, run
+from support.commands import refusal, report, run, spoil
 from support.exports import save, struck
 from support.shop import held
 from support.street import aborted
@@ -174,6 +174,23 @@ async def test_a_dispute_and_its_notice_to_a_live_run_are_one_write(app, books, 
         "SELECT count(*), count(DISTINCT xmin::text) FROM onceward.log "
         "WHERE route_status IN ('listed', 'disputed')"
     ) == [(2, 1)]
+
+
+async def test_a_workflow_with_a_bad_seal_does_not_keep_its_effect_from_dispute(
+    app, books, ledger, tmp_path
+):
+    charge = books.tool(app)
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        await charge(order)
+
+    await struck(books, book("7"), "twice")
+    spoil(ledger, "workflow:shop:book:7", 1)
+
+    await reconcile(books.export(tmp_path / "export.csv"), period, "--apply")
+
+    assert "disputed" in [hold.kind for hold in await app.holds()]
 
 
 async def test_a_row_for_what_was_refused_is_a_dispute(app, books, tmp_path):
