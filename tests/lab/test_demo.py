@@ -79,7 +79,7 @@ async def test_ctrl_c_leaves_no_process_and_the_next_run_finishes_what_is_left()
             rival = subprocess.run([ONCEWARD, "demo"], capture_output=True, text=True)
             first.send_signal(signal.SIGCONT)
             next(kills)
-            await until(lambda: any("_demo.worker" in " ".join(p.cmdline()) for p in processes()))
+            await until(lambda: any("demo.worker" in " ".join(p.cmdline()) for p in processes()))
         finally:
             os.killpg(first.pid, signal.SIGINT)
         output, errors = first.communicate()
