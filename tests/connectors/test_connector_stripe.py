@@ -249,7 +249,7 @@ async def test_the_client_must_be_stripes_and_must_not_retry(app, bank):
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "stripe", None)
     monkeypatch.delitem(sys.modules, "onceward.connectors.stripe")
-    with pytest.raises(ow.Misconfigured, match=r"onceward\[stripe\]"):
+    with pytest.raises(ow.Misconfigured, match="pip install 'stripe<"):
         importlib.import_module("onceward.connectors.stripe")
 
 

@@ -402,7 +402,7 @@ def test_the_how_to_charges_once_after_its_approval(framework, ledger, capsys):
 def test_a_missing_package_names_its_extra(framework, package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, name := f"onceward.integrations.{framework}")
-    with pytest.raises(ImportError, match=rf"onceward\[{framework.replace('_', '-')}\]"):
+    with pytest.raises(ImportError, match=f"pip install .*'{framework.replace('_', '-')}"):
         importlib.import_module(name)
 
 
