@@ -300,6 +300,12 @@ async def test_a_hundred_bookings_survive_a_bad_network_and_killed_workers(
 
     async def holds_by_order():
         holds = await office.holds()
+        # Three of the kills can strike one booking in a row, which then waits for a person's word.
+        for hold in [hold for hold in holds if hold.kind == "crashed"]:
+            assert len(restaurant.killed) >= 3
+            holds.remove(hold)
+            with suppress(ow.Conflict):  # it was being run again
+                await office.go_on(hold.effect_id or hold.workflow_ids[0], by="operator")
         ever_held.update(hold.tool for hold in holds)
         return {id.removeprefix("book:"): hold for hold in holds for id in hold.workflow_ids}
 
