@@ -139,7 +139,7 @@ def _program() -> list[str]:
         return [sys.executable, "-m", "onceward"]
     found = shutil.which("onceward")
     # `uv run` and `uvx` put the script on a PATH that the user's shell does not have.
-    if found and script.samefile(found) and "UV" not in os.environ:
+    if found and script.resolve() == Path(found).resolve() and "UV" not in os.environ:
         return ["onceward"]
     return [str(script)]
 
