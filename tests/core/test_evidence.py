@@ -4,11 +4,12 @@ import pytest
 from support.story import Story
 
 from onceward import Conflict
-from onceward._core.effect import steps
+from onceward._core.effect import evidence, steps
 from onceward._core.effect.contract import Contract
+from onceward._core.effect.evidence import Reply
 from onceward._core.effect.state import BARE
 from onceward._core.records.identity import sent_id
-from onceward._core.records.types import Record
+from onceward._core.records.types import Now, Record
 
 
 @pytest.mark.parametrize("failure", ["not_sent", "refused"])
@@ -33,6 +34,25 @@ def test_a_lookup_that_a_failure_overtook_is_disputed(failure, found):
     story.look(found, asked=asked)
 
     assert (story.effect.state, story.next) == ("disputed", "hold")
+
+
+@pytest.mark.parametrize(
+    ("began", "result", "disputed"), [(9, None, False), (9, "another", True), (1, None, True)]
+)
+def test_a_stale_lookup_disputes_a_denial_unless_the_next_attempt_explains_it(
+    began, result, disputed
+):
+    story = Story(lookup=True)
+    story.reply("unknown")
+    asked = story.effect
+    story.decide(happened=False)
+    story.send()
+    story.reply("confirmed", attempt=2)
+
+    found = Reply("confirmed", "", result)
+    record = evidence.looked(asked, story.effect, "lookup", found, Now(began, 10))
+
+    assert bool(record and record.body["dispute"]) == disputed
 
 
 @pytest.mark.parametrize(("seen", "id"), [("partial", "e-1-r1"), ("unknown", "e-1")])

@@ -153,6 +153,8 @@ def looked(before: Effect, effect: Effect, hook: str, reply: Reply, span: Now) -
     body = {"hook": hook, "began": span.earliest, **_seen(effect, reply)}
     if before.state == "uncertain":
         return _looked_after_error(effect, body, span)
+    if _finds_a_later_attempt(before, effect, reply, span):
+        return None
     asked = [effect.attempts[attempt.number - 1] for attempt in before.doubts]
     if reply.seen in ("confirmed", "partial") and (denial := _denial(effect, asked)):
         body["dispute"] = f"the {hook} found it, but {denial} that it did not happen"
@@ -190,6 +192,17 @@ def _looked_after_error(effect: Effect, body: dict[str, Json], span: Now) -> Rec
     elif body["seen"] == "absent" and is_absent:
         body |= {"closes": [erred.number], "proof": "absent"}
     return Record("looked", effect.id, body)
+
+
+def _finds_a_later_attempt(before: Effect, effect: Effect, reply: Reply, span: Now) -> bool:
+    """Whether it was asked only after a newer attempt had gone out, as by a worker that froze.
+
+    Then that attempt explains what it finds, unless their results differ.
+    """
+    later = effect.attempts[len(before.attempts) :]
+    explained = any(a.may_have_acted and a.started <= span.earliest for a in later)
+    known = effect.outcome == "confirmed" and reply.seen == "confirmed"
+    return explained and not (known and canonical(reply.result) != canonical(effect.result))
 
 
 def _denial(effect: Effect, asked: list[Attempt]) -> str | None:
