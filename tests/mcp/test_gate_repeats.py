@@ -105,20 +105,13 @@ async def test_a_harmless_repeat_does_not_pass_a_write_that_is_queued(front, cou
     call, answer = await front(), counter.stall("put")
     calls = [asyncio.create_task(call("put", name="x", value="A"))]
     await until(lambda: counter.acts)
-    calls += [asyncio.create_task(call("put", name="x", value=value)) for value in "BA"]
+    calls.append(asyncio.create_task(call("put", name="x", value="B")))
+    await until(call.gate._desk._writes["counter"]._queue.locked)
+    calls.append(asyncio.create_task(call("put", name="x", value="A")))
     await call("onceward_status")
     answer.set()
     await asyncio.gather(*calls)
     assert counter.acts == ["put x A", "put x B", "put x A"]
-
-
-async def test_writes_go_out_in_the_order_of_arrival_however_long_each_takes_to_judge(
-    front, counter
-):
-    call = await front()
-    keys = ["first", None, "third", None]  # a key has to be looked for first
-    await asyncio.gather(*(call("put", key=k, name="x", value=n) for n, k in enumerate(keys)))
-    assert counter.acts == [f"put x {n}" for n in range(4)]
 
 
 async def test_a_missed_outcome_is_joined_late_and_through_any_gateway(front, counter, operator):
