@@ -9,6 +9,7 @@ import sys
 import httpx
 import pytest
 from support import hooks
+from support.commands import spoil
 from support.shop import Provider, held, tool
 from support.site import serving
 from support.waiting import reaches, until
@@ -274,6 +275,32 @@ async def test_a_live_run_sees_a_dispute_that_another_worker_has_recorded(app, t
     async with other:
         booking = asyncio.create_task(held(book("7")))
         await until(lambda: charged)
+        assert await tell(bank.requests[0], refused="card declined") is True
+        go_on.set()
+
+        assert (await booking).kind == "disputed"
+        assert parcels.requests == []
+
+
+async def test_one_workflows_bad_seal_keeps_no_dispute_from_the_others(app, tell, ledger):
+    bank, parcels, go_on = Provider(), Provider(), asyncio.Event()
+    tool(app, "charge", Provider())
+    other = ow.App("shop", lease=2)
+    charge, ship = tool(other, "charge", bank), tool(other, "ship", parcels)
+    charged = []
+
+    @other.workflow(key="name")
+    async def book(name: str):
+        charged.append(await charge("7"))
+        if name == "sound":
+            await go_on.wait()
+            await ship("7")
+
+    async with other:
+        await book("spoilt")
+        booking = asyncio.create_task(held(book("sound")))
+        await until(lambda: len(charged) == 2)
+        spoil(ledger, "workflow:shop:book:spoilt", 1)
         assert await tell(bank.requests[0], refused="card declined") is True
         go_on.set()
 

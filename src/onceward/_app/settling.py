@@ -93,6 +93,4 @@ async def _record(store: Store, id: str, round: int, reply: Reply, message: Mess
                 draft.add(stream, sharing.undo_if_abandoned(effect))
 
     # The mark that the message is done, in the same transaction, is what is fenced.
-    await store.change([stream], decide, fenced=False)
-    if stream.state[id].dispute:
-        await disputes.announce(store, stream.state, id)
+    await disputes.record(store, stream, id, decide)

@@ -95,27 +95,18 @@ async def weigh(worker: Worker, finding: Finding, span: Now) -> None:
 
 
 async def _write(worker: Worker, finding: Finding, word: Callable[[Effect], Record | None]) -> None:
-    """A dispute shares one write with its notices, since nothing else would tell a live run."""
     store, id = worker.store, finding.effect.id
     stream = store.key(id)
-    changed = Conflict(f"The effect {id} has changed.", effect_id=id)
 
     def decide(draft: Draft) -> None:
         key = draft.state(stream)
         if not key.find(id) or _standing(key[id]) != _standing(finding.effect):
-            raise changed
+            raise Conflict(f"The effect {id} has changed.", effect_id=id)
         draft.add(stream, word(key[id]))
-        if draft.state(stream)[id].dispute:
-            if disputes.resting_on(store, key, id) != workflows:
-                raise changed
-            disputes.draft_notices(draft, sound, id)
 
     await store.refresh([stream])
     await worker.dispatcher.record_losses(stream)
-    workflows = disputes.resting_on(store, stream.state, id) if stream.state.find(id) else []
-    await store.read(workflows)
-    sound = [workflow for workflow in workflows if not workflow.fault]  # the others are held
-    await store.change([stream, *sound], decide, fenced=False)
+    await disputes.record(store, stream, id, decide)
 
 
 def _standing(effect: Effect) -> object:

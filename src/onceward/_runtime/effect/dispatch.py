@@ -341,7 +341,7 @@ class Dispatcher:
         try:
             if after:
                 await asyncio.sleep(after)
-            await self._store.change([stream], decide, fenced=False)
+            await disputes.record(self._store, stream, effect.id, decide)
         except (Held, Unavailable) as error:
             if stream.fault == ABANDONED:
                 log.error("The ledger has lost %s, which was %s.", effect.id, reply.seen)
@@ -359,12 +359,6 @@ class Dispatcher:
         calm = not (self.pauses.unknowns or self._store.brakes.state.paused)
         if not told and not (calm and reply.seen == "confirmed"):
             await self._count(stream, effect.id, reply.seen)
-        if stream.state[effect.id].dispute:
-            await self._announce(stream, effect.id)
-
-    async def _announce(self, stream: Stream[Key], effect_id: str) -> None:
-        with contextlib.suppress(Held, Unavailable):  # a commit reads such an effect all the same
-            await disputes.announce(self._store, stream.state, effect_id)
 
     async def _count(self, stream: Stream[Key], effect_id: str, seen: str) -> None:
         with contextlib.suppress(Held, Unavailable):  # the outcome is durable all the same
@@ -419,11 +413,9 @@ class Dispatcher:
             else:
                 draft.add(stream, evidence.looked(before, effect, hook, reply, span))
 
-        await self._store.change([stream], record, fenced=False)
+        await disputes.record(self._store, stream, effect_id, record)
         if reply.seen == "confirmed":
             await self._count(stream, effect_id, reply.seen)
-        if stream.state[effect_id].dispute:
-            await self._announce(stream, effect_id)
 
     async def _survey(self, stream: Stream[Key], effect_id: str, code: ToolCode) -> None:
         """Looks for a quarantined effect, or for its undo, under each id that it may have had."""
