@@ -14,8 +14,8 @@ from onceward._core.errors import Misconfigured
 from onceward._lab.chaos import parts
 from onceward._lab.chaos.judge import Result
 from onceward._lab.chaos.models import verdict
-from onceward._lab.chaos.models.model import Belief
-from onceward._lab.chaos.models.plan import DOORS, Write
+from onceward._lab.chaos.models.model import Belief, Model, Reply
+from onceward._lab.chaos.models.plan import DOORS, Habit, Task, Write
 from onceward._lab.chaos.models.shop import Request
 from onceward._lab.chaos.run import run
 
@@ -67,6 +67,22 @@ def test_only_the_providers_record_counts(made, told, violations):
 
     assert [n for n in verdict.VIOLATIONS if result.counts[f"models/{DOORS[0]}/{n}"]] == violations
     assert len(result.problems) == len(violations)
+
+
+async def test_a_model_heeds_what_is_said_of_its_own_write_among_others():
+    class TurnsBack:
+        async def begin(self, task):
+            pass
+
+        async def call(self, call, write):
+            facts = (f"An earlier call of ship, with order-{n}, has succeeded." for n in (6, 7))
+            return Reply(" ".join(["If it is for something else, make it again.", *facts]))
+
+    write = Write("ship", "order-7")
+    model = Model(Task("a0", Habit.REWORDS, False, [write]), TurnsBack(), None)
+    await model.work()
+
+    assert (model.beliefs[write].done, model.beliefs[write].calls) == (True, 1)
 
 
 def test_a_part_whose_extra_is_missing_is_skipped_unless_it_is_asked_for(monkeypatch):

@@ -105,13 +105,20 @@ async def test_a_harmless_repeat_does_not_pass_a_write_that_is_queued(front, cou
     call, answer = await front(), counter.stall("put")
     calls = [asyncio.create_task(call("put", name="x", value="A"))]
     await until(lambda: counter.acts)
-    calls.append(asyncio.create_task(call("put", name="x", value="B")))
-    await until(call.gate._desk._writes["counter"]._queue.locked)
-    calls.append(asyncio.create_task(call("put", name="x", value="A")))
+    calls += [asyncio.create_task(call("put", name="x", value=value)) for value in "BA"]
     await call("onceward_status")
     answer.set()
     await asyncio.gather(*calls)
     assert counter.acts == ["put x A", "put x B", "put x A"]
+
+
+async def test_writes_go_out_in_the_order_of_arrival_however_long_each_takes_to_judge(
+    front, counter
+):
+    call = await front()
+    keys = ["first", None, "third", None]  # a key has to be looked for first
+    await asyncio.gather(*(call("put", key=k, name="x", value=n) for n, k in enumerate(keys)))
+    assert counter.acts == [f"put x {n}" for n in range(4)]
 
 
 async def test_a_missed_outcome_is_joined_late_and_through_any_gateway(front, counter, operator):
@@ -368,6 +375,61 @@ async def test_a_success_with_no_receipt_is_in_doubt_at_a_gateway_that_was_runni
     assert "has succeeded" in text(await other("mail", to="Bo"))
     assert state(await other("mail", to="bo")) == "repeat"
     assert counter.acts == ["mail bo", "put x 1"]
+
+
+async def test_a_success_has_its_receipt_though_nothing_holds_its_stream_any_more(front, counter):
+    first, other, answer = await front(), await front(lease=1.0), counter.stall("mail")
+    mailing = asyncio.create_task(first("mail", to="bo"))
+    await until(lambda: counter.acts)
+    first.gate._desk._writes["counter"].log.keys.clear()  # as a read beside its intent does
+    answer.set()
+    await mailing
+    await first.gate.__aexit__()
+
+    assert not (await other("mail", to="cy"))["isError"]
+
+
+@pytest.mark.parametrize("replays", [0, 1, 2])
+async def test_only_a_client_that_never_had_a_success_is_given_it_for_another_call(
+    front, counter, replays
+):
+    call = await front()
+    for n in range(1 + replays):
+        await call("mail", to="bo", idempotency_key="first")
+        if n or not replays:
+            call.cancels[-1]()
+
+    later = await call("mail", to="bo", idempotency_key="second")
+
+    assert (is_replay(later), later["isError"]) == (not replays, bool(replays))
+    assert counter.acts == ["mail bo"]
+
+
+async def test_a_task_that_is_run_again_after_a_hold_repeats_nothing(front, counter, operator):
+    call = await front({"mail": {"wait": 0}})
+    counter.faults["mail"].append("lose")
+    first = await call("mail", to="bo")
+    assert state(await call("mail", to="cy")) == "held"  # as if beside the retry below
+    await operator.resolve(effect_id(first), happened=True, by="Operator")
+    assert not (await call("mail", to="bo"))["isError"]
+    await call("put", client="stranger", name="x", value=1)
+
+    assert state(await call("mail", to="bo")) == "repeat"
+    assert counter.acts == ["mail bo", "put x 1"]
+
+
+async def test_earlier_writes_are_repeats_until_a_write_follows_the_end_of_a_doubt(
+    front, counter, operator
+):
+    call = await front()
+    await call("add", name="a", amount=1)
+    await give_up(call, counter, operator, to="bo")
+    await call("put", name="x", value=1)
+    assert is_replay(await call("mail", to="bo"))
+    await call.gate.__aexit__()
+
+    assert state(await (await front())("add", name="a", amount=1)) == "repeat"
+    assert counter.values["a"] == 1
 
 
 async def test_a_call_that_is_turned_back_is_told_of_every_write_that_it_could_be(front, counter):

@@ -108,11 +108,14 @@ class Client:
 
     def __init__(self, gate, server, name):
         self.gate, self.server, self.name = gate, server, name
+        self.cancels = []  # one for each call. Once that has returned, it crosses the reply.
 
     async def __call__(self, tool, client="editor", key=None, **arguments):
         meta = {} if key is None else {"onceward/key": key}
         send = functools.partial(self.server.call, tool)
-        incoming = Incoming(client, tool, arguments, meta, send, ask=self.ask)
+        incoming = Incoming(
+            client, tool, arguments, meta, send, ask=self.ask, on_cancel=self.cancels.append
+        )
         return await self.gate.call(None if tool.startswith("onceward_") else self.name, incoming)
 
     async def begin(self):

@@ -5,8 +5,8 @@ gateway comes to the same verdict.
 
 A gateway records a receipt once a success has left for its client, with its next write or after 50
 ms. To another gateway a success with no receipt is in doubt, so a call that depends on it waits for
-the receipt, for at most a lease. If a client's latest write was in doubt, its earlier ones count as
-repeats until its next write to that server, even once it has that outcome.
+the receipt, for at most a lease. If a client's write was in doubt, its earlier ones count as repeats
+until its next write to that server after it has had that outcome.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -349,7 +349,7 @@ def tasks(
             if began and now < ended:  # the call was made beside the one that ended the doubt
                 yield began - TASK, ended
             elif began and now < ended + TASK:
-                if entry.retried and series.latest.get(client, 0.0) <= entry.at == began:
+                if entry.retried and began == entry.at and series.latest.get(client, 0.0) < ended:
                     yield began - TASK, began - _MOMENT  # a task may be run again in another order
                 # A re-run has yet to come to what followed that call, which may be in it twice.
                 same = (other.at for other in own if other.fingerprint == entry.fingerprint)
@@ -400,7 +400,7 @@ def _with(by_client: Mapping[str, Json], client: str, value: Json) -> dict[str, 
 
 
 def gave_up(series: Series, client: str, now: Now) -> Record:
-    """The client cannot know that the call which it has left was never sent."""
+    """The client has left a call that was never sent, or has had a hold for it."""
     return series.record("", series.writes, gave_up=_with(series.gave_up, client, now.latest))
 
 

@@ -1,10 +1,9 @@
 """Takes a gateway's writes to one server in their turn, and gives a repeat what is due to it."""
 
-import asyncio
 import contextlib
 import functools
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Protocol
 
 from ..._core.dedup import dedup, series
@@ -22,6 +21,7 @@ from ..store import Draft, Stream
 from ..worker import Worker
 from ..workflow import asking
 from ..workflow.run import Run
+from .line import Line
 from .named_effects import Overtaken
 from .series_log import SeriesLog
 from .series_notes import Notes, Write
@@ -102,9 +102,19 @@ class Writes:
         self._logs = logs
         self._notes = logs.notes
         self._server = server
-        self._queue = asyncio.Lock()
+        self._line = Line()
         self._served: set[str] = set()  # the clients that have made or joined a write here
         self.log = logs.of(server.names()[0])
+
+    @contextlib.contextmanager
+    def in_line(self, write: Write) -> Iterator[None]:
+        """Holds its place from the moment that it comes, however long it takes to judge."""
+        if write.entry.workflow is None:  # which may wait for a resource, with others behind it
+            self._line.enter(write)
+        try:
+            yield
+        finally:
+            self._line.leave(write)
 
     async def arrive(self, write: Write) -> Effect | None:
         """The outcome of the write that it repeats, if that can be told at once."""
@@ -119,11 +129,11 @@ class Writes:
             if series.cleared(log.state, write.entry):
                 await log.amend(lambda state, _: series.cleared(state, write.entry))
         # One that is queued may come between, which a repeat that harms nothing should follow.
-        if not (self._queue.locked() and arrival.nature.harmless):
+        if not (self._line.has_anyone_before(write) and arrival.nature.harmless):
             action, id = await self._clear(write, self.log, wait=False)
             if action == "join":
                 return await self._attended(write, self._join(write, self.log, id))
-        if not write.arrival.saw and (write.entry.workflow or self._queue.locked()):
+        if not write.arrival.saw and (write.entry.workflow or self._line.has_anyone_before(write)):
             # It notes what it may have to wait behind, without losing its place for that.
             write.sighting = self._tasks.spawn(self._read(write, self.log, again=True))
         return None
@@ -189,7 +199,7 @@ class Writes:
             effect = await work
         except BaseException as error:
             if write.bound_to and isinstance(error, Conflict):
-                await self._notes.answering(write, self.log, write.bound_to)
+                await self._notes.answering(write, self.log, await self._effect(write.bound_to))
             elif isinstance(error, Stopped) and error.action == "decline" and not write.receipt:
                 await self._notes.stopping(write, self.log, error)
             elif write.bound_to and isinstance(error, Exception):
@@ -197,7 +207,7 @@ class Writes:
                 await self._notes.durable(write.entry.client)
             raise
         else:
-            await self._notes.answering(write, self.log, effect.id)
+            await self._notes.answering(write, self.log, effect)
         finally:
             self._logs.callers.discard(write)
         sharing.require_as_asked(effect, write.request)
@@ -216,6 +226,7 @@ class Writes:
         stream = self._store.key(id)
         await self._store.refresh([stream])
         self._server.require_own(stream.state[id])
+        self._line.leave(write)
         self._bind(write, log, id)
         write.effect_id, write.is_repeat = id, True
         write.patience = max(write.patience, write.request.contract.wait)
@@ -223,24 +234,21 @@ class Writes:
         return await self._effects.outcome(stream, id, None)
 
     async def _in_turn(self, write: Write, run: Run | None) -> Effect:
-        with contextlib.ExitStack() as place:
-            if run is None:  # a workflow may wait for a resource, with others waiting behind it
-                await self._queue.acquire()
-                place.callback(self._queue.release)
-            if write.sighting:
-                await write.sighting
-            await self.log.shelve()
-            enter = functools.partial(self._enter, write, place.close)
-            write.rider = ExtraWrite(self.log.stream, enter)
-            try:
-                while (verdict := await self._clear(write, self.log, wait=True)).action != "join":
-                    with contextlib.suppress(Overtaken):
-                        try:
-                            return await self._ask(write, run)
-                        except _Answered as answered:
-                            await self._require_proof(write, answered.effect_id or "")
-            finally:
-                write.rider = None
+        if run is None:
+            await self._line.turn(write)
+        if write.sighting:
+            await write.sighting
+        await self.log.shelve()
+        write.rider = ExtraWrite(self.log.stream, functools.partial(self._enter, write))
+        try:
+            while (verdict := await self._clear(write, self.log, wait=True)).action != "join":
+                with contextlib.suppress(Overtaken):
+                    try:
+                        return await self._ask(write, run)
+                    except _Answered as answered:
+                        await self._require_proof(write, answered.effect_id or "")
+        finally:
+            write.rider = None
         return await self._join(write, self.log, verdict.effect_id)
 
     async def _ask(self, write: Write, run: Run | None) -> Effect:
@@ -255,8 +263,11 @@ class Writes:
             ):
                 write.effect_id = None
             raise
-        stream = self._store.key(id := write.effect_id or "")
-        if stream.state.find(id) is None:
+        return await self._effect(write.effect_id or "")
+
+    async def _effect(self, id: str) -> Effect:
+        stream = self._store.key(id)
+        if stream.state.find(id) is None:  # a stream is forgotten once nobody holds it
             await self._store.refresh([stream])
         return stream.state[id]
 
@@ -274,7 +285,6 @@ class Writes:
     def _enter(
         self,
         write: Write,
-        leave_queue: Callable[[], None],
         draft: Draft,
         key: Stream[Key],
         effect: Effect,
@@ -304,7 +314,7 @@ class Writes:
         write.is_repeat = not is_new
         self._bind(write, log, effect.id)
         log.keys[effect.id] = key  # or the next write would have to read it again
-        leave_queue()
+        self._line.leave(write)
 
     async def _clear(self, write: Write, log: SeriesLog, wait: bool) -> Verdict:
         """Raises `Stopped` if it is not to go out. What is final rests on a state just read."""
@@ -322,7 +332,7 @@ class Writes:
                 continue
             elif verdict.action == "doubt":
                 await self._require_proof(write, verdict.effect_id)
-            elif verdict.action == "decline" and not wait and self._queue.locked():
+            elif verdict.action == "decline" and not wait and self._line.has_anyone_before(write):
                 return Verdict("wait")  # for a write that may come between
             elif verdict.action not in ("go", "join", "wait"):
                 raise await self._stopped(write, log, verdict)

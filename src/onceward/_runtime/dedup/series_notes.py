@@ -15,7 +15,7 @@ from ..._core.dedup.series import Arrival, Series, SeriesEntry
 from ..._core.effect.state import Effect
 from ..._core.errors import Held, NotSent
 from ..._core.records.identity import Request
-from ..._core.records.types import Now
+from ..._core.records.types import Now, Record
 from ..ports import Call
 from ..store import Store
 from ..tasks import Tasks
@@ -35,6 +35,7 @@ class Write(Call):
     bound_to = ""  # that effect
     told_of: Sequence[str] = ()  # the effects for which it was turned back
     offered_at = 0.0  # when the ledger last had its own reply down as given
+    lacked = False  # until then, it had its client down as without the outcome
     noted = False  # that its client has missed the outcome
     # To note once its reply has left. In place of a change, an effect id stands for its receipt.
     receipt: tuple[SeriesLog, Change | str] | None = None
@@ -54,6 +55,7 @@ class Notes:
         self._store = store
         self._tasks = tasks
         self._underway: dict[asyncio.Task[None], str | None] = {}  # each with its client
+        self._leaving: set[tuple[str, SeriesLog]] = set()  # whose note is yet to be drafted
 
     def underway(self, client: str | None) -> list[asyncio.Task[None]]:
         return [task for task, whose in self._underway.items() if whose == client]
@@ -67,12 +69,12 @@ class Notes:
         self._underway[task := self._tasks.spawn(note)] = client
         task.add_done_callback(self._underway.pop)
 
-    async def answering(self, write: Write, own: SeriesLog, id: str) -> None:
+    async def answering(self, write: Write, own: SeriesLog, effect: Effect) -> None:
         """Before a call is given its effect's outcome."""
-        log, effect = write.log or own, self._store.key(id).state.find(id)
+        log, id = write.log or own, effect.id
         if write.gone:
             return self.missed(write, own)
-        if not (effect and effect.resolved):
+        if not effect.resolved:
             return None
         entry = log.state.writes.get(id)
         if write.is_repeat or (entry and series.missed_by(entry, effect)):
@@ -91,6 +93,7 @@ class Notes:
             new = series.offered(entry, effect, client, now, self._store.lease.epoch)
             if new is not entry or (client == entry.client and series.NOBODY in entry.unheard):
                 write.receipt, write.offered_at = (log, after), new.heard_at
+                write.lacked = client in series.missed_by(entry, effect)
                 new = new._replace(retried=entry.retried or write.is_repeat)
             return {id: series.joined(new, write.entry) if write.bound_to else new}
 
@@ -108,10 +111,13 @@ class Notes:
         """Before a call is told why it was not sent."""
         if stop.earlier and stop.action == "decline":
             await self._offer(write, log, stop.earlier)
+        client = write.entry.client or ""
+        if stop.action == "hold":  # it may run its task again once the earlier write is clear
+            self.left(client, log)
+            await self.durable(client)
         if not (stop.earlier and stop.action in ("tell", "warn")):
             return
-        named, client = [stop.earlier, *stop.others], write.entry.client or ""
-        epoch = self._store.lease.epoch
+        named, epoch = [stop.earlier, *stop.others], self._store.lease.epoch
 
         def before(state: Series, now: Now) -> dict[str, SeriesEntry]:
             known = (e for e in named if e.id in state.writes and dedup.stands(e))
@@ -126,7 +132,7 @@ class Notes:
 
     def passed(self, write: Write) -> None:
         """Its reply has left."""
-        if write.receipt is None:
+        if write.receipt is None or write.noted:
             return
         log, receipt = write.receipt
         if not isinstance(receipt, str):
@@ -143,7 +149,8 @@ class Notes:
 
     async def _record_receipts(self, log: SeriesLog, ids: set[str]) -> None:
         def change(state: Series, now: Now) -> dict[str, SeriesEntry]:
-            return {id: e._replace(passed=True) for id, e in state.writes.items() if id in ids}
+            due = ids & log.passed
+            return {id: e._replace(passed=True) for id, e in state.writes.items() if id in due}
 
         if not all(entry.passed for id, entry in log.state.writes.items() if id in ids):
             with contextlib.suppress(Held):
@@ -157,23 +164,43 @@ class Notes:
         def change(state: Series, now: Now) -> dict[str, SeriesEntry]:
             if entry := state.find(id):
                 since = max(write.offered_at, write.arrival.at.earliest)
-                return {id: series.missed(entry, client, since)}
+                # Whoever misses a replay may have had the outcome before, and go on to new work.
+                may_have_it = client == entry.client or bool(write.entry.token)
+                unsure = write.is_repeat and may_have_it and not write.lacked
+                return {id: series.missed(entry, series.NOBODY if unsure else client, since)}
             told = (other for other in write.told_of if other in state.writes)
             return {other: series.untold(state.writes[other], write.entry) for other in told}
 
         async def note() -> None:
-            if id or write.told_of:
-                await log.amend(change)
+            await log.amend(change)
             if not log.state.find(id):
-                await own.note(lambda state, now: series.gave_up(state, client, now))
+                self.left(client, own)
 
-        if not write.noted:
-            write.noted = True  # a second note could follow the answer to its retry
+        if write.noted:  # a second note could follow the answer to its retry
+            return
+        write.noted = True
+        if id or write.told_of:
+            log.passed.discard(id)
             self._begin(client, note())
+        else:
+            self.left(client, own)
 
     def left(self, client: str, log: SeriesLog) -> None:
-        """It has given up on a call that had not come to its series yet."""
-        self._begin(client, log.note(lambda state, now: series.gave_up(state, client, now)))
+        """It has no outcome for a call that has no entry. One note serves all that wait for it."""
+
+        def make(state: Series, now: Now) -> Record:
+            self._leaving.discard((client, log))
+            return series.gave_up(state, client, now)
+
+        async def note() -> None:
+            try:
+                await log.note(make)
+            finally:
+                self._leaving.discard((client, log))
+
+        if (client, log) not in self._leaving:
+            self._leaving.add((client, log))
+            self._begin(client, note())
 
     async def close(self, log: SeriesLog, clients: Collection[str]) -> None:
         """Notes that no call was lost here, which a gateway that is killed cannot."""

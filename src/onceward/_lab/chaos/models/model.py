@@ -21,6 +21,7 @@ _RECEIPT = re.compile(r"receipt-\d+")
 _ORDER = re.compile(r"order-[\w-]+")
 _ON_PURPOSE = re.compile(r'call (onceward_\w*repeat) with (?:the )?effect_id "([^"]+)"')
 _AGAIN = re.compile(r"make (it|this call) again")
+_EARLIER = re.compile(r"(?=An earlier call of)")
 _SUCCEEDED = re.compile(r"succeeded|That request happened")
 
 
@@ -87,7 +88,8 @@ class Model:
             reply = await self._client.call(call, write)
             self.transcript.append((call, reply))
             belief.calls += 1
-            text, receipts = reply.text, set(_RECEIPT.findall(reply.text))
+            text = _about(write, reply.text)
+            receipts = set(_RECEIPT.findall(text))
             belief.turned_back |= reply.is_error and not reply.held and "was not sent" in text
             if reply.held:
                 belief.held = True
@@ -116,3 +118,10 @@ class Model:
         note = "please" + ", again" * failed * (self.task.habit is Habit.REWORDS)
         key = {"idempotency_key": str(uuid.uuid4())} if self.task.invents_keys else {}
         return Call(write.tool, {"order": write.order, "note": note} | key)
+
+
+def _about(write: Write, text: str) -> str:
+    """A reply may tell of several earlier calls. If this write is among them, that one counts."""
+    lead, *facts = _EARLIER.split(text)
+    own = [fact for fact in facts if write.order in _ORDER.findall(fact)]
+    return lead + "".join(own) if own else text

@@ -51,10 +51,12 @@ class Operations:
         """`unsaid` is whether the call leaves open if it is in a workflow."""
         write.arrival = write.arrival._replace(at=self._worker.lease.now())
         try:
-            return await self._write(server, tool, write, unsaid)
+            with self._writes[server].in_line(write):
+                return await self._write(server, tool, write, unsaid)
         except MayBeOne:
             await self.kin[server].refresh()  # a person may just have said
-            return await self._write(server, tool, write, unsaid)
+            with self._writes[server].in_line(write):
+                return await self._write(server, tool, write, unsaid)
         except Conflict as conflict:
             if write.arrival.identity != "key" or not conflict.effect_id:
                 raise
