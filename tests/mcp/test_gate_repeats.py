@@ -418,6 +418,34 @@ async def test_a_task_that_is_run_again_after_a_hold_repeats_nothing(front, coun
     assert counter.acts == ["mail bo", "put x 1"]
 
 
+async def test_a_write_that_was_asked_for_beside_a_cancelled_call_ends_no_doubt(
+    front, counter, monkeypatch
+):
+    monkeypatch.setattr(series, "_BESIDE", -1)
+    call = await front()
+    await call("mail", to="bo")
+    answer = counter.stall("put")
+    ahead = asyncio.create_task(call("put", client="stranger", name="x", value=1))
+    await until(lambda: len(counter.acts) == 2)
+    beside = asyncio.create_task(call("add", name="a", amount=1))
+    queued = asyncio.create_task(call("mail", to="cy"))
+    await call("onceward_status")
+    await cancel(queued)
+    answer.set()
+    await asyncio.gather(ahead, beside)
+
+    assert state(await call("mail", to="bo")) == "repeat"
+
+
+async def test_a_repeat_on_purpose_that_is_held_names_the_tool(front, counter):
+    call = await front({"mail": {"wait": 0}})
+    first = effect_id(await call("mail", to="bo"))
+    counter.faults["mail"].append("lose")
+    await call("mail", to="cy")
+
+    assert "An earlier call of mail," in text(await call("onceward_repeat", effect_id=first))
+
+
 async def test_earlier_writes_are_repeats_until_a_write_follows_the_end_of_a_doubt(
     front, counter, operator
 ):

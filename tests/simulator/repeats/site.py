@@ -2,6 +2,8 @@
 
 import math
 
+from onceward import Unavailable
+
 from .. import world
 from .client import SILENCE
 from .host import Host
@@ -15,9 +17,15 @@ class Site(world.Site):
     def __init__(self, world, name):
         super().__init__(world, name)
         self.process.site, self.host = self, Host(self)
-        self._opened = self.process.create_task(self.open())
+        self._opened = self.process.create_task(self._open())
         self.started = world.clock.now
         self._serving = {}  # each task, with whom to give its reply
+
+    async def _open(self):
+        try:
+            await self.open()
+        except Unavailable:  # a door that cannot reach the database at its start exits
+            self.world.kill(self)
 
     def submit(self, client, call, deliver):
         """Gives the function with which the client cancels."""

@@ -9,6 +9,7 @@ the receipt, for at most a lease. If a client's write was in doubt, its earlier 
 until its next write to that server after it has had that outcome.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -365,14 +366,16 @@ def written(
     now: Now,
     passed: Collection[str] = (),
     here: Gateway | None = None,
+    asked: float = math.inf,
 ) -> Record:
     """A write comes between each that has its outcome and that one's repeat.
 
-    `passed` are receipts that go with it. `here` is needed only for a client's write.
+    `passed` are receipts that go with it. `here`, and when the call was `asked` for, are needed
+    only for a client's write. One that was made beside a call that it gave up ends no doubt.
     """
     kept, client = {}, new.client
     gave_up = dict(series.gave_up)
-    doubts = [gave_up.pop(client)] if client in gave_up else []
+    doubts = [gave_up.pop(client)] if client in gave_up and gave_up[client] <= asked else []
     for other, old in {**series.writes, **cleared(series, new)}.items():
         effect = effects[other]
         old = old._replace(passed=True) if other in passed else old
@@ -399,9 +402,10 @@ def _with(by_client: Mapping[str, Json], client: str, value: Json) -> dict[str, 
     return dict([*others, (client, value)][-CLIENTS:])
 
 
-def gave_up(series: Series, client: str, now: Now) -> Record:
+def gave_up(series: Series, client: str, at: float) -> Record:
     """The client has left a call that was never sent, or has had a hold for it."""
-    return series.record("", series.writes, gave_up=_with(series.gave_up, client, now.latest))
+    at = max(at, series.gave_up.get(client, 0.0))
+    return series.record("", series.writes, gave_up=_with(series.gave_up, client, at))
 
 
 def closed(series: Series, clients: Collection[str]) -> dict[str, SeriesEntry]:

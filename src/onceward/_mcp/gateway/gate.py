@@ -279,7 +279,10 @@ class Gate:
         call = incoming._replace(tool=tool.name, arguments=args, send=send)
         # What has turned out not to have happened is asked for like any new write.
         again = None if effect.state == "refused" else AGAIN + effect.id
-        reply = await self._call(server, call, again)
+        try:
+            reply = await self._call(server, call, again)
+        except Error as error:
+            reply = words.of_error(tool.name, error)
         return words.without(secrets.of(effect), reply)  # an id is all that this client gave
 
     async def _to_repeat(self, id: str) -> tuple[Effect, str, Tool]:

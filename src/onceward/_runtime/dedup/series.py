@@ -302,10 +302,12 @@ class Writes:
             if write.unreachable or effects is None or not clear:
                 write.drafted = False
                 raise write.unreachable or Overtaken()
-            new, here = write.entry, self._here(log)
+            new, here, asked = write.entry, self._here(log), write.arrival.at.earliest
             draft.add(
                 log.stream,
-                series.written(log.state, effects, effect.id, new, draft.now, log.passed, here),
+                series.written(
+                    log.state, effects, effect.id, new, draft.now, log.passed, here, asked
+                ),
             )
         elif identity == "again" and dedup.stands(effect):
             entry = log.state.writes.get(effect.id)

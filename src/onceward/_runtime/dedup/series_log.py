@@ -92,11 +92,11 @@ class SeriesLog:
 
         await self._store.change([self.stream], decide, fenced=False)
 
-    async def note(self, make: Callable[[Series, Now], Record | None]) -> None:
+    async def note(self, make: Callable[[Series], Record]) -> None:
         """Records what concerns no one write."""
 
         def decide(draft: Draft) -> None:
-            draft.add(self.stream, make(self.state, draft.now))
+            draft.add(self.stream, make(self.state))
 
         await self.catch_up()
         await self._store.change([self.stream], decide, fenced=False)

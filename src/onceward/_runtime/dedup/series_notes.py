@@ -6,6 +6,7 @@ noted before the reply leaves, and what would let a call through is noted only a
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Collection, Coroutine, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..._core.dedup.series import Arrival, Series, SeriesEntry
 from ..._core.effect.state import Effect
 from ..._core.errors import Held, NotSent
 from ..._core.records.identity import Request
-from ..._core.records.types import Now, Record
+from ..._core.records.types import Now
 from ..ports import Call
 from ..store import Store
 from ..tasks import Tasks
@@ -55,7 +56,9 @@ class Notes:
         self._store = store
         self._tasks = tasks
         self._underway: dict[asyncio.Task[None], str | None] = {}  # each with its client
-        self._leaving: set[tuple[str, SeriesLog]] = set()  # whose note is yet to be drafted
+        self._leaving: dict[
+            tuple[str, SeriesLog], float
+        ] = {}  # when, or 0 once that is being noted
 
     def underway(self, client: str | None) -> list[asyncio.Task[None]]:
         return [task for task, whose in self._underway.items() if whose == client]
@@ -188,18 +191,17 @@ class Notes:
     def left(self, client: str, log: SeriesLog) -> None:
         """It has no outcome for a call that has no entry. One note serves all that wait for it."""
 
-        def make(state: Series, now: Now) -> Record:
-            self._leaving.discard((client, log))
-            return series.gave_up(state, client, now)
-
         async def note() -> None:
             try:
-                await log.note(make)
+                while at := self._leaving[client, log]:
+                    self._leaving[client, log] = 0.0
+                    await log.note(functools.partial(series.gave_up, client=client, at=at))
             finally:
-                self._leaving.discard((client, log))
+                del self._leaving[client, log]
 
-        if (client, log) not in self._leaving:
-            self._leaving.add((client, log))
+        is_first = (client, log) not in self._leaving
+        self._leaving[client, log] = self._store.lease.now().earliest
+        if is_first:
             self._begin(client, note())
 
     async def close(self, log: SeriesLog, clients: Collection[str]) -> None:
