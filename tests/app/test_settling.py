@@ -17,6 +17,8 @@ from support.waiting import reaches, until
 import onceward as ow
 from onceward._bus.producers import Producers
 from onceward._core.messaging.message import Letter, Origin
+from onceward._core.records.envelope import VAULT_AWAY
+from onceward._ledger.postgres import Postgres
 
 RECEIPT = {"receipt": 1}
 
@@ -280,6 +282,38 @@ async def test_a_live_run_sees_a_dispute_that_another_worker_has_recorded(app, t
 
         assert (await booking).kind == "disputed"
         assert parcels.requests == []
+
+
+async def test_no_dispute_is_recorded_without_its_notice_while_the_vault_is_away(app, monkeypatch):
+    bank, go_on, charged = Provider(), asyncio.Event(), []
+    tool(app, "charge", Provider())
+    other = ow.App("shop", lease=2)
+    charge, read, away = tool(other, "charge", bank), Postgres.read, [VAULT_AWAY]
+
+    async def read_with_outage(ledger, heads):
+        tails = await read(ledger, heads)
+        if away and (name := "workflow:shop:book:7") in heads and not heads[name].log_id:
+            tails[name] = tails[name]._replace(facts=[], head=heads[name], fault=away.pop())
+        return tails
+
+    @app.inbox("events")
+    async def events(message, tx):
+        await app.settle(message.payload, refused="card declined")
+
+    @other.workflow(key="order")
+    async def book(order: str):
+        charged.append(await charge(order))
+        await go_on.wait()
+
+    async with other:
+        booking = asyncio.create_task(held(book("7")))
+        await until(lambda: charged)
+        monkeypatch.setattr(Postgres, "read", read_with_outage)
+        await arrive(app, bank.requests[0])
+        await until(app.holds)
+        go_on.set()
+
+        assert ((await booking).kind, away) == ("disputed", [])
 
 
 async def test_one_workflows_bad_seal_keeps_no_dispute_from_the_others(app, tell, ledger):

@@ -446,6 +446,97 @@ async def test_a_repeat_on_purpose_that_is_held_names_the_tool(front, counter):
     assert "An earlier call of mail," in text(await call("onceward_repeat", effect_id=first))
 
 
+async def test_a_stranger_with_a_token_of_its_own_joins_what_it_has_missed(
+    front, counter, operator
+):
+    call = await front({"mail": {"wait": 0}})
+    counter.faults["mail"].append("lose")
+    first = await call("mail", to="bo", idempotency_key="a")
+    assert state(await call("mail", client="stranger", to="bo", idempotency_key="b")) == "held"
+    await operator.resolve(effect_id(first), happened=True, by="Operator")
+    await call("mail", to="bo", idempotency_key="a")
+    await call("put", name="x", value=1)
+
+    assert is_replay(await call("mail", client="stranger", to="bo", idempotency_key="b"))
+    assert counter.acts == ["mail bo", "put x 1"]
+
+
+async def test_a_client_that_polls_a_hold_pushes_no_write_out_of_memory(
+    front, counter, monkeypatch
+):
+    monkeypatch.setattr(series, "REMEMBERED", 8)
+    call = await front({"mail": {"wait": 0}})
+    await call("add", name="a", amount=1)
+    counter.faults["mail"].append("lose")
+    await call("mail", to="bo")
+    for _ in range(12):
+        assert state(await call("mail", to="cy")) == "held"
+
+    assert state(await call("add", name="a", amount=1)) == "repeat"
+
+
+async def test_a_staged_repeat_is_not_sent_whatever_else_is_in_line(front, counter):
+    call = await front({"mail": {"staged": True}}, workflows=True)
+    inside, first = await call.begin()
+    await call("mail", to="bo", **inside)
+    await call("onceward_commit", workflow=first)
+    inside, _ = await call.begin()
+    call.gate._desk._writes["counter"]._line.enter("a call that is about to be turned back")
+
+    assert state(await call("mail", to="bo", **inside)) == "repeat"
+
+
+async def test_a_call_that_waits_for_a_lookup_lets_other_writes_pass(front, counter):
+    call = await front({"mail": {"id_argument": "ref", "lookup": FIND}})
+    counter.faults["mail"].append("err")
+    await call("mail", to="bo")
+    answer = counter.stall("find")
+    retry = asyncio.create_task(call("mail", to="bo"))
+    await until(lambda: counter.requests[-1][0] == "find")
+
+    assert not (await call("put", client="stranger", name="x", value=1))["isError"]
+    assert not retry.done()
+    answer.set()
+    await retry
+    assert len(counter.acts) == 2
+
+
+async def test_a_write_that_was_asked_for_before_a_retrys_answer_ends_no_doubt(
+    front, counter, operator
+):
+    call = await front()
+    await call("add", name="a", amount=1)
+    await give_up(call, counter, operator, to="bo")
+    answer = counter.stall("put")
+    ahead = asyncio.create_task(call("put", client="stranger", name="y", value=1))
+    await until(lambda: len(counter.acts) == 3)
+    beside = asyncio.create_task(call("put", name="x", value=1))
+    await call("onceward_status", client="stranger")
+    assert is_replay(await call("mail", to="bo"))
+    answer.set()
+    await asyncio.gather(ahead, beside)
+
+    assert state(await call("add", name="a", amount=1)) == "repeat"
+
+
+async def test_a_hold_for_a_write_under_another_name_leaves_no_lasting_doubt(
+    front, counter, operator, monkeypatch
+):
+    monkeypatch.setattr(series, "_BESIDE", -1)
+    old = await front({"mail": {"wait": 0}}, name="old", place="here", program="counter")
+    counter.faults["mail"].append("lose")
+    first = await old("mail", to="bo")
+    call = await front({"mail": {"wait": 0}}, name="new", place="there", program="counter")
+    assert state(await call("mail", to="cy")) == "held"
+    await operator.resolve(effect_id(first), happened=True, by="Operator")
+    await old("mail", to="bo")
+    await old.gate.__aexit__()
+
+    for value in "ZABA":
+        await call("put", name="x", value=value)
+    assert counter.values["x"] == "A"
+
+
 async def test_earlier_writes_are_repeats_until_a_write_follows_the_end_of_a_doubt(
     front, counter, operator
 ):

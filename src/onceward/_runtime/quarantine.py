@@ -9,14 +9,13 @@ from typing import Any
 
 from .._core.effect.key import Key
 from .._core.effect.state import Effect
-from .._core.errors import Conflict, Error, Unavailable
-from .._core.records.envelope import VAULT_AWAY, VAULT_REFUSES
+from .._core.errors import Conflict, Error
 from .._core.records.identity import is_workflow
 from .._core.records.types import Examination, Record
 from .._core.safety import quarantine
 from .._core.safety.brakes import Brakes
 from .admin.decisions import require_name
-from .store import Draft, Store, Stream, Untrusted
+from .store import Draft, Store, Stream, Untrusted, trusted
 from .tasks import Tasks
 
 log = logging.getLogger("onceward")
@@ -144,10 +143,7 @@ class Watch:
     async def _trusted(self, streams: list[Stream[Any]]) -> list[Stream[Any]]:
         """One with a bad seal is held anyway, and is suspected when it is about to be sent."""
         await self._store.read(streams)
-        for stream in streams:
-            if stream.fault and stream.fault.startswith((VAULT_AWAY, VAULT_REFUSES)):
-                raise Unavailable(f"Nothing is sent until the ledger is checked: {stream.fault}.")
-        return [stream for stream in streams if not stream.fault]
+        return trusted(streams, "Nothing is sent until the ledger is checked")
 
     async def _change(self, stream: Stream[Key], ids: Collection[str], change: _Change) -> int:
         def decide(draft: Draft) -> int:

@@ -19,6 +19,7 @@ from .._core.errors import Error, Held, Unavailable
 from .._core.isolation.resource import Resource
 from .._core.messaging.message import Forgotten, Lane, Message, Plain, message_stream, post
 from .._core.messaging.producer import Producer
+from .._core.records.envelope import VAULT_AWAY, VAULT_REFUSES
 from .._core.records.identity import effect_stream, is_workflow
 from .._core.records.types import Fact, Head, Impossible, Now, Part, Record, Row, Tail, Write
 from .._core.safety import holds
@@ -409,6 +410,14 @@ class Store:
                 await self.read(due)
         finally:
             self._polling = False
+
+
+def trusted(streams: Sequence[Stream[S]], otherwise: str) -> list[Stream[S]]:
+    """Those with no fault. The vault's says nothing of a stream, which others may yet work on."""
+    for stream in streams:
+        if stream.fault and stream.fault.startswith((VAULT_AWAY, VAULT_REFUSES)):
+            raise Unavailable(f"{otherwise}: {stream.fault}.")
+    return [stream for stream in streams if not stream.fault]
 
 
 def _advance(draft: Draft, heads: list[Head]) -> None:

@@ -207,7 +207,8 @@ class Client:
         how = self._interruption.result() if self._interruption.done() else None
         replies = [future.result() if future.done() else SILENCE for future in futures]
         for call, cancel, reply in zip(calls, cancels, replies, strict=True):
-            cancel()
+            if reply is SILENCE:
+                cancel()
             world.note(f"{self.name} gets for {call.wish.id}: {reply.kind} {reply.text}")
         if how == "restart":
             world.restart(self)

@@ -96,7 +96,8 @@ class Site(site.Site):
         send = functools.partial(self._links[server].call, tool)
         if call.repeats:
             server, tool, arguments = None, "onceward_repeat", {"effect_id": call.repeats}
-        incoming = Incoming(client.name, tool, arguments, {"wish": call.wish.id}, send)
+        meta = {"wish": call.wish.id}
+        incoming = Incoming(client.name, tool, arguments, meta, send, on_cancel=self.on_cancel)
         return _read(await self._gate.call(server, incoming))
 
 

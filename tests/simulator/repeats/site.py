@@ -1,5 +1,6 @@
 """A process with a door in it, to which clients send their calls."""
 
+import asyncio
 import math
 
 from onceward import Unavailable
@@ -20,6 +21,7 @@ class Site(world.Site):
         self._opened = self.process.create_task(self._open())
         self.started = world.clock.now
         self._serving = {}  # each task, with whom to give its reply
+        self._cancel_notes = {}  # by task
 
     async def _open(self):
         try:
@@ -45,7 +47,16 @@ class Site(world.Site):
         task = self.process.create_task(serve())
         task.add_done_callback(ended)
         self._serving[task] = deliver
-        return lambda: self.process.call_soon(task.cancel)
+        return lambda: self.process.call_soon(self._cancel, task)
+
+    def on_cancel(self, note):
+        """As on MCP, where a cancel is read before the calls that were sent after it."""
+        self._cancel_notes[asyncio.current_task()] = note
+
+    def _cancel(self, task):
+        if note := self._cancel_notes.pop(task, None):
+            note()
+        task.cancel()
 
     def answering(self, caller):
         """The runtime is about to answer one who has asked it for something."""

@@ -5,11 +5,10 @@ gateway comes to the same verdict.
 
 A gateway records a receipt once a success has left for its client, with its next write or after 50
 ms. To another gateway a success with no receipt is in doubt, so a call that depends on it waits for
-the receipt, for at most a lease. If a client's write was in doubt, its earlier ones count as repeats
-until its next write to that server after it has had that outcome.
+the receipt, for at most a lease. If a client's write was in doubt, its earlier ones count as
+repeats until it has had that outcome, and has then asked for another write to that server.
 """
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -57,6 +56,7 @@ class SeriesEntry(NamedTuple):
     passed: bool = False  # its receipt: a gateway has passed the outcome on to its own client
     resumes: float = 0.0  # since when its client had been in doubt, if this write ends that
     retried: bool = False  # the outcome that was missed went to a later call, not to its own
+    asked: float = 0.0  # when its call arrived
 
 
 class Series(Plain):
@@ -213,8 +213,7 @@ def _facts(
     lacks = client in missed or (not same and NOBODY in missed and old.client == client)
     # A success is never this call's if its server only may be this one, or an abort has left it.
     is_ours = here.kinship(effect) == "same" and (not same or _is_in_place(new.entry, old))
-    token = new.entry.token
-    again = bool(token) and token in (old.token, *old.joined) and dedup.stands(effect)
+    again = has_token(old, new.entry) and dedup.stands(effect)
     left_over = effect.is_residue and new.at.earliest < ended + TASK
     spans = (*tasks(series, effects, new, here), *elsewhere.tasks) if same else ()
     in_task = new.window > 0 and any(start <= effect.created <= end for start, end in spans)
@@ -240,6 +239,10 @@ def _overlapped(series: Series, id: str, saw: Sighting | None) -> bool:
 def _is_like(new: SeriesEntry, old: SeriesEntry) -> bool:
     """A stored fingerprint may have been made with the call's idempotency tokens in it."""
     return old.fingerprint == new.fingerprint or (bool(new.token) and old.fingerprint == new.token)
+
+
+def has_token(old: SeriesEntry, new: SeriesEntry) -> bool:
+    return bool(new.token) and new.token in (old.token, *old.joined)
 
 
 def _is_in_place(new: SeriesEntry, old: SeriesEntry) -> bool:
@@ -345,12 +348,13 @@ def tasks(
     if (gave_up := series.gave_up.get(client)) is not None:
         yield gave_up - TASK, gave_up + TASK
     own = series.of_client(client)
+    asked = max((entry.asked or entry.at for entry in own), default=0.0)
     for entry in own:
         for began, ended in ((entry.at, entry.heard_at), (entry.resumes, entry.at + _BESIDE)):
             if began and now < ended:  # the call was made beside the one that ended the doubt
                 yield began - TASK, ended
             elif began and now < ended + TASK:
-                if entry.retried and began == entry.at and series.latest.get(client, 0.0) < ended:
+                if entry.retried and began == entry.at and asked < ended:
                     yield began - TASK, began - _MOMENT  # a task may be run again in another order
                 # A re-run has yet to come to what followed that call, which may be in it twice.
                 same = (other.at for other in own if other.fingerprint == entry.fingerprint)
@@ -366,16 +370,15 @@ def written(
     now: Now,
     passed: Collection[str] = (),
     here: Gateway | None = None,
-    asked: float = math.inf,
 ) -> Record:
     """A write comes between each that has its outcome and that one's repeat.
 
-    `passed` are receipts that go with it. `here`, and when the call was `asked` for, are needed
-    only for a client's write. One that was made beside a call that it gave up ends no doubt.
+    `passed` are receipts that go with it. `here` is needed only for a client's write.
+    One that was asked for beside a call that its client gave up does not end that doubt.
     """
     kept, client = {}, new.client
     gave_up = dict(series.gave_up)
-    doubts = [gave_up.pop(client)] if client in gave_up and gave_up[client] <= asked else []
+    doubts = [gave_up.pop(client)] if client in gave_up and gave_up[client] <= new.asked else []
     for other, old in {**series.writes, **cleared(series, new)}.items():
         effect = effects[other]
         old = old._replace(passed=True) if other in passed else old
@@ -406,6 +409,11 @@ def gave_up(series: Series, client: str, at: float) -> Record:
     """The client has left a call that was never sent, or has had a hold for it."""
     at = max(at, series.gave_up.get(client, 0.0))
     return series.record("", series.writes, gave_up=_with(series.gave_up, client, at))
+
+
+def has_given_up(series: Series, client: str, now: Now) -> bool:
+    """So lately that to note it again would change nothing that matters."""
+    return now.latest < series.gave_up.get(client, 0.0) + TASK / 2
 
 
 def closed(series: Series, clients: Collection[str]) -> dict[str, SeriesEntry]:
@@ -445,7 +453,7 @@ def received(entry: SeriesEntry, client: str, now: Now) -> SeriesEntry:
 
 def joined(entry: SeriesEntry, new: SeriesEntry) -> SeriesEntry:
     """A call that is given a success must be a repeat when it comes again with the same token."""
-    if new.token in ("", entry.token, *entry.joined):
+    if not new.token or has_token(entry, new):
         return entry
     return entry._replace(joined=[*entry.joined[1 - _TOLD :], new.token])
 

@@ -102,7 +102,7 @@ class Writes:
         self._logs = logs
         self._notes = logs.notes
         self._server = server
-        self._line = Line()
+        self._line = Line[Write]()
         self._served: set[str] = set()  # the clients that have made or joined a write here
         self.log = logs.of(server.names()[0])
 
@@ -302,12 +302,10 @@ class Writes:
             if write.unreachable or effects is None or not clear:
                 write.drafted = False
                 raise write.unreachable or Overtaken()
-            new, here, asked = write.entry, self._here(log), write.arrival.at.earliest
+            new, here = write.entry._replace(asked=write.arrival.at.earliest), self._here(log)
             draft.add(
                 log.stream,
-                series.written(
-                    log.state, effects, effect.id, new, draft.now, log.passed, here, asked
-                ),
+                series.written(log.state, effects, effect.id, new, draft.now, log.passed, here),
             )
         elif identity == "again" and dedup.stands(effect):
             entry = log.state.writes.get(effect.id)
@@ -334,7 +332,7 @@ class Writes:
                 continue
             elif verdict.action == "doubt":
                 await self._require_proof(write, verdict.effect_id)
-            elif verdict.action == "decline" and not wait and self._line.has_anyone_before(write):
+            elif verdict.action == "decline" and not wait and self._line.is_behind(write):
                 return Verdict("wait")  # for a write that may come between
             elif verdict.action not in ("go", "join", "wait"):
                 raise await self._stopped(write, log, verdict)
@@ -356,8 +354,19 @@ class Writes:
         if verdict.action in ("tell", "warn"):
             effects = log.known(series.concerned(log.state, write.arrival)) or {}
             others = series.objections(log.state, effects, write.arrival, self._here(log))
+        elif verdict.action == "hold":
+            await self._note_hold(write)
         await self._notes.stopping(write, log, stop := Stopped(verdict.action, earlier, others))
         return stop
+
+    async def _note_hold(self, write: Write) -> None:
+        """Its client may run its task again once the earlier write is clear."""
+        client = write.entry.client or ""
+        beside = any(other is not write and other.entry.client == client for other in self._line)
+        # A note for each hold of a client that polls would push its writes out of memory.
+        if beside or not series.has_given_up(self.log.state, client, write.arrival.at):
+            self._notes.left(client, self.log)
+            await self._notes.durable(client)
 
     async def _require_proof(self, write: Write, id: str) -> None:
         """Returns once a lookup has shown what became of a write that ended in an error."""
@@ -365,7 +374,8 @@ class Writes:
         await self._store.refresh([stream])
         effect = stream.state[id]
         if effect.erred and not write.unreachable and self._server.kinship(effect) == "same":
-            effect = await self._dispatcher.inquire(stream, id)
+            with self._line.aside(write):
+                effect = await self._dispatcher.inquire(stream, id)
         if effect.erred:
             raise Stopped("doubt", effect)
 

@@ -36,7 +36,7 @@ class Write(Call):
     bound_to = ""  # that effect
     told_of: Sequence[str] = ()  # the effects for which it was turned back
     offered_at = 0.0  # when the ledger last had its own reply down as given
-    lacked = False  # until then, it had its client down as without the outcome
+    lacked = False  # until then, its client was known not to have the outcome
     noted = False  # that its client has missed the outcome
     # To note once its reply has left. In place of a change, an effect id stands for its receipt.
     receipt: tuple[SeriesLog, Change | str] | None = None
@@ -93,10 +93,10 @@ class Notes:
             entry = state.writes.get(id)
             if not entry or write.gone:
                 return {}
+            write.lacked = client in series.missed_by(entry, effect) or not _may_have(entry, write)
             new = series.offered(entry, effect, client, now, self._store.lease.epoch)
             if new is not entry or (client == entry.client and series.NOBODY in entry.unheard):
                 write.receipt, write.offered_at = (log, after), new.heard_at
-                write.lacked = client in series.missed_by(entry, effect)
                 new = new._replace(retried=entry.retried or write.is_repeat)
             return {id: series.joined(new, write.entry) if write.bound_to else new}
 
@@ -115,9 +115,6 @@ class Notes:
         if stop.earlier and stop.action == "decline":
             await self._offer(write, log, stop.earlier)
         client = write.entry.client or ""
-        if stop.action == "hold":  # it may run its task again once the earlier write is clear
-            self.left(client, log)
-            await self.durable(client)
         if not (stop.earlier and stop.action in ("tell", "warn")):
             return
         named, epoch = [stop.earlier, *stop.others], self._store.lease.epoch
@@ -168,8 +165,7 @@ class Notes:
             if entry := state.find(id):
                 since = max(write.offered_at, write.arrival.at.earliest)
                 # Whoever misses a replay may have had the outcome before, and go on to new work.
-                may_have_it = client == entry.client or bool(write.entry.token)
-                unsure = write.is_repeat and may_have_it and not write.lacked
+                unsure = write.is_repeat and _may_have(entry, write) and not write.lacked
                 return {id: series.missed(entry, series.NOBODY if unsure else client, since)}
             told = (other for other in write.told_of if other in state.writes)
             return {other: series.untold(state.writes[other], write.entry) for other in told}
@@ -211,3 +207,8 @@ class Notes:
         await self._record_receipts(log, set(log.passed))
         if series.closed(log.state, clients):
             await log.amend(lambda state, _: series.closed(state, clients))
+
+
+def _may_have(entry: SeriesEntry, write: Write) -> bool:
+    """Whether an earlier call may have given the outcome to this one's client."""
+    return write.entry.client == entry.client or series.has_token(entry, write.entry)

@@ -12,7 +12,7 @@ from ..._core.effect.state import BARE
 from ..._core.records.identity import workflow_stream
 from ..._core.records.types import Record
 from ..._core.workflow.state import Workflow
-from ..store import Draft, Store, Stream, Untrusted
+from ..store import Draft, Store, Stream, Untrusted, trusted
 
 
 class _Unread(Exception):
@@ -46,7 +46,7 @@ async def record(
         except Untrusted as untrusted:
             if untrusted.stream not in sound:
                 raise
-        sound = [workflow for workflow in read if not workflow.fault]
+        sound = trusted(read, "A dispute cannot be recorded")
 
 
 def _resting_on(store: Store, key: Key, effect_id: str) -> list[Stream[Workflow]]:

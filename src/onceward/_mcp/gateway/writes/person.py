@@ -48,8 +48,8 @@ class Person:
         )
 
         async def record(worker: Worker) -> None:
-            _, id = await worker.desk.effect(worker.app, effect.id)
-            if len(worker.store.key(id).state[id].attempts) != len(effect.attempts):
+            stream, id = await worker.desk.effect(worker.app, effect.id)
+            if len(stream.state[id].attempts) != len(effect.attempts):
                 return  # the answer is about an earlier attempt
             if answer == DROP and effect.wanted:
                 await worker.decisions.abort(worker.app, id, self._name)
