@@ -11,7 +11,7 @@ from support.street import cancel
 from support.waiting import until
 
 import onceward as ow
-from onceward._core.dedup import series
+from onceward._core.dedup import admission
 from onceward._core.records.types import Now
 from onceward._runtime.lease import Lease
 
@@ -303,7 +303,7 @@ async def test_what_is_too_large_is_refused_or_else_passed_on(front, counter):
 
 
 async def test_a_server_takes_only_so_many_unresolved_writes(front, counter, monkeypatch):
-    monkeypatch.setattr(series, "MOST_OPEN", 2)
+    monkeypatch.setattr(admission, "MOST_OPEN", 2)
     call = await front()
     counter.faults["mail"] += ["lose", "lose"]
     replies = [await call("mail", key=n, to=n) for n in range(3)]

@@ -10,7 +10,7 @@ from support.counter import operator as operator
 from support.street import cancel
 from support.waiting import until
 
-from onceward._core.dedup import dedup, series
+from onceward._core.dedup import dedup, doubts, series
 from onceward._mcp.gateway.writes.operations import Operations
 from onceward._runtime.dedup.series_notes import Notes
 
@@ -151,7 +151,7 @@ async def test_a_client_that_has_only_looked_an_outcome_up_repeats_nothing(
 
 
 async def test_no_write_in_doubt_is_forgotten(front, counter, operator, monkeypatch, ledger):
-    monkeypatch.setattr(series, "MOST_IN_DOUBT", 1)
+    monkeypatch.setattr(doubts, "MOST_IN_DOUBT", 1)
     monkeypatch.setattr(series, "REMEMBERED", 2)
     call = await front(replay_window=0)
     await give_up(call, counter, operator, to="bo")
@@ -421,7 +421,7 @@ async def test_a_task_that_is_run_again_after_a_hold_repeats_nothing(front, coun
 async def test_a_write_that_was_asked_for_beside_a_cancelled_call_ends_no_doubt(
     front, counter, monkeypatch
 ):
-    monkeypatch.setattr(series, "_BESIDE", -1)
+    monkeypatch.setattr(doubts, "_BESIDE", -1)
     call = await front()
     await call("mail", to="bo")
     answer = counter.stall("put")
@@ -522,7 +522,7 @@ async def test_a_write_that_was_asked_for_before_a_retrys_answer_ends_no_doubt(
 async def test_a_hold_for_a_write_under_another_name_leaves_no_lasting_doubt(
     front, counter, operator, monkeypatch
 ):
-    monkeypatch.setattr(series, "_BESIDE", -1)
+    monkeypatch.setattr(doubts, "_BESIDE", -1)
     old = await front({"mail": {"wait": 0}}, name="old", place="here", program="counter")
     counter.faults["mail"].append("lose")
     first = await old("mail", to="bo")

@@ -1,6 +1,6 @@
 """Faults to plant in the rule for repeats and in its facts, and clients with no runtime at all."""
 
-from onceward._core.dedup import dedup, series
+from onceward._core.dedup import admission, dedup, receipts
 from onceward._runtime.ports import Code
 from onceward.integrations._agents.repeats import Past
 
@@ -31,11 +31,11 @@ BUGS = {
         "duplicate", [(dedup.without_tokens, "_with_tokens(args, tokens.append)", "args")], seed=18
     ),
     "overlook that a client runs its task again": Bug(
-        "duplicate", [(series._facts, "rerun=in_task or ", "rerun=")], seed=16
+        "duplicate", [(admission._facts, "rerun=in_task or ", "rerun=")], seed=16
     ),
     "trust a success that has no receipt": Bug(
         "duplicate",
-        [(series._unsure, "if lacks_receipt(", "if False and lacks_receipt(")],
+        [(receipts.unsure, "if lacks_receipt(", "if False and lacks_receipt(")],
         seed=158,
     ),
     "take a model to have heard what it has not": Bug(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Protocol
 
-from ..._core.dedup import dedup, series
+from ..._core.dedup import admission, dedup, doubts, receipts, series
 from ..._core.dedup.dedup import Stopped, Verdict
 from ..._core.dedup.series import Arrival, Elsewhere, Gateway, Series, SeriesEntry
 from ..._core.dedup.servers import Kinship
@@ -83,11 +83,11 @@ class Logs:
                 await log.read(None, again=True)
                 if (effects := log.known(log.state.writes)) is None:
                     continue
-                awaited = series.awaited(log.state, effects, here())
+                awaited = receipts.awaited(log.state, effects, here())
                 if not any(log.state.writes[id].client == client for id in awaited):
                     times.append(log.state.latest.get(client, 0.0))
                     times += (entry.at for entry in log.state.of_client(client))
-                    tasks += series.tasks(log.state, effects, new, here())
+                    tasks += doubts.tasks(log.state, effects, new, here())
                     break
                 await self._worker.store.changed(log.stream, LOOK_AGAIN)
         return Elsewhere(max(at for at in times if at < new.at.latest), tasks)
@@ -126,8 +126,8 @@ class Writes:
             write.arrival = arrival
             if action == "join":
                 return await self._attended(write, self._join(write, log, id))
-            if series.cleared(log.state, write.entry):
-                await log.amend(lambda state, _: series.cleared(state, write.entry))
+            if receipts.cleared(log.state, write.entry):
+                await log.amend(lambda state, _: receipts.cleared(state, write.entry))
         # One that is queued may come between, which a repeat that harms nothing should follow.
         if not (self._line.has_anyone_before(write) and arrival.nature.harmless):
             action, id = await self._clear(write, self.log, wait=False)
@@ -162,7 +162,7 @@ class Writes:
 
         def change(state: Series, now: Now) -> dict[str, SeriesEntry]:
             known = (e for e in effects if e.resolved and e.id in state.writes)
-            return {e.id: series.shown(state.writes[e.id], e, client, now, epoch) for e in known}
+            return {e.id: receipts.shown(state.writes[e.id], e, client, now, epoch) for e in known}
 
         await self.log.catch_up()
         await self.log.amend(change)
@@ -174,7 +174,7 @@ class Writes:
         """A call of the client's has waited for a person's word on that write, and goes on."""
 
         def change(state: Series, now: Now) -> dict[str, SeriesEntry]:
-            return {id: series.missed(e, client, math.inf)} if (e := state.find(id)) else {}
+            return {id: receipts.missed(e, client, math.inf)} if (e := state.find(id)) else {}
 
         await self._notes.durable(client)
         for log in map(self._logs.of, self._server.names()):
@@ -305,11 +305,11 @@ class Writes:
             new, here = write.entry._replace(asked=write.arrival.at.earliest), self._here(log)
             draft.add(
                 log.stream,
-                series.written(log.state, effects, effect.id, new, draft.now, log.passed, here),
+                doubts.written(log.state, effects, effect.id, new, draft.now, log.passed, here),
             )
         elif identity == "again" and dedup.stands(effect):
             entry = log.state.writes.get(effect.id)
-            if not (entry and write.entry.client in series.missed_by(entry, effect)):
+            if not (entry and write.entry.client in receipts.missed_by(entry, effect)):
                 raise Stopped("decline", effect)
         write.is_repeat = not is_new
         self._bind(write, log, effect.id)
@@ -352,8 +352,8 @@ class Writes:
         earlier = log.effect(verdict.effect_id) if verdict.effect_id else None
         others: Sequence[Effect] = ()
         if verdict.action in ("tell", "warn"):
-            effects = log.known(series.concerned(log.state, write.arrival)) or {}
-            others = series.objections(log.state, effects, write.arrival, self._here(log))
+            effects = log.known(admission.concerned(log.state, write.arrival)) or {}
+            others = admission.objections(log.state, effects, write.arrival, self._here(log))
         elif verdict.action == "hold":
             await self._note_hold(write)
         await self._notes.stopping(write, log, stop := Stopped(verdict.action, earlier, others))
@@ -364,7 +364,7 @@ class Writes:
         client = write.entry.client or ""
         beside = any(other is not write and other.entry.client == client for other in self._line)
         # A note for each hold of a client that polls would push its writes out of memory.
-        if beside or not series.has_given_up(self.log.state, client, write.arrival.at):
+        if beside or not doubts.has_given_up(self.log.state, client, write.arrival.at):
             self._notes.left(client, self.log)
             await self._notes.durable(client)
 
@@ -382,8 +382,8 @@ class Writes:
     async def _look_around(self, write: Write, log: SeriesLog) -> bool:
         """Whether it has just learnt what bears on the repeat of a success."""
         new = write.arrival
-        effects = None if new.elsewhere else log.known(series.concerned(log.state, new))
-        same = effects and series.repeated(log.state, effects, new, self._here(log))
+        effects = None if new.elsewhere else log.known(admission.concerned(log.state, new))
+        same = effects and admission.repeated(log.state, effects, new, self._here(log))
         if not (effects and same and new.window and dedup.stands(effects[same])):
             return False
         elsewhere = await self._logs.elsewhere(log, new, functools.partial(self._here, log))
@@ -408,10 +408,10 @@ class Writes:
 
     def _admit(self, write: Write, log: SeriesLog) -> Verdict | None:
         """None if something is yet to be read."""
-        effects = log.known(series.concerned(log.state, write.arrival))
+        effects = log.known(admission.concerned(log.state, write.arrival))
         if effects is None or log.state.shelved != write.shelved.get(log, 0):
             return None
         if self._notes.underway(write.entry.client):
             write.arrival = write.arrival._replace(elsewhere=None)
             return None
-        return series.admit(log.state, effects, write.arrival, self._here(log))
+        return admission.admit(log.state, effects, write.arrival, self._here(log))

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 
-from ..._core.dedup import series
+from ..._core.dedup import admission, doubts, series
 from ..._core.dedup.series import Arrival, Series, SeriesEntry, Sighting
 from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
@@ -46,7 +46,7 @@ class SeriesLog:
         if again or self.stream.fault or not self.stream.head.log_id:
             await self.catch_up()
         state = self.state
-        ids = series.concerned(state, new) if new else state.writes
+        ids = admission.concerned(state, new) if new else state.writes
         keys = {id: self._store.key(id) for id in ids}
         behind = [
             key
@@ -71,7 +71,7 @@ class SeriesLog:
         def decide(draft: Draft) -> None:
             if (effects := self.known(self.state.writes)) is None:
                 raise Overtaken()
-            draft.add(self.stream, series.written(self.state, effects, effect_id, entry, draft.now))
+            draft.add(self.stream, doubts.written(self.state, effects, effect_id, entry, draft.now))
 
         while True:
             await self.read(None, again=True)
@@ -104,7 +104,7 @@ class SeriesLog:
     async def shelve(self) -> None:
         """Keeps the series short, and forgets no write in doubt: each call has a shelf."""
         effects = self.known(self.state.writes)
-        for id in series.to_shelve(self.state, effects, self._store.lease.now()) if effects else ():
+        for id in doubts.to_shelve(self.state, effects, self._store.lease.now()) if effects else ():
             if entry := self.state.writes.get(id):
                 await self._shelve(id, self._shelf(entry))
 

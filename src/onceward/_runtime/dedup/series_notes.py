@@ -10,7 +10,7 @@ import functools
 from collections.abc import Collection, Coroutine, Sequence
 from typing import Any
 
-from ..._core.dedup import dedup, series
+from ..._core.dedup import dedup, doubts, receipts, series
 from ..._core.dedup.dedup import Stopped
 from ..._core.dedup.series import Arrival, Series, SeriesEntry
 from ..._core.effect.state import Effect
@@ -80,7 +80,7 @@ class Notes:
         if not effect.resolved:
             return None
         entry = log.state.writes.get(id)
-        if write.is_repeat or (entry and series.missed_by(entry, effect)):
+        if write.is_repeat or (entry and receipts.missed_by(entry, effect)):
             await self._offer(write, log, effect)
         elif dedup.stands(effect):
             write.receipt = (log, id)
@@ -93,17 +93,19 @@ class Notes:
             entry = state.writes.get(id)
             if not entry or write.gone:
                 return {}
-            write.lacked = client in series.missed_by(entry, effect) or not _may_have(entry, write)
-            new = series.offered(entry, effect, client, now, self._store.lease.epoch)
+            write.lacked = client in receipts.missed_by(entry, effect) or not _may_have(
+                entry, write
+            )
+            new = receipts.offered(entry, effect, client, now, self._store.lease.epoch)
             if new is not entry or (client == entry.client and series.NOBODY in entry.unheard):
                 write.receipt, write.offered_at = (log, after), new.heard_at
                 new = new._replace(retried=entry.retried or write.is_repeat)
-            return {id: series.joined(new, write.entry) if write.bound_to else new}
+            return {id: receipts.joined(new, write.entry) if write.bound_to else new}
 
         def after(state: Series, now: Now) -> dict[str, SeriesEntry]:
             if not (entry := state.writes.get(id)):
                 return {}
-            if (new := series.received(entry, client, now)).heard_at != entry.heard_at:
+            if (new := receipts.received(entry, client, now)).heard_at != entry.heard_at:
                 write.offered_at = new.heard_at
             return {id: new}
 
@@ -121,11 +123,13 @@ class Notes:
 
         def before(state: Series, now: Now) -> dict[str, SeriesEntry]:
             known = (e for e in named if e.id in state.writes and dedup.stands(e))
-            return {e.id: series.offered(state.writes[e.id], e, client, now, epoch) for e in known}
+            return {
+                e.id: receipts.offered(state.writes[e.id], e, client, now, epoch) for e in known
+            }
 
         def after(state: Series, now: Now) -> dict[str, SeriesEntry]:
             known = (effect.id for effect in named if effect.id in state.writes)
-            return {id: series.told(state.writes[id], write.entry) for id in known}
+            return {id: receipts.told(state.writes[id], write.entry) for id in known}
 
         await log.amend(before)
         write.log, write.receipt, write.told_of = log, (log, after), [e.id for e in named]
@@ -166,9 +170,9 @@ class Notes:
                 since = max(write.offered_at, write.arrival.at.earliest)
                 # Whoever misses a replay may have had the outcome before, and go on to new work.
                 unsure = write.is_repeat and _may_have(entry, write) and not write.lacked
-                return {id: series.missed(entry, series.NOBODY if unsure else client, since)}
+                return {id: receipts.missed(entry, series.NOBODY if unsure else client, since)}
             told = (other for other in write.told_of if other in state.writes)
-            return {other: series.untold(state.writes[other], write.entry) for other in told}
+            return {other: receipts.untold(state.writes[other], write.entry) for other in told}
 
         async def note() -> None:
             await log.amend(change)
@@ -191,7 +195,7 @@ class Notes:
             try:
                 while at := self._leaving[client, log]:
                     self._leaving[client, log] = 0.0
-                    await log.note(functools.partial(series.gave_up, client=client, at=at))
+                    await log.note(functools.partial(doubts.gave_up, client=client, at=at))
             finally:
                 del self._leaving[client, log]
 
@@ -205,8 +209,8 @@ class Notes:
         for client in list(self._underway.values()):
             await self.durable(client)
         await self._record_receipts(log, set(log.passed))
-        if series.closed(log.state, clients):
-            await log.amend(lambda state, _: series.closed(state, clients))
+        if doubts.closed(log.state, clients):
+            await log.amend(lambda state, _: doubts.closed(state, clients))
 
 
 def _may_have(entry: SeriesEntry, write: Write) -> bool:

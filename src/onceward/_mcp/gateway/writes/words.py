@@ -3,8 +3,8 @@
 from ...._contracts.calls import is_reply
 from ...._contracts.expressions import text_of
 from ...._core.dedup import dedup
+from ...._core.dedup.admission import MOST_OPEN
 from ...._core.dedup.dedup import Stopped
-from ...._core.dedup.series import MOST_OPEN
 from ...._core.effect import sharing
 from ...._core.effect.state import Effect
 from ...._core.errors import Error, Held, NotSent, Unavailable
