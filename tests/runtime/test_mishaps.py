@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import decimal
 import json
+import pickle
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
@@ -132,6 +133,15 @@ async def test_a_bug_holds_with_its_traceback_until_new_code_starts(ledger):
     async with deployed(shop, bank, refunds, lambda: "12A") as (app, _):
         assert (await reaches(app, "book:7", "committed")).result == "12A"
     assert (bank.acts, refunds.acts) == (["7"], [])
+
+
+async def test_a_hold_can_be_passed_to_another_process(app):
+    error = await held(shop(app, Provider(), Provider(), lambda: {}["7"])("7"))
+
+    passed = pickle.loads(pickle.dumps(error))
+
+    assert (type(passed), passed.kind, passed.workflow_id) == (ow.Held, "bug", "book:7")
+    assert (str(passed), passed.reason) == (str(error), error.reason)
 
 
 async def test_a_bug_is_tried_again_by_itself_and_is_announced_once(app):

@@ -15,6 +15,18 @@ class Error(Exception):
         self.effect_id = effect_id
         self.workflow_id = workflow_id
 
+    def __reduce__(self) -> str | tuple[object, ...]:
+        """A kind of ours that carries more is pickled as the error of this module that it is.
+
+        Its own arguments could not rebuild it, and a process pool hangs on such an error.
+        """
+        kinds = type(self).__mro__
+        base = next(kind for kind in kinds if kind.__module__ == __name__)
+        carries_more = any("__init__" in vars(kind) for kind in kinds[: kinds.index(base)])
+        if not (carries_more and self.__module__.startswith("onceward.")):
+            return super().__reduce__()
+        return base, self.args, {name: getattr(self, name) for name in vars(base())}
+
 
 class Refused(Error):
     """The provider will not carry this request out. Tools raise it, and callers see it.
