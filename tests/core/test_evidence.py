@@ -10,6 +10,7 @@ from onceward._core.effect.evidence import Reply
 from onceward._core.effect.state import BARE
 from onceward._core.records.identity import sent_id
 from onceward._core.records.types import Now, Record
+from onceward._core.safety import holds
 
 
 @pytest.mark.parametrize("failure", ["not_sent", "refused"])
@@ -53,6 +54,21 @@ def test_a_stale_lookup_disputes_a_denial_unless_the_next_attempt_explains_it(
     record = evidence.looked(asked, story.effect, "lookup", found, Now(began, 10))
 
     assert bool(record and record.body["dispute"]) == disputed
+
+
+def test_an_undo_that_failed_to_leave_is_held_for_the_stray_attempt_that_stops_it():
+    story = Story(idempotent=True, undo=Contract("refund", timeout=1))
+    story.reply("pending")
+    story.send()
+    story.reply("confirmed", attempt=2)
+    story.add(Record("left", "e-1", {"by": "book:7"}))
+    story.add(Record("undoing", "e-1", {}))
+    story.add(Record("attempt", "e-1u", {"until": story.now + 2}))
+    story.add(evidence.observed(story.key["e-1u"], 1, Reply("not_sent"), story.now))
+
+    hold = holds.of_effect(story.key, story.key["e-1u"], Now(story.now, story.now))
+
+    assert (hold.kind, hold.effect_id) == ("unsettled", "e-1")
 
 
 @pytest.mark.parametrize(("seen", "id"), [("partial", "e-1-r1"), ("unknown", "e-1")])

@@ -127,7 +127,7 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
         kind = "resource"
         reason = f"{describe(effect)} waits for its turn at {shorten(effect.resource or '')!r}."
         action = "It goes out when the work ahead of it has ended."
-    elif not effect.attempts and (stray := next(filter(settling, in_the_way(key, effect)), None)):
+    elif not effect.doubts and (stray := next(filter(settling, in_the_way(key, effect)), None)):
         subject, kind = stray, "unsettled"
         reason = f"{describe(effect)} waits, since an attempt at {describe(stray)} may still land."
         action = _vouch(stray.id)
