@@ -56,6 +56,24 @@ def test_a_stale_lookup_disputes_a_denial_unless_the_next_attempt_explains_it(
     assert bool(record and record.body["dispute"]) == disputed
 
 
+@pytest.mark.parametrize(("attempts", "settled"), [(1, True), (2, False)])
+def test_a_person_does_not_vouch_for_repeats_that_workers_may_have_made_meanwhile(
+    attempts, settled
+):
+    story = Story(idempotent=True)
+    story.reply("unknown")
+    for attempt in range(2, attempts + 1):
+        story.send()
+        story.reply("unknown", attempt)
+
+    story.decide(happened=True)
+    assert (story.effect.state, not steps.settling(story.effect)) == ("confirmed", settled)
+
+    if not settled:
+        story.decide(happened=True)  # nothing is being sent any more
+        assert not steps.settling(story.effect)
+
+
 def test_an_undo_that_failed_to_leave_is_held_for_the_stray_attempt_that_stops_it():
     story = Story(idempotent=True, undo=Contract("refund", timeout=1))
     story.reply("pending")

@@ -2,11 +2,13 @@
 
 from onceward._lab.chaos.provider import Fault
 
+from .loop import START
 from .plan import CALL_FAULTS, LEASE, MISHAPS, SHORT, SLOW_THREAD, WRITE_FAULTS
 from .tools import SENDS
 
 ODDS_FOR_A_CALL = 0.3
 ODDS_FOR_A_MOMENT = 0.04
+CALM_AFTER = 30.0  # so that the pause after the last fault ends before a schedule counts as stuck
 
 
 class Faults:
@@ -30,6 +32,8 @@ class Faults:
 
     def _extra(self, odds, choices):
         if not self._left or self._random.random() >= odds:
+            return None
+        if self._world.clock.now > START + CALM_AFTER:
             return None
         self._left -= 1
         return self._random.choice(choices)

@@ -367,6 +367,9 @@ def decided(
         body["result"] = result[0]
     if happened and leaves_undo_in_doubt(effect):
         body["undo_in_doubt"] = True
+    if happened and state == "unknown" and effect.contract.idempotent and len(effect.doubts) > 1:
+        # Workers went on sending it while the person looked, so the latest may yet land.
+        body["strays"] = True
     return Record("decided", effect.id, body)
 
 

@@ -316,7 +316,8 @@ class Effect:
         self.dispute, self.decided_by, self.partial, self.losses = None, body["by"], False, ()
         seen = "" if "undo_in_doubt" in body else "clear"
         self.suspicion = self.suspicion and self.suspicion._replace(seen=seen, note="")
-        self._close([a.number for a in self.doubts], "found" if body["happened"] else "denied")
+        if "strays" not in body:
+            self._close([a.number for a in self.doubts], "found" if body["happened"] else "denied")
         if body["happened"]:
             if "result" in body:
                 self.result, self.unstorable, self.vouched = body["result"], None, "given"
