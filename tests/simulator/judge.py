@@ -83,8 +83,8 @@ class Judge:
             self.problems.append(f"wrong result: {step.tool} {step.order} returned {receipt}")
 
     def _disputes(self):
-        records = (fact.record for facts in self._world.database.log.values() for fact in facts)
-        return [(self.stored(id), body) for _, id, body in records if "dispute" in body]
+        facts = (fact for facts in self._world.database.log.values() for fact in facts)
+        return [(self.stored(f.record.effect_id), f) for f in facts if "dispute" in f.record.body]
 
     @property
     def flagged(self):
@@ -112,9 +112,8 @@ class Judge:
 
     def conclude(self):
         excused = set()
-        for effect, body in self._disputes():
-            # A reply that was only slow cannot be told from a request that left too late.
-            overran = "ended" in body and body["ended"] > effect.attempts[body["attempt"] - 1].until
+        for effect, fact in self._disputes():
+            body, overran = fact.record.body, _overran(effect, fact)
             if self._plan.breaks_contract and effect.contract.tool == self._plan.target:
                 excused.add(effect_stream(effect.id))
             elif not overran and effect.contract.tool not in self._world.may_need_a_person:
@@ -179,3 +178,13 @@ class Judge:
     def _person_may_abort(self, job):
         refused = any(s.staged and (s.tool, s.order) in self._world.refused for s in job.steps)
         return job.aborted_at is not None or refused
+
+
+def _overran(effect, fact):
+    """A reply that was only slow cannot be told from a request, or a lookup, that left too late."""
+    body = fact.record.body
+    if "ended" in body:
+        return body["ended"] > effect.attempts[body["attempt"] - 1].until
+    began = body.get("began", fact.at)
+    is_overtaken = any(began < attempt.started < fact.at for attempt in effect.attempts)
+    return is_overtaken and fact.at > began + effect.contract.timeout
