@@ -118,7 +118,7 @@ def shop(app, bank, refunds, then):
     return book
 
 
-async def test_a_bug_holds_with_its_traceback_until_new_code_starts(ledger):
+async def test_a_bug_holds_with_its_traceback_until_new_code_starts(ledger, caplog):
     bank, refunds = Provider(), Provider()
     async with deployed(shop, bank, refunds, lambda: {}["seat"]) as (app, book):
         error = await held(book("7"))
@@ -129,10 +129,13 @@ async def test_a_bug_holds_with_its_traceback_until_new_code_starts(ledger):
     ledger.sql(
         "UPDATE onceward.streams SET due_at = now() + interval '1 day' WHERE due_at IS NOT NULL"
     )
+    assert "Held (bug)" in caplog.text
+    caplog.clear()
 
     async with deployed(shop, bank, refunds, lambda: "12A") as (app, _):
         assert (await reaches(app, "book:7", "committed")).result == "12A"
     assert (bank.acts, refunds.acts) == (["7"], [])
+    assert "Held (bug)" not in caplog.text
 
 
 async def test_a_hold_can_be_passed_to_another_process(app):

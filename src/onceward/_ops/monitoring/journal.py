@@ -55,7 +55,7 @@ class Journal:
                 if record[0] in _KINDS and (record[0] != "observed" or _is_unknown(record)):
                     self._of_record(record, state)
             held_at = part.row.held_at
-            if held_at is None:
+            if held_at is None or part.records[-1].kind == "claimed":  # that run may end the hold
                 continue
             if held_at <= write.at:
                 self._of_holds(part.stream, state, draft.now)
