@@ -74,6 +74,18 @@ def test_a_person_does_not_vouch_for_repeats_that_workers_may_have_made_meanwhil
         assert not steps.settling(story.effect)
 
 
+def test_a_void_with_no_answer_is_asked_again_though_the_effect_is_wanted_once_more():
+    story = Story(void=True, dedupes_for=600)
+    story.reply("pending")
+    story.add(Record("withdrawn", "e-1", {"by": "book:7"}))
+    story.add(Record("voiding", "e-1", {}))
+    story.look("unknown", hook="void")
+
+    story.add(Record("joined", "e-1", {"by": "book:8"}))
+
+    assert story.next == "void"
+
+
 def test_an_undo_that_failed_to_leave_is_held_for_the_stray_attempt_that_stops_it():
     story = Story(idempotent=True, undo=Contract("refund", timeout=1))
     story.reply("pending")

@@ -101,7 +101,9 @@ def _seek_proof(effect: Effect, now: Now) -> Step:
 
     again = _after_pause(look.at, since=doubts[0].seen_at) if look else effect.attempts[-1].seen_at
     accepted = any(attempt.seen == "pending" for attempt in doubts)
-    may_void = contract.void and not effect.partial and not (accepted and effect.wanted)
+    # What was accepted and is wanted is left to land, unless a void may have cancelled it already.
+    may_land = accepted and effect.wanted and not effect.barred
+    may_void = contract.void and not effect.partial and not may_land
     if not (may_void and (len(doubts) >= REPEATS_BEFORE_VOID or not effect.wanted)):
         repeat = _repeat(effect, now)
         if repeat:
