@@ -10,6 +10,7 @@ import httpx
 import pytest
 from support import hooks
 from support.commands import spoil
+from support.deploys import hold_of
 from support.shop import Provider, held, tool
 from support.site import serving
 from support.waiting import reaches, until
@@ -19,6 +20,7 @@ from onceward._bus.producers import Producers
 from onceward._core.messaging.message import Letter, Origin
 from onceward._core.records.envelope import VAULT_AWAY
 from onceward._ledger.postgres import Postgres
+from onceward._runtime.effect import disputes
 
 RECEIPT = {"receipt": 1}
 
@@ -314,6 +316,32 @@ async def test_no_dispute_is_recorded_without_its_notice_while_the_vault_is_away
         go_on.set()
 
         assert ((await booking).kind, away) == ("disputed", [])
+
+
+async def test_a_lookups_dispute_outlasts_an_outage_of_the_vault(app, monkeypatch):
+    bank, asked, answer = Provider("lose_reply"), asyncio.Event(), asyncio.Event()
+    charge, trusted, away = tool(app, "charge", bank, wait=0), disputes.trusted, [True]
+
+    def with_outage(streams, otherwise):
+        if away and away.pop():
+            raise ow.Unavailable(VAULT_AWAY)
+        return trusted(streams, otherwise)
+
+    @charge.lookup
+    async def find():
+        asked.set()
+        await answer.wait()
+        return bank.find()
+
+    monkeypatch.setattr(disputes, "trusted", with_outage)
+    error = await held(booking(app, charge)("7"))
+    await asked.wait()
+    async with ow.App("shop") as operator:
+        await operator.resolve(error.effect_id, happened=False, by="Operator")
+    answer.set()
+
+    await hold_of(app, "disputed")
+    assert (bank.acts, away) == (["7"], [])
 
 
 async def test_one_workflows_bad_seal_keeps_no_dispute_from_the_others(app, tell, ledger):

@@ -67,11 +67,40 @@ def test_a_person_does_not_vouch_for_repeats_that_workers_may_have_made_meanwhil
         story.reply("unknown", attempt)
 
     story.decide(happened=True)
-    assert (story.effect.state, not steps.settling(story.effect)) == ("confirmed", settled)
+    assert (story.effect.state, not story.effect.doubts) == ("confirmed", settled)
 
-    if not settled:
-        story.decide(happened=True)  # nothing is being sent any more
-        assert not steps.settling(story.effect)
+
+def undo(story):
+    story.add(Record("left", "e-1", {"by": "book:7"}))
+    story.add(Record("undoing", "e-1", {}))
+
+
+def repeated(**contract):
+    story = Story(idempotent=True, undo=Contract("refund", timeout=1), **contract)
+    story.reply("unknown")
+    story.send()
+    story.reply("unknown", 2)
+    story.decide(happened=True)
+    return story
+
+
+def test_a_person_vouches_for_stray_attempts_only_when_they_hold_something_up():
+    story = repeated()
+    with pytest.raises(Conflict, match="already confirmed"):
+        story.decide(happened=True)
+    story.add(evidence.decided(story.effect, True, ["receipt"], "Operator", Now(9, 9)))
+    assert (story.effect.result, len(story.effect.doubts)) == ("receipt", 2)
+
+    undo(story)
+    story.decide(happened=True)
+    assert story.effect.doubts == []
+
+
+def test_stray_attempts_that_have_settled_are_not_blamed_for_an_undo():
+    story = repeated(settles_in=5)
+    undo(story)
+    kinds = [holds.of_effect(story.key, story.key["e-1u"], Now(t, t)).kind for t in (7, 99)]
+    assert kinds == ["unsettled", "unsent"]
 
 
 def test_a_void_with_no_answer_is_asked_again_though_the_effect_is_wanted_once_more():
@@ -91,8 +120,7 @@ def test_an_undo_that_failed_to_leave_is_held_for_the_stray_attempt_that_stops_i
     story.reply("pending")
     story.send()
     story.reply("confirmed", attempt=2)
-    story.add(Record("left", "e-1", {"by": "book:7"}))
-    story.add(Record("undoing", "e-1", {}))
+    undo(story)
     story.add(Record("attempt", "e-1u", {"until": story.now + 2}))
     story.add(evidence.observed(story.key["e-1u"], 1, Reply("not_sent"), story.now))
 
@@ -156,11 +184,11 @@ def test_an_attempt_that_was_found_while_it_ran_delays_no_undo():
     story = Story(lookup=True)
     story.reply("unknown", ended=False)
     story.look("confirmed")
-    assert steps.settling(story.effect)
+    assert steps.settled_at(story.effect) != 0
 
     story.reply("unknown")
 
-    assert not steps.settling(story.effect)
+    assert steps.settled_at(story.effect) == 0
 
 
 def test_a_late_acceptance_does_not_contradict_a_void():

@@ -350,13 +350,16 @@ def decided(
         seen = "gone" if happened else "stands"
         return Record("verified", effect.id, {"seen": seen, "gone": happened, "by": by})
     if state == "confirmed":
-        # A person can still supply a lost result, or vouch that stray attempts have settled.
-        lacking = asked or effect.unstorable or effect.vouched == "missing"
-        open_question = (lacking and result) or effect.doubts
-        allowed = happened and bool(open_question)
+        # A person can still supply a lost result, or vouch for stray attempts that hold work up.
+        supplies = bool(result and (asked or effect.unstorable or effect.vouched == "missing"))
+        can_block = effect.undo or effect.resource or effect.id.endswith("u")
+        allowed = happened and (supplies or bool(effect.doubts and can_block))
+        strays = supplies and bool(effect.doubts)
     else:
         in_doubt = state in ("unknown", "disputed", "uncertain", "quarantined")
         allowed = in_doubt or (state == "ready" and happened)
+        # Workers went on sending it while the person looked, so the latest may yet land.
+        strays = state == "unknown" and effect.contract.idempotent and len(effect.doubts) > 1
     if not allowed:
         who = f", as {effect.decided_by} decided" if effect.decided_by else ""
         unsent = state in ("ready", "parked")
@@ -367,8 +370,7 @@ def decided(
         body["result"] = result[0]
     if happened and leaves_undo_in_doubt(effect):
         body["undo_in_doubt"] = True
-    if happened and state == "unknown" and effect.contract.idempotent and len(effect.doubts) > 1:
-        # Workers went on sending it while the person looked, so the latest may yet land.
+    if happened and strays:
         body["strays"] = True
     return Record("decided", effect.id, body)
 

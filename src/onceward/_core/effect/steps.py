@@ -220,8 +220,12 @@ def settled_at(effect: Effect) -> float | None:
     return max(settles(effect, attempt) for attempt in strays)
 
 
-def settling(effect: Effect) -> bool:
-    return settled_at(effect) != 0
+def stray_before(key: Key, effect: Effect, now: Now) -> Effect | None:
+    """What is in the effect's way, and has an attempt that may still land."""
+    for other in in_the_way(key, effect):
+        if (at := settled_at(other)) is None or at > now.earliest:
+            return other
+    return None
 
 
 def frees_resource_at(effect: Effect) -> float | None:

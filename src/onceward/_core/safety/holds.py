@@ -13,10 +13,9 @@ from ..effect.state import BARE, Effect
 from ..effect.steps import (
     awaits_approval,
     can_survey,
-    in_the_way,
     is_left_half_done,
     lacks_result,
-    settling,
+    stray_before,
 )
 from ..errors import Held
 from ..records.envelope import VAULT_AWAY, VAULT_REFUSES
@@ -127,7 +126,7 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
         kind = "resource"
         reason = f"{describe(effect)} waits for its turn at {shorten(effect.resource or '')!r}."
         action = "It goes out when the work ahead of it has ended."
-    elif not effect.doubts and (stray := next(filter(settling, in_the_way(key, effect)), None)):
+    elif not effect.doubts and (stray := stray_before(key, effect, now)):
         subject, kind = stray, "unsettled"
         reason = f"{describe(effect)} waits, since an attempt at {describe(stray)} may still land."
         action = _vouch(stray.id)

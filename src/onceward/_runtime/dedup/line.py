@@ -14,9 +14,6 @@ class Line(Generic[T]):
     def __init__(self) -> None:
         self._turns: dict[T, asyncio.Future[None] | None] = {}
 
-    def __iter__(self) -> Iterator[T]:
-        return iter(self._turns)
-
     def enter(self, who: T) -> None:
         self._turns[who] = None
 

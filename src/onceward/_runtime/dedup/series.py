@@ -103,6 +103,7 @@ class Writes:
         self._notes = logs.notes
         self._server = server
         self._line = Line[Write]()
+        self._present: set[Write] = set()  # in the line or not
         self._served: set[str] = set()  # the clients that have made or joined a write here
         self.log = logs.of(server.names()[0])
 
@@ -111,9 +112,11 @@ class Writes:
         """Holds its place from the moment that it comes, however long it takes to judge."""
         if write.entry.workflow is None:  # which may wait for a resource, with others behind it
             self._line.enter(write)
+        self._present.add(write)
         try:
             yield
         finally:
+            self._present.discard(write)
             self._line.leave(write)
 
     async def arrive(self, write: Write) -> Effect | None:
@@ -362,7 +365,7 @@ class Writes:
     async def _note_hold(self, write: Write) -> None:
         """Its client may run its task again once the earlier write is clear."""
         client = write.entry.client or ""
-        beside = any(other is not write and other.entry.client == client for other in self._line)
+        beside = any(other.entry.client == client for other in self._present - {write})
         # A note for each hold of a client that polls would push its writes out of memory.
         if beside or not doubts.has_given_up(self.log.state, client, write.arrival.at):
             self._notes.left(client, self.log)

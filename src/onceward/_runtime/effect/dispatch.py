@@ -413,7 +413,11 @@ class Dispatcher:
             else:
                 draft.add(stream, evidence.looked(before, effect, hook, reply, span))
 
-        await disputes.record(self._store, stream, effect_id, record)
+        while True:
+            with contextlib.suppress(disputes.Postponed):
+                await disputes.record(self._store, stream, effect_id, record)
+                break
+            await asyncio.sleep(self._lease.seconds / 2)  # nobody would ask for this answer again
         if reply.seen == "confirmed":
             await self._count(stream, effect_id, reply.seen)
 

@@ -9,10 +9,15 @@ from collections.abc import Callable
 
 from ..._core.effect.key import Key
 from ..._core.effect.state import BARE
+from ..._core.errors import Unavailable
 from ..._core.records.identity import workflow_stream
 from ..._core.records.types import Record
 from ..._core.workflow.state import Workflow
 from ..store import Draft, Store, Stream, Untrusted, trusted
+
+
+class Postponed(Unavailable):
+    """The vault keeps a workflow from being read, so a dispute would lack its notice."""
 
 
 class _Unread(Exception):
@@ -46,7 +51,10 @@ async def record(
         except Untrusted as untrusted:
             if untrusted.stream not in sound:
                 raise
-        sound = trusted(read, "A dispute cannot be recorded")
+        try:
+            sound = trusted(read, "A dispute cannot be recorded")
+        except Unavailable as error:
+            raise Postponed(str(error)) from None
 
 
 def _resting_on(store: Store, key: Key, effect_id: str) -> list[Stream[Workflow]]:
