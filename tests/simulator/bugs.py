@@ -1,149 +1,142 @@
-"""Faults to plant in the runtime's own source, to show that the simulator notices them."""
+"""Bugs to plant in the handling of effects and of a workflow's end. Each shows in the grid."""
 
-import contextlib
-import inspect
-import textwrap
-from typing import NamedTuple
+import asyncio
+import math
 
 from onceward._core.effect import evidence, sharing, steps
 from onceward._core.effect.key import Key
 from onceward._core.effect.state import Effect
 from onceward._core.records import identity
+from onceward._core.records.types import Head
 from onceward._runtime.effect.dispatch import Dispatcher
-from onceward._runtime.store import Store
+from onceward._runtime.effect.invoke import Invocation
 from onceward._runtime.workflow import finish, undo
 
-
-class Bug(NamedTuple):
-    shows_as: str
-    edits: list  # each a function, some text in it, and what replaces that
-    kind: str = ""  # with `fault`, where to look first, which only saves time
-    fault: str = ""
-    seed: int = 0  # the same for a family that has no grid
+from .planting import Bug, altered, always, does_nothing, giving, within
+from .wire import Wire
 
 
-_NOT_AWAITED = (
-    "self.ledger.append(write := draft.write(fenced, footing)); "
-    "heads = [Head(p.after.log_id + len(p.records)) for p in write.parts]"
-)
-_AWAITED = "heads = await self.ledger.append(write := draft.write(fenced, footing))"
-_UNDO_ANYTHING = (Effect._on_undoing, 'self.state != "confirmed" or spared or ', "")
+def _as_not_sent(observed, effect, number, reply, ended):
+    return observed(effect, number, reply._replace(seen="not_sent"), ended)
+
+
+def _unless_forgotten(_, effect, span):
+    return span.latest < steps.forgotten_at(effect)
+
+
+def _unfenced(init, call, timeout, _, *more):
+    init(call, timeout, always(True), *more)
+
+
+def _as_ended(observe, dispatcher, stream, effect, reply, value, ended):
+    ended = ended or dispatcher._lease.now().latest
+    return observe(dispatcher, stream, effect, reply, value, ended)
+
+
+def _forgetting_holds(decide, run, ending):
+    run.unmet.clear()
+    return decide(run, ending)
+
+
+def _undo_anything(_, effect, body, fact):
+    effect._open_undo(effect.contract.undo, fact)
+
+
+def _only_for_a_commit(resolved, run, ids, or_parked=False):
+    return resolved(run, ids if or_parked else [], or_parked)
+
+
+async def _leave_at_once(leave, run, id):
+    if run.effect(id).state == "unknown":
+        await run.store.change([run.stream, run.key(id)], lambda d: undo._give_up(run, d, id))
+    return await leave(run, id)
+
+
+def _unknown_as_confirmed(sound, effect):
+    return sound(altered(effect, outcome="confirmed") if effect.state == "unknown" else effect)
+
+
+def _partial_as_confirmed(weigh, effect, body, fact):
+    weigh(effect, body | {"seen": "confirmed"} if body["seen"] == "partial" else body, fact)
+
+
+def _keeping_the_id(decided, effect, body, fact):
+    barred = effect.barred
+    decided(effect, body, fact)
+    effect.barred = barred
+
+
+def _acknowledge_at_once(append, wire, write):
+    append(wire, write)
+    done = asyncio.Future()
+    done.set_result([Head(part.after.log_id + len(part.records)) for part in write.parts])
+    return done
+
 
 BUGS = {
     "send again when a lease expires": Bug(
-        "A1", [(evidence.lost, 'Reply("unknown"', 'Reply("not_sent"')], "black box", "killed"
+        "A1", within(evidence.lost, evidence.observed, _as_not_sent), "black box", "killed"
     ),
     "trust an early absent": Bug(
-        "A1", [(evidence._proves_absence, "return settled and", "return")], "lookup", "late commit"
+        "A1", {evidence._proves_absence: _unless_forgotten}, "lookup", "late commit"
     ),
     "trust an absent that comes after the retention": Bug(
         "A1",
-        [(evidence._proves_absence, " and span.latest < forgotten_at(effect)", "")],
+        within(evidence._proves_absence, steps.forgotten_at, always(math.inf)),
         "lookup, forgets",
         "outage",
     ),
-    "skip the fence": Bug(
-        "A1",
-        [(Dispatcher._attempt, "return not self.stopping", "return True or not self.stopping")],
-        "lookup",
-        "frozen",
-    ),
+    "skip the fence": Bug("A1", {Invocation.__init__: _unfenced}, "lookup", "frozen"),
     "repeat after the key has expired": Bug(
         "A1",
-        [
-            (steps._repeat, " and max(at, now.latest) + contract.timeout < closes", ""),
-            (steps._repeat, ", by=closes", ""),
-        ],
+        within(steps._repeat, Effect.window_closes.fget, giving(lambda at: at and math.inf)),
         "dedupes briefly",
         "outage",
     ),
     "take a timeout for the end of a thread": Bug(
-        "A1", [(Dispatcher._attempt, " if call.last else None", "")], "lookup", "slow thread"
+        "A1",
+        {Dispatcher._observe: _as_ended, Dispatcher._late: does_nothing},
+        "lookup",
+        "slow thread",
     ),
     "commit although Held was swallowed": Bug(
-        "A2",
-        [
-            (finish._decide, "if unmet and", "if False and"),
-            (finish._ask_to_commit, '"committed" if done else "committing"', '"committed"'),
-        ],
+        "A2", {finish._decide: _forgetting_holds, finish._can_commit_at_once: always(True)}
     ),
     "undo an effect that another workflow shares": Bug(
         "A2",
-        [_UNDO_ANYTHING, (sharing.undo_if_abandoned, "effect.members or ", "")],
+        {
+            Effect._on_undoing: _undo_anything,
+            sharing.undo_if_abandoned: lambda sound, effect: sound(altered(effect, members={})),
+        },
     ),
     "undo under unknown": Bug(
         "A3",
-        [
-            _UNDO_ANYTHING,
-            (undo._take_back, "await resolved(run, ids)", "pass"),
-            (undo._leave, "if not effect.at_rest:", "if False:"),
-            (sharing.undo_if_abandoned, '== "confirmed"', 'in ("confirmed", "unknown")'),
-        ],
+        {
+            Effect._on_undoing: _undo_anything,
+            undo.resolved: _only_for_a_commit,
+            undo._leave: _leave_at_once,
+            sharing.undo_if_abandoned: _unknown_as_confirmed,
+        },
     ),
-    "keep quiet about residue": Bug(
-        "A4", [(sharing.residue, "or effect.members", "or True")], fault="401"
-    ),
+    "keep quiet about residue": Bug("A4", {sharing.residue: always(None)}, fault="401"),
     "let a refusal speak for an earlier attempt": Bug(
-        "A4", [(Effect._conclude, " or self.doubts", "")]
+        "A4", within(Effect._conclude, Effect.doubts.fget, always([]))
     ),
     "undo while a stray attempt may land": Bug(
-        "A1", [(steps.settled_at, "if not strays or", "if True or")], "idempotent", "late commit"
+        "A1", {steps.settled_at: always(0.0)}, "idempotent", "late commit"
     ),
     "take half a batch for the whole": Bug(
-        "wrong result",
-        [(Effect._weigh, '== "confirmed"', 'in ("confirmed", "partial")')],
-        "lookup",
-        "batch half applied",
+        "wrong result", {Effect._weigh: _partial_as_confirmed}, "lookup", "batch half applied"
     ),
     "keep the id of a batch that a person removed": Bug(
-        "spent id",
-        [(Effect._on_decided, "self.barred = True", "pass")],
-        "dedupes",
-        "batch half applied",
+        "spent id", {Effect._on_decided: _keeping_the_id}, "dedupes", "batch half applied"
     ),
     "repeat a call that was given up": Bug(
-        "given up", [(steps._repeat, "not effect.revocable", "False")], "dedupes"
+        "given up", within(steps._repeat, Effect.revocable.fget, always(True)), "dedupes"
     ),
-    "send before the intent is durable": Bug(
-        "write first",
-        [(Store._change, _AWAITED, _NOT_AWAITED)],
-    ),
+    "send before the intent is durable": Bug("write first", {Wire.append: _acknowledge_at_once}),
     "send a voided id again": Bug(
-        "needless abort", [(identity.sent_id, "if round else", "if False else")], "void"
+        "needless abort", {identity.sent_id: lambda _, effect_id, round: effect_id}, "void"
     ),
-    "forget to wake a suspended workflow": Bug(
-        "stuck", [(Key.woken, "if waiter not in self.waiters", "if False")], "black box"
-    ),
+    "forget to wake a suspended workflow": Bug("stuck", {Key.woken: always([])}, "black box"),
 }
-
-
-@contextlib.contextmanager
-def planted(bug):
-    """Swaps the functions' code, so that it changes for all who have imported them."""
-    sound = {function: function.__code__ for function, _, _ in bug.edits}
-    sources = {function: textwrap.dedent(inspect.getsource(function)) for function in sound}
-    for function, old, new in bug.edits:
-        if sources[function].count(old) != 1:
-            raise LookupError(f"{function.__qualname__} no longer has {old!r} once")
-        sources[function] = sources[function].replace(old, new)
-    try:
-        for function, source in sources.items():
-            defined = {}
-            exec(source, function.__globals__, defined)
-            function.__code__ = defined[function.__name__].__code__
-        yield
-    finally:
-        for function, code in sound.items():
-            function.__code__ = code
-
-
-def assert_caught(bug, play, seeds):
-    """Some schedule shows the bug, and is sound without it. Returns what the first one showed."""
-    with planted(bug):
-        outcomes = map(play, seeds)
-        caught = next((o for o in outcomes if any(bug.shows_as in p for p in o.problems)), None)
-
-    assert caught, f"no schedule shows {bug.shows_as}"
-    assert f"--replay {caught.seed}" in str(caught)
-    assert play(caught.seed).problems == []
-    return caught

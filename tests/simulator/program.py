@@ -5,9 +5,10 @@ import contextlib
 
 from onceward import Aborted, Conflict, Held, Refused, Unavailable
 from onceward._core.records.identity import Request, workflow_stream
-from onceward._runtime.ports import Answer, Call, Caller, Ending
+from onceward._core.workflow.opening import Opening
+from onceward._core.workflow.outcome import Answer, Ending
+from onceward._runtime.ports import Call, Caller
 from onceward._runtime.workflow.asking import ask
-from onceward._runtime.workflow.opening import Opening
 from onceward._runtime.workflow.staging import stage
 
 from .plan import DEADLINE

@@ -7,9 +7,9 @@ from support.guarantee_cases import CASES
 
 from onceward._core.isolation import guarantees, recourse
 from onceward._core.isolation.guarantees import BY_HOLDING, EXCLUDED, NOT_EXCLUDED
-from simulator.bugs import Bug, planted
 from simulator.isolation import promises
 from simulator.plan import SETTLES_IN, TIMEOUT
+from simulator.planting import Bug, always, planted
 from simulator.world import simulate
 
 ANOMALIES = [f"A{n}" for n in range(1, 9)]
@@ -30,7 +30,7 @@ def test_what_is_excluded_never_occurs():
 
 @pytest.mark.parametrize("seed", [14407, 16429], ids=["a short window", "a confirm"])
 def test_a_verdict_names_that_no_person_aborts_the_release(seed):
-    unnamed = Bug("", [(guarantees._whole_release, "if contract.confirm or", "if False and")])
+    unnamed = Bug("", {guarantees._whole_release: always(())})
 
     with planted(unnamed):
         assert play(seed).problems
@@ -38,13 +38,9 @@ def test_a_verdict_names_that_no_person_aborts_the_release(seed):
 
 
 WRONG_VERDICTS = {
-    "no doubt needs a person": Bug(
-        "stuck", [(recourse.doubt, "if longest_outage(contract, standing)", "if True")]
-    ),
-    "nothing is exposed": Bug("A8", [(guarantees._exposed, "return use", "return False and use")]),
-    "no call is premature": Bug(
-        "A5", [(guarantees._premature, "if breach(", "if False and breach(")]
-    ),
+    "no doubt needs a person": Bug("stuck", {recourse.doubt: always(None)}),
+    "nothing is exposed": Bug("A8", {guarantees._exposed: always(False)}),
+    "no call is premature": Bug("A5", {guarantees._premature: always(())}),
 }
 
 

@@ -11,9 +11,10 @@ from support.paths import TESTS
 
 from onceward._core.records.types import Head, Part, Record, Row, Write
 from onceward._ledger.postgres import Postgres
-from simulator.bugs import BUGS, assert_caught
+from simulator.bugs import BUGS
 from simulator.database import Database
 from simulator.plan import GRID, plan
+from simulator.planting import assert_caught
 from simulator.world import World, simulate
 
 VARIED = range(len(GRID), len(GRID) + 500)

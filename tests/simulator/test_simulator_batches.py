@@ -6,7 +6,7 @@ import pytest
 
 from onceward._core.effect import evidence, steps
 from simulator.batches import PAIRS, World
-from simulator.bugs import Bug, assert_caught
+from simulator.planting import Bug, always, assert_caught, giving, within
 from simulator.world import simulate
 
 play = partial(simulate, family=World)
@@ -16,24 +16,26 @@ COVERED = {
     *("completed in several attempts", "completed, and found by a lookup"),
     *("left to a person", "disputed"),
 }
+
+
+def _not_awaiting(answered):
+    def settles(sound, effect, attempt):
+        return 0.0 if (attempt.seen == "partial") == answered else sound(effect, attempt)
+
+    return within(steps._completion, steps.settles, settles)
+
+
 BUGS = {
-    "complete while an unanswered attempt may go on": Bug(
-        "A1",
-        [
-            (
-                steps._completion,
-                'a.seen != "partial" or contract',
-                'a.seen == "partial" and contract',
-            )
-        ],
-    ),
+    "complete while an unanswered attempt may go on": Bug("A1", _not_awaiting(answered=False)),
     "complete before the provider shows what an answered attempt did": Bug(
-        "A1", [(steps._completion, " or contract.settles_in is not None", "")]
+        "A1", _not_awaiting(answered=True)
     ),
     "take a late completion for a harmless repeat": Bug(
-        "A1", [(evidence._contradiction, "attempt.number in effect.completions", "False")], seed=172
+        "A1",
+        {evidence._contradiction: giving(lambda why: None if "completed" in (why or "") else why)},
+        seed=172,
     ),
-    "never complete": Bug("stuck", [(steps._completion, "is_left_half_done(effect)", "True")]),
+    "never complete": Bug("stuck", {steps._completion: always(None)}),
 }
 
 

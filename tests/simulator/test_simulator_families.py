@@ -4,23 +4,25 @@ import sys
 
 import pytest
 
-from onceward._runtime.workflow import finish
+from onceward import Error
+from onceward._runtime.workflow import finish, undo
 from simulator.__main__ import main
-from simulator.bugs import Bug, planted
 from simulator.families import FAMILIES, seeds_by_family
+from simulator.planting import Bug, planted
 from simulator.world import simulate
 
-# It gives a cause that a plan could have given, so the ledger alone shows nothing amiss.
-GIVE_UP_WHEN_HELD = Bug(
-    "unasked undo",
-    [
-        (
-            finish._decide,
-            "raise unmet[0]",
-            'return await undo.abort(run, run.cause(Error("vetoed")))',
-        )
-    ],
-)
+
+async def _giving_up_when_held(decide, run, ending):
+    """It gives a cause that a plan could have given, so the ledger alone shows nothing amiss."""
+    try:
+        await decide(run, ending)
+    except Error as error:
+        if error not in run.unmet.values():
+            raise
+        await undo.abort(run, run.cause(Error("vetoed")))
+
+
+GIVE_UP_WHEN_HELD = Bug("unasked undo", {finish._decide: _giving_up_when_held})
 
 
 def test_a_million_schedules_are_mostly_of_the_grid():

@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from simulator.bugs import assert_caught
 from simulator.isolation.bugs import BUGS
 from simulator.isolation.world import World
+from simulator.planting import assert_caught
 from simulator.world import simulate
 
 play = partial(simulate, family=World)

@@ -8,10 +8,10 @@ from functools import partial
 import pytest
 from support.paths import TESTS
 
-from simulator.bugs import assert_caught
 from simulator.mishaps.bugs import BUGS
 from simulator.mishaps.plan import CHANGES, DEADLY, MOMENTS
 from simulator.mishaps.world import World
+from simulator.planting import assert_caught
 from simulator.world import simulate
 
 play = partial(simulate, family=World)

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 from support.paths import TESTS
 
-from simulator.bugs import assert_caught
+from simulator.planting import assert_caught
 from simulator.repeats.bugs import BUGS, PlainRetries
 from simulator.repeats.plan import DOORS, FAULTS, GRID, REACTIONS
 from simulator.repeats.world import World

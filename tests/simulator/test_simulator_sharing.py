@@ -5,9 +5,10 @@ from functools import partial
 import pytest
 
 from onceward._core.isolation import dependencies
-from onceward._runtime.workflow import outlook, outstanding
-from simulator.bugs import Bug, assert_caught
+from onceward._core.isolation.dependencies import DONE, UNREADY
+from onceward._core.workflow import outlook, outstanding
 from simulator.isolation.sharing import World
+from simulator.planting import Bug, always, assert_caught, giving
 from simulator.world import simulate
 
 play = partial(simulate, family=World)
@@ -18,19 +19,14 @@ COVERED = {
 }
 
 BUGS = {
-    "take sharing for a deadlock": Bug(
-        "needless abort",
-        [(dependencies.only_shares, "return workflow", "return False and workflow")],
-    ),
+    "take sharing for a deadlock": Bug("needless abort", {dependencies.only_shares: always(False)}),
     "commit with a partner that has more to release": Bug(
-        "A2", [(outstanding.place, "for slot, item in due.items():", "for slot, item in ():")]
+        "A2", {outlook.place: giving(lambda place: place if place == UNREADY else DONE)}
     ),
     "abort after a partner's point of no return": Bug(
-        "broken pledge", [(outlook.of, "past_return=any(", "past_return=False and any(")], seed=315
+        "broken pledge", {outstanding.has_released_for_good: always(False)}, seed=315
     ),
-    "commit ahead of a workflow outside the ring": Bug(
-        "A6", [(outlook.of, "if d.on not in circle", "if False")]
-    ),
+    "commit ahead of a workflow outside the ring": Bug("A6", {outlook._outside: always(None)}),
 }
 
 

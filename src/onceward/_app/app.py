@@ -9,10 +9,10 @@ from .._core.effect.contract import seconds
 from .._core.errors import Invalid
 from .._core.messaging.message import checked_destination
 from .._core.records.identity import checked_name, workflow_stream
+from .._core.workflow.opening import Opening
 from .._ops.find.found import Found
 from .._ops.monitoring import notices
 from .._runtime.workflow import dependencies
-from .._runtime.workflow.opening import Opening
 from . import nesting, sending, settling, step, tool, workflow
 from .admin import Admin
 from .block import Block

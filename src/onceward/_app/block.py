@@ -5,9 +5,10 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from .._core.errors import Error, Held, Invalid, Unavailable
+from .._core.workflow.opening import Opening
+from .._core.workflow.outcome import Ending
 from .._ops.monitoring import spans
-from .._runtime.ports import Caller, Ending
-from .._runtime.workflow.opening import Opening
+from .._runtime.ports import Caller
 from . import checks
 from .execute.calling import Ask, Script, play, play_async
 from .scope import InWorkflow, require_outside, scope, strand

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 from .._core.errors import Aborted, Invalid
 from .._core.isolation.profiles import Policy
 from .._core.records.identity import digest
-from .._runtime.ports import Answer, Caller
+from .._core.workflow.failures import pause_in
+from .._core.workflow.frame import Frame
+from .._core.workflow.opening import Opening
+from .._core.workflow.outcome import Answer
+from .._runtime.ports import Caller
 from .._runtime.workflow import mishaps, parts
-from .._runtime.workflow.finish import pause_in
-from .._runtime.workflow.frame import Frame
-from .._runtime.workflow.opening import Opening
 from .._runtime.workflow.run import Run
 from . import slots
 from .declare.signature import is_async

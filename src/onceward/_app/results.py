@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from .._core.errors import Held, Invalid
 from .._core.safety import holds
 from .._core.workflow.failures import Unusable
-from .._runtime.ports import Answer, Call
+from .._core.workflow.outcome import Answer
+from .._runtime.ports import Call
 from .._runtime.worker import Worker
 from .execute.calling import Ask, Script
 from .scope import InWorkflow

@@ -14,7 +14,7 @@ from .._core.records.types import Json
 from .._runtime.ports import Caller
 
 if TYPE_CHECKING:
-    from .._runtime.workflow.frame import Frame
+    from .._core.workflow.frame import Frame
     from .._runtime.workflow.run import Run
     from .host import Host
     from .inbox import Handling

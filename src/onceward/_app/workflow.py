@@ -15,10 +15,11 @@ from .._core.isolation.profiles import Policy
 from .._core.records.identity import Guess, digest, given
 from .._core.records.types import Json
 from .._core.safety import secrets
+from .._core.workflow.opening import Opening
+from .._core.workflow.outcome import Answer, Ending
 from .._ops.monitoring import spans
-from .._runtime.ports import Answer, Caller, Cancel, Ending
+from .._runtime.ports import Caller, Cancel
 from .._runtime.worker import Worker
-from .._runtime.workflow.opening import Opening
 from .._runtime.workflow.run import Run
 from . import checks, nesting, tenants, within
 from .checks import Check

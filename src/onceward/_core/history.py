@@ -67,6 +67,12 @@ def _of_workflow(facts: Iterable[tuple[Fact, float]]) -> Iterator[Event]:
             yield {"event": "abort", **about, "residue": [r["effect_id"] for r in workflow.residue]}
 
 
+def _prolongs_call(fact: Fact, was_resolved: bool) -> bool:
+    """A call ends with its outcome, whatever a workflow that shares the effect does later."""
+    kind, _, body = fact.record
+    return not was_resolved or (kind == "joined" and body["by"].startswith(BARE))
+
+
 def _of_key(facts: Iterable[tuple[Fact, float]]) -> Iterator[Event]:
     key, changed = Key(), {}
     bare: dict[str, bool] = {}  # whether each call has had its turn
@@ -85,8 +91,7 @@ def _of_key(facts: Iterable[tuple[Fact, float]]) -> Iterator[Event]:
                 yield {"event": "required", **keeper, "effect": id}
                 yield {"event": "commit", **keeper}
             continue
-        # A call ends with its outcome, whatever a workflow that shares the effect does later.
-        if not was_resolved or (kind == "joined" and body["by"].startswith(BARE)):
+        if _prolongs_call(fact, was_resolved):
             changed[id] = at
         about = {"at": at, "effect": id}
         if kind in ("intent", "joined") and body["by"].startswith(BARE) and not bare.get(id):

@@ -9,6 +9,7 @@ from .._core.effect.state import Effect
 from .._core.errors import Error, Held, Unavailable
 from .._core.records.identity import Request
 from .._core.records.types import Examination, Head, Json, Tail, Write
+from .._core.workflow.outcome import Answer, Ending
 
 FIRST_PATIENCE = 3.0
 
@@ -88,7 +89,7 @@ class Order(NamedTuple):
     attempt: int
     key: str | None
     args: dict[str, Json]
-    undoes: "Answer | None"
+    undoes: Answer | None
     live: Any  # the caller's own objects, if it is in this process
     may_start: Callable[[], bool]  # asked once, on the code's own thread, just before it runs
     replaced: Json = None  # the arguments first asked for, if a person has corrected them
@@ -96,23 +97,6 @@ class Order(NamedTuple):
     untouched: bool = True  # no earlier attempt can have taken effect
     tenant: str | None = None
     extension: Extension | None = None
-
-
-class Answer(NamedTuple):
-    """A stored result. `value` holds the object that it was made from, if that is at hand."""
-
-    result: Json
-    unstorable: str | None = None
-    value: tuple[Any, ...] = ()
-    vouched: str = ""  # as in an effect: no code has checked such a result yet
-
-
-class Ending(NamedTuple):
-    """How a workflow function or a block ended."""
-
-    how: str  # returned, raised, suspended, interrupted, or idle if nobody was inside
-    answer: Answer = Answer(None)
-    error: BaseException | None = None
 
 
 Cancel = Callable[[], None]

@@ -10,11 +10,12 @@ from .._core.effect.contract import LONGEST
 from .._core.errors import Aborted, Conflict, Held
 from .._core.records.identity import shorten
 from .._core.records.types import Json, Record
+from .._core.workflow.opening import Opening, begun
+from .._core.workflow.outcome import Ending
 from .._core.workflow.state import Workflow
-from .._runtime.ports import Caller, Ending
+from .._runtime.ports import Caller
 from .._runtime.store import Draft
 from .._runtime.worker import Worker
-from .._runtime.workflow.opening import Opening, begun
 from .._runtime.workflow.run import Run
 
 OWNER = "engine"  # the slot that says which execution a block belongs to

@@ -8,13 +8,13 @@ from .._app.host import Work
 from .._core.errors import Held
 from .._core.records.identity import digest
 from .._core.records.types import Json, Record
+from .._core.workflow.frame import Frame
+from .._core.workflow.held import MishapHold, WorkflowHeld
 from .._core.workflow.mishap import Mishap
 from .._core.workflow.state import Workflow
 from .._runtime.ports import Call, Caller
 from .._runtime.worker import Worker
-from .._runtime.workflow.frame import Frame
 from .._runtime.workflow.run import Run
-from .._runtime.workflow.workflow_holds import MishapHold, WorkflowHeld
 from ._engine_block import Execution, enter, find_block, open_block, step_out, waiting
 
 T = TypeVar("T")

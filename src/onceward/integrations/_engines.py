@@ -13,14 +13,15 @@ from .._app.scope import InWorkflow, scope, strand
 from .._core.errors import Aborted, Conflict, Error, Invalid, Refused, Stale, Unsafe
 from .._core.records.identity import shorten
 from .._core.workflow import failures
+from .._core.workflow.failures import pause_in
+from .._core.workflow.held import MishapHold
 from .._core.workflow.mishap import KINDS, Mishap
-from .._runtime.ports import Caller, Ending
+from .._core.workflow.outcome import Ending
+from .._runtime.ports import Caller
 from .._runtime.tasks import within
 from .._runtime.worker import Worker
-from .._runtime.workflow.finish import pause_in
 from .._runtime.workflow.mishaps import has_effects
 from .._runtime.workflow.run import Run
-from .._runtime.workflow.workflow_holds import MishapHold
 from ._engine_block import Execution, enter, open_block, step_out, waiting
 from ._engine_run import AttemptRun, Rerun, has_skipped
 

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 from .._core.effect.contract import Contract
 from .._core.effect.evidence import Reply
-from .._runtime.ports import Cancel, Code, Ending, Order, ToolCode, WorkflowCode
+from .._core.workflow.outcome import Ending
+from .._runtime.ports import Cancel, Code, Order, ToolCode, WorkflowCode
 from ._horizon import Horizon
 from ._trial import Fault
 

@@ -16,9 +16,10 @@ from onceward._app.scope import InWorkflow, branch_out, scope, strand
 from onceward._app.step import recorded
 from onceward._core.isolation.profiles import Policy
 from onceward._core.records.identity import Request
-from onceward._runtime.ports import Answer, Call, Caller, Ending
+from onceward._core.workflow.opening import Opening
+from onceward._core.workflow.outcome import Answer, Ending
+from onceward._runtime.ports import Call, Caller
 from onceward._runtime.workflow import asking, dependencies, ordering, staging
-from onceward._runtime.workflow.opening import Opening
 
 from ..program import COME_BACK_IN, LIVE, served
 from .plan import (

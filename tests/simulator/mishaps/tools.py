@@ -5,7 +5,8 @@ from typing import Literal
 
 import onceward
 from onceward._core.records.identity import effect_id_in
-from onceward._runtime.ports import Answer, Order
+from onceward._core.workflow.outcome import Answer
+from onceward._runtime.ports import Order
 from onceward._runtime.tasks import settle
 
 from .. import tools

@@ -1,45 +1,39 @@
-"""Faults to plant in the rule for repeats and in its facts, and clients with no runtime at all."""
+"""Bugs to plant in the rule for repeats and in its facts, and clients with no runtime at all."""
 
-from onceward._core.dedup import admission, dedup, receipts
+from onceward._core.dedup import admission, dedup, doubts, receipts
 from onceward._runtime.ports import Code
 from onceward.integrations._agents.repeats import Past
 
-from ..bugs import Bug
+from ..planting import Bug, always, giving, instead, within
 from . import site, world
 from .client import Client, Reply
 from .plan import DOORS
 from .server import UpstreamError
 
 BUGS = {
-    "take an error for proof": Bug(
-        "duplicate",
-        [(dedup._of_same, '"doubt" if nature.hides_acts', '"go" if nature.hides_acts')],
-        seed=16,
-    ),
+    "take an error for proof": Bug("duplicate", {dedup._of_same: instead("doubt", "go")}, seed=16),
     "send a rewording of what is unknown": Bug(
-        "duplicate",
-        [(dedup._of_alike, 'if undecided else "hold"', 'if undecided else "go"')],
-        seed=70,
+        "duplicate", {dedup._of_alike: instead("hold", "go")}, seed=70
     ),
     "answer a repeat with the first success": Bug(
-        "false success", [(dedup._of_same, 'return "decline" if', 'return "join" if')]
+        "false success", {dedup._of_same: instead("decline", "join")}
     ),
     "overlook a write that came between": Bug(
-        "needless", [(dedup._of_same, "old.recent and not old.overtaken", "old.recent")], seed=28
+        "needless",
+        {dedup._of_same: lambda sound, old, nature: sound(old._replace(overtaken=False), nature)},
+        seed=28,
     ),
     "take a new idempotency_key for a new call": Bug(
-        "duplicate", [(dedup.without_tokens, "_with_tokens(args, tokens.append)", "args")], seed=18
+        "duplicate", {dedup.without_tokens: lambda _, args: (args, [])}, seed=18
     ),
     "overlook that a client runs its task again": Bug(
-        "duplicate", [(admission._facts, "rerun=in_task or ", "rerun=")], seed=16
+        "duplicate", within(admission._facts, doubts.tasks, always([])), seed=16
     ),
     "trust a success that has no receipt": Bug(
-        "duplicate",
-        [(receipts.unsure, "if lacks_receipt(", "if False and lacks_receipt(")],
-        seed=158,
+        "duplicate", within(receipts.unsure, receipts.lacks_receipt, always(False)), seed=158
     ),
     "take a model to have heard what it has not": Bug(
-        "duplicate", [(Past._as_alike, "missed=missed", "missed=False")], seed=141
+        "duplicate", {Past._as_alike: giving(lambda old: old._replace(missed=False))}, seed=141
     ),
 }
 

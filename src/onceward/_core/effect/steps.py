@@ -36,6 +36,12 @@ def next_step(key: Key, effect: Effect, now: Now, new_code: bool = False) -> Ste
     return HOLD if (effect.crashed and not new_code) or lacks_result(key, effect) else step
 
 
+def is_settled_for_workflow(key: Key, effect: Effect, now: Now) -> bool:
+    """Whether a workflow has nothing to wait for: it has an outcome, or needs only releasing."""
+    step = None if effect.resolved else next_step(key, effect, now)
+    return step is None or (step is WAIT and effect.at_rest)
+
+
 def lacks_result(key: Key, effect: Effect) -> bool:
     """Whether it is an undo that needs a result which only a person can give."""
     original = key.undone_by(effect)

@@ -97,7 +97,7 @@ class Resource:
     def _grant(self) -> None:
         for party, group in list(self.queue.items()):
             others = (claim for other, claim in self.holders.items() if other != party)
-            if any(group is None or claim.group != group for claim in others):
+            if not all(_can_share(claim, group) for claim in others):
                 return
             del self.queue[party]
             first = Claim(group, 0, (), (party[len(CALL) :],) if party.startswith(CALL) else ())
@@ -112,3 +112,8 @@ class Resource:
         if lingering and self.queue:
             return Row(self.app, None, "", "", None, self.changed + LOOK_AGAIN, self.changed)
         return Row(self.app, None, "", "")
+
+
+def _can_share(claim: Claim, group: str | None) -> bool:
+    """Only writes of one group commute."""
+    return group is not None and claim.group == group

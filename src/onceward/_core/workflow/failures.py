@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Literal
 
-from ..errors import Error, Invalid, Misconfigured, NotSent
+from ..errors import Error, Held, Invalid, Misconfigured, NotSent, Unavailable
 
 Nature = Literal["deliberate", "bug", "passing"]
 
@@ -81,6 +81,13 @@ def nature_in_step(error: BaseException) -> Nature:
             return "passing"
         cause = cause.__cause__
     return nature(error)
+
+
+def pause_in(error: BaseException | None) -> Error | None:
+    """The error, or the one in its group, that calls for waiting rather than for an abort."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(pause_in, error.exceptions)), None)
+    return error if isinstance(error, Held | Unavailable) else None
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:

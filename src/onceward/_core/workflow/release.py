@@ -42,6 +42,11 @@ def confirm_slot(reservation: Effect) -> str:
     return f"{reservation.id}:confirm"
 
 
+def confirm_name(reservation: Effect) -> str:
+    """That of the key under which its confirm is, whichever workflow or run asks for that."""
+    return digest(confirm_slot(reservation))
+
+
 def confirm_of(reservation: Effect, contract: Contract) -> Staged:
     """An effect of its own, shared by all who share the reservation."""
     args = {"reservation": reservation.result, "args": reservation.args}
@@ -50,7 +55,7 @@ def confirm_of(reservation: Effect, contract: Contract) -> Staged:
     request = Request(
         contract, reservation.key, args, resource=reservation.resource, tenant=reservation.tenant
     )
-    return Staged(digest(confirm_slot(reservation)), request)
+    return Staged(confirm_name(reservation), request)
 
 
 def expires(reservation: Effect, spare: float = 0.0) -> float:

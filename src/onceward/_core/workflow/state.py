@@ -70,6 +70,24 @@ class Staged(NamedTuple):
     request: Request
     part: str = ""
 
+    def record(self, slot: str) -> Record:
+        contract, key, args, defaulted, resource, approval, fixed, *_ = self.request
+        body: dict[str, Json] = {"slot": slot, "name": self.name, "contract": contract.stored}
+        body |= {"key": key, "args": args, "defaulted": sorted(defaulted)}
+        more = {"resource": resource, "approval": approval, "part": self.part}
+        more["tenant"] = self.request.tenant
+        body |= {name: value for name, value in more.items() if value}
+        return Record("staged", "", {**body, "fixed": sorted(fixed)} if approval else body)
+
+    @staticmethod
+    def read(body: dict[str, Json]) -> "Staged":
+        contract = Contract.read(body["contract"])
+        terms = (body.get("resource"), body.get("approval"), body.get("fixed", ()))
+        request = Request(contract, body["key"], body["args"], body["defaulted"], *terms)
+        return Staged(
+            body["name"], request._replace(tenant=body.get("tenant")), body.get("part", "")
+        )
+
 
 class WorkflowHold(NamedTuple):
     """A hold that is the workflow's own, rather than that of an unknown effect."""
@@ -244,11 +262,7 @@ class Workflow:
             case "unstaged":
                 del self.staged[body["slot"]]
             case "staged":
-                contract = Contract.read(body["contract"])
-                terms = (body.get("resource"), body.get("approval"), body.get("fixed", ()))
-                request = Request(contract, body["key"], body["args"], body["defaulted"], *terms)
-                request = request._replace(tenant=body.get("tenant"))
-                self.staged[body["slot"]] = Staged(body["name"], request, body.get("part", ""))
+                self.staged[body["slot"]] = Staged.read(body)
             case "begun":
                 self._begin(body, fact)
             case "claimed":

@@ -20,7 +20,8 @@ from ..._core.safety import quarantine, secrets
 from ..._core.safety.holds import ABANDONED
 from ..._core.safety.secrets import Secrets
 from ..._core.workflow.mishap import CRASHES, is_deadly
-from ..ports import Answer, Code, Order, ToolCode
+from ..._core.workflow.outcome import Answer
+from ..ports import Code, Order, ToolCode
 from ..store import Draft, Store, Stream
 from ..suspects import Suspects
 from ..tasks import Tasks

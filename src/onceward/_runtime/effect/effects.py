@@ -19,8 +19,9 @@ from ..._core.records.types import Json, Record
 from ..._core.safety import holds, quarantine, secrets
 from ..._core.safety.secrets import NONE, Secrets
 from ..._core.workflow import failures
+from ..._core.workflow.outcome import Answer
 from ..._core.workflow.state import Workflow
-from ..ports import Answer, Call, Code, ExtraWrite, Order
+from ..ports import Call, Code, ExtraWrite, Order
 from ..store import Draft, Store, Stream
 from ..tasks import Tasks
 from .dispatch import Dispatcher, lend, local
@@ -235,7 +236,7 @@ class Effects:
             key, now = stream.state, self._lease.now()
             effect = key[effect_id]
             step = None if effect.resolved else steps.next_step(key, effect, now)
-            if step is None or (workflow_id and step is steps.WAIT and effect.at_rest):
+            if step is None or (workflow_id and steps.is_settled_for_workflow(key, effect, now)):
                 return effect
             ours = self._dispatcher.awaits_reply(effect)
             give_up = max(steps.held_at(effect, step), asked + effect.contract.wait)

@@ -2,12 +2,12 @@
 
 from ..._core.effect.state import Effect
 from ..._core.records.types import Json, Record
+from ..._core.workflow.frame import Frame
+from ..._core.workflow.held import WorkflowHeld
 from ..._core.workflow.parts import CANCELLED, UNFINISHED
 from ..._core.workflow.state import WorkflowHold
 from . import ending, undo
-from .frame import Frame
 from .run import Run
-from .workflow_holds import WorkflowHeld
 
 
 async def settle(run: Run, frame: Frame) -> set[str]:

@@ -9,13 +9,14 @@ from ..._core.effect.state import Effect
 from ..._core.errors import Conflict, Error, Refused, Stale
 from ..._core.isolation.profiles import unsafe, vetted
 from ..._core.records.identity import Request, difference, digest, given, is_derived
+from ..._core.workflow.frame import Frame
+from ..._core.workflow.held import WorkflowHeld
+from ..._core.workflow.outcome import Answer
 from ..._core.workflow.release import confirm_slot
 from ..._core.workflow.state import Staged, WorkflowHold
-from ..ports import Answer, Call
+from ..ports import Call
 from . import abandoned_work, divergence, ordering, write_conflicts
-from .frame import Frame
 from .run import Run
-from .workflow_holds import WorkflowHeld
 
 
 async def ask(run: Run, call: Call) -> Answer:

@@ -9,18 +9,18 @@ from ..._core.records.types import Json, Record
 from ..._core.workflow.state import Workflow
 from ..store import Draft
 from . import dependencies, ending
-from .outlook import Outlook
 from .run import Run, Superseded
+from .survey import Survey
 
 
 class Broken(Error):
     """A partner has stopped committing since it was read."""
 
 
-def go_ahead(run: Run, outlook: Outlook, draft: Draft) -> Workflow:
+def go_ahead(run: Run, seen: Survey, draft: Draft) -> Workflow:
     """Pledges the partners to this run, in the write that releases something irreversible."""
     workflow = run.own(draft)
-    for partner in outlook.partners:
+    for partner in seen.partners:
         if not _is_committing(partner):
             raise Broken(f"{partner.id} is no longer committing.")
         draft.add(partner.stream, dependencies.awaited_by(run))
@@ -28,20 +28,20 @@ def go_ahead(run: Run, outlook: Outlook, draft: Draft) -> Workflow:
     return workflow
 
 
-async def back_out(run: Run, outlook: Outlook, cause: Json) -> bool:
-    """Decides to abort. False if a partner has gone ahead since the outlook was read."""
+async def back_out(run: Run, seen: Survey, cause: Json) -> bool:
+    """Decides to abort. False if a partner has gone ahead since the survey."""
 
     def decide(draft: Draft) -> bool:
-        if is_free := run.own(draft).pledged == outlook.pledged:
+        if is_free := run.own(draft).pledged == seen.pledged:
             draft.add(run.stream, Record("aborting", "", {"cause": cause}))
         return is_free
 
     return await run.store.change([run.stream], decide)
 
 
-async def conclude(run: Run, outlook: Outlook, quarantine: float) -> bool:
+async def conclude(run: Run, seen: Survey, quarantine: float) -> bool:
     """Commits all the members. False if what they were seen to be no longer holds."""
-    members = (run, *outlook.partners)
+    members = (run, *seen.partners)
     asks = [member.workflow.asks for member in members]
 
     def decide(draft: Draft) -> bool:
@@ -50,10 +50,10 @@ async def conclude(run: Run, outlook: Outlook, quarantine: float) -> bool:
             return False
         if asks != [member.workflow.asks for member in members]:
             return False
-        for partner in outlook.partners:  # ends its claim, or the hold that it is suspended on
+        for partner in seen.partners:  # ends its claim, or the hold that it is suspended on
             draft.add(partner.stream, Record("claimed", "", {"run": None}))
-        for member in members:
-            draft.add(member.stream, dependencies.upheld(outlook.fate(member)))
+        for member, fate in zip(members, (seen.outlook.fate, *seen.fates), strict=True):
+            draft.add(member.stream, dependencies.upheld(fate))
             ending.end(member, draft, Record("committed", "", {}))
         return True
 

@@ -1,185 +1,135 @@
-"""Carries a decision to commit out. Nothing is released until all that could stop it is past."""
+"""Drives a commit: it carries out the moves that `_core/workflow/commit.py` decides on."""
 
+import contextlib
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, assert_never
 
-from ..._core.effect import sharing
-from ..._core.effect.state import Effect
 from ..._core.errors import Conflict
-from ..._core.records.types import Json, Record
-from ..._core.workflow import release
-from ..._core.workflow.state import Staged, WorkflowHold
+from ..._core.records.types import Record
+from ..._core.workflow import moves, release
+from ..._core.workflow.commit import Known, after_failure, next_move
+from ..._core.workflow.held import WorkflowHeld
+from ..._core.workflow.moves import Move
+from ..._core.workflow.outcome import cause_of
+from ..._core.workflow.outstanding import Failure
+from ..._core.workflow.state import WorkflowHold
 from ..store import Draft
-from . import circle, dependencies, ending, outlook, outstanding, undo
-from .opening import cause_of
-from .outlook import Outlook
+from . import circle, dependencies, ending, undo
 from .run import Run, Superseded
-from .workflow_holds import WorkflowHeld
+from .survey import Survey, survey
 
 
 async def commit(run: Run) -> None:
-    """Releases one effect at a time, each only while all before it still stands."""
+    """Returns once the workflow has committed or is aborting. Raises what holds it."""
     number = run.workflow.number
     try:
         for part in run.workflow.parts.in_state("discarding"):
             await undo.discard(run, part)
-        await _carry_out(run)
+        await _Driver(run).drive()
     except Superseded:
         # Where a partner has committed it, its caller still gets the function's own result.
         if (run.stream.state.number, run.stream.state.phase) != (number, "committed"):
             raise
 
 
-async def _carry_out(run: Run) -> None:
-    first = True
-    while True:
-        quarantine = run.store.quarantine_seen
-        await undo.resolved(run, run.workflow.effect_ids, or_parked=True)
-        depends = bool(run.workflow.depends) and not run.workflow.upheld
-        seen = await outlook.of(run) if depends else Outlook()
-        if depends:
-            run.require_claim(run.workflow)
-            if outstanding.in_flight(run):
-                continue
-        fate, due = seen.fate(run), outstanding.unreleased(run)
-        past_return = seen.past_return or _past_return(run)
-        _require_no(run, outstanding.uncertainty(run))
-        slot, cause = outstanding.failed(run)
-        if not cause:
-            _require_no(run, outstanding.residue(run))
-            if fate.cause:
-                return await undo.abort(run, fate.cause)
-            if seen.awaited:
-                await dependencies.wait(run, seen, seen.awaited)
-                continue
-            if depends and not seen.partners:
-                await run.record(None, dependencies.upheld(fate))
-                continue
-            if not due:
-                if await _conclude(run, seen, quarantine):
-                    return
-                continue
-            if seen.partners:
-                slot, cause = outstanding.conflict(run, due)
-            elif first and len(due) > 1:
-                await run.store.refresh(run.key(item.name) for item in due.values())
-                slot, cause = outstanding.conflict(run, due)
-            first = False
-            if not cause:
-                slot, cause = await _advance(run, due, past_return, seen)
-        if cause:
-            staged = slot in run.workflow.staged or slot in outstanding.reservations(run)
-            if staged and past_return and not fate.cause:
-                await _hold(run, slot, cause)
-            if not seen.partners:
-                return await undo.abort(run, cause)
-            if await circle.back_out(run, seen, cause):
-                return
+class _Driver:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._known = Known(run.store.lease.now())
+        self._survey = Survey()
+        self._quarantine = 0.0  # the latest that was known of when its effects were read
+        self._ended = False
 
+    async def drive(self) -> None:
+        run = self._run
+        move: Move | None = None
+        while not self._ended:
+            if move is None:
+                self._quarantine = run.store.quarantine_seen
+                self._survey = Survey(streams=self._survey.streams)
+                self._known = self._known._replace(outlook=None, keys_read=())
+                await undo.resolved(run, run.workflow.effect_ids, or_parked=True)
+            move = await self._make(move or self._decide())
 
-async def _hold(run: Run, slot: str, cause: Json) -> NoReturn:
-    snag = WorkflowHold("refused", cause["effect_id"], slot, cause["message"].removesuffix("."))
-    if snag.effect_id not in run.workflow.effect_ids:
-        await _leave_trace(run, snag.effect_id)
-    raise WorkflowHeld(run.workflow, snag, run.effect(snag.effect_id))
+    def _decide(self) -> Move:
+        return next_move(self._run, self._known._replace(now=self._run.store.lease.now()))
 
+    async def _make(self, move: Move) -> Move | None:
+        """Gives the move that follows at once, or None if everything is to be read anew."""
+        run, seen = self._run, self._survey
+        if isinstance(move, moves.AskApproval | moves.AwaitApproval | moves.Release):
+            self._known = self._known._replace(has_begun=True, keys_read=())
+        match move:
+            case moves.AwaitOutcomes():
+                pass
+            case moves.ReadOthers():
+                self._survey = await survey(run)
+                run.require_claim(run.workflow)
+                self._known = self._known._replace(outlook=self._survey.outlook)
+                return self._decide()
+            case moves.ReadKeys(names):
+                await run.store.refresh(map(run.key, names))
+                self._known = self._known._replace(keys_read={*self._known.keys_read, *names})
+                return self._decide()
+            case moves.AwaitOther(dependency):
+                await dependencies.wait(run, seen, dependency)
+            case moves.Uphold():
+                await run.record(None, dependencies.upheld(seen.outlook.fate))
+            case moves.AskApproval(items):
+                for slot, item in items.items():
+                    try:
+                        await run.join(slot, item, run.own, park=True)
+                    except Conflict as conflict:
+                        return self._after(slot, conflict)
+            case moves.AwaitApproval(effect_id):
+                effect = await run.effects.outcome(run.key(effect_id), effect_id, run.id)
+                return None if effect.resolved else self._decide()
+            case moves.Release():
+                with contextlib.suppress(circle.Broken):
+                    return await self._release(move)
+            case moves.Hold(hold):
+                await self._hold(hold)
+            case moves.Abort(cause):
+                await undo.abort(run, cause)
+                self._ended = True
+            case moves.BackOut(cause):
+                self._ended = await circle.back_out(run, seen, cause)
+            case moves.Commit() if seen.partners:
+                self._ended = await circle.conclude(run, seen, self._quarantine)
+            case moves.Commit():
+                self._ended = await run.store.change(await ending.streams(run), self._conclude)
+            case _:
+                assert_never(move)
+        return None
 
-async def _conclude(run: Run, seen: Outlook, quarantine: float) -> bool:
-    """False if a later quarantine than this has put in doubt what the effects were seen to be."""
-    if seen.partners:
-        return seen.done and await circle.conclude(run, seen, quarantine)
+    def _after(self, slot: str, conflict: Conflict) -> Move:
+        return after_failure(self._run, self._survey.outlook, Failure(slot, cause_of(conflict)))
 
-    def decide(draft: Draft) -> bool:
-        run.own(draft)
-        if run.store.quarantine_seen != quarantine:
+    async def _release(self, move: moves.Release) -> Move | None:
+        run, slot, item = self._run, move.slot, move.item
+        live, for_good = run.staged_live.get(slot), not item.request.contract.undo
+        admit = partial(circle.go_ahead, run, self._survey) if for_good else run.own
+        try:
+            effect, mine = await run.join(slot, item, admit, live is not None, send_by=move.send_by)
+        except Conflict as conflict:
+            return self._after(slot, conflict)
+        if effect.contract.confirm:
+            run.staged_live[release.confirm_slot(effect)] = live
+        await run.effects.attend(run.key(effect.id), effect, live, mine, run.id)
+        return None
+
+    async def _hold(self, hold: WorkflowHold) -> NoReturn:
+        run, id = self._run, hold.effect_id
+        if id not in run.workflow.effect_ids:
+            # A decision on somebody else's effect finds the workflow that is held on it by this.
+            key, record = run.key(id), Record("noted", id, {"by": run.id})
+            await run.store.change([key], lambda draft: draft.add(key, record))
+        raise WorkflowHeld(run.workflow, hold, run.effect(id))
+
+    def _conclude(self, draft: Draft) -> bool:
+        """False if a quarantine has put in doubt what the effects were seen to be."""
+        self._run.own(draft)
+        if self._run.store.quarantine_seen != self._quarantine:
             return False
-        ending.end(run, draft, Record("committed", "", {}))
+        ending.end(self._run, draft, Record("committed", "", {}))
         return True
-
-    return await run.store.change(await ending.streams(run), decide)
-
-
-async def _leave_trace(run: Run, effect_id: str) -> None:
-    """A decision on somebody else's effect finds the workflow that is held on it by this."""
-    key, record = run.key(effect_id), Record("noted", effect_id, {"by": run.id})
-    await run.store.change([key], lambda draft: draft.add(key, record))
-
-
-def _past_return(run: Run) -> bool:
-    effects = map(run.effect, run.workflow.effect_ids)
-    return any(effect.state == "confirmed" and not effect.contract.undo for effect in effects)
-
-
-def _require_no(run: Run, snag: WorkflowHold | None) -> None:
-    if snag:
-        raise WorkflowHeld(run.workflow, snag, run.effect(snag.effect_id))
-
-
-async def _advance(
-    run: Run, due: dict[str, Staged], past_return: bool, seen: Outlook
-) -> tuple[str, Json]:
-    """Takes the next step. Returns a slot that cannot go out, with the cause."""
-    asks = run.workflow.asks
-    unapproved = [slot for slot, item in due.items() if item.request.approval]
-    slot = next(iter(due))
-    theirs = [effect for partner in seen.partners for effect in outstanding.unconfirmed(partner)]
-    try:
-        # All approvals are asked for together, and given before anything goes out.
-        if unasked := [slot for slot in unapproved if slot not in asks]:
-            for slot in unasked:
-                await run.join(slot, due[slot], run.own, park=True)
-            return "", None
-        for id in (asks[other].effect_id for other in unapproved):
-            if (await run.effects.outcome(run.key(id), id, run.id)).resolved:
-                return "", None
-        if not seen.ready:
-            return "", None
-        if cause := await _check_reservations(run, due, past_return):
-            return slot, cause
-        live, item = run.staged_live.get(slot), due[slot]
-        send_by, for_good = None, not item.request.contract.undo
-        if for_good and not past_return:
-            for reservation in theirs:
-                if release.expires(reservation, release.LAST_PART) <= run.store.lease.now().latest:
-                    return slot, _expiry(reservation)
-            at_stake = (*outstanding.unconfirmed(run), *theirs)
-            send_by = min((release.expires(e, release.LAST_PART) for e in at_stake), default=None)
-        admit = partial(circle.go_ahead, run, seen) if for_good else run.own
-        effect, mine = await run.join(slot, item, admit, live is not None, send_by=send_by)
-    except circle.Broken:
-        return "", None
-    except Conflict as conflict:
-        return slot, cause_of(conflict)
-    if effect.contract.confirm:
-        run.staged_live[release.confirm_slot(effect)] = live
-    await run.effects.attend(run.key(effect.id), effect, live, mine, run.id)
-    return "", None
-
-
-async def _check_reservations(run: Run, due: dict[str, Staged], past_return: bool) -> Json:
-    """An expiry aborts while it still can. Afterwards it holds all that is left."""
-    workflow = run.workflow
-    for slot, reservation in outstanding.reservations(run).items():
-        if slot not in due or slot in workflow.waived:
-            continue
-        if reservation.unstorable:
-            snag = WorkflowHold("result_lost", reservation.id, slot, reservation.unstorable)
-            raise WorkflowHeld(workflow, snag, reservation)
-        spare = 0.0 if past_return else release.LAST_PART
-        if run.store.lease.now().latest < release.expires(reservation, spare):
-            continue
-        key = run.key(due[slot].name)
-        await run.store.refresh([key])
-        if key.state.latest and key.state.latest.state == "confirmed":
-            continue  # a workflow that shares it has confirmed it in time
-        if past_return:
-            raise WorkflowHeld(
-                workflow, WorkflowHold("expired", reservation.id, slot, ""), reservation
-            )
-        return _expiry(reservation)
-    return None
-
-
-def _expiry(reservation: Effect) -> Json:
-    message = f"the reservation {sharing.describe(reservation)} has expired, or is about to"
-    return {"type": "Refused", "message": message, "effect_id": reservation.id}

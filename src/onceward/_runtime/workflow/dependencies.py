@@ -10,9 +10,9 @@ from ..._core.records.identity import shorten
 from ..._core.records.types import Record
 from ..ports import Call, Caller
 from ..store import Draft
-from . import outlook, waiting
-from .outlook import Outlook
+from . import waiting
 from .run import Run
+from .survey import Survey, survey
 
 
 def _uncommitted(run: Run, resource: Resource) -> dict[tuple[str, int], tuple[str, ...]]:
@@ -71,7 +71,7 @@ def awaited_by(run: Run) -> Record:
     return Record("awaited", "", {"by": run.stream.name})
 
 
-async def wait(run: Run, seen: Outlook, awaited: Dependency) -> None:
+async def wait(run: Run, seen: Survey, awaited: Dependency) -> None:
     """Waits until the awaited run has ended, or the commit has something else to do."""
     stream, is_current = run.other(awaited.on), True
 
@@ -93,14 +93,14 @@ async def wait(run: Run, seen: Outlook, awaited: Dependency) -> None:
     async def look_again() -> None:
         """A circle can close, or pass the turn on, with no member coming to its end."""
         nonlocal is_current
-        now = await outlook.of(run)
+        now = (await survey(run)).outlook
         is_current = now.awaited == awaited
         if is_current and now.rouse:
             await run.store.change([stream], rouse)
 
-    pending, partners = seen.fate(run).pending, [partner.stream for partner in seen.partners]
+    pending, partners = seen.outlook.fate.pending, [partner.stream for partner in seen.partners]
     await run.store.change([run.stream, *partners], record)
-    if seen.rouse and stream.state.waiting:
+    if seen.outlook.rouse and stream.state.waiting:
         await run.store.change([stream], rouse)
     await waiting.until(
         run,

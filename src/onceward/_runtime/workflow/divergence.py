@@ -8,9 +8,9 @@ from ..._core.effect.state import Effect
 from ..._core.errors import Error
 from ..._core.records.identity import Request
 from ..._core.safety import secrets
+from ..._core.workflow.frame import Frame
 from ..._core.workflow.mishap import Mishap
 from ..._core.workflow.state import Ask
-from .frame import Frame
 from .run import Run
 
 REORDERING = 1.0  # the least time that a re-run's other branches get to ask for what is theirs

@@ -1,17 +1,12 @@
 """What ends with a workflow, in the same write: its claims on resources, and its nested runs."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Any
 
-from ..._core.effect import sharing, steps
-from ..._core.effect.key import Key
-from ..._core.effect.state import Effect
-from ..._core.errors import Residue
+from ..._core.effect import steps
 from ..._core.isolation.resource import Resource
-from ..._core.records.identity import digest
-from ..._core.records.types import Json, Record
-from ..._core.workflow.release import confirm_slot
+from ..._core.records.types import Record
+from ..._core.workflow import abort
 from ..._core.workflow.state import Workflow
 from ..store import Draft, Stream
 from .run import Run
@@ -66,43 +61,8 @@ def end_nested(run: Run, draft: Draft, parts: Iterable[str], committed: bool) ->
             draft.add(stream, Record("committed", "", body))
         else:
             undecided = workflow.undecided and not part.cause
-            draft.add(stream, aborting(part.cause or workflow.cause, undecided))
-            inner = workflow.parts.within(name)
-            ids = dict.fromkeys(a.effect_id for a in workflow.asks.values() if a.part in inner)
-            draft.add(stream, aborted(run, list(ids)))
-
-
-def aborting(cause: Json, undecided: bool) -> Record:
-    return Record("aborting", "", {"cause": cause} | ({"undecided": True} if undecided else {}))
-
-
-def aborted(run: Run, ids: list[str]) -> Record:
-    """The last record of an abort that has undone what it could of these effects."""
-    effects = [run.effect(id) for id in reversed(ids)]
-    left = {
-        "residue": [asdict(r) for effect in effects if (r := _residue(run, effect))],
-        "exposed": [asdict(e) for effect in effects if (e := sharing.exposure(effect))],
-    }
-    body = {name: items for name, items in left.items() if items}
-    return Record("residue" if left["residue"] else "aborted", "", body)
-
-
-def confirms(run: Run, reservation: Effect) -> Stream[Key]:
-    """Where its confirm is, whichever workflow or run asked for that."""
-    return run.key(digest(confirm_slot(reservation)))
-
-
-def confirm_of(run: Run, effect: Effect) -> Effect | None:
-    """What has made a reservation final, so that it can no longer be cancelled."""
-    confirm = confirms(run, effect).state.latest if effect.contract.confirm else None
-    return confirm if confirm and confirm.state in ("confirmed", "uncertain") else None
-
-
-def _residue(run: Run, effect: Effect) -> Residue | None:
-    if confirm := confirm_of(run, effect):
-        why = "it may have been confirmed" if confirm.erred else "it has been confirmed"
-        return Residue(effect.id, effect.contract.tool, why) if sharing.residue(confirm) else None
-    return sharing.residue(effect)
+            draft.add(stream, abort.aborting(part.cause or workflow.cause, undecided))
+            draft.add(stream, abort.last_record(run, abort.asked_in(workflow, name)))
 
 
 def _leave_queue(draft: Draft, stream: Stream[Resource], party: str) -> bool:

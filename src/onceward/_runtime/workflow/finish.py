@@ -5,17 +5,19 @@ from __future__ import annotations
 from ..._core.effect import steps
 from ..._core.errors import Error, Held, Unavailable
 from ..._core.records.identity import shorten
-from ..._core.records.types import Json, Record
-from ..._core.workflow.state import Workflow
-from ..ports import Ending
+from ..._core.records.types import Fact, Json, Record
+from ..._core.workflow.commit import Known, next_move
+from ..._core.workflow.failures import pause_in
+from ..._core.workflow.held import MishapHold, WorkflowHeld
+from ..._core.workflow.moves import Commit
+from ..._core.workflow.outcome import Ending
+from ..._core.workflow.view import Snapshot
 from ..store import Draft, Untrusted
 from . import abandoned_work, mishaps, undo
 from .commit import commit
 from .ending import leave_queues
 from .run import Run
-from .staging import staged_record
 from .waiting import Waiting
-from .workflow_holds import MishapHold, WorkflowHeld
 
 LONGEST_RETRY = 60.0
 FIRST_RETRY = 1.0  # after a mishap
@@ -30,13 +32,6 @@ async def finish(run: Run, ending: Ending | None) -> None:
         await commit(run)
     if run.stream.state.phase == "aborting":
         await undo.undo(run)
-
-
-def pause_in(error: BaseException | None) -> Error | None:
-    """The error, or the one in its group, that calls for waiting rather than for an abort."""
-    if isinstance(error, BaseExceptionGroup):
-        return next(filter(None, map(pause_in, error.exceptions)), None)
-    return error if isinstance(error, Held | Unavailable) else None
 
 
 async def _decide(run: Run, ending: Ending) -> None:
@@ -76,21 +71,25 @@ async def _ask_to_commit(run: Run, ending: Ending) -> None:
         workflow = run.own(draft)
         for slot, staged in run.staged.items():
             if not draft.state(run.stream).parts.dropped(staged.part):
-                draft.add(run.stream, staged_record(slot, staged))
-        effects = {slot: run.effect(ask.effect_id) for slot, ask in workflow.asks.items()}
-        missing = [slot for slot, effect in effects.items() if effect.outcome != "confirmed"]
-        done = excused.issuperset(missing) and not _has_more_to_do(draft.state(run.stream))
-        done = done and all(
-            undo.beyond_dispute(run, e.id) and not e.contract.confirm for e in effects.values()
-        )
-        kind = "committed" if done else "committing"
-        draft.add(run.stream, Record(kind, "", {**body, "excused": sorted(excused & {*missing})}))
+                draft.add(run.stream, staged.record(slot))
+        asks = workflow.asks.items()
+        missing = {slot for slot, ask in asks if run.effect(ask.effect_id).outcome != "confirmed"}
+        record = Record("committing", "", {**body, "excused": sorted(excused & missing)})
+        at_once = _can_commit_at_once(run, draft, record)
+        draft.add(run.stream, record._replace(kind="committed") if at_once else record)
 
     await run.store.change([run.stream], decide)
 
 
-def _has_more_to_do(workflow: Workflow) -> bool:
-    return bool(workflow.staged or workflow.resources or workflow.depends or workflow.parts.all)
+def _can_commit_at_once(run: Run, draft: Draft, committing: Record) -> bool:
+    """Saves a write where the commit would be the first move, and nothing needs reading for it."""
+    workflow = draft.state(run.stream).copy()
+    if workflow.staged or workflow.resources or workflow.parts.all:
+        return False
+    if not all(undo.beyond_dispute(run, id) for id in workflow.effect_ids):
+        return False
+    workflow.apply(Fact(committing, draft.now.earliest, draft.epoch))
+    return next_move(Snapshot(workflow, run.key_state), Known(draft.now)) == Commit()
 
 
 async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:

@@ -6,11 +6,11 @@ from pathlib import Path
 from ..._core.errors import Refused
 from ..._core.records.identity import shorten
 from ..._core.workflow import failures
+from ..._core.workflow.frame import Frame
+from ..._core.workflow.held import MishapHold
 from ..._core.workflow.mishap import CRASHES, Mishap, is_deadly
 from . import divergence
-from .frame import Frame
 from .run import Run, StepError
-from .workflow_holds import MishapHold
 
 LONGEST_TRACEBACK = 4000
 

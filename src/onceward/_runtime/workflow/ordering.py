@@ -9,11 +9,12 @@ from ..._core.isolation.profiles import vetted
 from ..._core.isolation.resource import Resource, workflow_of
 from ..._core.records.identity import digest, given, shorten
 from ..._core.records.types import Record
+from ..._core.workflow.frame import Frame
+from ..._core.workflow.outcome import Answer
 from ..._core.workflow.state import Staged
-from ..ports import Answer, Call
+from ..ports import Call
 from ..store import Draft
 from . import abandoned_work, dependencies, waiting, write_conflicts
-from .frame import Frame
 from .run import Run
 
 READ_TRIES = 5

@@ -13,14 +13,15 @@ from ..._core.errors import Aborted, Conflict
 from ..._core.isolation.profiles import Policy
 from ..._core.records.types import Json, Record
 from ..._core.safety import secrets
+from ..._core.workflow.failures import pause_in
+from ..._core.workflow.frame import Frame
+from ..._core.workflow.opening import Opening, begun
+from ..._core.workflow.outcome import Answer, aborted, outcome
 from ..._core.workflow.parts import CANCELLED
 from ..._core.workflow.state import Workflow
-from ..ports import Answer, Caller
+from ..ports import Caller
 from ..store import Draft
 from . import abandoned_work, ending, mishaps, undo, waiting
-from .finish import pause_in
-from .frame import Frame
-from .opening import Opening, aborted, begun, outcome
 from .run import Run
 
 PATIENCE = 60.0

@@ -19,16 +19,16 @@ from ..._core.records.types import Json, Record
 from ..._core.safety import secrets
 from ..._core.safety.secrets import Secrets
 from ..._core.workflow.failures import Nature
+from ..._core.workflow.frame import Frame
+from ..._core.workflow.held import MishapHold, WorkflowHeld
 from ..._core.workflow.mishap import Mishap
+from ..._core.workflow.outcome import Answer, cause_of
+from ..._core.workflow.races import Races
 from ..._core.workflow.state import Staged, Workflow, WorkflowHold
 from ..effect.effects import Effects
-from ..ports import Answer, Call, Caller, ExtraWrite
+from ..ports import Call, Caller, ExtraWrite
 from ..store import Draft, Store, Stream, Untrusted
-from .frame import Frame
 from .joining import Joining, Unread
-from .opening import cause_of
-from .races import Races
-from .workflow_holds import MishapHold, WorkflowHeld
 
 
 class Superseded(Unavailable):
@@ -122,6 +122,9 @@ class Run:
         if name not in self._keys:
             self._keys[name] = self.store.key(name)
         return self._keys[name]
+
+    def key_state(self, name: str) -> Key:
+        return self.key(name).state
 
     def effect(self, effect_id: str) -> Effect:
         key = self.key(effect_id).state

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 from ..._core.errors import Conflict, Error
 from ..._core.isolation.profiles import vetted
 from ..._core.records.identity import Request, canonical, digest
-from ..._core.records.types import Json, Record
+from ..._core.records.types import Record
 from ..._core.safety import secrets
+from ..._core.workflow.frame import Frame
+from ..._core.workflow.outcome import Answer
 from ..._core.workflow.release import confirm_slot
 from ..._core.workflow.state import Staged, Workflow
-from ..ports import Answer, Call, Caller
+from ..ports import Call, Caller
 from ..store import Draft
 from . import abandoned_work, asking, divergence, ordering, write_conflicts
-from .frame import Frame
 from .run import Run
 
 
@@ -57,7 +58,7 @@ async def stage(run: Run, call: Call) -> None:
     def decide(draft: Draft) -> None:
         if admit(draft.state(run.stream)):
             run.own(draft)
-            draft.add(run.stream, staged_record(slot, item))
+            draft.add(run.stream, item.record(slot))
 
     if run.token is None and not run.is_block:
         run.staged_live[slot] = call.live  # that is all that a function is played again for
@@ -116,16 +117,6 @@ def _is_staged(run: Run, workflow: Workflow, slot: str, item: Staged) -> bool:
                 workflow_id=run.id,
             )
     return bool(same)
-
-
-def staged_record(slot: str, staged: Staged) -> Record:
-    contract, key, args, defaulted, resource, approval, fixed, *_ = staged.request
-    body: dict[str, Json] = {"slot": slot, "name": staged.name, "contract": contract.stored}
-    body |= {"key": key, "args": args, "defaulted": sorted(defaulted)}
-    more = {"resource": resource, "approval": approval, "part": staged.part}
-    more["tenant"] = staged.request.tenant
-    body |= {name: value for name, value in more.items() if value}
-    return Record("staged", "", {**body, "fixed": sorted(fixed)} if approval else body)
 
 
 async def unreleased(run: Run, caller: Caller) -> list[Unreleased] | None:

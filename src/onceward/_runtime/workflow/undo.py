@@ -7,6 +7,9 @@ from ..._core.effect import sharing
 from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
 from ..._core.records.types import Json, Record
+from ..._core.workflow.abort import aborting, asked_in, have_ended, is_kept, last_record
+from ..._core.workflow.outstanding import final_confirm
+from ..._core.workflow.release import confirm_name
 from ..._core.workflow.state import Workflow
 from ..admin.seen import Seen, decide_on
 from ..store import Draft, Store, Stream
@@ -41,7 +44,7 @@ async def abort(run: Run, cause: Json | None, undecided: bool = False) -> None:
 
     def decide(draft: Draft) -> None:
         if run.own(draft).phase != "aborting":
-            draft.add(run.stream, ending.aborting(cause, undecided))
+            draft.add(run.stream, aborting(cause, undecided))
         _withdraw(draft, run.stream, doubtful)
 
     if cause or doubtful:
@@ -74,17 +77,12 @@ async def _doubtful(run: Run, ids: Iterable[str]) -> dict[str, Stream[Key]]:
     return keys
 
 
-def _is_kept(workflow: Workflow, id: str) -> bool:
-    """Whether a part that stays has asked for it too."""
-    return not workflow.cause and any(ask.effect_id == id for ask in workflow.kept().values())
-
-
 def _withdraw(draft: Draft, stream: Stream[Workflow], keys: dict[str, Stream[Key]]) -> None:
     """Stops unresolved effects from being sent on behalf of work that is given up."""
     for id, key in keys.items():
         workflow, effect = draft.state(stream), draft.state(key)[id]
         wanted = effect.members.get(workflow.id, False) is not False
-        if wanted and not effect.resolved and not _is_kept(workflow, id):
+        if wanted and not effect.resolved and not is_kept(workflow, id):
             draft.add(key, Record("withdrawn", id, {"by": workflow.id}))
             draft.add(stream, Record("withdrew", id, {}))
 
@@ -97,9 +95,9 @@ async def undo(run: Run) -> None:
 
     def conclude(draft: Draft) -> bool:
         run.own(draft)
-        if not _all_ended(run, ids):
+        if not have_ended(run.id, map(run.effect, ids)):
             return False
-        ending.end(run, draft, ending.aborted(run, ids))
+        ending.end(run, draft, last_record(run, ids))
         return True
 
     while True:
@@ -112,8 +110,7 @@ async def discard(run: Run, part: str) -> list[Effect]:
     """Undoes a part that is to be discarded, and returns the effects that were its alone."""
     workflow = run.workflow
     inner = workflow.parts.within(part)
-    asked = dict.fromkeys(a.effect_id for a in workflow.asks.values() if a.part in inner)
-    ids = [id for id in asked if not _is_kept(workflow, id)]
+    ids = [id for id in asked_in(workflow, part) if not is_kept(workflow, id)]
     nested: list[Stream[Any]] = await ending.nested(run, inner)
 
     def withdraw(draft: Draft) -> None:
@@ -123,8 +120,8 @@ async def discard(run: Run, part: str) -> list[Effect]:
     def conclude(draft: Draft) -> bool:
         if run.own(draft).parts.all[part].state == "discarded":
             return True
-        alone = [id for id in ids if not _is_kept(draft.state(run.stream), id)]
-        if not _all_ended(run, alone):
+        alone = [id for id in ids if not is_kept(draft.state(run.stream), id)]
+        if not have_ended(run.id, map(run.effect, alone)):
             return False
         ending.end_nested(run, draft, inner, committed=False)
         draft.add(run.stream, Record("discarded", "", {"part": part}))
@@ -138,23 +135,13 @@ async def discard(run: Run, part: str) -> list[Effect]:
     return [run.effect(id) for id in reversed(ids)]
 
 
-def _all_ended(run: Run, ids: list[str]) -> bool:
-    """False if late evidence has reopened one since it was left."""
-    return all(
-        run.id not in effect.members
-        if sharing.is_others(run.id, effect)
-        else effect.at_rest and (effect.undo is None or effect.undo.resolved)
-        for effect in map(run.effect, ids)
-    )
-
-
 async def _take_back(run: Run, ids: list[str]) -> None:
     for id in [id for id in ids if sharing.is_others(run.id, run.effect(id))]:
         await _leave(run, id)
     ids = [id for id in ids if not sharing.is_others(run.id, run.effect(id))]
     await resolved(run, ids)
     reservations = (effect for effect in map(run.effect, ids) if effect.contract.confirm)
-    await run.store.refresh(ending.confirms(run, effect) for effect in reservations)
+    await run.store.refresh(run.key(confirm_name(effect)) for effect in reservations)
     for id in reversed(ids):
         while awaited := await _leave(run, id):
             await run.effects.outcome(run.key(id), awaited, run.id)
@@ -165,7 +152,7 @@ async def _leave(run: Run, id: str) -> str | None:
     stream = run.key(id)
 
     def decide(draft: Draft) -> str | None:
-        if _is_kept(run.own(draft), id):
+        if is_kept(run.own(draft), id):
             return None
         effect = draft.state(stream)[id]
         if sharing.is_others(run.id, effect):
@@ -173,7 +160,7 @@ async def _leave(run: Run, id: str) -> str | None:
             return None
         if not effect.at_rest:
             return id
-        if not ending.confirm_of(run, effect):
+        if not final_confirm(run, effect):
             _give_up(run, draft, id)
         draft.add(stream, sharing.lapse(draft.state(stream)[id], draft.now))
         undo = draft.state(stream)[id].undo

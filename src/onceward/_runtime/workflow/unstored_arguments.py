@@ -4,10 +4,11 @@ import asyncio
 import functools
 from typing import Any
 
+from ..._core.workflow.outcome import Ending
 from ..._core.workflow.state import Workflow
 from ..effect.dispatch import lend
 from ..effect.effects import Effects
-from ..ports import Code, Ending
+from ..ports import Code
 from ..tasks import settle, within
 from .run import Run
 

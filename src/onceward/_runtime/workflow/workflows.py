@@ -13,15 +13,16 @@ from ..._core.records.identity import Guess, workflow_stream
 from ..._core.records.types import Json, Record
 from ..._core.safety import secrets
 from ..._core.workflow.mishap import CRASHES
+from ..._core.workflow.opening import Opening, begun, require_same
+from ..._core.workflow.outcome import Answer, Ending, outcome
 from ..._core.workflow.state import Workflow
 from ..admin.status_queries import StatusQueries
 from ..effect.effects import Effects
-from ..ports import Answer, Caller, Code, Ending
+from ..ports import Caller, Code
 from ..store import Draft, Store, Stream, Untrusted
 from ..suspects import Suspects
 from ..tasks import Tasks, settle
 from . import finish, mishaps
-from .opening import Opening, begun, outcome, require_same
 from .run import Run, Superseded
 from .unstored_arguments import UnstoredArguments
 

@@ -15,14 +15,15 @@ from ..._core.errors import Aborted, Conflict, Held, Misconfigured, Unavailable
 from ..._core.records.defaults import Defaults
 from ..._core.records.identity import LONGEST_ID, Request, canonical, digest, shorten
 from ..._core.records.types import Json
+from ..._core.workflow.opening import Opening
+from ..._core.workflow.outcome import Answer, Ending
 from ..._runtime.dedup import named_effects
 from ..._runtime.dedup.named_effects import Overtaken
 from ..._runtime.effect.dispatch import local
-from ..._runtime.ports import Answer, Call, Caller, Ending, ExtraWrite
+from ..._runtime.ports import Call, Caller, ExtraWrite
 from ..._runtime.store import Draft, Stream
 from ..._runtime.worker import Worker
 from ..._runtime.workflow import asking
-from ..._runtime.workflow.opening import Opening
 from ..._runtime.workflow.run import Run
 from . import conversation_position
 from .conversation_position import Place

@@ -29,10 +29,11 @@ from ..._core.records.identity import (
 )
 from ..._core.records.types import Json
 from ..._core.safety import secrets
+from ..._core.workflow.opening import Opening
+from ..._core.workflow.outcome import Answer
 from ..._runtime.admin.decisions import LONGEST_NOTE
-from ..._runtime.ports import Answer, Caller
+from ..._runtime.ports import Caller
 from ..._runtime.worker import Worker
-from ..._runtime.workflow.opening import Opening
 from . import checks, nesting, replays, words
 from .conversation import Conversation, Decision, ModelCall
 from .conversation_position import Place

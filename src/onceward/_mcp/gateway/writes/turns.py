@@ -11,13 +11,14 @@ from ...._core.errors import Aborted, Conflict, Error, Invalid
 from ...._core.isolation.profiles import PROFILES, UNKNOWN_SAFE, Policy
 from ...._core.records.identity import Request, canonical, digest, shorten
 from ...._core.records.types import Json, Record
+from ...._core.workflow.opening import Opening
+from ...._core.workflow.outcome import Ending, cause_of
 from ...._core.workflow.state import Workflow
 from ...._runtime.dedup.series_notes import Write
-from ...._runtime.ports import Call, Caller, Ending
+from ...._runtime.ports import Call, Caller
 from ...._runtime.store import Draft, Stream
 from ...._runtime.worker import Worker
 from ...._runtime.workflow import staging
-from ...._runtime.workflow.opening import Opening, cause_of
 from ...._runtime.workflow.run import Run
 from ...._runtime.workflow.undo import abort_from_outside
 from ..ports import Rules

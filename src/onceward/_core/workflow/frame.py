@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from ..._core.isolation.profiles import Policy
-from ..._core.records.identity import digest
+from ..isolation.profiles import Policy
+from ..records.identity import digest
 
 
 class Slots:

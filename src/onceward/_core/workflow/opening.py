@@ -1,17 +1,13 @@
-"""What a caller wants begun, and the outcome that they get."""
+"""What a caller wants begun, and whether that is a new run, the same work or a conflict."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..._core.errors import Aborted, Conflict, Error, Exposure, Refused, Residue, Stale, Unsafe
-from ..._core.isolation.profiles import Policy
-from ..._core.records.identity import shorten
-from ..._core.records.types import Json, Record
-from ..._core.safety import secrets
-from ..._core.workflow.state import Workflow
-from ..ports import Answer, Ending
-
-_CAUSES = {kind.__name__: kind for kind in (Refused, Conflict, Stale, Unsafe, Error)}
+from ..errors import Conflict
+from ..isolation.profiles import Policy
+from ..records.types import Json, Record
+from ..safety import secrets
+from .state import Workflow
 
 
 class Opening(NamedTuple):
@@ -86,47 +82,3 @@ def require_same(workflow: Workflow, opening: Opening) -> None:
             f"{workflow.phase}. If this is different work, give it another key.",
             workflow_id=opening.id,
         )
-
-
-def outcome(workflow: Workflow, ending: Ending | None) -> Answer:
-    """A finished workflow's result, or its abort raised. `ending` is that of its last run."""
-    if workflow.phase == "committed":
-        return ending.answer if ending else Answer(workflow.result, workflow.unstorable)
-    residue = [Residue(**item) for item in workflow.residue]
-    exposed = [Exposure(**i | {"reactions": tuple(i["reactions"])}) for i in workflow.exposed]
-    raise aborted(workflow.id, workflow.cause, ending.error if ending else None, residue, exposed)
-
-
-def aborted(
-    id: str,
-    stored: Json,
-    error: BaseException | None,
-    residue: list[Residue],
-    exposed: list[Exposure],
-) -> Aborted:
-    """`error` is the cause itself, if this process has it."""
-    kind, message = stored["type"], stored["message"]
-    if error is None or cause_of(error) != stored:
-        text = message if kind in _CAUSES else f"{kind}: {message}"
-        error = _CAUSES.get(kind, Error)(text, effect_id=stored["effect_id"])
-    left = "Nothing that it alone did still stands."
-    if residue:
-        left = f"It left residue, which a person must see to: {'; '.join(map(str, residue))}."
-    if exposed:
-        left += f" Some of it was undone, but exposed: {'; '.join(map(str, exposed))}."
-    made = Aborted(
-        f"The workflow {id} gave up ({kind}: {message.removesuffix('.')}). {left}",
-        cause=error,
-        residue=residue,
-        exposed=exposed,
-        kind=stored.get("kind"),
-        workflow_id=id,
-    )
-    made.__cause__ = error
-    return made
-
-
-def cause_of(error: BaseException) -> Json:
-    effect_id = error.effect_id if isinstance(error, Error) else None
-    message = shorten(str(error), 2000)
-    return {"type": type(error).__name__, "message": message, "effect_id": effect_id}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ..._core.effect.state import Effect
-from ..._core.errors import Held
-from ..._core.safety import holds
-from ..._core.workflow.mishap import Mishap
-from ..._core.workflow.state import Workflow, WorkflowHold
+from ..effect.state import Effect
+from ..errors import Held
+from ..safety import holds
+from .mishap import Mishap
+from .state import Workflow, WorkflowHold
 
 
 class WorkflowHeld(Held):

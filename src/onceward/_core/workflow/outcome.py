@@ -1,0 +1,71 @@
+"""How a run ends, and what its caller gets: a result, or the error of an abort."""
+
+from typing import Any, NamedTuple
+
+from ..errors import Aborted, Conflict, Error, Exposure, Refused, Residue, Stale, Unsafe
+from ..records.identity import shorten
+from ..records.types import Json
+from .state import Workflow
+
+_CAUSES = {kind.__name__: kind for kind in (Refused, Conflict, Stale, Unsafe, Error)}
+
+
+class Answer(NamedTuple):
+    """A stored result. `value` holds the object that it was made from, if that is at hand."""
+
+    result: Json
+    unstorable: str | None = None
+    value: tuple[Any, ...] = ()
+    vouched: str = ""  # as in an effect: no code has checked such a result yet
+
+
+class Ending(NamedTuple):
+    """How a workflow function or a block ended."""
+
+    how: str  # returned, raised, suspended, interrupted, or idle if nobody was inside
+    answer: Answer = Answer(None)
+    error: BaseException | None = None
+
+
+def outcome(workflow: Workflow, ending: Ending | None) -> Answer:
+    """A finished workflow's result, or its abort raised. `ending` is that of its last run."""
+    if workflow.phase == "committed":
+        return ending.answer if ending else Answer(workflow.result, workflow.unstorable)
+    residue = [Residue(**item) for item in workflow.residue]
+    exposed = [Exposure(**i | {"reactions": tuple(i["reactions"])}) for i in workflow.exposed]
+    raise aborted(workflow.id, workflow.cause, ending.error if ending else None, residue, exposed)
+
+
+def aborted(
+    id: str,
+    stored: Json,
+    error: BaseException | None,
+    residue: list[Residue],
+    exposed: list[Exposure],
+) -> Aborted:
+    """`error` is the cause itself, if this process has it."""
+    kind, message = stored["type"], stored["message"]
+    if error is None or cause_of(error) != stored:
+        text = message if kind in _CAUSES else f"{kind}: {message}"
+        error = _CAUSES.get(kind, Error)(text, effect_id=stored["effect_id"])
+    left = "Nothing that it alone did still stands."
+    if residue:
+        left = f"It left residue, which a person must see to: {'; '.join(map(str, residue))}."
+    if exposed:
+        left += f" Some of it was undone, but exposed: {'; '.join(map(str, exposed))}."
+    made = Aborted(
+        f"The workflow {id} gave up ({kind}: {message.removesuffix('.')}). {left}",
+        cause=error,
+        residue=residue,
+        exposed=exposed,
+        kind=stored.get("kind"),
+        workflow_id=id,
+    )
+    made.__cause__ = error
+    return made
+
+
+def cause_of(error: BaseException) -> Json:
+    effect_id = error.effect_id if isinstance(error, Error) else None
+    message = shorten(str(error), 2000)
+    return {"type": type(error).__name__, "message": message, "effect_id": effect_id}
