@@ -20,8 +20,8 @@ from typer.testing import CliRunner
 
 import onceward as ow
 from onceward._cli import cli
-from onceward.integrations._agents.conversation_position import Stamp
-from onceward.integrations._agents.repeats import Past
+from onceward._core.dedup.agent_repeats import Past
+from onceward._core.dedup.conversation_position import Stamp
 from onceward.integrations.langchain import Onceward
 
 Lang, Pydantic, OpenAI = map(driver, FRAMEWORKS)

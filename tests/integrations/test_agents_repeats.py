@@ -16,11 +16,11 @@ from support.agents import FRAMEWORKS, call, driver, with_langchain
 from support.agents.fixtures import app, ledger, shared_ledger  # noqa: F401
 
 import onceward as ow
+from onceward._core.dedup import conversation_position
+from onceward._core.dedup.agent_repeats import Past, WriteRequest
 from onceward._core.dedup.call_bindings import CallBinding
 from onceward._core.records.identity import digest, given
 from onceward.integrations import langchain
-from onceward.integrations._agents import conversation_position
-from onceward.integrations._agents.repeats import Past, WriteRequest
 
 Lang, Pydantic, OpenAI = map(driver, FRAMEWORKS)
 A, B, C = (call("pay", invoice=invoice) for invoice in "ABC")
@@ -215,7 +215,7 @@ def test_a_mention_of_the_first_release_is_found_by_its_saved_state_only():
         "e"
     ]
     assert not conversation_position.is_in_turn(
-        released, old._replace(stamp=conversation_position.Stamp.new().next())
+        released, old._replace(stamp=conversation_position.Stamp("another").next())
     )
 
 

@@ -12,7 +12,7 @@ from support.engine_shop import Shop, Workers, hold_of, run_howto
 from support.waiting import reaches, until
 
 import onceward as ow
-from onceward.integrations import _engine_watch, _engines
+from onceward.integrations import _engines
 from onceward.integrations.dbos import Onceward
 
 RETRIES = {"retries_allowed": True, "interval_seconds": 0.01}
@@ -35,7 +35,7 @@ def launched(system_url):
 
 @pytest.fixture
 def site(launched, app, tmp_path, monkeypatch):
-    monkeypatch.setattr(_engine_watch, "PERIOD", 0.3)
+    monkeypatch.setattr(_engines, "WATCH_EVERY", 0.3)
     return SimpleNamespace(once=Onceward(app), shop=Shop(tmp_path, app))
 
 

@@ -16,7 +16,7 @@ from temporalio.common import RetryPolicy, WorkflowIDConflictPolicy
 from temporalio.exceptions import ApplicationError
 
 import onceward as ow
-from onceward.integrations import _engine_watch, _temporal_fate
+from onceward.integrations import _engines, _temporal_fate
 from onceward.integrations.temporal import OncewardPlugin
 
 
@@ -30,7 +30,7 @@ def asked(monkeypatch):
         ids.append(execution.id)
         return answer
 
-    monkeypatch.setattr(_engine_watch, "PERIOD", 0.1)
+    monkeypatch.setattr(_engines, "WATCH_EVERY", 0.1)
     monkeypatch.setattr(_temporal_fate, "fate", noting)
     return ids
 

@@ -11,8 +11,8 @@ from support.street import cancel
 from support.waiting import until
 
 from onceward._core.dedup import dedup, doubts, series
-from onceward._mcp.gateway.writes.operations import Operations
 from onceward._runtime.dedup.series_notes import Notes
+from onceward._runtime.session.gateway import GatewaySession
 
 FIND = {
     "tool": "find",
@@ -316,7 +316,7 @@ async def test_the_last_reply_of_a_gateway_that_was_killed_is_in_doubt(
     for name in "ab":
         await first("add", name=name, amount=1)
     if killed:
-        monkeypatch.setattr(Operations, "close", lambda desk: asyncio.sleep(0))
+        monkeypatch.setattr(GatewaySession, "close", lambda _: asyncio.sleep(0))
     await first.gate.__aexit__()
 
     await (await front())("add", name="a", amount=1)
@@ -329,7 +329,7 @@ async def test_another_clients_write_does_not_hide_that_a_gateway_was_killed(
     first, other = await front(), await front()
     for to in ("bo", "cy"):
         await first("mail", to=to)
-    monkeypatch.setattr(Operations, "close", lambda desk: asyncio.sleep(0))
+    monkeypatch.setattr(GatewaySession, "close", lambda _: asyncio.sleep(0))
     await first.gate.__aexit__()
     await other("put", client="stranger", name="x", value=1)
 
@@ -381,7 +381,7 @@ async def test_a_success_has_its_receipt_though_nothing_holds_its_stream_any_mor
     first, other, answer = await front(), await front(lease=1.0), counter.stall("mail")
     mailing = asyncio.create_task(first("mail", to="bo"))
     await until(lambda: counter.acts)
-    first.gate._desk._writes["counter"].log.keys.clear()  # as a read beside its intent does
+    first.gate._session._writes["counter"].log.keys.clear()  # as a read beside its intent does
     answer.set()
     await mailing
     await first.gate.__aexit__()
@@ -481,7 +481,7 @@ async def test_a_staged_repeat_is_not_sent_whatever_else_is_in_line(front, count
     await call("mail", to="bo", **inside)
     await call("onceward_commit", workflow=first)
     inside, _ = await call.begin()
-    call.gate._desk._writes["counter"]._line.enter("a call that is about to be turned back")
+    call.gate._session._writes["counter"]._line.enter("a call that is about to be turned back")
 
     assert state(await call("mail", to="bo", **inside)) == "repeat"
 
@@ -602,7 +602,7 @@ async def test_a_cancelled_call_puts_a_task_at_another_server_in_doubt(front, co
 async def test_a_send_that_a_late_reply_has_overtaken_forgets_no_client(front, counter, operator):
     call = await front(replay_window=0)
     await give_up(call, counter, operator, to="bo")
-    log = call.gate._desk._writes["counter"].log
+    log = call.gate._session._writes["counter"].log
     ((id, entry),) = log.state.writes.items()
     await call.gate._note("counter", id, entry._replace(client=None, unheard=()))
 

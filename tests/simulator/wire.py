@@ -3,7 +3,7 @@
 from functools import partialmethod
 
 from onceward import Unavailable
-from onceward._runtime.tasks import settle
+from onceward._tasks import settle
 
 
 class Wire:

@@ -12,7 +12,6 @@ from .._core.records.identity import checked_name, workflow_stream
 from .._core.workflow.opening import Opening
 from .._ops.find.found import Found
 from .._ops.monitoring import notices
-from .._runtime.workflow import dependencies
 from . import nesting, sending, settling, step, tool, workflow
 from .admin import Admin
 from .block import Block
@@ -280,10 +279,7 @@ class App(Admin):
     async def depend_on(self, workflow_id: str, *, wait: Duration = 60) -> None:
         """Has the calling workflow commit only once that one has, and abort if that one does."""
         inside, patience = require_inside(self, "depend_on()"), seconds("wait", wait)
-        caller = inside.caller()
-        await inside.host.ask(
-            lambda _: dependencies.declare(inside.run, caller, workflow_id, patience), caller
-        )
+        await inside.session.depend_on(inside.caller(), workflow_id, patience)
 
     async def find(self, text: str | int, *, limit: int = 50) -> Found:
         """The app's work with this value as its id, key, tenant or conversation, or in its data."""

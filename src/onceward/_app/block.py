@@ -10,7 +10,7 @@ from .._core.workflow.outcome import Ending
 from .._ops.monitoring import spans
 from .._runtime.ports import Caller
 from . import checks
-from .execute.calling import Ask, Script, play, play_async
+from .execute.calling import Script, play, play_async
 from .scope import InWorkflow, require_outside, scope, strand
 
 if TYPE_CHECKING:
@@ -37,9 +37,8 @@ class Block:
 
     def _enter(self) -> Script[Self]:
         require_outside(self.id)
-        host, caller = self._app._host(), Caller()
-        run = yield Ask(host, lambda w: w.workflows.enter(caller, self._opening), caller)
-        inside = InWorkflow(self._app, host, run, strand())
+        session = yield self._app._session().begin(Caller(), self._opening)
+        inside = InWorkflow(self._app, session, strand())
         self._entered, self._suspend = (inside, scope.set(inside)), False
         self._span = spans.of_workflow(self._app.name, None, self.id)
         return self
@@ -61,10 +60,9 @@ class Block:
                 yield from checks.run(self._app, inside, self._checks, is_async)
         except BaseException as veto:
             ending = Ending("raised", error=veto)
-        caller = Caller()
-        leave = Ask(inside.host, lambda w: w.workflows.leave(caller, inside.run, ending), caller)
+        leave = inside.session.end(Caller(), ending)
         if ending.error is not None and not isinstance(ending.error, Exception):
-            inside.host.tell(leave.work)  # whoever cancels or interrupts does not want to wait
+            leave.tell()  # whoever cancels or interrupts does not want to wait
             if error is None:
                 raise ending.error
             return

@@ -11,8 +11,8 @@ from .._core.effect.contract import POST
 from .._core.errors import Invalid, Refused, Unavailable
 from .._core.records.identity import shorten
 from .._runtime.ports import Call
-from .._runtime.workflow import staging
-from .execute.calling import Ask, Do, Script
+from .._runtime.session import Unreleased
+from .execute.calling import Do, Script
 from .scope import InStep, InWorkflow, scope
 
 if TYPE_CHECKING:
@@ -47,8 +47,7 @@ def run(app: "App", inside: InWorkflow, checks: list[Check], is_async: bool) -> 
     """Raises a veto. Returning anything but None or True is one too."""
     if not checks:
         return
-    caller = inside.caller()
-    items = yield Ask(inside.host, lambda _: staging.unreleased(inside.run, caller), caller)
+    items = yield inside.session.unreleased(inside.caller())
     if items is None:
         return
     staged = []
@@ -71,22 +70,21 @@ def _awaited(verdict: Any, is_async: bool) -> Script[Any]:
     return (yield Do(lambda: verdict if is_async else asyncio.run(verdict)))
 
 
-def _shown(app: "App", inside: InWorkflow, item: staging.Unreleased) -> Script[Staged]:
+def _shown(app: "App", inside: InWorkflow, item: Unreleased) -> Script[Staged]:
     (contract, key, args, *_), live, reserved = item
     if contract.tool == POST.tool:
         return Staged(contract.tool, key, copy.deepcopy(args))
     code, quoted = app._tools.get(contract.tool), contract.quote and not reserved
     if code is None or (quoted and not code.can("quote", live)):
         raise Unavailable(
-            f"The checks of {inside.run.id} need the tool {contract.tool} and all that its quote "
-            "takes, which this process lacks. Nothing was released.",
-            workflow_id=inside.run.id,
+            f"The checks of {inside.session.id} need the tool {contract.tool} and all that its "
+            "quote takes, which this process lacks. Nothing was released.",
+            workflow_id=inside.session.id,
         )
     values = code.signature.values(args, None)
     if reserved:
         return Staged(contract.tool, key, values, result=code.result.restore(reserved.result))
     if not quoted:
         return Staged(contract.tool, key, values)
-    call = Call(item.request, live)
-    answer = yield Ask(inside.host, lambda worker: worker.effects.read(call, "quote"), call)
+    answer = yield inside.session.requote(Call(item.request, live))
     return Staged(contract.tool, key, values, quote=answer.value[0])

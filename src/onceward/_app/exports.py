@@ -11,9 +11,9 @@ from .._core.reconcile.findings import SETTLING, Comparison, Finding, Period, Re
 from .._core.records.identity import shorten
 from .._core.records.types import Json
 from .._core.safety import secrets
+from .._core.safety.authorship import require_name
 from .._files.export import Export, Spelling
 from .._runtime.admin import reconcile
-from .._runtime.admin.decisions import require_name
 from .._runtime.admin.reconcile import Reading, Subject
 from .._runtime.worker import Worker
 from .values import schemas

@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections import ChainMap
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -23,6 +23,7 @@ from .._ops.monitoring.health import Health
 from .._ops.monitoring.hold_notifier import HoldNotifier
 from .._ops.monitoring.journal import Journal
 from .._runtime.ports import Caller, Code
+from .._runtime.session import Work
 from .._runtime.store import Draft, Store
 from .._runtime.worker import Worker
 from . import connect, listings
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("onceward")
 
 T = TypeVar("T")
-Work = Callable[[Worker], Awaitable[T]]
 Deliver = Callable[[Any, BaseException | None], object]
 
 WATCH_PAUSE = 0.25
@@ -76,6 +76,7 @@ class Host:
             loop_hooks.install_for_anyio()
         self.places = places or Executors()
         self.mailbox = Mailbox(loop or RuntimeLoop())
+        self.post = self.mailbox.post
         self.ended: Future[None] = Future()
         self.ended.set_running_or_notify_cancel()
         self.failure: BaseException | None = None

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic_core import from_json, to_json
 
+from .._bus.session import BusSession, Errand
 from .._core.errors import Error, Invalid, Unavailable
 from .._core.safety.holds import moment
-from .._runtime.tasks import settle, within
+from .._tasks import settle, within
 from .declare.signature import is_async
 from .execute.calling import Do, Script, play, play_async
 from .execute.executors import Job
@@ -24,8 +25,6 @@ from .transaction import through
 if TYPE_CHECKING:
     from .._bus.bus import Bus, Claim
     from .._bus.consumer import Recipient
-    from .._ledger.postgres import Execute
-    from .._runtime.worker import Worker
     from .host import Host
 
 log = logging.getLogger("onceward")
@@ -156,7 +155,7 @@ class Handling:
             value.close()
             raise Invalid("The handler returned a coroutine. Declare it with async def.")
 
-    def join(self, work: "Callable[[Worker, Execute], Awaitable[T]]") -> Script[T]:
+    def join(self, errand: Errand[T]) -> Script[T]:
         """Runs work in the handler's transaction. Its tasks and threads take turns."""
         yield Do(self._joining.acquire)
         try:
@@ -168,7 +167,7 @@ class Handling:
                 raise Invalid(
                     "The handler that this was called from has ended, and its tx with it."
                 )
-            return (yield from through(self.host, self.tx, work))
+            return (yield from through(self.tx, errand))
         finally:
             self._joining.release()
 
@@ -179,12 +178,9 @@ class Handling:
             raise _Lost(str(error)) from error
 
     def _commit(self) -> Script[None]:
-        host, claim = self.host, self.claim
         yield from self._lender.unguard(self.tx)
         try:
-            done = yield from through(
-                host, self.tx, lambda _, sql: host.bus.complete(claim, None, host.within(sql))
-            )
+            done = yield from through(self.tx, BusSession(self.host).completing(self.claim))
         except Unavailable as error:
             raise _Lost(str(error)) from error
         if not done:

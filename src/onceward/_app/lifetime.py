@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
 from .._runtime.ports import Code
-from .._runtime.worker import Worker
+from .._runtime.session import Session
 from . import tool, workflow
 from .declare.version import Version
 from .execute import loop_hooks, process_hooks, sigterm, thread_hooks, unawaited
@@ -88,6 +88,9 @@ class Lifetime:
                         host.listen(meter)
         return host
 
+    def _session(self) -> Session:
+        return Session(self._host())
+
     def _enter(self) -> "Host":
         host = stand_in(self) if stand_in else None  # first, so that a refusal counts no entry
         with self._lock:
@@ -107,7 +110,7 @@ class Lifetime:
         host = self._enter()
         try:
             host.places.home = host.places.home or host.places.mailbox()
-            await host.ask(_nothing)
+            await Session(host).started()
         except BaseException:
             self._leave()
             raise
@@ -124,7 +127,7 @@ class Lifetime:
         host = self._enter()
         host.places.plain = True
         try:
-            host.wait(_nothing)
+            Session(host).started().wait()
         except BaseException:
             self._leave()
             raise
@@ -135,10 +138,6 @@ class Lifetime:
             stopped.result()
             sigterm.release()
         sigterm.await_end()
-
-
-async def _nothing(worker: Worker) -> None:
-    """Returns once the worker has started."""
 
 
 _apps: weakref.WeakSet[Lifetime] = weakref.WeakSet()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from .._core.errors import Aborted, Invalid
@@ -14,45 +14,37 @@ from .._core.workflow.frame import Frame
 from .._core.workflow.opening import Opening
 from .._core.workflow.outcome import Answer
 from .._runtime.ports import Caller
-from .._runtime.workflow import mishaps, parts
-from .._runtime.workflow.run import Run
+from .._runtime.session import Command, EnteredPart, WorkflowSession
 from . import slots
 from .declare.signature import is_async
-from .execute.calling import Ask, Script, play_async
+from .execute.calling import Script, play_async
 from .scope import InWorkflow, scope
 
 T = TypeVar("T")
 
 
 @contextlib.contextmanager
-def _entered(inside: InWorkflow, caller: Caller, entry: parts.EnteredPart) -> Iterator[None]:
-    """A part that is held goes on where it was, when it is called again.
-
-    One that is cancelled counts for nothing, unless it is a nested workflow that is called again.
-    """
-
-    def abandon() -> None:
-        if whole := entry.frames[0]:
-            whole.abandoned = True
-        if len(entry.frames) == 1:
-            caller.leave()
-
+def _entered(session: WorkflowSession, caller: Caller, entry: EnteredPart) -> Iterator[None]:
+    """A part that is held goes on where it was, when it is called again."""
     try:
         yield
     except Aborted:
         raise
-    except BaseException as error:
-        inside.host.mailbox.post(caller.leave if isinstance(error, Exception) else abandon)
+    except Exception:
+        session.leave(caller)
+        raise
+    except BaseException:
+        session.abandon(caller, entry)
         raise
 
 
-def _enter(inside: InWorkflow, caller: Caller, work: Callable[[], Awaitable[T]]) -> Script[T]:
+def _enter(session: WorkflowSession, caller: Caller, entering: Command[T]) -> Script[T]:
     try:
-        entry: T = yield Ask(inside.host, lambda _: work(), caller)
+        entry: T = yield entering
     except Aborted:
         raise
     except BaseException:
-        inside.host.mailbox.post(caller.leave)
+        session.leave(caller)
         raise
     return entry
 
@@ -63,7 +55,7 @@ def nest(
     policy: Policy,
     body: Callable[[InWorkflow], Script[Answer]],
 ) -> Script[Answer]:
-    host, run, name = inside.host, inside.run, f"workflow:{opening.name}"
+    session, name = inside.session, f"workflow:{opening.name}"
     identity, formers = slots.identities(
         inside, name, opening.args, opening.defaulted, opening.tenant
     )
@@ -73,22 +65,20 @@ def nest(
         opening = opening._replace(id=str(opening.name))
     slots.branch_out(inside, name, opening.args, opening.defaulted)
     caller, closer = inside.caller(), inside.caller()
-    entry = yield from _enter(
-        inside, caller, lambda: parts.nest(run, caller, identity, formers, opening, policy)
-    )
+    entering = session.nest(caller, identity, formers, opening, policy)
+    entry = yield from _enter(session, caller, entering)
     if isinstance(entry, Answer):
         return entry
-    with _entered(inside, caller, entry):
+    with _entered(session, caller, entry):
         token = scope.set(within := inside.entering(entry.frames[0]))
         try:
             answer = yield from body(within)
-        except Exception as raised:
-            error = raised
-            yield Ask(host, lambda _: parts.fail(run, closer, entry, opening.id, error), closer)
+        except Exception as error:
+            yield session.fail(closer, entry, opening.id, error)
             raise
         finally:
             scope.reset(token)
-        yield Ask(host, lambda _: parts.complete(run, closer, entry, answer), closer)
+        yield session.complete(closer, entry, answer)
     return answer
 
 
@@ -99,28 +89,27 @@ async def speculate(
         for branch in filter(inspect.iscoroutine, branches):
             branch.close()
         raise Invalid("speculate() takes functions with no arguments, such as lambda: plan('A').")
-    host, run, count = inside.host, inside.run, len(branches)
+    session, count = inside.session, len(branches)
     identity = digest(inside.branch, "speculate", str(count))
     formers = (
         digest(b, "speculate", str(count)) for b in slots.branch_names(inside, inside.branch)
     )
     slots.branch_out(inside, "speculate", {}, ())
     caller, closer = inside.caller(), inside.caller()
-    entering = _enter(inside, caller, lambda: parts.branch(run, caller, identity, formers, count))
+    entering = _enter(session, caller, session.branch(caller, identity, formers, count))
     entry = await play_async(entering)
-    with _entered(inside, caller, entry):
+    with _entered(session, caller, entry):
         tasks = {
             asyncio.create_task(_branch(inside, frame, branch)): frame
             for frame, branch in zip(entry.frames[1:], branches, strict=True)
             if frame
         }
         try:
-            winner = await _race(run, list(tasks), None if entry.decided else choose)
-        except Exception as raised:
-            error = raised
-            await host.ask(lambda _: parts.fail(run, closer, entry, "speculate()", error), closer)
+            winner = await _race(session, list(tasks), None if entry.decided else choose)
+        except Exception as error:
+            await session.fail(closer, entry, "speculate()", error)
             raise
-        await host.ask(lambda _: parts.choose(run, closer, entry, tasks[winner]), closer)
+        await session.choose(closer, entry, tasks[winner])
     return winner.result()
 
 
@@ -136,7 +125,7 @@ def _plain(inside: InWorkflow, frame: Frame, branch: Callable[[], Any]) -> Any:
 
 
 async def _race(
-    run: Run, tasks: list["asyncio.Task[Any]"], choose: Callable[..., Any] | None
+    session: WorkflowSession, tasks: list["asyncio.Task[Any]"], choose: Callable[..., Any] | None
 ) -> "asyncio.Task[Any]":
     """The winner. Raises a hold at once, and the first branch's error if all of them fail.
 
@@ -159,7 +148,7 @@ async def _race(
             task.cancel()
     if not returned or choose is None:
         failed = list(filter(None, errors.values()))
-        raise next((error for error in failed if mishaps.is_mishap(run, error)), failed[0])
+        raise next(filter(session.is_mishap, failed), failed[0])
     chosen = choose([task.result() for task in returned])
     same = [task for task in returned if task.result() is chosen]
     if not (same := same or [task for task in returned if task.result() == chosen]):

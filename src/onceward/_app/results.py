@@ -3,20 +3,17 @@
 import dis
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from .._core.errors import Held, Invalid
 from .._core.safety import holds
 from .._core.workflow.failures import Unusable
 from .._core.workflow.outcome import Answer
 from .._runtime.ports import Call
-from .._runtime.worker import Worker
-from .execute.calling import Ask, Script
+from .._runtime.session import Session
+from .execute.calling import Script
 from .scope import InWorkflow
 from .values.codec import Codec
-
-if TYPE_CHECKING:
-    from .host import Host
 
 NOT_GIVEN = "a person said that it happened, and gave none"
 
@@ -41,7 +38,7 @@ def restored(answer: Answer, codec: Codec) -> Any:
 
 
 def of_effect(
-    answer: Answer, codec: Codec, name: str, call: Call, host: "Host", inside: InWorkflow | None
+    answer: Answer, codec: Codec, name: str, call: Call, session: Session, inside: InWorkflow | None
 ) -> Script[Any]:
     """`value_of`, where a result that is missing or does not fit is asked of a person."""
     effect_id = call.effect_id or ""
@@ -49,11 +46,11 @@ def of_effect(
     def unheard(held: Held) -> Held:
         """Outside a workflow, a caller that is held has missed the outcome, so its retry joins."""
         if not inside:
-            host.mailbox.post(call.leave)
+            session.leave(call)
         return held
 
     if answer.vouched and answer.unstorable:  # an earlier caller has found that it does not fit
-        raise unheard(_held(name, effect_id, answer.unstorable, inside.run.id if inside else None))
+        raise unheard(_held(name, effect_id, answer.unstorable, session.id))
     if answer.value or answer.unstorable:
         return value_of(answer, codec, name, effect_id)
     if answer.vouched == "missing" and not _stands_for_none(codec, inside):
@@ -62,13 +59,7 @@ def of_effect(
         return restored(answer, codec)
     except Invalid as error:
         why = str(error)
-
-    async def reject(worker: Worker) -> None:
-        await worker.effects.reject_result(effect_id, answer.result, why)
-        if inside:
-            raise inside.run.lacks_result(inside.frame or inside.run.root, effect_id, why)
-
-    yield Ask(host, reject, inside.caller() if inside else call)
+    yield session.reject_result(inside.caller() if inside else call, effect_id, answer.result, why)
     if answer.vouched:
         raise unheard(_held(name, effect_id, why, None))
     return value_of(answer, codec, name, effect_id)
@@ -76,7 +67,7 @@ def of_effect(
 
 def _stands_for_none(codec: Codec, inside: InWorkflow | None) -> bool:
     """In a function that can wait, None must not pass for a result that nobody has seen."""
-    if codec.only_none or (inside and not inside.run.is_block):
+    if codec.only_none or (inside and not inside.session.is_block):
         return codec.only_none
     try:
         return codec.check(None, strict=True) is None
@@ -86,9 +77,8 @@ def _stands_for_none(codec: Codec, inside: InWorkflow | None) -> bool:
 
 def _needed(name: str, effect_id: str, inside: InWorkflow | None) -> Held:
     if inside:
-        frame = inside.frame or inside.run.root
-        inside.host.mailbox.post(inside.run.lacks_result, frame, effect_id, NOT_GIVEN)
-    return _held(name, effect_id, NOT_GIVEN, inside.run.id if inside else None)
+        inside.session.note_needed_result(inside.frame, effect_id, NOT_GIVEN)
+    return _held(name, effect_id, NOT_GIVEN, inside.session.id if inside else None)
 
 
 def _held(name: str, effect_id: str, why: str, workflow_id: str | None) -> Held:

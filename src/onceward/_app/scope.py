@@ -12,10 +12,10 @@ from .._core.errors import Invalid
 from .._core.records.identity import canonical, digest, plain
 from .._core.records.types import Json
 from .._runtime.ports import Caller
+from .._runtime.session import WorkflowSession
 
 if TYPE_CHECKING:
     from .._core.workflow.frame import Frame
-    from .._runtime.workflow.run import Run
     from .host import Host
     from .inbox import Handling
 
@@ -41,8 +41,7 @@ class Attempt:
 
 class InWorkflow(NamedTuple):
     app: object
-    host: "Host"
-    run: "Run"
+    session: WorkflowSession
     strand: object  # the task or thread that this scope belongs to
     branch: str = ""  # tells that strand from its siblings; empty for the workflow's own
     frame: "Frame | None" = None  # the nested workflow or the branch that it is in
@@ -185,7 +184,7 @@ def workflow_of(app: object, what: str) -> InWorkflow | None:
     if not isinstance(inside, InWorkflow):
         return None
     if inside.app is not app:
-        raise Invalid(f"{what} belongs to another app than the workflow {inside.run.id}.")
+        raise Invalid(f"{what} belongs to another app than the workflow {inside.session.id}.")
     return inside
 
 

@@ -2,19 +2,17 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .._core.effect import evidence, sharing
+from .._bus.session import BusSession
+from .._core.effect import sharing
 from .._core.effect.evidence import Reply
 from .._core.effect.key import Key
 from .._core.effect.state import Effect
 from .._core.errors import Invalid, Refused
-from .._core.messaging.message import Message
 from .._core.messaging.producer import WEBHOOK
 from .._core.records.identity import effect_id_in, sent_id
-from .._runtime.effect import disputes
-from .._runtime.store import Draft, Store
-from .._runtime.worker import Worker
+from .._runtime.session import Session
 from . import replies
-from .execute.calling import Ask, Script
+from .execute.calling import Script
 from .scope import handling_of
 from .values.codec import Codec
 
@@ -38,20 +36,13 @@ def settle(app: "App", text: object, result: Any, refused: object, is_async: boo
     if not isinstance(text, str) or (id := effect_id_in(text)) is None:
         return False
     host, message = handling.host, handling.claim.message
-
-    async def read(worker: Worker) -> Key:
-        await worker.store.refresh([stream := worker.store.key(id)])
-        return stream.state
-
-    key: Key = yield Ask(host, read)
+    key: Key = yield Session(host).key_of(id)
     effect = key.find(id) if key.app == app.name else None
     if effect is None or (round := _round(effect, text)) is None:
         return False
     value = result if refused is None else Refused(refused, stored=True)
     if reply := _reply(app, key, effect, value):
-        yield from handling.join(
-            lambda _, sql: _record(host.within(sql), id, round, reply, message)
-        )
+        yield from handling.join(BusSession(host).reporting(id, round, reply, message))
     return True
 
 
@@ -80,17 +71,3 @@ def _reply(app: "App", key: Key, effect: Effect, value: Any) -> Reply | None:
             f"would be {reply.seen}: {reply.note or 'a message cannot prove that'}."
         )
     return reply
-
-
-async def _record(store: Store, id: str, round: int, reply: Reply, message: Message) -> None:
-    stream = store.key(id)
-    await store.refresh([stream])
-
-    def decide(draft: Draft) -> None:
-        if record := evidence.reported(draft.state(stream)[id], round, reply, message):
-            draft.add(stream, record)
-            if not draft.state(stream).undone_by(effect := draft.state(stream)[id]):
-                draft.add(stream, sharing.undo_if_abandoned(effect))
-
-    # The mark that the message is done, in the same transaction, is what is fenced.
-    await disputes.record(store, stream, id, decide)

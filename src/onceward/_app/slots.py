@@ -42,14 +42,14 @@ def branch_out(
         json.loads(given(args, defaulted)) if defaulted else args,
     )
     now = scope.scope.get()
-    if inside.run.is_rerun and isinstance(now, InWorkflow) and now.branch != inside.branch:
-        inside.run.branches[now.branch] = inside.branch, name, args, defaulted
+    if inside.session.is_rerun and isinstance(now, InWorkflow) and now.branch != inside.branch:
+        inside.session.branches[now.branch] = inside.branch, name, args, defaulted
     return strand
 
 
 def branch_names(inside: InWorkflow, branch: str) -> Iterator[str]:
     yield branch
-    if first := inside.run.branches.get(branch):
+    if first := inside.session.branches.get(branch):
         outer, name, args, defaulted = first
         texts = dict.fromkeys((canonical(plain(args)), *formerly_given(args, defaulted)))
         for former in branch_names(inside, outer):
@@ -58,4 +58,4 @@ def branch_names(inside: InWorkflow, branch: str) -> Iterator[str]:
 
 def _of(tenant: str | None, inside: InWorkflow, name: str) -> str:
     """A workflow that serves several tenants must not swap their values."""
-    return name if tenant in (None, inside.run.tenant) else f"{name}@{tenant}"
+    return name if tenant in (None, inside.session.tenant) else f"{name}@{tenant}"

@@ -1,9 +1,8 @@
 """Steps: values and exceptions that a workflow records, so that a re-run sees the same ones."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn
+from typing import Any
 
 from .._core.effect.no_result import status_of
 from .._core.errors import Held, Invalid, Refused, Unavailable
@@ -11,12 +10,10 @@ from .._core.records.types import Json
 from .._core.safety import secrets
 from .._core.workflow import failures
 from .._runtime.ports import Caller
-from .._runtime.workflow import divergence
-from .._runtime.workflow.run import StepError
 from . import slots, tenants
 from .declare import omitted
 from .declare.signature import Signature
-from .execute.calling import Ask, Do, Script, like
+from .execute.calling import Do, Script, like
 from .scope import InStep, InWorkflow, scope, strand, workflow_of
 from .values import exceptions
 from .values.codec import Codec
@@ -38,7 +35,7 @@ def declare(app: object, function: Callable[..., Any], signature: Signature) -> 
             try:
                 return (yield from _patiently(inside, name, call))
             except Exception:
-                inside.run.omitted |= omitted.secrets_in(values, signature.omitted)
+                inside.session.omit(omitted.secrets_in(values, signature.omitted))
                 raise
             finally:
                 scope.reset(token)
@@ -61,7 +58,7 @@ def _patiently(inside: InWorkflow, name: str, call: Do) -> Script[Any]:
             pause = max(least, failures.retry_after(error))
             if failures.nature_in_step(error) != "passing" or pause > LONGEST_PAUSE:
                 raise
-        yield from _sleep(inside, pause)
+        yield inside.session.pause(Caller(), pause)
     return _finished(name, (yield call))
 
 
@@ -74,20 +71,10 @@ def _finished(name: str, value: Any) -> Any:
     return value
 
 
-def _sleep(inside: InWorkflow, seconds: float) -> Script[None]:
-    caller = Caller()
-    caller.patience = float("inf")
-    yield Ask(inside.host, lambda _: asyncio.sleep(seconds), caller)
-
-
 def hide(inside: InWorkflow, found: secrets.Secrets) -> Script[None]:
     """Tells the workflow of the secrets in a call that a re-run may answer from its records."""
-
-    async def tell(_: object) -> None:
-        inside.run.hide(found)
-
     if found:
-        yield Ask(inside.host, tell, inside.caller())
+        yield inside.session.hide(inside.caller(), found)
 
 
 def recorded(
@@ -104,12 +91,12 @@ def recorded(
 
     For a read, a refusal is an answer too.
     """
-    host, run, caller = inside.host, inside.run, inside.caller()
+    session, caller = inside.session, inside.caller()
     identity, formers = slots.identities(
         inside, name, args, defaulted, tenant or tenants.ambient.get()
     )
     slots.branch_out(inside, name, args, defaulted)
-    slot, answer, failure = yield Ask(host, lambda _: run.recall(caller, identity, formers), caller)
+    slot, answer, failure = yield session.recall(caller, identity, formers)
     if answer is not None:
         return (yield from _replayed(inside, name, slot, codec, answer.result, failure))
     value, stored, raised, writer = None, None, None, inside.caller()
@@ -122,7 +109,7 @@ def recorded(
         except Exception as error:
             if is_read and isinstance(error, Refused):
                 more["refusal"] = error.reason
-            elif run.keeps_failures:
+            elif session.keeps_failures:
                 more["failure"] = _failure(inside, slot, error)
             else:
                 raise
@@ -130,10 +117,10 @@ def recorded(
         else:
             stored, why = codec.try_store(value)
             if why:
-                more["failure"] = {"unstorable": run.masked(why)}
-        yield Ask(host, lambda _: run.remember(writer, slot, stored, **more), writer)
+                more["failure"] = {"unstorable": session.secrets.text(why)}
+        yield session.remember(writer, slot, stored, **more)
     except BaseException:
-        host.mailbox.post(caller.leave)
+        session.leave(caller)
         raise
     if raised:
         raise raised
@@ -141,15 +128,14 @@ def recorded(
 
 
 def _failure(inside: InWorkflow, slot: str, error: Exception) -> Json:
-    run, nature = inside.run, failures.nature_in_step(error)
-    run.step_errors.append(StepError(error, slot, nature, strand(), len(run.aftermath), False))
-    return {"raised": exceptions.stored(error, run.secrets | run.omitted), "nature": nature}
+    session, nature = inside.session, failures.nature_in_step(error)
+    session.note_step_error(error, slot, nature, strand(), replayed=False)
+    return {"raised": exceptions.stored(error, session.secrets), "nature": nature}
 
 
 def _replayed(
     inside: InWorkflow, name: str, slot: str, codec: Codec, value: Json, failure: Json
 ) -> Script[Any]:
-    run, caller = inside.run, inside.caller()
     try:
         if not failure:
             return codec.restore(value)
@@ -159,13 +145,6 @@ def _replayed(
     except Invalid as lost:
         why = str(lost)
     else:
-        run.step_errors.append(
-            StepError(error, slot, failure["nature"], strand(), len(run.aftermath), True)
-        )
+        inside.session.note_step_error(error, slot, failure["nature"], strand(), replayed=True)
         raise error
-
-    async def hold(_: object) -> NoReturn:
-        with run.needing(run.receive(caller), slot):
-            raise divergence.of_step(run, slot, name.replace(":", " ", 1), why)
-
-    yield Ask(inside.host, hold, caller)
+    yield inside.session.reject_step(inside.caller(), slot, name.replace(":", " ", 1), why)

@@ -16,13 +16,12 @@ from .._core.records.types import Json
 from .._core.safety import secrets
 from .._ops.monitoring import spans
 from .._runtime.ports import Call, Cancel, Order
-from .._runtime.workflow import asking, ordering, staging
 from . import replies, results, slots, tenants, within
 from .declare import omitted
 from .declare.signature import Fit, Signature, is_async
 from .declare.tool_options import CallTerms, contract_of
 from .declare.tool_types import Duration, RecordsOptions, UndoOptions
-from .execute.calling import Ask, Script, like
+from .execute.calling import Script, like
 from .execute.executors import Job, Origin
 from .records_hook import RecordsHook
 from .scope import (
@@ -226,17 +225,15 @@ class Declared:
         inside = workflow_of(self._app, self.contract.tool)
         call = self._request(args, kwargs, inside)
         name, request = self.contract.tool, call.request
-        host = inside.host if inside else self._app._host()
+        session = inside.session if inside else self._app._session()
         if inside:
             call.branch = slots.branch_out(inside, name, request.args, request.defaulted)
-            answer = yield Ask(host, lambda _: asking.ask(inside.run, call), call)
-        else:
-            if request.key is None:
-                call.request = request._replace(key=within.next_key(f"tool:{name}"))
-            answer = yield Ask(host, lambda w: w.effects.call(call), call)
+        elif request.key is None:
+            call.request = request._replace(key=within.next_key(f"tool:{name}"))
+        answer = yield session.call(call)
         if answer.value:
             return answer.value[0]
-        return (yield from results.of_effect(answer, self.result, name, call, host, inside))
+        return (yield from results.of_effect(answer, self.result, name, call, session, inside))
 
     def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Script[Any]:
         step = scope.get()
@@ -248,13 +245,8 @@ class Declared:
         call = self._request(args, kwargs, inside)
 
         def read(slot: str) -> Script[Any]:
-            if inside:
-                answer = yield Ask(
-                    inside.host, lambda _: ordering.read(inside.run, call, slot), call
-                )
-            else:
-                answer = yield Ask(self._app._host(), lambda w: w.effects.read(call), call)
-            return answer.value[0]
+            session = inside.session if inside else self._app._session()
+            return (yield session.read(call, slot)).value[0]
 
         if inside is None or isinstance(step, InStep):
             return (yield from read(step.slot if isinstance(step, InStep) else ""))
@@ -290,7 +282,7 @@ class Declared:
         def quote(_: str) -> Script[Any]:
             dry = Call(call.request, call.live)
             dry.frame = call.frame
-            return (yield Ask(inside.host, lambda _: staging.quote(inside.run, dry), dry)).value[0]
+            return (yield inside.session.quote(dry)).value[0]
 
         if self.contract.quote:
             _, _, stored, defaulted, *_ = call.request
@@ -298,7 +290,7 @@ class Declared:
             quoted = yield from recorded(
                 inside, step, stored, defaulted, self._quoted, quote, True, call.request.tenant
             )
-        yield Ask(inside.host, lambda _: staging.stage(inside.run, call), call)
+        yield inside.session.stage(call)
         return quoted
 
     def can(self, hook: str, live: Live | None) -> bool:

@@ -1,68 +1,26 @@
 """Lets the runtime work through a connection that stays in its owner's hands."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
+from .._bus.session import Errand
 from .._core.errors import Invalid
-from .._runtime.ports import Caller
-from .._runtime.tasks import settle
-from .._runtime.worker import Worker
-from .execute.calling import Ask, Do, Script
-
-if TYPE_CHECKING:
-    from .._ledger.postgres import Execute
-    from .host import Host
+from .execute.calling import Do, Script
 
 T = TypeVar("T")
-Statement = tuple[bytes, Mapping[str, Any]]
 
 
-class _Errand:
-    """Work on the runtime's loop that pauses at each statement, for its caller to run."""
-
-    def __init__(self, work: "Callable[[Worker, Execute], Awaitable[Any]]") -> None:
-        self._work = work
-        self._task: asyncio.Task[Any] | None = None
-        self.rows: list[Any] = []
-
-    async def _execute(self, statement: bytes, values: Mapping[str, Any]) -> list[Any]:
-        self._answered: asyncio.Future[list[Any]] = asyncio.Future()
-        settle(self._paused, (statement, values))
-        return await self._answered
-
-    async def _run(self, worker: Worker) -> Any:
-        try:
-            return await self._work(worker, self._execute)
-        finally:
-            settle(self._paused, None)
-
-    async def advance(self, worker: Worker) -> tuple[Statement | None, Any]:
-        """The next statement, or else the result."""
-        self._paused: asyncio.Future[Statement | None] = asyncio.Future()
-        if self._task is None:
-            self._task = asyncio.create_task(self._run(worker))
-        else:
-            settle(self._answered, self.rows)
-        statement = await self._paused
-        return statement, None if statement else await self._task
-
-    async def abandon(self, _: Worker) -> None:
-        if self._task:
-            self._task.cancel()
-
-
-def through(host: "Host", tx: Any, work: "Callable[[Worker, Execute], Awaitable[T]]") -> Script[T]:
-    errand = _Errand(work)
+def through(tx: Any, errand: Errand[T]) -> Script[T]:
+    rows: list[Any] = []
     try:
         while True:
-            statement, result = yield Ask(host, errand.advance, Caller())
+            statement, result = yield errand.advance(rows)
             if statement is None:
                 found: T = result
                 return found
-            errand.rows = yield from _query(tx, *statement)
+            rows = yield from _query(tx, *statement)
     except BaseException:
-        host.tell(errand.abandon)
+        errand.abandon().tell()
         raise
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
+from .._bus.session import BusSession
 from .._core.effect.contract import Contract
 from .._core.errors import Held, Invalid, Unavailable
 from .._core.isolation.profiles import Policy
@@ -19,12 +20,11 @@ from .._core.workflow.opening import Opening
 from .._core.workflow.outcome import Answer, Ending
 from .._ops.monitoring import spans
 from .._runtime.ports import Caller, Cancel
-from .._runtime.worker import Worker
-from .._runtime.workflow.run import Run
+from .._runtime.session import Run, Session, WorkflowSession
 from . import checks, nesting, tenants, within
 from .checks import Check
 from .declare.signature import Fit, Signature
-from .execute.calling import Ask, Do, Script, like, play, play_async
+from .execute.calling import Do, Script, like, play, play_async
 from .execute.executors import Job, Origin
 from .results import value_of
 from .scope import InWorkflow, handling_of, require_outside, scope, serving, strand, workflow_of
@@ -145,12 +145,8 @@ class Declared:
     def _located(self, opening: Opening, inside: InWorkflow | None) -> Script[Opening]:
         if not (opening.former_ids or opening.ownerless_ids):
             return opening
-
-        async def locate(worker: Worker) -> Opening:
-            return await worker.workflows.locate(opening, inside.run if inside else None)
-
-        host, caller = (inside.host, inside.caller()) if inside else (self._app._host(), None)
-        located: Opening = yield Ask(host, locate, caller)
+        session = inside.session if inside else self._app._session()
+        located: Opening = yield session.locate(Caller(), opening)
         return located
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], retry: bool) -> Script[Any]:
@@ -184,9 +180,7 @@ class Declared:
             id = next((id for id in ids if self._missed.pop(id, None)), opening.id)
             opening = opening._replace(id=id)
         try:
-            answer: Answer = yield Ask(
-                self._app._host(), lambda w: w.workflows.call(caller, opening, live), caller
-            )
+            answer: Answer = yield self._app._session().run(caller, opening, live)
         except BaseException as error:
             told = isinstance(error, Exception) and not isinstance(error, Held | Unavailable)
             if not (opening.keyed or told or (caller.turned_away and not caller.workflow_id)):
@@ -197,45 +191,36 @@ class Declared:
         return answer
 
     def _start(self, *args: Any, tx: Any = None, **kwargs: Any) -> Script[str]:
-        is_async, caller = self._fit.is_async, Caller()
+        is_async = self._fit.is_async
         opening, _ = self._opening(args, kwargs)
         handling = handling_of(self._app, f"{self.name}.start()", is_async, tx)
         if not handling:
             require_outside(self.name)
         host = self._app._host()
         opening = yield from self._located(opening, None)
-
-        async def start(worker: Worker) -> None:
-            await worker.workflows.start(caller, opening)
-            worker.hurry()
-
-        async def in_transaction(worker: Worker, execute: Any) -> None:
-            await worker.workflows.start_in(host.within(execute), opening)
-
         if handling:
-            yield from handling.join(in_transaction)
+            yield from handling.join(BusSession(host).starting(opening))
         elif tx is None:
-            yield Ask(host, start, caller)
+            yield Session(host).start(Caller(), opening)
         else:
             require_connection(tx, is_async, self.name)
-            yield from through(host, tx, in_transaction)
+            yield from through(tx, BusSession(host).starting(opening))
         return opening.id
 
     def start(
         self, run: Run, args: Json, live: Live | None, done: Callable[[Ending], None]
     ) -> Cancel:
         host = serving.host
-        run.root.policies = (self.policy,)
-        run.learn(secrets.in_args(args, self._signature.secret))
+        session = WorkflowSession(host, run)
+        session.adopt(self.policy, secrets.in_args(args, self._signature.secret))
         span: spans.Span | None = None
-        tenant = run.workflow.tenant
 
         def work() -> Any:
             nonlocal span
             if live is None:  # else its caller's span covers it
-                span = spans.of_workflow(self._app.name, self.name, run.id)
-            scope.set(inside := InWorkflow(self._app, host, run, strand()))
-            tenants.ambient.set(tenant)
+                span = spans.of_workflow(self._app.name, self.name, session.id)
+            scope.set(inside := InWorkflow(self._app, session, strand()))
+            tenants.ambient.set(session.tenant)
             values = self._signature.values(args, live.values if live else None)
             arguments, keywords = self._fit.arguments(values)
             job.started = True

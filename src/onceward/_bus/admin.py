@@ -8,9 +8,9 @@ from .._core.messaging import message as rules
 from .._core.messaging.message import Message, is_arrival_id, is_message_id, message_id
 from .._core.records.identity import shorten
 from .._core.safety import holds
+from .._core.safety.authorship import require_name
 from .._core.safety.holds import Hold
 from .._ledger.bus import Arrival
-from .._runtime.admin.decisions import require_name
 from .._runtime.admin.seen import Seen, decide_on
 from .._runtime.admin.status_queries import PAGE, Status
 from .._runtime.store import Draft, Stream

@@ -14,7 +14,7 @@ from .._core.messaging.producer import REMOTE, Producer, producer_stream
 from .._core.records.types import Fact, Head, Json, Part, Record, Write
 from .._ledger.postgres import Postgres
 from .._runtime.store import Draft, Store, Stream
-from .._runtime.tasks import Tasks, settle
+from .._tasks import Tasks, settle
 
 log = logging.getLogger("onceward")
 

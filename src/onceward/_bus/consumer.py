@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._core.errors import Error
 from .._core.messaging.message import SUSPECT
-from .._runtime.tasks import settle, within
+from .._tasks import settle, within
 from .bus import Bus, Claim
 
 log = logging.getLogger("onceward")

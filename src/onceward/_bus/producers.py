@@ -6,7 +6,7 @@ from .._core.messaging import producer as rules
 from .._core.messaging.producer import Producer
 from .._core.messaging.wire import Credential
 from .._core.records.types import Record
-from .._runtime.admin.decisions import require_name
+from .._core.safety.authorship import require_name
 from .._runtime.store import Draft
 from .bus import Bus
 

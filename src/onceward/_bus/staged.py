@@ -1,7 +1,7 @@
 """A workflow's messages, which its commit releases as effects of one built-in tool."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._core.effect.contract import POST
 from .._core.effect.evidence import Reply
@@ -9,7 +9,9 @@ from .._core.errors import Conflict, Refused
 from .._core.messaging.message import Letter
 from .._core.records.identity import Request, key_text
 from .._runtime.ports import Cancel, Order
-from .bus import Bus
+
+if TYPE_CHECKING:
+    from .bus import Bus
 
 
 def request(letter: Letter) -> Request:
@@ -20,7 +22,7 @@ def request(letter: Letter) -> Request:
 class Poster:
     """Every worker has this tool. The bus is its provider, and deduplicates for good."""
 
-    bus: Bus
+    bus: "Bus"
     contract = POST
     undo_code = None
 

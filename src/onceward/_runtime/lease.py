@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from .._core.errors import Error
 from .._core.records.types import Now
+from .._tasks import settle, within
 from .ports import Ledger
-from .tasks import settle, within
 
 log = logging.getLogger("onceward")
 

@@ -67,6 +67,12 @@ class Ledger(Protocol):
     async def retry_mishaps(self, app: str, codes: Sequence[str]) -> None:
         """Makes the holds due that new code may end."""
 
+    async def named(self, start: str) -> list[str]:
+        """The streams whose names start so."""
+
+    async def due_after(self, app: str, time: float, after: str, most: int) -> list[str]:
+        """The next open workflows for which nothing is due until then."""
+
     async def held(self, app: str | None) -> list[tuple[str, str | None, float]]:
         """Streams that may have a hold, each with its fault, if any, and a time."""
 
@@ -186,7 +192,7 @@ class ExtraWrite(NamedTuple):
 class Call(Caller):
     """A caller who asks for an effect."""
 
-    rider: ExtraWrite | None = None
+    extra: ExtraWrite | None = None
     branch: Any = None  # the task or thread that asks, unless it is the workflow's own
 
     def __init__(self, request: Request, live: Any) -> None:

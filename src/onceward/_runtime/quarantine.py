@@ -13,10 +13,10 @@ from .._core.errors import Conflict, Error
 from .._core.records.identity import is_workflow
 from .._core.records.types import Examination, Record
 from .._core.safety import quarantine
+from .._core.safety.authorship import require_name
 from .._core.safety.brakes import Brakes
-from .admin.decisions import require_name
+from .._tasks import Tasks
 from .store import Draft, Store, Stream, Untrusted, trusted
-from .tasks import Tasks
 
 log = logging.getLogger("onceward")
 

@@ -26,9 +26,9 @@ from .._core.safety import holds
 from .._core.safety.brakes import BRAKES, Brakes
 from .._core.safety.holds import ABANDONED
 from .._core.workflow.state import Workflow
+from .._tasks import Tasks, settle
 from .lease import Lease
 from .ports import Ledger
-from .tasks import Tasks, settle
 
 log = logging.getLogger("onceward")
 

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import AsyncIterator, Collection
 from typing import Literal
 
-from .tasks import settle
+from .._tasks import settle
 
 Work = Literal["run", "effect"]
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from .._core.records.identity import is_resource, is_workflow
+from .._tasks import Tasks, settle, within
 from .admin.decisions import Decisions
 from .admin.status_queries import StatusQueries
 from .effect.dispatch import Dispatcher
@@ -14,7 +15,6 @@ from .lease import Lease
 from .ports import FIRST_PATIENCE, Code, Ledger, ToolCode
 from .quarantine import Watch
 from .store import Store
-from .tasks import Tasks, settle, within
 from .workflow.workflows import Workflows
 
 log = logging.getLogger("onceward")

@@ -18,10 +18,11 @@ from agents import Agent, FunctionTool, Model, ModelResponse, RunConfig, RunHook
 from openai.types.responses import Response, ResponseCompletedEvent, ResponseFunctionToolCall
 
 from .._app.execute.calling import play_async
+from .._core.dedup.conversation_position import Item, Place, Stamp, place_of, wording
 from .._core.errors import Invalid
 from ._agents.checks import warn_once
-from ._agents.conversation_position import Item, Place, Stamp, place_of, wording
 from ._agents.guard import Guard
+from ._agents.stamps import new_stamp
 from ._agents.tenancy import Context
 from ._openai_mcp import MARK
 
@@ -116,7 +117,7 @@ class Run(RunHooks[Any]):
     async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
         self.input = list(context.turn_input) or self.input
         if not self.responses:  # a saved state keeps this, so it tells the request at a resume
-            self.request = response.request_id = response.request_id or Stamp.new().request
+            self.request = response.request_id = response.request_id or new_stamp().request
         if not (self.responses and self.responses[-1] is response.output):
             self.responses.append(response.output)
         await self._hooks.on_llm_end(context, agent, response)

@@ -7,8 +7,7 @@ from temporalio.client import ActivityExecutionStatus, Client, WorkflowHistoryEv
 from temporalio.client import WorkflowExecutionStatus as Status
 from temporalio.service import RPCError, RPCStatusCode
 
-from ._engine_block import Execution
-from ._engines import Failure
+from .._runtime.session.engines import Execution, Failure
 
 ENGINE = "Temporal"
 

@@ -29,10 +29,8 @@ from .._app.execute.threads import start_thread
 from .._core.effect import steps
 from .._core.errors import Conflict, Error, Held, Invalid, Unavailable
 from .._core.records.identity import digest
-from . import _dbos_tenants, _engine_watch, _engines
-from ._engine_block import Execution
-from ._engine_run import Rerun
-from ._engines import Failure
+from .._runtime.session.engines import EngineSession, Execution, Failure, Rerun
+from . import _dbos_tenants, _engines
 
 __all__ = ["Onceward"]
 
@@ -246,10 +244,10 @@ def _mishap_in(error: BaseException) -> str | None:
 def _watch(app: "weakref.ref[App]") -> None:
     """No code runs for a workflow that DBOS gives up, or that is cancelled between two runs."""
     while app():
-        time.sleep(_engine_watch.PERIOD)
+        time.sleep(_engines.WATCH_EVERY)
         if host := getattr(app(), "_running", None):
             with contextlib.suppress(Error):
-                host.wait(functools.partial(_engine_watch.look, host, _fate))
+                EngineSession(host).look_for_closed(_fate).wait()
 
 
 async def _fate(execution: Execution) -> Failure | None:

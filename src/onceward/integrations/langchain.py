@@ -34,15 +34,16 @@ except ModuleNotFoundError as missing:
 from .._app.app import App
 from .._app.declare.tool_types import Duration
 from .._app.execute.calling import Script, play, play_async
+from .._core.dedup.conversation_position import Item, Place, Stamp, place_of, wording
 from .._core.errors import Held, Invalid, Misconfigured, Refused
 from .._core.records.identity import digest
-from .._runtime.admin.decisions import require_name
+from .._core.safety.authorship import require_name
+from .._runtime.session.agents import Decision
 from ._agents import words
 from ._agents.checks import require_internals
-from ._agents.conversation import Decision
-from ._agents.conversation_position import Item, Place, Stamp, place_of, wording
 from ._agents.guard import Contracts, Guard, Hints, Outcome, Use
 from ._agents.sender import Dialect, ToolError
+from ._agents.stamps import new_stamp
 from ._agents.tenancy import Context
 from ._langchain_pauses import Pauses
 
@@ -83,7 +84,7 @@ class Onceward(AgentMiddleware[Any, Any]):
         # The namespace has each enclosing task, and a number after its first run of a graph.
         parents = get_config()["configurable"].get("checkpoint_ns", "").split("|")[:-1]
         if not (tasks := [part for part in parents if not part.isdigit()]):
-            return {"onceward_stamp": list(Stamp.new())}
+            return {"onceward_stamp": list(new_stamp())}
         turn = place_of("", list(_history(state["messages"])), "", "", Stamp()).turn
         return {"onceward_stamp": list(Stamp.of_task(digest(turn, *tasks), digest(*parents)))}
 

@@ -25,12 +25,12 @@ except ModuleNotFoundError as missing:
 from .._app.app import App
 from .._app.declare.tool_types import Duration
 from .._app.execute.calling import play_async
+from .._core.dedup.conversation_position import wording
 from .._core.errors import Invalid
+from .._runtime.session.agents import Decision
 from . import _openai_mcp
 from ._agents import words
 from ._agents.checks import require_internals
-from ._agents.conversation import Decision
-from ._agents.conversation_position import wording
 from ._agents.guard import Contracts, Guard, Use, declared_in
 from ._agents.sender import Dialect
 from ._agents.tenancy import Context

@@ -20,14 +20,15 @@ except ModuleNotFoundError as missing:
 from .._app.app import App
 from .._app.declare.tool_types import Duration
 from .._app.execute.calling import play_async
+from .._core.dedup.conversation_position import Item, Place, Stamp, place_of, wording
 from .._core.effect.contract import LONGEST
 from .._core.errors import Invalid, Refused
+from .._runtime.session.agents import Decision
 from ._agents import words
 from ._agents.checks import require_internals
-from ._agents.conversation import Decision
-from ._agents.conversation_position import Item, Place, Stamp, place_of, wording
 from ._agents.guard import Contracts, Guard, Hints, Use, declared_in
 from ._agents.sender import Dialect
+from ._agents.stamps import new_stamp
 from ._agents.tenancy import Context
 
 __all__ = ["Onceward"]
@@ -52,7 +53,7 @@ class Onceward(AbstractCapability[Any]):
     async def for_run(self, ctx: RunContext[Any]) -> "Onceward":
         twin, history = copy.copy(self), list(_history(ctx.messages, set()))
         is_request = ctx.prompt is not None or not history or history[-1].role == "user"
-        twin._stamp = Stamp.new() if is_request else _stamp(ctx.messages)
+        twin._stamp = new_stamp() if is_request else _stamp(ctx.messages)
         return twin
 
     def get_toolset(self) -> AbstractToolset[Any]:

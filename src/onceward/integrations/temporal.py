@@ -27,9 +27,8 @@ from .._app.execute.calling import play_async
 from .._app.scope import InWorkflow, scope
 from .._core.errors import Error, Held, Unavailable
 from .._core.records.identity import digest
-from . import _engine_watch, _engines, _temporal_client, _temporal_fate, _temporal_workflow
-from ._engine_block import Execution
-from ._engine_run import Rerun
+from .._runtime.session.engines import EngineSession, Execution, Failure, Rerun
+from . import _engines, _temporal_client, _temporal_fate, _temporal_workflow
 from ._temporal_workflow import END, HELD, MISHAP, WAIT, as_tenant, decode, step_name
 
 __all__ = ["OncewardPlugin"]
@@ -63,10 +62,10 @@ class OncewardPlugin(SimplePlugin):
     async def _watch(self, client: Callable[[], Client]) -> None:
         """Temporal runs no code for a workflow that is terminated or times out."""
         while True:
-            await asyncio.sleep(_engine_watch.PERIOD)
+            await asyncio.sleep(_engines.WATCH_EVERY)
             host, fate = self._app._host(), functools.partial(_temporal_fate.fate, client())
             with contextlib.suppress(Error):
-                await host.ask(functools.partial(_engine_watch.look, host, fate))
+                await EngineSession(host).look_for_closed(fate)
 
 
 def _passing_through(runner: Any) -> Any:
@@ -82,7 +81,7 @@ def _activities(app: App) -> list[Callable[..., Any]]:
         execution: list[Any], failure: str | None, mishap: str | None = None, so_far: Any = None
     ) -> str:
         run = _rerun(so_far, activity.info()) if so_far else None
-        why = None if failure is None else _engines.Failure(failure, mishap, run)
+        why = None if failure is None else Failure(failure, mishap, run)
         ending = _engines.end(app, _located(execution, cron=True), why)
         task = asyncio.ensure_future(play_async(ending))
         try:

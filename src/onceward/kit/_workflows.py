@@ -8,7 +8,7 @@ from .._app.execute.calling import Do, Script
 from .._app.workflow import Declared
 from .._core.errors import Conflict, Invalid, NotSent
 from .._core.records.identity import difference, workflow_stream
-from .._runtime.admin.status_queries import Status
+from .._runtime.session import Status
 from . import _answers as answers
 from ._answers import Answer
 from ._operations import Call, Operation, log
@@ -77,8 +77,7 @@ class Served(Operation):
             raise NotSent("the server cannot use the workflow's ledger") from error
 
     async def _recorded(self, id: str) -> Any:
-        stream = await self._app._host().ask(lambda w: w.desk.workflow(self._app.name, id))
-        return stream and stream.state
+        return await self._app._session().workflow(id)
 
     def told(self, row: Row) -> Answer:
         return _STARTED._replace(replayed=True) if row.outcome == "started" else super().told(row)

@@ -15,9 +15,10 @@ from typing import Any, TypeVar, cast
 from .._app.app import App
 from .._app.execute.executors import Executors, Job, Origin
 from .._app.execute.mailbox import Mailbox
-from .._app.host import Host, Work
+from .._app.host import Host
 from .._ledger.postgres import Postgres
 from .._runtime.ports import Caller, Code, Ledger
+from .._runtime.session import Work
 from .._runtime.worker import Worker
 from ._database import Database
 from ._faults import Plot

@@ -19,7 +19,7 @@ from onceward._contracts.pins import pin
 from onceward._core.dedup.retries import RETRIES
 from onceward._mcp.gateway.gate import Gate
 from onceward._mcp.gateway.ports import Fronted, Rules
-from onceward._mcp.gateway.writes.operations import Operations
+from onceward._runtime.session.gateway import GatewaySession
 
 DAY, MOMENT = 86400, 0.01
 KEY = {"key": ["order"]}
@@ -159,7 +159,7 @@ async def give_up(street, server):
     for effect in status["structuredContent"]["effects"]:
 
         async def confirmed(id=effect["effect_id"]):
-            return (await street.gate._host.ask(lambda _: street.gate._desk.effect(id))).outcome
+            return (await street.gate._session.effect(id)).outcome
 
         await until(confirmed)
 
@@ -256,7 +256,7 @@ async def test_a_retry_acts_twice_exactly_where_the_report_says(
     if play.overtaken:
         await street.each(write_another)
     if play.killed:
-        monkeypatch.setattr(Operations, "close", lambda desk: asyncio.sleep(0))
+        monkeypatch.setattr(GatewaySession, "close", lambda _: asyncio.sleep(0))
     if play.late:
         await street.outlast_window()
     if restart:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from onceward import Aborted, Conflict, Held, Refused, Stale, Unavailable
 from onceward._app import nesting
-from onceward._app.execute.calling import Ask, Do, play_async
+from onceward._app.execute.calling import Do, play_async
 from onceward._app.scope import InWorkflow, branch_out, scope, strand
 from onceward._app.step import recorded
 from onceward._core.isolation.profiles import Policy
@@ -19,7 +19,7 @@ from onceward._core.records.identity import Request
 from onceward._core.workflow.opening import Opening
 from onceward._core.workflow.outcome import Answer, Ending
 from onceward._runtime.ports import Call, Caller
-from onceward._runtime.workflow import asking, dependencies, ordering, staging
+from onceward._runtime.session import WorkflowSession
 
 from ..program import COME_BACK_IN, LIVE, served
 from .plan import (
@@ -43,7 +43,7 @@ class Host:
     """In place of the thread that serves an app's callers."""
 
     def __init__(self, site):
-        self.mailbox = SimpleNamespace(post=site.process.call_soon)
+        self.post = site.process.call_soon
         self._worker = site.worker
 
     def ask(self, work, caller):
@@ -103,7 +103,7 @@ async def _play(scene, steps):
                 raise
             # The later call stands in for this one now, but is a second one on a re-run.
             if any(_calls(step) & _calls(later) for later in steps[number + 1 :]):
-                scene.site.world.grounds.may_diverge.add(scope.get().run.id)
+                scene.site.world.grounds.may_diverge.add(scope.get().session.id)
     return scene.trace
 
 
@@ -115,7 +115,7 @@ def _calls(step):
 
 
 async def _workflow(scene):
-    grounds, outermost = scene.site.world.grounds, scope.get().run.id
+    grounds, outermost = scene.site.world.grounds, scope.get().session.id
     try:
         await _play(scene, scene.job.steps)
     except Exception as error:
@@ -131,13 +131,15 @@ async def _workflow(scene):
 
 async def _check(scene):
     inside, world = scope.get(), scene.site.world
-    caller = inside.caller()
-    items = await inside.host.ask(lambda _: staging.unreleased(inside.run, caller), caller)
+    items = await inside.session.unreleased(inside.caller())
     if items is None:
         return
     shown = [(item.request.contract.tool, item.request.args["order"]) for item in items]
-    current = world.judge.workflow(inside.run.id)
-    if (current.run, current.phase) == (inside.run.token, "open"):  # else the check has no say
+    current = world.judge.workflow(inside.session.id)
+    if (current.run, current.phase) == (
+        inside.session._run.token,
+        "open",
+    ):  # else the check has no say
         world.judge.checked(scene, shown)
     if sum(amount_of(order) for _, order in shown) > scene.job.budget:
         world.met.add("veto")
@@ -147,13 +149,13 @@ async def _check(scene):
 
 async def _read(scene, step):
     inside, contract = scope.get(), scene.site.world.plan.contract(step.tool)
-    scene.site.world.grounds.touching(inside.run.id, step.account)
+    scene.site.world.grounds.touching(inside.session.id, step.account)
     args = {"order": step.account}
     call = Call(Request(contract, None, args, resource=contract.resource and step.account), LIVE)
     call.frame = inside.frame
 
     def read(slot):
-        answer = yield Ask(inside.host, lambda _: ordering.read(inside.run, call, slot), call)
+        answer = yield inside.session.read(call, slot)
         return answer.result
 
     seen = await play_async(recorded(inside, f"tool:{step.tool}", args, (), AS_IT_IS, read))
@@ -185,18 +187,19 @@ async def _ask(scene, step, base):
     call.frame, contract = inside.frame, call.request.contract
     if not step.staged:
         call.branch = branch_out(inside, step.tool, call.request.args)
-    world.judge.asking(inside.run, scene, step)
-    world.grounds.asking(inside.run.id, scene, step)
-    world.grounds.touching(inside.run.id, account_of(step.order))
+    world.judge.asking(inside.session._run, scene, step)
+    world.grounds.asking(inside.session.id, scene, step)
+    world.grounds.touching(inside.session.id, account_of(step.order))
     with contextlib.suppress(*[Refused] * step.optional):
-        work = staging.stage if step.staged else asking.ask
-        answer = await inside.host.ask(lambda _: work(inside.run, call), call)
+        answer = await (inside.session.stage if step.staged else inside.session.call)(call)
         scene.trace["needs"].append([step.tool, step.order])
         if step.staged or contract.confirm:
             scene.trace["unreleased"].append([step.tool, step.order])
         if answer:
             world.judge.answered(step, call.effect_id, answer.result)
-            scene.trace["rests_on"] += world.judge.premises(inside.run, step, call.effect_id)
+            scene.trace["rests_on"] += world.judge.premises(
+                inside.session._run, step, call.effect_id
+            )
             if contract.undo and scene.given is not None:
                 scene.given.append(answer.result)
 
@@ -212,20 +215,18 @@ async def _pause(_, step):
 async def _depend(scene, step):
     inside, world = scope.get(), scene.site.world
     other = world.jobs.get(step.job)
-    if other is None or other.form == "bare" or other.id == inside.run.id:
+    if other is None or other.form == "bare" or other.id == inside.session.id:
         return
-    world.grounds.touching(inside.run.id, step.job)
+    world.grounds.touching(inside.session.id, step.job)
     while not world.judge.workflow(step.job).number:
         await asyncio.sleep(0.1)
-    caller = inside.caller()
-    declare = partial(dependencies.declare, inside.run, caller, step.job, WAIT)
-    await inside.host.ask(lambda _: declare(), caller)
+    await inside.session.depend_on(inside.caller(), step.job, WAIT)
     scene.trace["after"].append(step.job)
 
 
 async def _nest(scene, step):
     job, ran = step.job, []
-    scene.site.world.grounds.nesting(scope.get().run.id, scene.job.id, step)
+    scene.site.world.grounds.nesting(scope.get().session.id, scene.job.id, step)
     part = scene.part(job=job, policies=(*scene.policies, job.policy))
 
     def body(_):
@@ -239,7 +240,7 @@ async def _nest(scene, step):
 
 
 async def _race(scene, step):
-    grounds, outermost = scene.site.world.grounds, scope.get().run.id
+    grounds, outermost = scene.site.world.grounds, scope.get().session.id
 
     async def branch(part, number):
         try:
@@ -266,7 +267,7 @@ _STEPS = {
 
 
 async def _body(site, run, job):
-    scope.set(InWorkflow(None, Host(site), run, strand()))
+    scope.set(InWorkflow(None, WorkflowSession(Host(site), run), strand()))
     try:
         trace = await _workflow(Scene(site, job, (job.policy,), _trace(), []))
     except Exception as error:

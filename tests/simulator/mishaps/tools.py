@@ -7,7 +7,7 @@ import onceward
 from onceward._core.records.identity import effect_id_in
 from onceward._core.workflow.outcome import Answer
 from onceward._runtime.ports import Order
-from onceward._runtime.tasks import settle
+from onceward._tasks import settle
 
 from .. import tools
 from ..plan import KINDS, TIMEOUT

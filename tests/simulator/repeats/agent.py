@@ -9,9 +9,9 @@ import re
 
 import onceward as ow
 from onceward._app.execute.calling import play_async
+from onceward._core.dedup.conversation_position import Item, Stamp, place_of, wording
 from onceward._runtime.ports import Code
 from onceward.integrations._agents import words
-from onceward.integrations._agents.conversation_position import Item, Stamp, place_of, wording
 from onceward.integrations._agents.guard import Guard, Hints, Use
 from onceward.integrations._agents.sender import Dialect, ToolError
 from onceward.integrations._agents.tenancy import Context

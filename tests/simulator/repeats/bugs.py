@@ -1,8 +1,8 @@
 """Bugs to plant in the rule for repeats and in its facts, and clients with no runtime at all."""
 
 from onceward._core.dedup import admission, dedup, doubts, receipts
+from onceward._core.dedup.agent_repeats import Past
 from onceward._runtime.ports import Code
-from onceward.integrations._agents.repeats import Past
 
 from ..planting import Bug, always, giving, instead, within
 from . import site, world

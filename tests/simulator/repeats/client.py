@@ -10,7 +10,7 @@ import re
 from functools import partial
 from typing import NamedTuple
 
-from onceward._runtime.tasks import settle
+from onceward._tasks import settle
 
 from .plan import Wish
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import NamedTuple
 
-from onceward._runtime.tasks import settle
+from onceward._tasks import settle
 
 from ..plan import SETTLES_IN, TIMEOUT
 

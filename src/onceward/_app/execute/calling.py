@@ -1,27 +1,16 @@
 """Lets one piece of code serve async and plain callers alike.
 
-A script is a generator that yields whatever it must wait for, and is sent the result.
+A script is a generator that yields the commands that it must wait for, and is sent their results.
 """
 
 import functools
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from ..._runtime.ports import Caller
+from ..._runtime.session import Command
 from ..declare.signature import is_async
 
-if TYPE_CHECKING:
-    from ..host import Host, Work
-
 T = TypeVar("T")
-
-
-class Ask(NamedTuple):
-    """Work for the runtime."""
-
-    host: "Host"
-    work: "Work[Any]"
-    caller: Caller | None = None
 
 
 class Do(NamedTuple):
@@ -30,11 +19,11 @@ class Do(NamedTuple):
     function: Callable[[], Any]
 
 
-Script: TypeAlias = Generator[Ask | Do, Any, T]
+Script: TypeAlias = Generator[Command[Any] | Do, Any, T]
 
 
 async def play_async(script: Script[T]) -> T:
-    resume: Callable[[Any], Ask | Do] = script.send
+    resume: Callable[[Any], Command[Any] | Do] = script.send
     value: Any = None
     while True:
         try:
@@ -43,14 +32,14 @@ async def play_async(script: Script[T]) -> T:
             result: T = end.value
             return result
         try:
-            waited = wait.function() if isinstance(wait, Do) else wait.host.ask(*wait[1:])
+            waited = wait.function() if isinstance(wait, Do) else wait
             resume, value = script.send, await waited
         except BaseException as error:
             resume, value = script.throw, error
 
 
 def play(script: Script[T]) -> T:
-    resume: Callable[[Any], Ask | Do] = script.send
+    resume: Callable[[Any], Command[Any] | Do] = script.send
     value: Any = None
     while True:
         try:
@@ -59,7 +48,7 @@ def play(script: Script[T]) -> T:
             result: T = end.value
             return result
         try:
-            waited = wait.function() if isinstance(wait, Do) else wait.host.wait(*wait[1:])
+            waited = wait.function() if isinstance(wait, Do) else wait.wait()
             resume, value = script.send, waited
         except BaseException as error:
             resume, value = script.throw, error

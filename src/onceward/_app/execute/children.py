@@ -46,7 +46,7 @@ class Heritage(NamedTuple):
                 variable.set(value)
         if self.refusal:
             nothing: Any = None  # the guard refuses before any of these is read
-            scope.set(self.attempt or InWorkflow(nothing, nothing, nothing, nothing))
+            scope.set(self.attempt or InWorkflow(nothing, nothing, nothing))
             guard.set(self.refusal)
             detour.set(None)
             orphan_threads.of_call.set(None)
@@ -79,5 +79,4 @@ def _refusal(inside: InWorkflow | InStep | InHandler | Attempt | None) -> _Refus
             return _Refusal(f"the step {inside.name}")
         case InHandler():
             return _Refusal("a handler")
-    id = getattr(inside.run, "id", None)  # under an engine, a run has none before its first call
-    return _Refusal(f"the workflow {id}" if id else "a workflow")
+    return _Refusal(f"the workflow {inside.session.id}" if inside.session else "a workflow")

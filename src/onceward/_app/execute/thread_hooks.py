@@ -119,8 +119,8 @@ def _guard_against_outliving(name: str) -> None:
     inside, call = scope.get(), orphan_threads.of_call.get()
 
     def check(what: str) -> None:
-        if isinstance(inside, InWorkflow) and getattr(inside.run, "over", False):
-            starter = f"a run of the workflow {inside.run.id}"
+        if isinstance(inside, InWorkflow) and inside.session and inside.session.is_over:
+            starter = f"a run of the workflow {inside.session.id}"
         elif isinstance(inside, Attempt) and call and call.ended and scope.get() is inside:
             starter = f"the call of effect {inside.effect_id}"
         else:

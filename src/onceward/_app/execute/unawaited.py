@@ -10,7 +10,6 @@ import warnings
 from types import CoroutineType, FrameType
 from typing import Any
 
-from ..._runtime.workflow import mishaps
 from ..scope import Attempt, InStep, InWorkflow, scope
 from . import calling
 
@@ -26,9 +25,8 @@ def install() -> None:
             inside = inside.within if isinstance(inside, InStep) else inside
             if isinstance(inside, Attempt):
                 inside._dropped.append(what)
-            elif type(inside) is InWorkflow and hasattr(inside.run, "root"):  # an engine's may not
-                frame = inside.frame or inside.run.root
-                inside.host.mailbox.post(mishaps.note_dropped_call, inside.run, frame, what)
+            elif isinstance(inside, InWorkflow) and inside.session:
+                inside.session.note_dropped_call(inside.frame, what)
         warn(coroutine)
 
     vars(warnings)["_warn_unawaited_coroutine"] = notice

@@ -9,7 +9,7 @@ from ..._core.errors import Conflict, Held, Invalid, Unavailable
 from ..._core.messaging.message import Letter, Origin
 from ..._core.messaging.producer import WEBHOOK
 from ..._core.records.types import Json
-from ..._runtime.tasks import within
+from ..._tasks import within
 from .. import arrivals
 from ..arrivals import CannotVerify, Unverified
 from ..bus import Bus

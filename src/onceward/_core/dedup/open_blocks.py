@@ -3,6 +3,7 @@
 from ..messaging.message import Plain
 from ..records.types import Fact, Json
 
+WORKFLOW = "onceward_workflow"  # the argument that puts a call in a workflow
 OPEN_BLOCKS = "series:open:"  # starts the name of such a stream
 
 

@@ -19,7 +19,7 @@ import mcp_types as types
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
-from ..._runtime.tasks import within
+from ..._tasks import within
 from .. import wire
 from ..config.loading import Program
 

@@ -19,7 +19,7 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_MODERN_VERSION
 
 from ..._core.errors import NotSent
 from ..._core.records.types import Json
-from ..._runtime.tasks import settle
+from ..._tasks import settle
 from ..config.loading import Endpoint, ServerConfig
 from ..gateway.clients import LOG, NEEDS, PROGRESS, ROOTS, Asker, Audience, Params, refusal
 from . import transports

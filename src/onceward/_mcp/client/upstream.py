@@ -19,7 +19,7 @@ from mcp_types import METHOD_NOT_FOUND
 from ..._contracts.format import KEY
 from ..._core.errors import NotSent, Refused
 from ..._core.records.types import Json
-from ..._runtime.tasks import Tasks, settle, within
+from ..._tasks import Tasks, settle, within
 from ..config.loading import Program, ServerConfig
 from ..gateway import rounds
 from ..gateway.clients import LEVELS, Asker, Audience

@@ -11,7 +11,7 @@ from ..._core.errors import Invalid, NotSent
 from ..._core.near_misses import did_you_mean
 from ..._core.records.identity import shorten
 from ..._core.records.types import Json
-from ..._runtime.tasks import settle
+from ..._tasks import settle
 from ..client.transports import Lost
 from ..client.upstream import Upstream
 from ..config.loading import ServerConfig

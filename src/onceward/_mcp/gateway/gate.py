@@ -12,6 +12,7 @@ from ..._app.values.codec import Codec
 from ..._contracts.format import KEY
 from ..._core.dedup import dedup
 from ..._core.dedup.dedup import AGAIN, TOKEN, Stopped
+from ..._core.dedup.open_blocks import WORKFLOW
 from ..._core.dedup.series import Arrival, Identity, SeriesEntry
 from ..._core.dedup.servers import tool_in
 from ..._core.effect.no_result import of_error
@@ -20,15 +21,13 @@ from ..._core.errors import Error, Held, Invalid, NotSent
 from ..._core.records.identity import LONGEST_ID, checked_name, shorten
 from ..._core.records.types import Json
 from ..._core.safety import secrets
-from ..._runtime.dedup.series_notes import Write
 from ..._runtime.ports import Call, Caller, Code, ToolCode
-from ..._runtime.worker import Worker
+from ..._runtime.session.gateway import GatewaySession, MayBeOne, Target, Terms, Write
+from ..._runtime.session.gateway import Identity as ServerIdentity
 from .ports import Fronted, Incoming, Rules
 from .writes import code, own, words
-from .writes.catalog import WORKFLOW, Catalog, Tool
+from .writes.catalog import Catalog, Tool
 from .writes.code import Live, Turns
-from .writes.kin import MayBeOne
-from .writes.operations import Operations
 from .writes.person import Person
 
 IN_WORKFLOW = "onceward/workflow"  # in a call's _meta, in place of the argument
@@ -45,7 +44,7 @@ class Gate:
     """Entering it starts the runtime, and leaving it waits for the writes that are under way."""
 
     _host: Host
-    _desk: Operations
+    _session: GatewaySession
 
     def __init__(self, servers: Sequence[Fronted], rules: Rules, database_url: str | None) -> None:
         checked_name("an app", rules.app)
@@ -60,17 +59,15 @@ class Gate:
         self._starting: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        async def open_desk(worker: Worker) -> None:
-            servers = [catalog.fronted for catalog in self._catalogs.values()]
-            desk = Operations(worker, servers, rules, self._host.ledger.named)
-            await desk.open()
-            self._desk = desk
-
         rules = self._rules
         self._host = Host(rules.app, self._url, True, rules.lease, Code(self._code, {}))
+        fronted = (catalog.fronted for catalog in self._catalogs.values())
+        servers = [ServerIdentity(f.name, f.place, f.program, f.formerly) for f in fronted]
+        terms = Terms(rules.workflows, rules.deadline, rules.require)
+        self._session = GatewaySession(self._host, servers, terms)
         self._starting = [asyncio.create_task(self._start(name)) for name in self._catalogs]
         try:
-            await self._host.ask(open_desk)
+            await self._session.open()
         except BaseException:
             await self.__aexit__()
             raise
@@ -80,9 +77,9 @@ class Gate:
     async def __aexit__(self, *_: object) -> None:
         for task in self._starting:
             task.cancel()
-        if hasattr(self, "_desk"):
+        if self._session.is_open:
             with contextlib.suppress(Error, TimeoutError):
-                await asyncio.wait_for(self._host.ask(lambda _: self._desk.close()), LAST_NOTES)
+                await asyncio.wait_for(self._session.close(), LAST_NOTES)
         await asyncio.wrap_future(self._host.stop())
 
     async def _follow_aliases(self) -> None:
@@ -93,7 +90,7 @@ class Gate:
             await asyncio.sleep(LOOK_FOR_ALIASES)
 
     async def _learn_aliases(self) -> None:
-        if (aliases := await self._host.ask(lambda _: self._desk.aliases())) != self._aliases:
+        if (aliases := await self._session.aliases()) != self._aliases:
             self._aliases = aliases
             self._known.clear()
             for server in self._catalogs:
@@ -106,7 +103,7 @@ class Gate:
             self._tools(server)
 
     async def _note(self, server: str, effect_id: str, entry: SeriesEntry) -> None:
-        await self._host.ask(lambda _: self._desk.note(server, effect_id, entry))
+        await self._session.note(server, effect_id, entry)
 
     def _tools(self, server: str) -> Mapping[str, Tool]:
         catalog = self._catalogs[server]
@@ -115,7 +112,7 @@ class Gate:
             others = (alias.partition("@") for alias in self._aliases.get(server, ()))
             known_as = (catalog.fronted._replace(name=n, place=place) for n, _, place in others)
             for one in (catalog, *(Catalog(fronted, self._rules) for fronted in known_as)):
-                self._host.mailbox.post(self._code.update, code.codes(one, self._turns[server]))
+                self._host.post(self._code.update, code.codes(one, self._turns[server]))
         return tools
 
     def listed(self, server: str) -> list[Json]:
@@ -143,7 +140,7 @@ class Gate:
             tool, client = self._tools(server).get(incoming.tool), shorten(incoming.client)
             if not (tool and tool.terms.read_only):
                 write = tries[-1] if tries else None
-                self._host.tell(lambda _: self._desk.note_cancel(server, client, write))
+                self._session.note_cancel(server, client, write).tell()
 
         incoming.on_cancel(note_cancel)
         try:
@@ -190,7 +187,7 @@ class Gate:
         arrival = Arrival(entry, identity, tool.nature, window)
         if identity == "key" and given is None:
             arrival = arrival._replace(contract_key=key)
-        person = Person(self._host, incoming.ask, incoming.client) if incoming.ask else None
+        person = Person(self._session, incoming.ask, incoming.client) if incoming.ask else None
         for questions in itertools.count():
             tries.append(write := Write(request, live, arrival))
             write.unreachable = away
@@ -206,28 +203,27 @@ class Gate:
                 if outcome.state == "dropped" and write.effect_id:
                     return words.of_effect(tool, write, outcome)
                 if not isinstance(error, MayBeOne):
-                    await self._note_waiting(server, entry.client or "", outcome.id)
-
-    async def _note_waiting(self, server: str, client: str, effect_id: str) -> None:
-        await self._host.ask(lambda _: self._desk.note_waiting(server, client, effect_id))
+                    await self._session.note_waiting(server, entry.client or "", outcome.id)
 
     async def _write(self, server: str, tool: Tool, write: Write, unsaid: bool) -> Json:
         try:
-            return await self._host.ask(
-                lambda _: self._desk.write(server, tool, write, unsaid), write
-            )
+            to = Target(server, tool.name, tool.staged, unsaid)
+            effect, quote, conflicts = await self._session.write(write, to)
+            if effect is None:
+                return words.of_staging(tool, write.entry.workflow or "", quote, write.is_repeat)
+            return (words.of_conflict if conflicts else words.of_effect)(tool, write, effect)
         finally:
-            self._host.tell(lambda _: self._desk.note_reply(server, write))
+            self._session.note_reply(server, write).tell()
 
     async def _ask(self, person: Person, error: Held | Stopped) -> Effect | None:
         """The effect that stopped a call, if the person has said something of it."""
         id = error.effect_id
         if not id or (isinstance(error, Stopped) and error.action != "hold"):
             return None
-        if not await person.settles(error, await self._host.ask(lambda _: self._desk.effect(id))):
+        if not await person.settles(error, await self._session.effect(id)):
             return None
         await self._learn_aliases()
-        return await self._host.ask(lambda _: self._desk.effect(id))
+        return await self._session.effect(id)
 
     def _workflow_of(self, incoming: Incoming) -> str | None:
         given = (incoming.meta.get(IN_WORKFLOW), incoming.arguments.get(WORKFLOW))
@@ -241,7 +237,7 @@ class Gate:
     async def _read(self, tool: Tool, args: Json, live: Live, workflow: str | None) -> Json:
         if workflow and tool.joins_workflows:
             call = Call(tool.request(_ARGUMENTS.store(args), None), live)
-            await self._host.ask(lambda _: self._desk.read(workflow, call), call)
+            await self._session.read(call, workflow)
             return live.reply
         try:
             return await live.send(args, live.meta)
@@ -253,18 +249,20 @@ class Gate:
             return words.said(f"{tool.name} got no reply: {why}. It can be repeated.", "failed")
 
     async def _call_own(self, incoming: Incoming) -> Json:
-        name, client, desk, caller = incoming.tool, shorten(incoming.client), self._desk, Caller()
+        name, client, caller = incoming.tool, shorten(incoming.client), Caller()
         if name not in self._own:
             return _no_such_tool(name)
         args = own.checked(self._own[name], incoming.arguments)
         if name == own.REPEAT:
             return await self._repeat(incoming, args.pop("effect_id"), args)
         if name == own.STATUS:
-            return await self._host.ask(lambda _: desk.status(client, args.get("id")))
+            return own.report(await self._session.status(client, args.get("id")))
         if name == own.BEGIN:
-            return await self._host.ask(lambda _: desk.begin(client, caller), caller)
+            return own.begun(await self._session.begin(caller, client))
         caller.workflow_id, by = args["workflow"], client if name == own.ABORT else None
-        return await self._host.ask(lambda _: desk.end(args["workflow"], by), caller)
+        return own.ended(
+            await self._session.end(caller, args["workflow"], by), aborts=by is not None
+        )
 
     async def _repeat(self, incoming: Incoming, id: str, more: dict[str, str]) -> Json:
         try:
@@ -272,7 +270,7 @@ class Gate:
         except asyncio.CancelledError:
             # Any server's series will do, since a repeat is judged by all of them.
             server, client = next(iter(self._catalogs)), shorten(incoming.client)
-            self._host.tell(lambda _: self._desk.note_cancel(server, client, None))
+            self._session.note_cancel(server, client, None).tell()
             raise
         send = functools.partial(self._catalogs[server].fronted.server.call, tool.name)
         args = dedup.with_new_tokens(effect.args, effect.id) | more
@@ -286,7 +284,7 @@ class Gate:
         return words.without(secrets.of(effect), reply)  # an id is all that this client gave
 
     async def _to_repeat(self, id: str) -> tuple[Effect, str, Tool]:
-        effect = await self._host.ask(lambda _: self._desk.effect(id))
+        effect = await self._session.effect(id)
         if effect.state not in ("confirmed", "uncertain", "refused"):
             raise Invalid(
                 f"The effect {id} is {effect.state}. Only a success or an error can be repeated."
@@ -296,7 +294,7 @@ class Gate:
                 f"The effect {id} was pruned, and its arguments with it, so this call sent "
                 "nothing. If you have asked for this repeat before, that one may have happened."
             )
-        server = await self._host.ask(lambda _: self._desk.server_for(effect))
+        server = await self._session.server_for(effect)
         tools = {}
         if catalog := self._catalogs.get(server):
             await catalog.fronted.server.ready()

@@ -21,7 +21,7 @@ from mcp_types.methods import is_input_required
 from ..._core.errors import Error, NotSent
 from ..._core.records.identity import same
 from ..._core.records.types import Json
-from ..._runtime.tasks import settle
+from ..._tasks import settle
 from ..client.transports import Lost
 from .clients import PATIENCE, Asker, Context, refusal
 from .ongoing import Ongoing

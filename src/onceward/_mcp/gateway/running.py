@@ -8,7 +8,7 @@ from typing import Any
 from mcp.server.lowlevel.server import Server
 
 from ..._core.errors import Invalid
-from ..._runtime.tasks import settle
+from ..._tasks import settle
 from ..config.identity import Identity, recognised
 from ..config.loading import ServerConfig
 from .catalog import Catalog

@@ -15,7 +15,7 @@ from mcp.server.lowlevel.server import Server
 from mcp.server.stdio import stdio_server
 
 from ..._core.errors import Invalid
-from ..._runtime.tasks import settle
+from ..._tasks import settle
 from .. import wire
 from ..client.child import LARGEST_MESSAGE
 

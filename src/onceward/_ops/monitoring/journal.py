@@ -14,7 +14,7 @@ from ..._core.safety import holds, secrets
 from ..._core.safety.holds import Hold
 from ..._core.workflow.state import Workflow
 from ..._runtime.store import Draft, Store
-from ..._runtime.tasks import Tasks
+from ..._tasks import Tasks
 from . import notices
 
 log = logging.getLogger("onceward")

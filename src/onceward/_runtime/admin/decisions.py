@@ -10,14 +10,13 @@ from ..._core.errors import Conflict, Invalid
 from ..._core.records.identity import shorten
 from ..._core.records.types import Json, Now, Record
 from ..._core.safety import holds
+from ..._core.safety.authorship import require_name, require_text
 from ..._core.workflow.state import Workflow
 from ..effect.dispatch import Dispatcher
 from ..store import Draft, Store, Stream
 from ..workflow.undo import abort_from_outside
 from .seen import Seen, decide_on
 from .status_queries import StatusQueries
-
-LONGEST_NOTE = 2000
 
 
 class Decisions:
@@ -54,7 +53,7 @@ class Decisions:
         seen: Seen | None = None,
         notify: bool = True,
     ) -> None:
-        _require_text("The reason", reason)
+        require_text("The reason", reason)
 
         def word(effect: Effect, now: Now) -> Record:
             return approval.denied(effect, by, reason, now)
@@ -63,7 +62,7 @@ class Decisions:
 
     async def react(self, app: str | None, text: str, by: str, note: str) -> None:
         """Records that the outsider `by` has acted on an effect."""
-        _require_text("The note", note)
+        require_text("The note", note)
         await self._record(app, text, by, lambda effect, _: sharing.reacted(effect, by, note), None)
 
     async def look_again(
@@ -75,7 +74,7 @@ class Decisions:
         self, app: str | None, text: str, by: str, note: str, seen: Seen | None = None
     ) -> None:
         """Records that residue may stay."""
-        _require_text("The note", note)
+        require_text("The note", note)
         await self._record(app, text, by, lambda e, _: evidence.accepted(e, by, note), seen)
 
     async def compare_servers(self, app: str, one: str, other: str, same: bool, by: str) -> None:
@@ -282,13 +281,3 @@ def _clear(
         raise Conflict(f"{hold.reason} {hold.action}", effect_id=effect.id)
     draft.add(stream, Record("cleared", effect.id, {"slot": snag.slot, "then": then, "by": by}))
     return True
-
-
-def require_name(by: str) -> None:
-    if not isinstance(by, str) or not by.strip() or shorten(by) != by:
-        raise Invalid("A decision needs the name of who made it, in at most 200 characters.")
-
-
-def _require_text(what: str, text: str) -> None:
-    if not isinstance(text, str) or shorten(text, LONGEST_NOTE) != text:
-        raise Invalid(f"{what} must be text of at most {LONGEST_NOTE:,} characters, with no NUL.")

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from ..tasks import settle
+from ..._tasks import settle
 
 T = TypeVar("T")
 

@@ -28,8 +28,6 @@ from .series_notes import Notes, Write
 
 LOOK_AGAIN = 0.25
 
-Named = Callable[[str], Awaitable[list[str]]]  # the streams whose names start so
-
 
 class Server(Protocol):
     """Which earlier writes were, or may have been, for the server that is called."""
@@ -50,12 +48,11 @@ class _Answered(Error):
 class Logs:
     """The series of all of an app's servers, and the callers who wait in this process."""
 
-    def __init__(self, worker: Worker, named: Named) -> None:
+    def __init__(self, worker: Worker) -> None:
         self.callers: set[Write] = set()
         self.started = worker.store.lease.now().latest
         self.notes = Notes(worker.store, worker.tasks)
         self._worker = worker
-        self._named = named
         self._family = f"series:{digest(worker.app)}:"
         self._logs: dict[str, SeriesLog] = {}
 
@@ -78,7 +75,7 @@ class Logs:
         """What a client has written to other servers can change what the same call does here."""
         client, times = new.entry.client or "", [0.0]
         tasks: list[series.Span] = []
-        for log in map(self._log, await self._named(self._family)):
+        for log in map(self._log, await self._worker.store.ledger.named(self._family)):
             while log is not own:
                 await log.read(None, again=True)
                 if (effects := log.known(log.state.writes)) is None:
@@ -242,7 +239,7 @@ class Writes:
         if write.sighting:
             await write.sighting
         await self.log.shelve()
-        write.rider = ExtraWrite(self.log.stream, functools.partial(self._enter, write))
+        write.extra = ExtraWrite(self.log.stream, functools.partial(self._enter, write))
         try:
             while (verdict := await self._clear(write, self.log, wait=True)).action != "join":
                 with contextlib.suppress(Overtaken):
@@ -251,7 +248,7 @@ class Writes:
                     except _Answered as answered:
                         await self._require_proof(write, answered.effect_id or "")
         finally:
-            write.rider = None
+            write.extra = None
         return await self._join(write, self.log, verdict.effect_id)
 
     async def _ask(self, write: Write, run: Run | None) -> Effect:

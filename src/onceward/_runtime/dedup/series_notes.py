@@ -17,9 +17,9 @@ from ..._core.effect.state import Effect
 from ..._core.errors import Held, NotSent
 from ..._core.records.identity import Request
 from ..._core.records.types import Now
+from ..._tasks import Tasks
 from ..ports import Call
 from ..store import Store
-from ..tasks import Tasks
 from .series_log import Change, SeriesLog
 
 RECEIPT_IN = 0.05  # for so long a receipt waits for the next write, to share its commit

@@ -21,10 +21,10 @@ from ..._core.safety.holds import ABANDONED
 from ..._core.safety.secrets import Secrets
 from ..._core.workflow.mishap import CRASHES, is_deadly
 from ..._core.workflow.outcome import Answer
+from ..._tasks import Tasks
 from ..ports import Code, Order, ToolCode
 from ..store import Draft, Store, Stream
 from ..suspects import Suspects
-from ..tasks import Tasks
 from . import disputes
 from .circuit_breaker import CircuitBreaker
 from .invoke import Invocation, Timeouts

@@ -21,9 +21,9 @@ from ..._core.safety.secrets import NONE, Secrets
 from ..._core.workflow import failures
 from ..._core.workflow.outcome import Answer
 from ..._core.workflow.state import Workflow
+from ..._tasks import Tasks
 from ..ports import Call, Code, ExtraWrite, Order
 from ..store import Draft, Store, Stream
-from ..tasks import Tasks
 from .dispatch import Dispatcher, lend, local
 from .invoke import Invocation
 from .resources import Resources
@@ -102,7 +102,7 @@ class Effects:
         if keyless:
             call.on_gone = miss
         effect, mine = await self.join(
-            stream, name, call.request, member, resources, enter, None, rider=call.rider
+            stream, name, call.request, member, resources, enter, None, extra=call.extra
         )
         if call.turned_away:
             await self._take_back(stream, effect, member, mine)
@@ -120,7 +120,7 @@ class Effects:
             await self._note_caller(stream, member, "heard")
         if resources:
             await self.resources.tidy(resources[0])
-        if effect.suspicion and effect.state == "undone" and not call.rider:
+        if effect.suspicion and effect.state == "undone" and not call.extra:
             return await self.call(call)  # so its key is free, as it was before the loss
         answer = self.answer(stream, effect)
         sharing.require_as_asked(effect, call.request)
@@ -168,11 +168,11 @@ class Effects:
         enter: Callable[[Draft, Callable[[], Record]], str],
         workflow: Workflow | None,
         send: bool = True,
-        rider: ExtraWrite | None = None,
+        extra: ExtraWrite | None = None,
     ) -> tuple[Effect, bool]:
         """The effect that `enter` joined, and whether its first attempt is ours to make."""
-        if rider:
-            others = [*others, rider.stream]
+        if extra:
+            others = [*others, extra.stream]
 
         def decide(draft: Draft) -> tuple[Effect, bool] | str:
             if request.contract.expires_in:
@@ -198,8 +198,8 @@ class Effects:
             if is_new and doubt:
                 draft.add(stream, quarantine.of_new(doubt, draft.state(stream)[id], workflow))
             effect = draft.state(stream)[id]
-            if rider:
-                rider.add(draft, stream, effect, is_new)
+            if extra:
+                extra.add(draft, stream, effect, is_new)
             return effect, is_new and bool(effect.attempts)
 
         while isinstance(joined := await self._store.change([stream, *others], decide), str):

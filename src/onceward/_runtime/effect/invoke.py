@@ -7,8 +7,8 @@ from contextvars import Context
 from typing import Any
 
 from ..._core.effect.evidence import Reply
+from ..._tasks import settle
 from ..ports import Order, ToolCode
-from ..tasks import settle
 
 GRACE = 0.1  # for a cancelled call to end, before it is recorded as still running
 LONGEST = 3600.0  # to which progress and questions can extend a call

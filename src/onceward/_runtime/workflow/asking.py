@@ -174,7 +174,7 @@ async def _ask(
             write_conflicts.require_no_hidden_write(run, item)
         admit = functools.partial(run.admit, caller=call)
         effect, mine = await run.join(
-            slot, item, admit, after=after, rider=call.rider, in_branch=bool(call.branch)
+            slot, item, admit, after=after, extra=call.extra, in_branch=bool(call.branch)
         )
     first = slot not in run.asked
     run.asked.add(slot)

@@ -186,6 +186,14 @@ async def fail(run: Run, caller: Caller, entry: EnteredPart, id: str, error: Bas
         raise await _discarded(run, id, entry.slot, error)
 
 
+def abandon(caller: Caller, entry: EnteredPart) -> None:
+    """What was cancelled counts for nothing, unless it is a nested workflow called again."""
+    if whole := entry.frames[0]:
+        whole.abandoned = True
+    if len(entry.frames) == 1:
+        caller.leave()
+
+
 async def _drop(run: Run, caller: Caller, parts: list[str], cause: Json, *first: Record) -> None:
     living = [part for part in parts if not run.workflow.parts.dropped(part)]
     records = [Record("discarding", "", {"part": part, "cause": cause}) for part in living]

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..._core.effect import sharing
 from ..._core.effect.key import Key
@@ -46,22 +46,36 @@ class StepError(NamedTuple):
     replayed: bool
 
 
+class Retries(Protocol):
+    """What else a run must keep to if another engine retries its code, a piece at a time."""
+
+    def narrow(self, run: Run, expected: set[str]) -> set[str]:
+        """Those of earlier requests that this try has to make again."""
+
+    def require_same_call(self, run: Run, workflow: Workflow, caller: Caller) -> None: ...
+
+    def require_same_step(self, run: Run, slot: str, value: Json) -> None: ...
+
+
 class Run:
     """With no `token` it only replays: it is a block entered again after its commit."""
 
-    tenant: str | None = None
-    is_rerun = False
     has_caller = True  # who would be told of an abort
-    keeps_failures = True  # a re-run meets the exception of a step again
 
     def __init__(
-        self, store: Store, effects: Effects, stream: Stream[Workflow], token: str | None
+        self,
+        store: Store,
+        effects: Effects,
+        stream: Stream[Workflow],
+        token: str | None,
+        retries: Retries | None = None,
     ) -> None:
         workflow = stream.state
         self.store = store
         self.effects = effects
         self.stream = stream
         self.token = token
+        self._retries = retries
         self.id, self.tenant = workflow.id, workflow.tenant
         self._number = workflow.number
         self.is_block = workflow.name is None
@@ -81,7 +95,6 @@ class Run:
         self.unseen: dict[str, None] = {}  # effects that must be resolved before any new one
         self.untrusted: Untrusted | None = None
         self.is_rerun = bool(workflow.steps or workflow.parts.all)
-        self.branches: dict[str, tuple[Any, ...]] = {}  # of a re-run: the first call in each
         self.races = Races()
         self.step_errors: list[StepError] = []
         self.aftermath: list[tuple[object, str]] = []  # who asked for which slot since any of those
@@ -92,11 +105,6 @@ class Run:
         self.secrets = secrets.of(workflow, *(item.request for item in workflow.staged.values()))
         self._marks: tuple[str, ...] = ()  # where its own arguments have turned out to hold some
         self._keys: dict[str, Stream[Key]] = {}
-
-    @property
-    def replays(self) -> str | None:
-        """Names the code that is run again from its top after a failure. A block has none."""
-        return None if self.is_block else self.id
 
     @property
     def workflow(self) -> Workflow:
@@ -169,6 +177,13 @@ class Run:
                 path = parts.path(ask.part)
                 frame.expected.update(p for p in path if parts.all[p].parent == frame.part)
         frame.expected -= workflow.let_go
+        if self._retries and frame is self.root:
+            frame.expected = self._retries.narrow(self, frame.expected)
+
+    def borrow(self, turn: Run) -> None:
+        """Goes on under the claim of another run of the same workflow."""
+        self.token, self.unseen = turn.token, turn.unseen
+        self._keys |= turn._keys
 
     def diverged(self, mishap: Mishap) -> Error:
         """What a re-run is told that has gone another way."""
@@ -216,6 +231,8 @@ class Run:
             raise Aborted(f"This part of {self.id} has been discarded.", workflow_id=self.id)
         if caller.turned_away:
             raise Unavailable("The database was away.", workflow_id=self.id)
+        if self._retries:
+            self._retries.require_same_call(self, workflow, caller)
 
     def admit(self, draft: Draft, caller: Caller) -> Workflow:
         self.require_open(draft.state(self.stream), caller)
@@ -336,7 +353,7 @@ class Run:
         park: bool = False,
         after: int | None = None,
         send_by: float | None = None,
-        rider: ExtraWrite | None = None,
+        extra: ExtraWrite | None = None,
         in_branch: bool = False,
     ) -> tuple[Effect, bool]:
         """Records the request in the workflow, its effect and its resource, in one write."""
@@ -359,7 +376,7 @@ class Run:
                     entry,
                     self.stream.state,
                     send,
-                    rider,
+                    extra,
                 )
             except Unread as unread:
                 keeper = self.other(str(unread))
@@ -403,6 +420,8 @@ class Run:
 
     async def remember(self, caller: Caller, slot: str, value: Json, **more: Json) -> None:
         """`more` is the `refusal` or the `failure` that it ended in instead."""
+        if self._retries:
+            self._retries.require_same_step(self, slot, value)
         self.receive(caller)
         if self.token:
             await self.record(caller, Record("step", "", {"slot": slot, "value": value, **more}))

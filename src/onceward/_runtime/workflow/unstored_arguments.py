@@ -6,10 +6,10 @@ from typing import Any
 
 from ..._core.workflow.outcome import Ending
 from ..._core.workflow.state import Workflow
+from ..._tasks import settle, within
 from ..effect.dispatch import lend
 from ..effect.effects import Effects
 from ..ports import Code
-from ..tasks import settle, within
 from .run import Run
 
 REMEMBERED = 1000  # blocks

@@ -16,12 +16,12 @@ from ..._core.workflow.mishap import CRASHES
 from ..._core.workflow.opening import Opening, begun, require_same
 from ..._core.workflow.outcome import Answer, Ending, outcome
 from ..._core.workflow.state import Workflow
+from ..._tasks import Tasks, settle
 from ..admin.status_queries import StatusQueries
 from ..effect.effects import Effects
 from ..ports import Caller, Code
 from ..store import Draft, Store, Stream, Untrusted
 from ..suspects import Suspects
-from ..tasks import Tasks, settle
 from . import finish, mishaps
 from .run import Run, Superseded
 from .unstored_arguments import UnstoredArguments

@@ -8,12 +8,13 @@ from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
-from ..._app.host import Host, Work
+from ..._app.host import Host
 from ..._bus import arrivals
 from ..._bus.rates import Rates, Turn
 from ..._core.errors import Error, Invalid, Unavailable
 from ..._core.messaging.wire import MAX_BODY, TooLarge
 from ..._runtime.ports import Caller
+from ..._runtime.session import Work
 from ..._runtime.worker import Worker
 from .problems import Away, TooSlow
 

@@ -15,11 +15,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import HTMLResponse, RedirectResponse
 
-from ..._app.host import Work
 from ..._core.errors import Held
 from ..._core.safety.brakes import Brakes
 from ..._ledger.connection import Line
 from ..._ledger.overview import Overview
+from ..._runtime.session import Work
 from ..._runtime.worker import Worker
 from ..api.site import BODY_TIMEOUT, Site
 from . import render

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from ..._core.errors import Conflict, Invalid
 from ..._core.records.identity import canonical, digest
-from ..._runtime.admin.decisions import LONGEST_NOTE
+from ..._core.safety.authorship import LONGEST_NOTE
 from ..._runtime.worker import Worker
 from . import inbox_bulk as bulk
 from . import inbox_forms as forms

@@ -1,18 +1,19 @@
 """Decides what becomes of each call of an agent's tool. An adapter only translates."""
 
 import dataclasses
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 from ..._app.app import App
 from ..._app.declare.tool_types import Duration
-from ..._app.execute.calling import Ask, Do, Script
+from ..._app.execute.calling import Do, Script
 from ..._app.execute.executors import Origin
 from ..._app.results import value_of
 from ..._app.scope import Detour, InWorkflow, detour, scope, workflow_of
 from ..._app.tool import Declared, Live
 from ..._core.dedup import decided, dedup
+from ..._core.dedup.agent_repeats import PAUSED, WriteRequest
+from ..._core.dedup.conversation_position import Place
 from ..._core.dedup.dedup import Nature, Stopped
 from ..._core.effect.contract import LONGEST, seconds
 from ..._core.errors import Error, Held, Invalid, Misconfigured, Refused, Unavailable
@@ -29,23 +30,17 @@ from ..._core.records.identity import (
 )
 from ..._core.records.types import Json
 from ..._core.safety import secrets
+from ..._core.safety.authorship import LONGEST_NOTE
 from ..._core.workflow.opening import Opening
 from ..._core.workflow.outcome import Answer
-from ..._runtime.admin.decisions import LONGEST_NOTE
-from ..._runtime.ports import Caller
-from ..._runtime.worker import Worker
-from . import checks, nesting, replays, words
-from .conversation import Conversation, Decision, ModelCall
-from .conversation_position import Place
+from ..._runtime.session import WorkflowSession
+from ..._runtime.session.agents import AgentSession, Conversations, Decision, ModelCall
+from . import checks, nesting, stamps, words
 from .declared import SEND, Foreign, checked
-from .repeats import PAUSED, WriteRequest
 from .sender import Dialect, Sender
 from .tenancy import Context, owner_of
 
-T = TypeVar("T")
 Contracts = Mapping[str, Mapping[str, Any]]
-
-REMEMBERED = 256  # conversations whose records are not read anew for each call
 
 
 class Hints(NamedTuple):
@@ -104,7 +99,7 @@ class Guard:
         self._deadline = LONGEST if isinstance(workflow, bool) else seconds("workflow", workflow)
         self._terms = {name: checked(name, terms) for name, terms in (contracts or {}).items()}
         self._aliases: dict[str, str] = {}
-        self._conversations: OrderedDict[tuple[str, Opening | None], Conversation] = OrderedDict()
+        self._conversations = Conversations()
         # One that has nothing to declare may be for a tool of the app's own.
         self._tenancies = [
             self._declare(name).tenancy
@@ -187,12 +182,14 @@ class Guard:
             return Outcome(text=words.of_error(use.tool, error), failed=True, problem=problem)
 
     def _placed(self, place: Place, context: Context) -> Place:
-        place, inside = place._replace(owner=owner_of(self._tenancies, context)), self._inside()
-        return replays.placed(inside.run if inside else None, nesting.placed(self._app, place))
+        place = place._replace(owner=owner_of(self._tenancies, context))
+        return stamps.placed(self._workflow(), nesting.placed(self._app, place))
 
-    def _inside(self) -> InWorkflow | None:
+    def _workflow(self) -> WorkflowSession | None:
+        """The one that the agent itself runs in."""
         inside = scope.get()
-        return inside if isinstance(inside, InWorkflow) and inside.app is self._app else None
+        is_ours = isinstance(inside, InWorkflow) and inside.app is self._app
+        return inside.session if isinstance(inside, InWorkflow) and is_ours else None
 
     def _foreign(self, use: Use) -> Foreign | None:
         if not self.wraps(use.tool, use.function, use.hints):
@@ -221,11 +218,11 @@ class Guard:
         while True:
             calls.append(call := self._request(tool, use))
             how = use.is_async, use.in_thread, self._dialect, tool.terms
-            call.sender = sender = Sender(use.run, call.request.args, *how)
+            sender, call.is_lent = Sender(use.run, call.request.args, *how), True
             try:
                 with nesting.inside(self._app, use.place, True):
                     call.live = Live({SEND: sender}, Origin.here())
-                answer, text = yield from self._ask(use, call, self._wish(use, call))
+                answer, text = yield from self._ask(use, call, self._wish(use, call), sender)
             except Refused as refused:
                 if refused.reason != PAUSED:
                     raise
@@ -277,33 +274,23 @@ class Guard:
         )
 
     def _ask(
-        self, use: Use, call: ModelCall, wish: WriteRequest
+        self, use: Use, call: ModelCall, wish: WriteRequest, sender: Sender | None = None
     ) -> Script[tuple[Answer, str | None]]:
         """The answer, and words for it unless it is simply this call's result."""
-        id = use.place.conversation
-        inside = workflow_of(self._app, wish.tool)
+        inside, session = workflow_of(self._app, wish.tool), self._session(use.place)
         call.frame = inside.frame if inside else None
-
-        async def ask(conversation: Conversation) -> Answer:
-            try:
-                return await conversation.ask(call, wish, use.decision, inside and inside.run)
-            finally:
-                if call.sender:
-                    conversation.take_back(call)
-
         # That the model hears is recorded apart, since a caller who has left must not get here.
         try:
-            answer = yield from self._in(id, ask, call)
+            answer = yield session.call(call, wish, use.decision)
         except (Held, Unavailable):
             raise
         except Error as error:
             heard = error.effect_id if isinstance(error, Stopped) else call.effect_id
             if heard and not isinstance(error, Invalid):
-                deliberate = bool(call.sender and call.sender.deliberate)
-                yield from self._in(id, lambda c: c.hear(wish, heard, deliberate))
+                yield session.hear(wish, heard, bool(sender and sender.deliberate))
             raise
-        effect, earlier = yield from self._in(id, lambda c: c.hear(wish, call.effect_id or ""))
-        has_sent = bool(call.sender and call.sender.has_run)
+        effect, earlier = yield session.hear(wish, call.effect_id or "")
+        has_sent = bool(sender and sender.has_run)
         repeat = (earlier or call.is_repeat or use.place.echo) and not has_sent
         if repeat or effect.vouched or (answer.unstorable and not answer.value):
             return answer, words.of_success(use.tool, effect, repeat)
@@ -327,9 +314,7 @@ class Guard:
             return False
         wish, call.frame = self._wish(use, call), inside.frame if inside else None
         try:
-            run = inside.run if inside else None
-            id = use.place.conversation
-            return (yield from self._in(id, lambda c: c.would_wait(call, wish, run), call))
+            return bool((yield self._session(use.place).would_wait(call, wish)))
         except (Unavailable, Misconfigured):
             raise
         except Error:
@@ -341,7 +326,7 @@ class Guard:
         That tool sends nothing itself, since it would go around the framework's own approvals.
         """
         place, id = self._placed(place, context), str(effect_id).strip()
-        tool = yield from self._in(place.conversation, lambda c: c.allow_repeat(place, id))
+        tool = yield self._session(place).allow_repeat(place, id)
         return words.of_repeat(tool)
 
     def reject(
@@ -350,45 +335,32 @@ class Guard:
         """Records a person's no. Gives what to tell the model instead, if it came too late."""
         place = self._placed(place, context)
         decision = Decision(by, False, reason=shorten(reason, LONGEST_NOTE), question=question)
-        effect = yield from self._in(place.conversation, lambda c: c.reject(place, decision))
+        effect = yield self._session(place).reject(place, decision)
         return words.of_rejection(effect) if effect else None
 
     def reminder(self, place: Place, context: Context) -> Script[str | None]:
         """Words for a model whose conversation has moved on from calls that can go out now."""
         place = self._placed(place, context)
-        effects = yield from self._in(place.conversation, lambda c: c.left_behind(place))
+        effects = yield self._session(place).left_behind(place)
         return words.of_unsent(effects) if effects else None
 
     def finish(self, place: Place, context: Context) -> Script[None]:
         """Raises `Held` unless the run may end."""
         if nesting.outer_of(self._app, place.conversation):
             return  # it would wait for the very call that runs it, whose own run is yet to end
-        place, inside = self._placed(place, context), self._inside()
-        run = inside.run if inside else None
-        yield from self._in(place.conversation, lambda c: c.end_run(run, place))
-        replays.note_end(run, place)
+        place = self._placed(place, context)
+        yield self._session(place).end_run(place)
+        stamps.note_end(self._workflow(), place)
 
-    def _in(
-        self, id: str, work: Callable[[Conversation], Awaitable[T]], caller: Caller | None = None
-    ) -> Script[T]:
-        def start(worker: Worker) -> Awaitable[T]:
-            known = self._conversations.pop((id, block), None)
-            if known is None or known.worker is not worker:
-                known = Conversation(worker, id, block)
-            self._conversations[id, block] = known
-            if len(self._conversations) > REMEMBERED:
-                self._conversations.popitem(last=False)
-            return work(known)
-
-        block, outer = None, nesting.outer_of(self._app, id)
+    def _session(self, place: Place) -> AgentSession:
+        id, block = place.conversation, None
+        outer = nesting.outer_of(self._app, id)
         if self._is_workflow and not (outer and outer.in_effect):
             workflow_stream(self._app.name, id)
             block = Opening(id, None, deadline=self._deadline)
-        host = self._app._host()
-        if (inside := self._inside()) and inside.host is not host:  # an engine's activity
-            host, caller = inside.host, caller or inside.caller()
-        result: T = yield Ask(host, start, caller)
-        return result
+        return AgentSession(
+            self._workflow() or self._app._session(), self._conversations, id, block
+        )
 
 
 def _former_fingerprints(request: Request, bare: dict[str, Json]) -> set[str]:

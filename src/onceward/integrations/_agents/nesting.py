@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from .conversation_position import Place
+from ..._core.dedup.conversation_position import Place
 
 
 @dataclass

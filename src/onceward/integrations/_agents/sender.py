@@ -5,11 +5,11 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from ..._core.dedup.agent_repeats import PAUSED
 from ..._core.effect.no_result import of_error
 from ..._core.errors import Error, Refused
 from ..._core.records.types import Json
 from ..._core.workflow import failures
-from .repeats import PAUSED
 
 # A client's word that an MCP request got no answer from its tool. By name, as in `failures`.
 _UNANSWERED = {"MCPError", "McpError", "ClosedResourceError", "BrokenResourceError"}

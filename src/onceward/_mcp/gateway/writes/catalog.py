@@ -9,6 +9,7 @@ from ...._contracts.choice import Choice, choose
 from ...._contracts.format import CONTRACT, ToolContract
 from ...._core.dedup import dedup
 from ...._core.dedup.dedup import Nature
+from ...._core.dedup.open_blocks import WORKFLOW
 from ...._core.dedup.series import SeriesEntry
 from ...._core.effect.contract import Contract
 from ...._core.errors import Invalid
@@ -17,8 +18,6 @@ from ...._core.records.identity import LONGEST_ID, Request, canonical, digest, k
 from ...._core.records.types import Json
 from ...._core.safety import secrets
 from ..ports import Fronted, Rules
-
-WORKFLOW = "onceward_workflow"  # the argument that puts a call in a workflow
 
 _IN_WORKFLOW = {
     "type": "string",

@@ -24,6 +24,7 @@ from ...._core.errors import NotSent
 from ...._core.records.identity import effect_id_in
 from ...._core.records.types import Json
 from ...._runtime.ports import Caller, Cancel, Order
+from ...._runtime.session import Session
 from ..ongoing import ongoing
 from ..ports import Send
 from .catalog import Catalog, Tool
@@ -90,9 +91,7 @@ class _Attempt:
     async def _set_idle(self, idle: bool) -> None:
         extension, caller = self._extension, Caller()
         caller.patience = max(caller.patience, self._timeout)
-        if extension is None or not await self._host.ask(
-            lambda _: extension.set_idle(idle), caller
-        ):
+        if extension is None or not await Session(self._host).set_idle(caller, extension, idle):
             raise NotSent("the attempt has been given up")
 
 

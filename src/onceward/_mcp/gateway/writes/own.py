@@ -1,12 +1,13 @@
 """The gateway's own tools. None of them approves or resolves anything."""
 
+from ...._core.dedup.open_blocks import WORKFLOW
 from ...._core.effect.state import Effect
 from ...._core.errors import Invalid
 from ...._core.records.identity import shorten
 from ...._core.records.types import Json
-from ...._runtime.admin.status_queries import Status
+from ...._runtime.session import Status
+from ...._runtime.session.gateway import Report
 from . import words
-from .catalog import WORKFLOW
 
 STATUS, REPEAT = "onceward_status", "onceward_repeat"
 BEGIN, COMMIT, ABORT = "onceward_begin", "onceward_commit", "onceward_abort"
@@ -65,9 +66,22 @@ def checked(definition: Json, arguments: dict[str, Json]) -> dict[str, str]:
     return given
 
 
-def report(
-    statuses: list[Status], effects: list[Effect], open_ones: list[str], error: bool = False
-) -> Json:
+def begun(id: str) -> Json:
+    text = f'The workflow {id} is open. Give "{WORKFLOW}": "{id}" with each of its calls.'
+    return words.said(text, "open", error=False) | {"structuredContent": {"workflow": id}}
+
+
+def ended(found: Report, aborts: bool) -> Json:
+    (status,) = found.statuses
+    reply = report(found, error=status.state != ("aborted" if aborts else "committed"))
+    if status.state != "held":
+        return reply
+    then = "be undone" if status.cause else "commit"
+    return words.noted(reply, {}, f"It will {then} once the hold is resolved.")
+
+
+def report(found: Report, error: bool = False) -> Json:
+    statuses, effects, open_ones = found
     lines = [line for status in statuses for line in _of_status(status)]
     lines += [_of_effect(effect) for effect in effects]
     lines += [f"The workflow {id} is open." for id in open_ones]

@@ -2,14 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 
-from ...._app.host import Host
 from ...._core.effect.state import BARE, Effect
 from ...._core.errors import Conflict, Error, Held
 from ...._core.records.identity import canonical, shorten
 from ...._core.records.types import Json
 from ...._core.safety import secrets
-from ...._runtime.worker import Worker
-from .kin import MayBeOne
+from ...._runtime.session.gateway import GatewaySession, MayBeOne
 
 Ask = Callable[[str, Json], Awaitable[Json | None]]
 
@@ -20,8 +18,8 @@ SAME, DIFFERENT = "It is the same server and account", "It is another server or 
 
 
 class Person:
-    def __init__(self, host: Host, ask: Ask, client: str) -> None:
-        self._host = host
+    def __init__(self, session: GatewaySession, ask: Ask, client: str) -> None:
+        self._session = session
         self._ask = ask
         self._name = shorten(f"the person at {client}", 190)
 
@@ -46,17 +44,9 @@ class Person:
             "Did it happen?",
             [HAPPENED, SEND, *[DROP] * alone],
         )
-
-        async def record(worker: Worker) -> None:
-            stream, id = await worker.desk.effect(worker.app, effect.id)
-            if len(stream.state[id].attempts) != len(effect.attempts):
-                return  # the answer is about an earlier attempt
-            if answer == DROP and effect.wanted:
-                await worker.decisions.abort(worker.app, id, self._name)
-            await worker.decisions.resolve(worker.app, id, answer == HAPPENED, [], self._name)
-
         if answer:
-            await self._host.ask(record)
+            said = {"happened": answer == HAPPENED, "drop": answer == DROP}
+            await self._session.resolve(effect, self._name, **said)
         return answer is not None
 
     async def _compare(self, error: MayBeOne, effect: Effect) -> bool:
@@ -67,8 +57,7 @@ class Person:
             [SAME, DIFFERENT],
         )
         if answer:
-            said = (*error.servers, answer == SAME, self._name)
-            await self._host.ask(lambda w: w.decisions.compare_servers(w.app, *said))
+            await self._session.compare(error, self._name, same=answer == SAME)
         return answer is not None
 
     async def _choice(self, question: str, choices: list[str]) -> str | None:

@@ -12,7 +12,7 @@ from ...._core.records.identity import canonical, shorten
 from ...._core.records.types import Json
 from ...._core.safety import secrets
 from ...._core.safety.holds import moment
-from ...._runtime.dedup.series_notes import Write
+from ...._runtime.session.gateway import Write
 from .catalog import Tool
 
 EFFECT, REPLAY, STATE = "onceward/effect", "onceward/replay", "onceward/state"

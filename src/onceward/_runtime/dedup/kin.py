@@ -3,16 +3,25 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from ...._core.dedup import dedup, servers
-from ...._core.dedup.servers import Kinship, Servers
-from ...._core.effect import sharing
-from ...._core.effect.state import Effect
-from ...._core.errors import Held
-from ...._core.records.identity import Request, canonical
-from ...._runtime.store import Draft, Stream
-from ...._runtime.worker import Worker
-from ..ports import Fronted
+from ..._core.dedup import dedup, servers
+from ..._core.dedup.servers import Kinship, Servers
+from ..._core.effect import sharing
+from ..._core.effect.state import Effect
+from ..._core.errors import Held
+from ..._core.records.identity import Request, canonical
+from ..store import Draft, Stream
+from ..worker import Worker
+
+
+class Identity(NamedTuple):
+    """What tells a gateway's server from others."""
+
+    name: str
+    place: str  # a digest of all that says which server it really is; empty if the user named it
+    program: str  # two servers with the same may be one
+    formerly: Sequence[str]  # what else the ledger may have this very server under
 
 
 class MayBeOne(Held):
@@ -38,18 +47,18 @@ class MayBeOne(Held):
 class Kin:
     """Runs on the runtime's loop."""
 
-    def __init__(self, worker: Worker, fronted: Fronted) -> None:
-        self.ref = servers.ref(fronted.name, fronted.place)
+    def __init__(self, worker: Worker, server: Identity) -> None:
+        self.ref = servers.ref(server.name, server.place)
         self._worker = worker
-        self._fronted = fronted
+        self._server = server
         self._stream: Stream[Servers] = worker.store.named(servers.stream_of(worker.app))
         self._known: tuple[Servers, list[str]] | None = None
 
     async def enter(self, beside: Sequence[str]) -> None:
         def decide(draft: Draft) -> None:
-            known, fronted = draft.state(self._stream), self._fronted
+            known, server = draft.state(self._stream), self._server
             others = [other for other in beside if other != self.ref]
-            draft.add(self._stream, known.seen(self.ref, fronted.program, fronted.formerly, others))
+            draft.add(self._stream, known.seen(self.ref, server.program, server.formerly, others))
 
         await self._worker.store.change([self._stream], decide, fenced=False)
 
@@ -83,7 +92,7 @@ class Kin:
         """
         await self.refresh()
         tool = servers.tool_in(request.contract)
-        own, store = self._fronted, self._worker.store
+        own, store = self._server, self._worker.store
         bare, tokens = dedup.without_tokens(request.args)
         if not (self._kin() or self._stream.state.apart or request.former_keys or tokens):
             return request

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from .._core.errors import Error
+from ._core.errors import Error
 
 log = logging.getLogger("onceward")
 

@@ -4,13 +4,12 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..._core.dedup import dedup
-from ..._core.dedup.call_bindings import CallBinding, How
-from ..._core.dedup.dedup import Action, Earlier, Nature, Verdict
-from ..._core.effect.state import Effect
-from ..._core.records.identity import canonical, digest
-from . import conversation_position
+from ..effect.state import Effect
+from ..records.identity import canonical, digest
+from . import conversation_position, dedup
+from .call_bindings import CallBinding, How
 from .conversation_position import Place
+from .dedup import Action, Earlier, Nature, Verdict
 
 PAUSED = "its tool paused the run before acting"  # a refusal that is never replayed
 

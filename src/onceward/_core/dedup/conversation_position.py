@@ -5,12 +5,11 @@ clock nor a process's memory can say what a model has heard: only that state and
 """
 
 import json
-import secrets
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ..._core.dedup.call_bindings import CallBinding
-from ..._core.records.identity import canonical, digest
+from ..records.identity import canonical, digest
+from .call_bindings import CallBinding
 
 
 class Item(NamedTuple):
@@ -38,10 +37,6 @@ class Stamp(NamedTuple):
 
     request: str = ""  # new with each request of the user's; empty if not known
     response: int = 0  # counts the model's responses to it; 0 if they are not counted
-
-    @classmethod
-    def new(cls) -> "Stamp":
-        return cls(secrets.token_hex(12))
 
     @classmethod
     def of_task(cls, task: str, run: str) -> "Stamp":

@@ -4,18 +4,16 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from .._app.host import Host
-from .._core.effect.contract import LONGEST
-from .._core.errors import Aborted, Held, Unavailable
-from .._core.workflow.state import Workflow
-from .._runtime.worker import Worker
-from .._runtime.workflow.undo import abort_from_outside
-from ._engine_block import OWNER, Execution
-from ._engines import Failure, hold
+from ..._core.effect.contract import LONGEST
+from ..._core.errors import Aborted, Held, Unavailable
+from ..._core.workflow.state import Workflow
+from ..worker import Worker
+from ..workflow.undo import abort_from_outside
+from .block import OWNER, Execution
+from .ending import Failure, hold
 
 log = logging.getLogger("onceward")
 
-PERIOD = 10.0  # between two rounds
 PACE = 0.05  # between two questions to the engine
 PAGE = 100
 
@@ -23,10 +21,10 @@ PAGE = 100
 Fate = Callable[[Execution], Awaitable[Failure | None]]
 
 
-async def look(host: Host, fate: Fate, worker: Worker) -> None:
+async def look(worker: Worker, fate: Fate) -> None:
     """One round over the app's open blocks that have no deadline."""
     after, beyond = "", worker.lease.now().latest + LONGEST / 2
-    while names := await host.ledger.due_after(worker.app, beyond, after, PAGE):
+    while names := await worker.store.ledger.due_after(worker.app, beyond, after, PAGE):
         for name in names:
             if worker.dispatcher.stopping:
                 return

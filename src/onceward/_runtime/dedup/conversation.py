@@ -4,8 +4,10 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple
 
-from ..._core.dedup import decided, dedup
+from ..._core.dedup import conversation_position, decided, dedup
+from ..._core.dedup.agent_repeats import PAUSED, STOPS, Past, WriteRequest
 from ..._core.dedup.call_bindings import CONVERSATION, CallBinding, CallBindings
+from ..._core.dedup.conversation_position import Place
 from ..._core.dedup.dedup import Stopped, Verdict
 from ..._core.effect import sharing, steps
 from ..._core.effect.approval import OWNERLESS
@@ -17,18 +19,14 @@ from ..._core.records.identity import LONGEST_ID, Request, canonical, digest, sh
 from ..._core.records.types import Json
 from ..._core.workflow.opening import Opening
 from ..._core.workflow.outcome import Answer, Ending
-from ..._runtime.dedup import named_effects
-from ..._runtime.dedup.named_effects import Overtaken
-from ..._runtime.effect.dispatch import local
-from ..._runtime.ports import Call, Caller, ExtraWrite
-from ..._runtime.store import Draft, Stream
-from ..._runtime.worker import Worker
-from ..._runtime.workflow import asking
-from ..._runtime.workflow.run import Run
-from . import conversation_position
-from .conversation_position import Place
-from .repeats import PAUSED, STOPS, Past, WriteRequest
-from .sender import Sender
+from ..effect.dispatch import local
+from ..ports import Call, Caller, ExtraWrite
+from ..store import Draft, Stream
+from ..worker import Worker
+from ..workflow import asking
+from ..workflow.run import Run
+from . import named_effects
+from .named_effects import Overtaken
 
 _ASKED = "its framework asked for one"  # the reason of such an approval
 
@@ -48,7 +46,7 @@ class Decision(NamedTuple):
 
 class ModelCall(Call):
     is_repeat = False  # its business key had an effect already
-    sender: Sender | None = None  # None for a tool of the app's own
+    is_lent = False  # its way to call the tool is good only while its run is at this call
 
 
 class Conversation:
@@ -77,6 +75,9 @@ class Conversation:
                 await self._note(wish.mention(call.effect_id or "", "held"))
             await self._pause_at(held.effect_id or "")
             raise
+        finally:
+            if call.is_lent:
+                self._take_back(call)
 
     async def _ask(
         self, call: ModelCall, wish: WriteRequest, decision: Decision | None, run: Run | None
@@ -397,12 +398,12 @@ class Conversation:
             call.request = self._keyed(request, wish, verdict)
         if consent:
             call.request = call.request._replace(approval=_ASKED)
-        call.rider = ExtraWrite(self._stream, enter)
+        call.extra = ExtraWrite(self._stream, enter)
         try:
             async with self._turn(run, wish.place.owner) as inside:
                 return await (asking.ask(inside, call) if inside else self._effects.call(call))
         finally:
-            call.request, call.rider = request, None
+            call.request, call.extra = request, None
 
     def _require_tenant(self, wish: WriteRequest) -> None:
         """A resume that has lost its tenant would share its keys with all others that have."""
@@ -448,8 +449,7 @@ class Conversation:
                 request = Request(effect.contract, effect.key, effect.args)
                 run.caught.setdefault(slot, Call(request, None))
 
-    def take_back(self, call: Call) -> None:
-        """A framework's way to call a tool is good only while its run is at that call."""
+    def _take_back(self, call: Call) -> None:
         id = call.effect_id or ""
         if id and (ours := local(self._store.key(id), id)) and ours.live is call.live:
             ours.live = None

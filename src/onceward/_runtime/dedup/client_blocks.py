@@ -2,43 +2,50 @@
 
 import contextlib
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
 
-from ...._core.dedup import dedup
-from ...._core.dedup.open_blocks import OPEN_BLOCKS, OpenBlocks
-from ...._core.effect import sharing
-from ...._core.errors import Aborted, Conflict, Error, Invalid
-from ...._core.isolation.profiles import PROFILES, UNKNOWN_SAFE, Policy
-from ...._core.records.identity import Request, canonical, digest, shorten
-from ...._core.records.types import Json, Record
-from ...._core.workflow.opening import Opening
-from ...._core.workflow.outcome import Ending, cause_of
-from ...._core.workflow.state import Workflow
-from ...._runtime.dedup.series_notes import Write
-from ...._runtime.ports import Call, Caller
-from ...._runtime.store import Draft, Stream
-from ...._runtime.worker import Worker
-from ...._runtime.workflow import staging
-from ...._runtime.workflow.run import Run
-from ...._runtime.workflow.undo import abort_from_outside
-from ..ports import Rules
-from .catalog import WORKFLOW
+from ..._core.dedup import dedup
+from ..._core.dedup.open_blocks import OPEN_BLOCKS, WORKFLOW, OpenBlocks
+from ..._core.effect import sharing
+from ..._core.errors import Aborted, Conflict, Error, Invalid
+from ..._core.isolation.profiles import PROFILES, UNKNOWN_SAFE, Policy
+from ..._core.records.identity import Request, canonical, digest, shorten
+from ..._core.records.types import Json, Record
+from ..._core.workflow.opening import Opening
+from ..._core.workflow.outcome import Ending, cause_of
+from ..._core.workflow.state import Workflow
+from ..ports import Call, Caller
+from ..store import Draft, Stream
+from ..worker import Worker
+from ..workflow import staging
+from ..workflow.run import Run
+from ..workflow.undo import abort_from_outside
 from .kin import Kin
+from .series_notes import Write
 
 PREFIX = "mcp-"
 MOST_CLIENTS = 1000  # whose lists are kept in memory
 
 
-class Workflows:
+class Terms(NamedTuple):
+    """The user's settings for them."""
+
+    enabled: bool
+    deadline: float
+    require: Sequence[str]
+
+
+class ClientBlocks:
     """Runs on the runtime's loop. Whoever knows a workflow's id can use it."""
 
-    def __init__(self, worker: Worker, rules: Rules) -> None:
+    def __init__(self, worker: Worker, terms: Terms) -> None:
         self._worker = worker
-        self._deadline = rules.deadline
+        self._deadline = terms.deadline
         self._policy = Policy(
-            tuple(p for p in PROFILES if p in rules.require and p != UNKNOWN_SAFE)
+            tuple(p for p in PROFILES if p in terms.require and p != UNKNOWN_SAFE)
         )
-        self._enabled = rules.workflows
+        self._enabled = terms.enabled
         self._lists: dict[str, Stream[OpenBlocks]] = {}  # by client
 
     async def begin(self, client: str, caller: Caller) -> str:

@@ -6,17 +6,17 @@ the block is claimed only while a call is being served, and it has no deadline: 
 
 from typing import NamedTuple
 
-from .._core.effect.contract import LONGEST
-from .._core.errors import Aborted, Conflict, Held
-from .._core.records.identity import shorten
-from .._core.records.types import Json, Record
-from .._core.workflow.opening import Opening, begun
-from .._core.workflow.outcome import Ending
-from .._core.workflow.state import Workflow
-from .._runtime.ports import Caller
-from .._runtime.store import Draft
-from .._runtime.worker import Worker
-from .._runtime.workflow.run import Run
+from ..._core.effect.contract import LONGEST
+from ..._core.errors import Aborted, Conflict, Held
+from ..._core.records.identity import shorten
+from ..._core.records.types import Json, Record
+from ..._core.workflow.opening import Opening, begun
+from ..._core.workflow.outcome import Ending
+from ..._core.workflow.state import Workflow
+from ..ports import Caller
+from ..store import Draft
+from ..worker import Worker
+from ..workflow.run import Run
 
 OWNER = "engine"  # the slot that says which execution a block belongs to
 LONGEST_ID = 400
