@@ -1,4 +1,4 @@
-"""Nothing waits for a notification, so a pooler and cut connections delay work but lose none."""
+"""Nothing relies on a notification, so a pooler and cut connections delay work but lose none."""
 
 import asyncio
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 
-from onceward._core.effect import evidence, sharing, steps
+from onceward._core.effect import changes, evidence, sharing, steps
 from onceward._core.effect.key import Key
 from onceward._core.effect.state import Effect
 from onceward._core.records import identity
@@ -39,7 +39,7 @@ def _forgetting_holds(decide, run, ending):
 
 
 def _undo_anything(_, effect, body, fact):
-    effect._open_undo(effect.contract.undo, fact)
+    changes._open_undo(effect, effect.contract.undo, fact)
 
 
 def _only_for_a_commit(resolved, run, ids, or_parked=False):
@@ -105,14 +105,14 @@ BUGS = {
     "undo an effect that another workflow shares": Bug(
         "A2",
         {
-            Effect._on_undoing: _undo_anything,
+            changes._on_undoing: _undo_anything,
             sharing.undo_if_abandoned: lambda sound, effect: sound(altered(effect, members={})),
         },
     ),
     "undo under unknown": Bug(
         "A3",
         {
-            Effect._on_undoing: _undo_anything,
+            changes._on_undoing: _undo_anything,
             undo.resolved: _only_for_a_commit,
             undo._leave: _leave_at_once,
             sharing.undo_if_abandoned: _unknown_as_confirmed,
@@ -120,16 +120,16 @@ BUGS = {
     ),
     "keep quiet about residue": Bug("A4", {sharing.residue: always(None)}, fault="401"),
     "let a refusal speak for an earlier attempt": Bug(
-        "A4", within(Effect._conclude, Effect.doubts.fget, always([]))
+        "A4", within(changes._conclude, Effect.doubts.fget, always([]))
     ),
     "undo while a stray attempt may land": Bug(
         "A1", {steps.settled_at: always(0.0)}, "idempotent", "late commit"
     ),
     "take half a batch for the whole": Bug(
-        "wrong result", {Effect._weigh: _partial_as_confirmed}, "lookup", "batch half applied"
+        "wrong result", {changes._weigh: _partial_as_confirmed}, "lookup", "batch half applied"
     ),
     "keep the id of a batch that a person removed": Bug(
-        "spent id", {Effect._on_decided: _keeping_the_id}, "dedupes", "batch half applied"
+        "spent id", {changes._on_decided: _keeping_the_id}, "dedupes", "batch half applied"
     ),
     "repeat a call that was given up": Bug(
         "given up", within(steps._repeat, Effect.revocable.fget, always(True)), "dedupes"

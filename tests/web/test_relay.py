@@ -111,7 +111,7 @@ SETBACKS = {
 async def test_only_its_own_sealed_receipt_delivers_a_message(
     app, ledger, far, caplog, monkeypatch
 ):
-    monkeypatch.setattr(pace, "LONGEST_PAUSE", 0.02)
+    monkeypatch.setattr(pace, "BACKOFF", pace.BACKOFF._replace(longest=0.02))
     monkeypatch.setattr(pace, "QUIET_FOR", 0)
     far.answer = lambda _: None
     id = await app.send("billing", PAY, key="7")
@@ -164,7 +164,7 @@ async def test_a_message_that_always_fails_stops_no_other(app, ledger, far):
 async def test_messages_that_the_far_site_keeps_holding_do_not_take_every_place(
     app, ledger, far, monkeypatch
 ):
-    monkeypatch.setattr(pace, "LONGEST_PAUSE", 0.1)
+    monkeypatch.setattr(pace, "BACKOFF", pace.BACKOFF._replace(longest=0.1))
     hold = problem(202, "held", arrival="arrival-0")
     far.answer = lambda e: receipt(e) if e.effect_id == "shop|good" else hold(e)
     held = [await app.send("billing", PAY) for _ in range(2 * forwarding.CONCURRENCY)]
@@ -196,7 +196,7 @@ async def test_a_relay_that_is_fenced_for_good_backs_off_and_says_so(app, ledger
         far.answer = receipt
         await reaches(app, id, "delivered")
 
-    assert far.times[4] - far.times[1] >= (1 + 2 + 4) * pace.FIRST_PAUSE / 2
+    assert far.times[4] - far.times[1] >= (1 + 2 + 4) * pace.BACKOFF.first / 2
     assert "a later session" in caplog.text
 
 

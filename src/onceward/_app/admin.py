@@ -11,7 +11,7 @@ from .._core.records.identity import plain
 from .._core.safety.holds import Hold
 from .._runtime.admin.decisions import Decisions
 from .._runtime.admin.status_queries import Status
-from .._runtime.store import Stream
+from .._runtime.stream import Stream
 from .._runtime.worker import Worker
 from .declare.tool_types import Duration
 from .lifetime import Lifetime

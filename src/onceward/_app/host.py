@@ -24,7 +24,8 @@ from .._ops.monitoring.hold_notifier import HoldNotifier
 from .._ops.monitoring.journal import Journal
 from .._runtime.ports import Caller, Code
 from .._runtime.session import Work
-from .._runtime.store import Draft, Store
+from .._runtime.store import Store
+from .._runtime.stream import Draft
 from .._runtime.worker import Worker
 from . import connect, listings
 from .execute import loop_hooks
@@ -206,7 +207,10 @@ class Host:
 
     def _assemble(self, app: str, url: str, lease: float, code: Code) -> Worker:
         self.ledger = Postgres(url, _settings.key_path(), app, lease, _settings.vault())
-        return Worker(app, self.ledger, code, lease, _elapsed)
+        worker = Worker(app, self.ledger, code, lease, _elapsed)
+        worker.store.wakeups.channel = self.ledger.channel
+        _listen(worker.store, lambda write, _: worker.store.wakeups.pass_on(write))
+        return worker
 
     async def _main(self, worker: Worker, sweep: bool) -> None:
         try:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
+from .._core.backoff import Backoff
 from .._core.effect.no_result import status_of
 from .._core.errors import Held, Invalid, Refused, Unavailable
 from .._core.records.types import Json
@@ -18,8 +19,8 @@ from .scope import InStep, InWorkflow, scope, strand, workflow_of
 from .values import exceptions
 from .values.codec import Codec
 
-PAUSES = (0.2, 0.4, 0.8, 1.6)  # between the tries at a step that meets a passing failure
-LONGEST_PAUSE = 30.0  # that a provider's Retry-After is followed for
+TRIES = 5  # at a step that meets a passing failure
+BACKOFF = Backoff(0.2, 30.0)  # a Retry-After that is longer still is not waited for
 
 
 def declare(app: object, function: Callable[..., Any], signature: Signature) -> Any:
@@ -49,14 +50,14 @@ def declare(app: object, function: Callable[..., Any], signature: Signature) -> 
 
 
 def _patiently(inside: InWorkflow, name: str, call: Do) -> Script[Any]:
-    for least in PAUSES:
+    for number in range(1, TRIES):
         try:
             return _finished(name, (yield call))
         except (Held, Unavailable, failures.ReadFailed):
             raise  # a read has had its own tries
         except Exception as error:
-            pause = max(least, failures.retry_after(error))
-            if failures.nature_in_step(error) != "passing" or pause > LONGEST_PAUSE:
+            pause = max(BACKOFF.after(number), failures.retry_after(error))
+            if failures.nature_in_step(error) != "passing" or pause > BACKOFF.longest:
                 raise
         yield inside.session.pause(Caller(), pause)
     return _finished(name, (yield call))

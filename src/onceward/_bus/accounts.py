@@ -15,7 +15,8 @@ from .._runtime.admin.accounts import tails_of
 from .._runtime.admin.nearby_secrets import Nearby
 from .._runtime.admin.status_queries import Status
 from .._runtime.effect.stream_names import Names
-from .._runtime.store import Store, Stream
+from .._runtime.store import Store
+from .._runtime.stream import Stream
 from . import staged
 from .admin import MessageAdmin
 from .bus import Bus

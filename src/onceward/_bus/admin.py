@@ -13,7 +13,7 @@ from .._core.safety.holds import Hold
 from .._ledger.bus import Arrival
 from .._runtime.admin.seen import Seen, decide_on
 from .._runtime.admin.status_queries import PAGE, Status
-from .._runtime.store import Draft, Stream
+from .._runtime.stream import Draft, Stream
 from .bus import Bus
 
 

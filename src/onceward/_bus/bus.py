@@ -11,10 +11,12 @@ from .._core.errors import Error
 from .._core.messaging import message as rules
 from .._core.messaging.message import Letter, Link, Message, message_stream
 from .._core.messaging.producer import REMOTE, Producer, producer_stream
+from .._core.records.plain import BUS
 from .._core.records.types import Fact, Head, Json, Part, Record, Write
 from .._ledger.postgres import Postgres
-from .._runtime.store import Draft, Store, Stream
-from .._tasks import Tasks, settle
+from .._runtime.store import Store
+from .._runtime.stream import Draft, Stream
+from .._tasks import Tasks
 
 log = logging.getLogger("onceward")
 
@@ -42,7 +44,6 @@ class Bus:
         self.store = store
         self.lease = store.lease
         self.tasks = tasks
-        self.listeners: dict[str, asyncio.Future[None]] = {}  # by destination
         self._recent: deque[Stream[Any]] = deque(maxlen=256)  # kept, to be spared a read
 
     def message(self, id: str) -> Stream[Message]:
@@ -81,8 +82,7 @@ class Bus:
         return id
 
     def announce(self, destination: str) -> None:
-        if listener := self.listeners.get(destination):
-            settle(listener, None)
+        self.store.wakeups.wake(BUS + destination)
 
     async def keep_reaping(self) -> None:
         """For a process that has no worker's sweep to do it."""

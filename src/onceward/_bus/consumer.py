@@ -7,15 +7,16 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from .._core.backoff import Backoff
 from .._core.errors import Error
 from .._core.messaging.message import SUSPECT
-from .._tasks import settle, within
+from .._core.records.plain import BUS
+from .._tasks import within
 from .bus import Bus, Claim
 
 log = logging.getLogger("onceward")
 
-POLL = 0.02
-SLOWEST_POLL = 0.25
+POLL = Backoff(0.02, 0.25)  # while it finds nothing, and nothing wakes it
 MOST_AHEAD = 200  # claims beyond the free places, where messages are being finished that quickly
 LONGEST_AHEAD = 0.5  # after which others may have them, and they are verified anew
 
@@ -50,18 +51,19 @@ class Consumer:
         self._loop = bus.tasks.spawn(self._keep_claiming())
 
     async def _keep_claiming(self) -> None:
-        bus, pause = self._bus, POLL
+        wakeups, idle = self._bus.store.wakeups, 0
+        wakeups.listen()
         while not self._stopping:
-            woken = bus.listeners[self._destination] = asyncio.get_running_loop().create_future()
+            woken = wakeups.alarm(BUS + self._destination)
             try:
                 found = await self._claim()
             except Exception as error:
                 log.log(logging.INFO if isinstance(error, Error) else logging.ERROR, "%s", error)
                 found = False
             if found:
-                pause = POLL
-            elif not await within(pause, woken):
-                pause, self._finished = min(pause * 2, SLOWEST_POLL), 0
+                idle = 0
+            elif not await within(POLL.after(idle + 1), woken):
+                idle, self._finished = idle + 1, 0
 
     async def _claim(self) -> bool:
         bus, recipient = self._bus, self._recipient
@@ -112,9 +114,8 @@ class Consumer:
         """Starts nothing more, gives back what it had claimed ahead, and waits for the rest."""
         bus, self._stopping = self._bus, True
         give_up = bus.lease.elapsed() + self._recipient.timeout + 1
-        if listener := bus.listeners.get(self._destination):
-            settle(listener, None)
-        await within(2 * SLOWEST_POLL, self._loop)
+        bus.announce(self._destination)
+        await within(2 * POLL.longest, self._loop)
         while len(self._claims) > len(self._ahead) and bus.lease.elapsed() < give_up:
             if bus.ledger.failure:
                 return

@@ -26,7 +26,7 @@ from .._core.messaging.producer import REMOTE
 from .._core.records.identity import Request, checked_name, digest, sent_id, shorten
 from .._core.records.types import Json, Now, Record
 from .._core.safety import holds, quarantine
-from .._runtime.store import Draft
+from .._runtime.stream import Draft
 from .._runtime.worker import Worker
 from .bus import Bus
 

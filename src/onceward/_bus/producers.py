@@ -7,7 +7,7 @@ from .._core.messaging.producer import Producer
 from .._core.messaging.wire import Credential
 from .._core.records.types import Record
 from .._core.safety.authorship import require_name
-from .._runtime.store import Draft
+from .._runtime.stream import Draft
 from .bus import Bus
 
 

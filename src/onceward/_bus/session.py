@@ -14,7 +14,8 @@ from .._runtime.effect import disputes
 from .._runtime.ports import Caller
 from .._runtime.session import Command, Host
 from .._runtime.session.commands import Commands, command
-from .._runtime.store import Draft, Store
+from .._runtime.store import Store
+from .._runtime.stream import Draft
 from .._runtime.worker import Worker
 from .._tasks import settle
 

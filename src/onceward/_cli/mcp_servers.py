@@ -8,7 +8,7 @@ from .._core.dedup import servers
 from .._core.dedup.servers import Servers
 from .._core.records.identity import checked_name
 from .._core.safety.holds import moment
-from .._runtime.store import Stream
+from .._runtime.stream import Stream
 from .._runtime.worker import Worker
 from . import ledger, terminal
 from .documents import Document

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import psycopg
@@ -112,6 +112,17 @@ class Line:
                 return await self.once(statement, values)
             except (Unavailable, Misconfigured, psycopg.OperationalError):
                 await asyncio.sleep(RETRY_PAUSE)
+
+    @property
+    def backend(self) -> int | None:
+        """The process that it was told it is connected to. A pooler makes that number up."""
+        return self._connection.info.backend_pid if self._connection else None
+
+    async def hear(self, hear: Callable[[str], None], seconds: float) -> None:
+        """Passes on the notices that come within that time."""
+        if self._connection:
+            async for notice in self._connection.notifies(timeout=seconds):
+                hear(notice.payload)
 
     async def _connect(self) -> None:
         self._connection = await psycopg.AsyncConnection.connect(**self._options)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from .._core.messaging.message import BUS
+from .._core.records.plain import BUS
 from .connection import Line
 from .sql import SQL
 

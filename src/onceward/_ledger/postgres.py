@@ -18,6 +18,7 @@ from .._core.records.types import Examination, Head, Part, Record, Row, Tail, Wr
 from .._settings import Vault
 from . import batch, schema
 from .bus import Index
+from .channel import Channel
 from .connection import Line
 from .inbox import Piles
 from .keys.transit import Transit
@@ -39,7 +40,10 @@ Execute = Callable[[bytes, Mapping[str, Any]], Awaitable[list[Any]]]
 
 
 class Postgres:
-    """Four connections, so that neither a commit nor a read can delay the lease's renewal."""
+    """Four connections, so that neither a commit nor a read can delay the lease's renewal.
+
+    A fifth is made only to listen for wake-ups.
+    """
 
     id: str
     producer_keys: ProducerKeys
@@ -51,7 +55,8 @@ class Postgres:
         timeout = max(lease, SHORTEST_TIMEOUT)
         self._writes, self._aside, self._reads = (Line(url, timeout) for _ in range(3))
         self._leases = Line(url, max(lease / 3, 1.0))
-        self._lines = (self._writes, self._aside, self._reads, self._leases)
+        self._lines = (self._writes, self._aside, self._reads, self._leases, Line(url, timeout))
+        self.channel = Channel(self._lines[-1], self._aside)
         self.bus = Index(self._reads)
         self.piles = Piles(self._reads)
         self.tools = ToolIndex(self._aside)

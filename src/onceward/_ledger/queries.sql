@@ -197,3 +197,12 @@ INSERT INTO onceward.keys VALUES (-%(version)s::integer, %(fingerprint)s) ON CON
 
 -- name: add_key
 INSERT INTO onceward.keys VALUES (%(version)s, %(fingerprint)s) ON CONFLICT DO NOTHING
+
+-- name: backend
+SELECT pg_backend_pid()
+
+-- name: listen
+LISTEN onceward
+
+-- name: notify
+SELECT count(pg_notify('onceward', topic)) FROM unnest(%(topics)s::text[]) topic

@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic_core import from_json, to_json
-
 from .._core.errors import Misconfigured
 from .._core.records.envelope import SCHEMA_VERSION, Envelope, Fields, Keyring, fingerprint
 from .._core.records.pruned import PRUNED, mark, marks_in, passed
 from .._core.records.types import Fact, Head, Record, Tail, Write
 from . import keys
 from .connection import Line
+from .payload import decode, encode
 from .sql import SQL
 
 # Gives the envelopes of one part of a write: see `Envelopes.seal`.
@@ -62,7 +61,7 @@ class Envelopes:
                 kind,
                 issued_at,
             )
-            payload = to_json(body)
+            payload = encode(body)
             previous = self.digest(fields, payload, previous)
             envelopes.append((tag, *fields, previous, payload))
         return envelopes
@@ -103,7 +102,7 @@ def follow(
         if (version := envelope.schema_version) != SCHEMA_VERSION:
             fault = blame(envelope, f"its schema version {version} needs a newer Onceward")
             return Tail(facts, head, fault)
-        record = Record(envelope.route_status, envelope.effect_id, from_json(envelope.payload))
+        record = Record(envelope.route_status, envelope.effect_id, decode(envelope.payload))
         if record.kind == PRUNED:
             # The first record, which tied the chain to its ledger, may have gone.
             if record.body["ledger"] != mark(ledger_id):
@@ -123,7 +122,7 @@ def forerunner(envelope: Envelope, head: Head) -> Head:
     """What an envelope claims to follow: `head`, unless it is a remainder of later records."""
     if envelope.route_status == PRUNED and envelope.log_id > head.log_id + 1:
         with contextlib.suppress(ValueError, LookupError, TypeError):
-            return Head(envelope.log_id - 1, str(from_json(envelope.payload)["after"]))
+            return Head(envelope.log_id - 1, str(decode(envelope.payload)["after"]))
     return head
 
 

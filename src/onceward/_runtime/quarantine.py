@@ -16,7 +16,8 @@ from .._core.safety import quarantine
 from .._core.safety.authorship import require_name
 from .._core.safety.brakes import Brakes
 from .._tasks import Tasks
-from .store import Draft, Store, Stream, Untrusted, trusted
+from .store import Store, Untrusted, trusted
+from .stream import Draft, Stream
 
 log = logging.getLogger("onceward")
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from .._core.dedup import decided
@@ -13,15 +13,15 @@ from .._core.dedup.call_bindings import CONVERSATION, CallBindings
 from .._core.dedup.open_blocks import OPEN_BLOCKS, OpenBlocks
 from .._core.dedup.series import Series
 from .._core.dedup.servers import SERVERS, Servers
-from .._core.effect import steps
 from .._core.effect.key import Key
 from .._core.errors import Error, Held, Unavailable
 from .._core.isolation.resource import Resource
-from .._core.messaging.message import Forgotten, Lane, Message, Plain, message_stream, post
+from .._core.messaging.message import Forgotten, Lane, Message, message_stream, post
 from .._core.messaging.producer import Producer
 from .._core.records.envelope import VAULT_AWAY, VAULT_REFUSES
 from .._core.records.identity import effect_stream, is_workflow
-from .._core.records.types import Fact, Head, Impossible, Now, Part, Record, Row, Tail, Write
+from .._core.records.plain import Plain
+from .._core.records.types import Head, Impossible, Part, Tail, Write
 from .._core.safety import holds
 from .._core.safety.brakes import BRAKES, Brakes
 from .._core.safety.holds import ABANDONED
@@ -29,17 +29,15 @@ from .._core.workflow.state import Workflow
 from .._tasks import Tasks, settle
 from .lease import Lease
 from .ports import Ledger
+from .stream import Draft, S, Stream, row_of
+from .wakeups import Wakeups
+from .watching import Watching
 
 log = logging.getLogger("onceward")
 
-S = TypeVar("S", bound=Key | Workflow | Resource | Plain)
 T = TypeVar("T")
 
-POLL = 0.05
-SLOWEST_POLL = 0.5
-
 _name = attrgetter("name")
-_START = Head()
 _KINDS = {
     BRAKES: Brakes,
     "resource": Resource,
@@ -68,76 +66,14 @@ class _Moved(Exception):
     """The database no longer has the footing that a write was decided on."""
 
 
-class Stream(Generic[S]):
-    """`state` is durable and verified, though perhaps behind. It is replaced, never changed."""
-
-    __slots__ = ("__weakref__", "fault", "head", "local", "name", "queue", "state", "watchers")
-
-    def __init__(self, name: str, state: S) -> None:
-        self.name = name
-        self.state: S = state
-        self.head = _START
-        self.fault: str | None = None
-        self.local: Any = None  # objects of this process that belong to its latest effect
-        # None unless a change is under way; then those who wait for their turn.
-        self.queue: tuple[asyncio.Future[None], ...] | None = None
-        self.watchers: tuple[asyncio.Future[None], ...] = ()
-
-    def notify(self) -> None:
-        for watcher in self.watchers:
-            settle(watcher, None)
-
-
-class Draft:
-    """A write in the making. It shows each stream as it would be afterwards."""
-
-    __slots__ = ("epoch", "now", "records", "states")
-
-    def __init__(self, now: Now, epoch: int) -> None:
-        self.now = now
-        self.epoch = epoch
-        self.states: dict[Stream[Any], Any] = {}
-        self.records: dict[Stream[Any], list[Record]] = {}
-
-    def state(self, stream: Stream[S]) -> S:
-        state: S = self.states.get(stream) or stream.state
-        return state
-
-    def add(self, stream: Stream[Any], record: Record | None) -> None:
-        if record is None:
-            return
-        if state := self.states.get(stream):
-            self.records[stream].append(record)
-        else:
-            state = self.states[stream] = stream.state.copy()
-            self.records[stream] = [record]
-        state.apply(Fact(record, self.now[0], self.epoch))
-
-    def write(self, fenced: bool, footing: str | None = None) -> Write:
-        parts, wakes = [], []
-        for stream, state in self.states.items():
-            records = self.records.pop(stream)
-            if type(state) is Resource or stream.state.waiters:
-                wakes += state.woken(stream.state)
-            if type(state) is Workflow and stream.state.asleep and state.asleep:
-                wakes.append(stream.name)  # its new row would forget that it had been woken
-            parts.append(Part(stream.name, stream.head, records, _row(state, self.now)))
-        return Write(parts, wakes, self.now[0], self.epoch, fenced, footing)
-
-
-def _row(state: Key | Workflow | Resource | Plain, now: Now) -> Row:
-    return steps.row(state, now) if isinstance(state, Key) else state.row()
-
-
 class Store:
     def __init__(self, ledger: Ledger, lease: Lease, tasks: Tasks) -> None:
         self.ledger = ledger
         self.lease = lease
         self.listeners: list[Callable[[Write, Draft], None]] = []  # of what has become durable
-        self._tasks = tasks
         self._streams: WeakValueDictionary[str, Stream[Any]] = WeakValueDictionary()
-        self._watched: dict[Stream[Any], list[float]] = {}  # since when, and when last polled
-        self._polling = False
+        self.wakeups = Wakeups(tasks)
+        self._watch = Watching(self.read, self.wakeups, tasks)
         self._unanswered: dict[Draft, None] = {}
         self.brakes: Stream[Brakes] = self.named(BRAKES)
         self.footing = ""  # the one that was last vetted, when `brakes` were read too
@@ -367,7 +303,7 @@ class Store:
         """Writes a stream's row anew from its records."""
         if stream.head.log_id and stream.fault != ABANDONED:
             state = stream.state
-            part = Part(stream.name, stream.head, [], _row(state, self.lease.now()))
+            part = Part(stream.name, stream.head, [], row_of(state, self.lease.now()))
             if isinstance(state, Key):
                 began = next(iter(state.effects.values())).created
             elif isinstance(state, Plain):
@@ -376,40 +312,9 @@ class Store:
                 began = state.begun if isinstance(state, Workflow) else state.changed
             await self.ledger.append(Write([part], [], began, self.lease.epoch, False))
 
-    async def changed(self, stream: Stream[Any], timeout: float) -> None:
+    def changed(self, stream: Stream[Any], timeout: float) -> Awaitable[None]:
         """Waits until the stream moves on, here or in another process, or the time is up."""
-        loop = asyncio.get_running_loop()
-        watcher: asyncio.Future[None] = loop.create_future()
-        timer, head = loop.call_later(timeout, settle, watcher, None), stream.head
-        stream.watchers += (watcher,)
-        if stream not in self._watched:
-            self._watched[stream] = [loop.time()] * 2
-            if not self._polling:
-                self._polling = True
-                self._tasks.spawn(self._poll())
-        try:
-            await watcher
-        finally:
-            timer.cancel()
-            stream.watchers = tuple(other for other in stream.watchers if other is not watcher)
-            if not stream.watchers:
-                del self._watched[stream]
-            elif stream.head != head:
-                self._watched[stream][0] = loop.time()
-
-    async def _poll(self) -> None:
-        """One query serves all who wait; the longer a stream was quiet, the less it is asked."""
-        try:
-            while self._watched:
-                await asyncio.sleep(POLL / 2)
-                now, due = asyncio.get_running_loop().time(), []
-                for stream, times in self._watched.items():
-                    if now - times[1] >= min(max((now - times[0]) / 4, POLL), SLOWEST_POLL):
-                        times[1] = now
-                        due.append(stream)
-                await self.read(due)
-        finally:
-            self._polling = False
+        return self._watch.changed(stream, timeout)
 
 
 def trusted(streams: Sequence[Stream[S]], otherwise: str) -> list[Stream[S]]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from .._core.records.identity import is_resource, is_workflow
-from .._tasks import Tasks, settle, within
+from .._tasks import Tasks, within
 from .admin.decisions import Decisions
 from .admin.status_queries import StatusQueries
 from .effect.dispatch import Dispatcher
@@ -49,7 +49,6 @@ class Worker:
         self._ledger = ledger
         self.code = code
         self._resumed = Tasks()
-        self._hurry: asyncio.Future[None] | None = None
         self._revisited: set[str] = set()
         self._retried: set[str] = set()
         self._born, self._retry_at = elapsed(), FIRST_RETRY_IN * lease
@@ -65,18 +64,17 @@ class Worker:
 
     def hurry(self) -> None:
         """Something has just come due."""
-        if self._hurry:
-            settle(self._hurry, None)
+        self.store.wakeups.wake(self.app)
 
     async def _keep_sweeping(self) -> None:
         while not self.dispatcher.stopping:
-            self._hurry = asyncio.get_running_loop().create_future()
+            alarm = self.store.wakeups.alarm(self.app)
             try:
                 if await self._sweep() >= SWEEP_SIZE:
                     self.hurry()
             except Exception:
                 log.exception("A sweep failed, and will be tried again.")
-            await within(SWEEP_PAUSE, self._hurry)
+            await within(SWEEP_PAUSE, alarm)
 
     async def _sweep(self) -> int:
         await self.lease.held()

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import httpx
 
+from .._core.backoff import Backoff
 from .._core.errors import Conflict, Error, Held, Invalid, Misconfigured, Refused, Unavailable
 from .._core.messaging import wire
 from .._core.messaging.message import Fenced
@@ -22,8 +23,7 @@ from .._core.records.types import Json
 T = TypeVar("T")
 
 TIMEOUT = 30.0
-FIRST_PAUSE = 0.1
-LONGEST_PAUSE = 5.0
+BACKOFF = Backoff(0.1, 5.0)
 LONGEST_RETRY_AFTER = 3600
 CONNECTIONS = 16
 
@@ -72,16 +72,16 @@ class Link:
         await self._http.aclose()
 
     async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        give_up, pause = time.monotonic() + self._patience, FIRST_PAUSE
+        give_up, failures = time.monotonic() + self._patience, 0
         while True:
             try:
                 return await attempt()
             except (Unanswered, Delayed) as error:
-                wait = error.retry_after + pause * random.uniform(0.5, 1)
+                failures += 1
+                wait = error.retry_after + BACKOFF.after(failures) * random.uniform(0.5, 1)
                 if time.monotonic() + wait > give_up:
                     raise
             await asyncio.sleep(wait)
-            pause = min(pause * 2, LONGEST_PAUSE)
 
     async def post(self, path: str, sealed: Sealed, kind: str) -> Envelope:
         response, body = await self._exchange(path, wire.dump(sealed.envelope))

@@ -26,7 +26,7 @@ from .._app.app import App
 from .._app.declare.signature import is_async
 from .._app.execute.calling import Do, Script, like, play, play_async
 from .._app.execute.threads import start_thread
-from .._core.effect import steps
+from .._core.backoff import Backoff
 from .._core.errors import Conflict, Error, Held, Invalid, Unavailable
 from .._core.records.identity import digest
 from .._runtime.session.engines import EngineSession, Execution, Failure, Rerun
@@ -38,7 +38,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 _ENGINE = "DBOS"
 _MISHAP = "_onceward_mishap"  # on a step's exception, which DBOS stores without its traceback
-_LONGEST_PAUSE = 5.0
+_BACKOFF = Backoff(0.1, 5.0)
 _FIRST_RERUN = 60.0
 _STOPPED = (errors.DBOSWorkflowCancelledError, errors.DBOSWorkflowConflictIDError)
 
@@ -197,7 +197,7 @@ class _Code:
         return Do(lambda: DBOS.run_step(options, lambda: play(script())))
 
     def _pause(self, began: float) -> Do:
-        seconds = min(steps.pause(time.monotonic() - began), _LONGEST_PAUSE)
+        seconds = _BACKOFF.lasting(time.monotonic() - began)
         return Do(lambda: asyncio.sleep(seconds) if self.is_async else time.sleep(seconds))
 
     def _status(self, id: str) -> Script[Any]:

@@ -14,6 +14,7 @@ import psycopg
 
 from .._app.declare.tool_types import Duration
 from .._app.execute.calling import Script
+from .._core.backoff import Backoff
 from .._core.effect.contract import seconds
 from .._core.errors import Invalid, Misconfigured, NotSent, Unavailable
 from .._core.records.identity import checked_name, shorten
@@ -35,6 +36,7 @@ log = logging.getLogger("onceward")
 T = TypeVar("T")
 Work = Callable[[Session], Script[Answer]]
 
+BACKOFF = Backoff(0.01, 0.25)  # of a repeat that waits for its first call
 SWEEP_EVERY = 1.0
 SPARE = 2  # connections for status and void, which must not queue behind handlers
 _OPEN_BATCH, _PRUNE_BATCH = 50, 1000
@@ -209,10 +211,10 @@ class Barrier:
         self, is_async: bool, work: Work, slots: asyncio.Semaphore, waits: bool = True
     ) -> Answer:
         """Waits with no connection in hand, so that repeats cannot starve other calls."""
-        give_up, pause = time.monotonic() + self._wait * waits, 0.005
+        give_up, tries = time.monotonic() + self._wait * waits, 0
         answer = latest = await self._try(is_async, work, slots)
         while latest.passing and time.monotonic() < give_up:
-            await asyncio.sleep(pause := min(pause * 2, 0.25))
+            await asyncio.sleep(BACKOFF.after(tries := tries + 1))
             latest = await self._try(is_async, work, slots)
             # A retry speaks for one try, and an earlier one may have started a workflow.
             if latest.outcome != "retry":

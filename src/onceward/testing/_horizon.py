@@ -1,7 +1,7 @@
 """How much skipped time a trial allows for a hold to end by itself."""
 
 from .._core.effect.contract import Contract
-from .._core.effect.steps import LONGEST_PAUSE
+from .._core.effect.steps import BACKOFF
 from .._runtime.ports import Order
 
 # Attempts after these are taken for a provider that stays down, so that they cannot put off rest.
@@ -36,7 +36,7 @@ class Horizon:
 
     def stride(self, waited: float) -> float:
         """The least to skip. Days of lookups five minutes apart would take too long to play."""
-        if waited < 2 * LONGEST_PAUSE:
+        if waited < 2 * BACKOFF.longest:
             return 0
         unsettled = [c.settles_in - waited for c in self._contracts if c.settles_in]
         return min((min(left, waited) for left in unsettled if left > 0), default=0)

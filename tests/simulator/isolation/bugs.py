@@ -3,8 +3,7 @@
 import math
 
 from onceward._core import history
-from onceward._core.effect import evidence, sharing, steps
-from onceward._core.effect.state import Effect
+from onceward._core.effect import changes, evidence, sharing, steps
 from onceward._core.isolation import deadlock, profiles, resource
 from onceward._core.isolation.dependencies import Fate, fate
 from onceward._core.workflow import abort, commit, release
@@ -74,7 +73,7 @@ BUGS = {
     ),
     "send without an approval": Bug("unapproved", _waiting_only_if(given=True)),
     "send on an approval that has expired": Bug("unapproved", _waiting_only_if(given=False)),
-    "ignore a correction": Bug("unapproved", {Effect._on_approved: _uncorrected}),
+    "ignore a correction": Bug("unapproved", {changes._on_approved: _uncorrected}),
     "release before all is approved": Bug(
         "too early", {commit._get_approvals: always(None)}, seed=49
     ),

@@ -1,8 +1,7 @@
 """Bugs to plant in the handling of mishaps. Each shows that one of the judge's rules can fail."""
 
 from onceward._app import results
-from onceward._core.effect import evidence
-from onceward._core.effect.state import Effect
+from onceward._core.effect import changes, evidence
 from onceward._core.records import defaults
 from onceward._core.workflow import failures
 from onceward._core.workflow.state import Workflow
@@ -62,10 +61,10 @@ BUGS = {
         "crash loop", {mishaps.require_no_crash_loop: always(None)}, seed=12
     ),
     "no crash limit for an effect": Bug(
-        "crash loop", {Effect._on_observed: _counting_no_losses}, seed=41
+        "crash loop", {changes._on_observed: _counting_no_losses}, seed=41
     ),
     "leave holds alone when new code starts": Bug(
         "stuck", {Workflow.row: giving(lambda row: row._replace(topic=None))}, seed=11
     ),
-    "forget a caller who gave up": Bug("A1", {Effect._miss: always(None)}, seed=58),
+    "forget a caller who gave up": Bug("A1", {changes._miss: always(None)}, seed=58),
 }

@@ -1,8 +1,8 @@
 """What the ledger keeps of an agent's conversation: which call was bound to which effect."""
 
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
-from ..messaging.message import Plain
+from ..records.plain import Changes, Plain
 from ..records.types import Fact, Json, Record
 
 CONVERSATION = "series:agents:"  # starts the name of such a stream
@@ -51,3 +51,5 @@ class CallBindings(Plain):
     def _on_mentioned(self, body: dict[str, Json], fact: Fact) -> None:
         mention = CallBinding(fact.record.effect_id, **body)
         self.mentions += (mention._replace(inner=tuple((a, b, c) for a, b, c in mention.inner)),)
+
+    CHANGES: ClassVar[Changes] = {"mentioned": _on_mentioned}

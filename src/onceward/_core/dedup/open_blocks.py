@@ -1,6 +1,8 @@
 """The workflows that a gateway's client has begun, so that any gateway knows of them."""
 
-from ..messaging.message import Plain
+from typing import ClassVar
+
+from ..records.plain import Changes, Plain
 from ..records.types import Fact, Json
 
 WORKFLOW = "onceward_workflow"  # the argument that puts a call in a workflow
@@ -14,3 +16,5 @@ class OpenBlocks(Plain):
 
     def _on_listed(self, body: dict[str, Json], fact: Fact) -> None:
         self.ids = tuple(body["ids"])
+
+    CHANGES: ClassVar[Changes] = {"listed": _on_listed}

@@ -4,10 +4,10 @@ All that a verdict rests on is in the ledger, so that any gateway comes to the s
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from ..effect.state import Effect
-from ..messaging.message import Plain
+from ..records.plain import Changes, Plain
 from ..records.types import Fact, Json, Now, Record
 from .dedup import Nature
 from .servers import Kinship
@@ -78,6 +78,8 @@ class Series(Plain):
     def record(self, id: str, writes: Mapping[str, SeriesEntry], **changes: Json) -> Record:
         body = {"writes": dict(writes), "latest": dict(self.latest), "shelved": self.shelved}
         return Record("written", id, body | {"gave_up": dict(self.gave_up)} | changes)
+
+    CHANGES: ClassVar[Changes] = {"written": _on_written}
 
 
 class Sighting(NamedTuple):

@@ -6,13 +6,13 @@ So such servers may be one until a person has said.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 from ..effect.contract import Contract
 from ..effect.state import Effect
 from ..errors import Conflict, Invalid
-from ..messaging.message import Plain
 from ..records.identity import digest, shorten
+from ..records.plain import Changes, Plain
 from ..records.types import Fact, Json, Record
 
 SERVERS = "series:servers:"  # starts the name of such a stream
@@ -119,3 +119,5 @@ class Servers(Plain):
             how = "different servers" if same else "one server"
             raise Conflict(f"{one} and {other} are on record as {how}. Nothing was recorded.")
         return Record("compared", "", {"servers": [one, other], "same": same, "by": by})
+
+    CHANGES: ClassVar[Changes] = {"seen": _on_seen, "compared": _on_compared}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from ..records.pruned import PRUNED
 from ..records.types import Fact, Impossible
-from . import remainder
+from . import changes, remainder
 from .contract import Contract
 from .state import Effect
 
@@ -90,8 +90,8 @@ class Key:
             contract = Contract.read(body["contract"])
             effect = Effect(id, contract, body["key"], body["args"], body["by"], fact.at)
             self.app, self.latest = body["app"], effect
-            effect._begin(body, fact)
-        elif change := _CHANGES.get(kind):
+            changes.begin(effect, body, fact)
+        elif change := changes.CHANGES.get(kind):
             old = self[id]
             effect = old.copy()
             self.latest = effect if old is self.latest else self.latest
@@ -106,7 +106,7 @@ class Key:
             pause = body["of"], id
             self.paused = (*(p for p in self.paused if p != pause), *[pause] * body["paused"])
         if effect.waiting and effect.outcome:
-            effect._tell_callers(fact)
+            changes.tell_callers(effect, fact)
         self.effects[id] = effect
         if id not in self._busy:
             self._busy += (id,) if effect.busy else ()
@@ -132,6 +132,3 @@ class Key:
     def woken(self, before: "Key") -> list[str]:
         """The suspended workflows that have been given what they waited for."""
         return [waiter for waiter in before.waiters if waiter not in self.waiters]
-
-
-_CHANGES = {name[4:]: change for name, change in vars(Effect).items() if name.startswith("_on_")}

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from ..backoff import Backoff
 from ..records.types import Now, Row
 from ..workflow.mishap import TOPIC
 from .contract import Contract
@@ -10,8 +11,7 @@ from .key import Key
 from .state import BARE, Effect
 from .traces import Attempt, Look
 
-SHORTEST_PAUSE = 0.1
-LONGEST_PAUSE = 300.0
+BACKOFF = Backoff(0.1, 300.0)
 REPEATS_BEFORE_VOID = 3
 PICKUP = 2.0  # for a worker to notice what a person has decided
 
@@ -253,12 +253,7 @@ def _retry_at(effect: Effect) -> float:
 
 
 def _after_pause(last: float, since: float) -> float:
-    """Backs off by half of the time that the trouble has lasted."""
-    return last + pause(last - since)
-
-
-def pause(trouble: float) -> float:
-    return min(max(trouble / 2, SHORTEST_PAUSE), LONGEST_PAUSE)
+    return last + BACKOFF.lasting(last - since)
 
 
 def held_at(effect: Effect, step: Step) -> float:

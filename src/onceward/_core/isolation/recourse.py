@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ..effect.contract import Basis, Contract
-from ..effect.steps import pause
+from ..effect.steps import BACKOFF
 
 # An undo or a confirm is "promised": its provider has undertaken to accept it.
 Standing = Literal["wanted", "abandoned", "promised"]
@@ -76,7 +76,7 @@ def longest_outage(contract: Contract, standing: Standing) -> float:
 def _within(contract: Contract, span: float) -> float:
     """The outage that leaves room in the span for one pause, one call, and its settling."""
     room = span - contract.timeout - (contract.settles_in or 0.0)
-    outage = room - pause(room)
+    outage = room - BACKOFF.lasting(room)
     # A call that times out is itself an outage, and no contract assumes that away.
     return outage if outage > contract.timeout else 0.0
 

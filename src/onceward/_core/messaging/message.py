@@ -1,22 +1,22 @@
 """A message and its lane: the state that their records add up to, and what may happen next."""
 
 import re
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
+from ..backoff import Backoff
 from ..errors import Conflict, Invalid
 from ..records.identity import canonical, checked_name, digest, same, shorten
+from ..records.plain import BUS, Changes, Plain
 from ..records.pruned import Pruned
 from ..records.types import Fact, Impossible, Json, Now, Record, Row
 
 LONGEST_KEY = 512
 LONGEST_RELAYED_KEY = 1024  # a relay puts the first producer's name before the key
-FIRST_PAUSE = 0.25
-LONGEST_PAUSE = 300.0
+BACKOFF = Backoff(0.25, 300.0)
 
 SUSPECT = 2  # after this many lost claims a message runs alone, so that it harms no other
 MOST_LOST = 5
 
-BUS = "bus:"  # starts what the index has in place of an app, as no app's name can
 
 _ID = re.compile(r"msg-[0-9a-f]{32}")
 _ARRIVAL = re.compile(r"arrival-[0-9a-f]{32}")
@@ -54,29 +54,6 @@ class Link(NamedTuple):
     log_id: int = 0
     seal: str = ""
     previous: str = ""
-
-
-class Plain:
-    """A stream's state that no workflow waits for, and whose fields are replaced, never changed."""
-
-    waiters = ()
-    created = 0.0
-
-    def copy(self) -> Json:
-        twin = object.__new__(type(self))
-        twin.__dict__ = self.__dict__.copy()
-        return twin
-
-    def apply(self, fact: Fact) -> None:
-        kind = fact.record.kind
-        change = getattr(self, f"_on_{kind}", None)
-        if change is None:
-            raise Impossible(f"a record of the unknown kind {kind!r}")
-        self.created = self.created or fact.at
-        change(fact.record.body, fact)
-
-    def row(self) -> Row:
-        return Row(BUS, None, "", "")
 
 
 class Message(Plain):
@@ -147,12 +124,23 @@ class Message(Plain):
         ordered = self.place is not None
         self.letter = Letter(producer, destination, key, body["payload"], ordered, origin)
 
+    CHANGES: ClassVar[Changes] = {
+        "sent": _on_sent,
+        "failed": _on_failed,
+        "done": _on_done,
+        "retried": _on_retried,
+        "discarded": _on_discarded,
+        "pruned": _on_pruned,
+    }
+
 
 class Forgotten(Plain):
     """Lists streams that are gone for good, so that a checkpoint can tell them from a loss."""
 
     def _on_forgotten(self, body: dict[str, Json], fact: Fact) -> None:
         """Only `verify` has a use for the list."""
+
+    CHANGES: ClassVar[Changes] = {"forgotten": _on_forgotten}
 
 
 class Lane(Plain):
@@ -164,6 +152,8 @@ class Lane(Plain):
 
     def _on_queued(self, body: dict[str, Json], fact: Fact) -> None:
         self.place, self.last, self.link = body["place"], body["last"], Link(*body["link"])
+
+    CHANGES: ClassVar[Changes] = {"queued": _on_queued}
 
 
 class Fenced(Conflict):
@@ -214,7 +204,7 @@ def require_next(last: Link, link: Link) -> None:
 
 def failed(message: Message, note: str, tries: int, now: Now) -> Record:
     """It backs off, and is held once it has used its tries."""
-    pause = min(FIRST_PAUSE * 2.0 ** min(message.failures, 30), LONGEST_PAUSE)
+    pause = BACKOFF.after(message.failures + 1)
     retry_at = now.latest + pause if message.failures + 1 < tries else None
     return Record("failed", message.id, {"note": shorten(note, 500), "retry_at": retry_at})
 

@@ -1,11 +1,13 @@
 """A remote producer: what it may do, and which of its keys count."""
 
 from collections.abc import Collection
+from typing import ClassVar
 
 from ..errors import Conflict, Invalid
 from ..records.identity import checked_name
+from ..records.plain import Changes, Plain
 from ..records.types import Fact, Json, Record
-from .message import Plain, checked_destination
+from .message import checked_destination
 
 REMOTE = "remote:"  # before its name wherever an app's could stand, so that it cannot pose as one
 WEBHOOK = "webhook:"
@@ -44,6 +46,13 @@ class Producer(Plain):
 
     def _on_revoked(self, body: dict[str, Json], fact: Fact) -> None:
         self.revoked, self.revoked_at = body["through"], fact.at
+
+    CHANGES: ClassVar[Changes] = {
+        "allowed": _on_allowed,
+        "keyed": _on_keyed,
+        "retired": _on_retired,
+        "revoked": _on_revoked,
+    }
 
 
 def producer_stream(name: str) -> str:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from ..messaging.message import Plain
+from ..records.plain import Changes, Plain
 from ..records.types import Fact, Impossible, Json, Now, Record
 
 BRAKES = "brakes"  # the name of their stream
@@ -73,6 +73,14 @@ class Brakes(Plain):
     def _on_resumed(self, body: dict[str, Json], fact: Fact) -> None:
         tool = (body["app"], body["tool"])
         self.paused = {other: pause for other, pause in self.paused.items() if other != tool}
+
+    CHANGES: ClassVar[Changes] = {
+        "quarantined": _on_quarantined,
+        "marked": _on_marked,
+        "released": _on_released,
+        "paused": _on_paused,
+        "resumed": _on_resumed,
+    }
 
 
 def paused(app: str, tool: str, pause: Pause, now: Now, timeout: float = 0.0) -> Record:

@@ -15,7 +15,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..._core.effect.steps import pause
+from ..._core.effect import steps
 from ..._core.safety.holds import Hold
 from ..._runtime.admin.status_queries import Status
 from . import terms
@@ -27,7 +27,7 @@ ENDED = ("committed", "refused")
 HELD = ("unknown", "half_applied", "key_expired", "disputed")
 FAILURES = ("stuck", "wrongly_aborted")
 
-BACKOFF = pause(terms.SHORT_WINDOW)  # between sends, by the time that a key expires
+BACKOFF = steps.BACKOFF.lasting(terms.SHORT_WINDOW)  # between sends, by the time that a key expires
 
 
 class Breach(NamedTuple):

@@ -17,6 +17,7 @@ from mcp.shared.exceptions import MCPError
 from mcp_types import METHOD_NOT_FOUND
 
 from ..._contracts.format import KEY
+from ..._core.backoff import Backoff
 from ..._core.errors import NotSent, Refused
 from ..._core.records.types import Json
 from ..._tasks import Tasks, settle, within
@@ -33,7 +34,7 @@ log = logging.getLogger("onceward")
 START_TIMEOUT = 60.0
 LIST_TIMEOUT = 30.0
 SHORT_WAIT = 2.0  # for a server to take note of a subscription or a level
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0
+BACKOFF = Backoff(0.25, 30.0)
 SHORTEST_LIFE, LONGEST_LIFE = 1.0, 60.0  # of a list of tools
 MOST_PAGES = 1000
 
@@ -57,7 +58,7 @@ class Upstream:
         self._preparing: asyncio.Task[None] | None = None
         self._expires = 0.0
         self._notices = 0
-        self._pause = FIRST_PAUSE
+        self._failures = 0
         self._failure, self._next_start = "", 0.0
         self._level: str | None = None
         self._watched: Counter[str] = Counter()
@@ -168,11 +169,11 @@ class Upstream:
             why = "it did not answer in time" if isinstance(error, TimeoutError) else reason(error)
             why = why.replace(f"The server {self.entry.name} ", "it ")
             self._failure = f"The server {self.entry.name} failed to {doing}: {why}."
-            self._next_start = time.monotonic() + self._pause
-            pause, self._pause = self._pause, min(2 * self._pause, LONGEST_PAUSE)
+            self._failures += 1
+            self._next_start = time.monotonic() + (pause := BACKOFF.after(self._failures))
             log.warning("%s", self._failure)
             raise NotSent(self._failure, retry_after=pause) from None
-        self._pause = FIRST_PAUSE
+        self._failures = 0
         if self.missed:
             self.missed = False
             for kind, event in _LISTS.items():

@@ -18,6 +18,7 @@ from mcp.shared.exceptions import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS
 from mcp_types.methods import is_input_required
 
+from ..._core.backoff import Backoff
 from ..._core.errors import Error, NotSent
 from ..._core.records.identity import same
 from ..._core.records.types import Json
@@ -27,7 +28,7 @@ from .clients import PATIENCE, Asker, Context, refusal
 from .ongoing import Ongoing
 
 MOST_ROUNDS = 100
-PAUSE, LONGEST_PAUSE = 0.1, 2.0  # before a round that brings no answers
+BACKOFF = Backoff(0.1, 2.0)  # before a round that brings no answers
 MOST_PARKED = 1000
 
 Round = Callable[[Mapping[str, Json]], Awaitable[Json]]  # one request, with these answers
@@ -51,7 +52,7 @@ async def request(
             if questions := reply.get("inputRequests"):
                 answers["inputResponses"] = await _answers(questions, asker, write)
             elif answers:
-                await asyncio.sleep(min(done * PAUSE, LONGEST_PAUSE))
+                await asyncio.sleep(BACKOFF.after(done))
             else:
                 break  # the server could not tell the next round from a second call
             if write:

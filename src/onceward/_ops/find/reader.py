@@ -14,7 +14,7 @@ from ..._ledger.postgres import Postgres
 from ..._runtime.admin.nearby_secrets import Nearby, all_runs
 from ..._runtime.admin.scan import PAGE, require_vault
 from ..._runtime.admin.snapshot import Snapshot
-from ..._runtime.store import Stream
+from ..._runtime.stream import Stream
 from ..._runtime.worker import Worker
 from . import subjects
 from .found import Match

@@ -12,13 +12,14 @@ from ..._bus.bus import Bus
 from ..._core.effect import steps
 from ..._core.effect.key import Key
 from ..._core.errors import Conflict, Error
-from ..._core.messaging.message import BUS
 from ..._core.records.envelope import VAULT_AWAY
+from ..._core.records.plain import BUS
 from ..._core.records.types import Now
 from ..._core.safety.holds import Hold
 from ..._ledger.bus import indexed_apps
 from ..._runtime.admin.status_queries import StatusQueries
-from ..._runtime.store import Store, Stream
+from ..._runtime.store import Store
+from ..._runtime.stream import Stream
 from ..._runtime.worker import Worker
 from . import notices
 

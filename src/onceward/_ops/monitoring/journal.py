@@ -13,7 +13,8 @@ from ..._core.records.types import Now, Record, Write
 from ..._core.safety import holds, secrets
 from ..._core.safety.holds import Hold
 from ..._core.workflow.state import Workflow
-from ..._runtime.store import Draft, Store
+from ..._runtime.store import Store
+from ..._runtime.stream import Draft
 from ..._tasks import Tasks
 from . import notices
 

@@ -7,12 +7,12 @@ from weakref import WeakKeyDictionary
 
 from ..._core.effect.key import Key
 from ..._core.errors import Misconfigured
-from ..._core.messaging.message import BUS
+from ..._core.records.plain import BUS
 from ..._core.records.types import Record, Write
 from ..._core.workflow.state import FINISHED, Workflow
 from ..._extras import install_command
 from ..._runtime.lease import Lease
-from ..._runtime.store import Draft
+from ..._runtime.stream import Draft
 from .figures import Cache, Figures
 from .health import Health
 

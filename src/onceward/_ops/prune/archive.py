@@ -9,12 +9,11 @@ from operator import attrgetter
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from pydantic_core import from_json
-
 from ..._core.records.envelope import Envelope
 from ..._core.records.pruned import PRUNED, mark, marks_in
 from ..._core.records.types import Head, Json, Record, Tail
 from ..._files import durable
+from ..._ledger.payload import decode
 from ..._ledger.sealed_file import Kind, Source, envelope_in, envelope_line, failing, line
 from ..._ledger.seals import Stretch
 
@@ -110,7 +109,7 @@ class Reader:
                 marks: list[str] = []
                 for last in envelopes:
                     if last.route_status == PRUNED:
-                        marks = [marks_in(from_json(last.payload))]
+                        marks = [marks_in(decode(last.payload))]
                     marks.append(mark(last.payload_digest))
                 self.streams += 1
                 yield Chain(stream, Head(last.log_id, last.payload_digest), "".join(marks))

@@ -24,7 +24,7 @@ from ..._core.records.pruned import FORGOTTEN, mark, trace
 from ..._core.records.types import Head, Record
 from ..._core.workflow.state import Workflow
 from ..._runtime.admin.scan import Scan
-from ..._runtime.store import Draft, Stream
+from ..._runtime.stream import Draft, Stream
 from ..._runtime.worker import Worker
 from . import archive, reading, remainders, rules
 from .archive import ARCHIVE, Chain

@@ -18,7 +18,8 @@ from ..._core.safety.secrets import Secrets
 from ..._core.workflow import runs
 from ..._core.workflow.outline import UNKNOWN, Outline
 from ..._core.workflow.state import Workflow
-from ..store import Store, Stream
+from ..store import Store
+from ..stream import Stream
 from ..worker import Worker
 from .nearby_secrets import Nearby, all_runs
 from .scan import Catalogue, faults_in

@@ -13,7 +13,8 @@ from ..._core.safety import holds
 from ..._core.safety.authorship import require_name, require_text
 from ..._core.workflow.state import Workflow
 from ..effect.dispatch import Dispatcher
-from ..store import Draft, Store, Stream
+from ..store import Store
+from ..stream import Draft, Stream
 from ..workflow.undo import abort_from_outside
 from .seen import Seen, decide_on
 from .status_queries import StatusQueries

@@ -17,7 +17,8 @@ from ..._core.safety import secrets
 from ..._core.safety.secrets import Secrets
 from ..._core.workflow import runs
 from ..._core.workflow.state import Workflow
-from ..store import Store, Stream
+from ..store import Store
+from ..stream import Stream
 
 S = TypeVar("S", Key, Workflow)
 

@@ -13,7 +13,7 @@ from ..._core.reconcile import findings
 from ..._core.reconcile.findings import Finding
 from ..._core.records.types import Now, Record
 from ..effect import disputes
-from ..store import Draft, Stream
+from ..stream import Draft, Stream
 from ..worker import Worker
 from .seen import Seen
 

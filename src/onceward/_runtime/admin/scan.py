@@ -12,7 +12,8 @@ from ..._core.records.pruned import FORGOTTEN, PRUNED, archived
 from ..._core.records.types import Head, Impossible, Write
 from ..._core.workflow.state import Workflow
 from ..ports import Ledger
-from ..store import Store, Stream
+from ..store import Store
+from ..stream import Stream
 from ..worker import Worker
 
 PAGE = 100

@@ -9,7 +9,8 @@ from ..._core.errors import Conflict
 from ..._core.records.identity import canonical, digest
 from ..._core.records.types import Json, Record
 from ..._core.workflow.state import Workflow
-from ..store import Draft, Store, Stream
+from ..store import Store
+from ..stream import Draft, Stream
 
 FRUITLESS = ("absent", "unknown", "not_sent", "stands")  # answers that leave the question as it was
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..ports import Ledger
-from ..store import Store, Stream, Untrusted
+from ..store import Store, Untrusted
+from ..stream import Stream
 from ..worker import Worker
 
 READ_AT_ONCE = 500  # streams: the loop does nothing else while it verifies them

@@ -23,7 +23,8 @@ from ..._core.safety import holds, secrets
 from ..._core.safety.holds import Hold
 from ..._core.workflow.state import Workflow
 from ..effect.dispatch import Dispatcher
-from ..store import Draft, Store, Stream
+from ..store import Store
+from ..stream import Draft, Stream
 from .nearby_secrets import Nearby
 
 PAGE = 500

@@ -16,7 +16,7 @@ from ..._core.workflow.opening import Opening
 from ..._core.workflow.outcome import Ending, cause_of
 from ..._core.workflow.state import Workflow
 from ..ports import Call, Caller
-from ..store import Draft, Stream
+from ..stream import Draft, Stream
 from ..worker import Worker
 from ..workflow import staging
 from ..workflow.run import Run

@@ -21,7 +21,7 @@ from ..._core.workflow.opening import Opening
 from ..._core.workflow.outcome import Answer, Ending
 from ..effect.dispatch import local
 from ..ports import Call, Caller, ExtraWrite
-from ..store import Draft, Stream
+from ..stream import Draft, Stream
 from ..worker import Worker
 from ..workflow import asking
 from ..workflow.run import Run

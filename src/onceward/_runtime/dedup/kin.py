@@ -11,7 +11,7 @@ from ..._core.effect import sharing
 from ..._core.effect.state import Effect
 from ..._core.errors import Held
 from ..._core.records.identity import Request, canonical
-from ..store import Draft, Stream
+from ..stream import Draft, Stream
 from ..worker import Worker
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
 from ..._core.errors import Error
-from ..store import Store, Stream
+from ..store import Store
+from ..stream import Stream
 
 
 class Overtaken(Error):

@@ -17,7 +17,7 @@ from ..._core.errors import Conflict, Error, Held, Refused, Unavailable
 from ..._core.records.identity import digest
 from ..._core.records.types import Now
 from ..ports import ExtraWrite
-from ..store import Draft, Stream
+from ..stream import Draft, Stream
 from ..worker import Worker
 from ..workflow import asking
 from ..workflow.run import Run

@@ -10,7 +10,8 @@ from ..._core.effect.state import Effect
 from ..._core.records.identity import digest
 from ..._core.records.types import Now, Record
 from ..effect.dispatch import Dispatcher
-from ..store import Draft, Store, Stream
+from ..store import Store
+from ..stream import Draft, Stream
 from . import named_effects
 from .named_effects import Overtaken
 

@@ -8,7 +8,8 @@ from ..._core.errors import Conflict
 from ..._core.records.types import Record
 from ..._core.safety import brakes
 from ..._core.safety.brakes import Pause
-from ..store import Draft, Store, Stream
+from ..store import Store
+from ..stream import Draft, Stream
 
 log = logging.getLogger("onceward")
 

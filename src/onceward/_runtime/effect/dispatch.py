@@ -23,7 +23,8 @@ from ..._core.workflow.mishap import CRASHES, is_deadly
 from ..._core.workflow.outcome import Answer
 from ..._tasks import Tasks
 from ..ports import Code, Order, ToolCode
-from ..store import Draft, Store, Stream
+from ..store import Store
+from ..stream import Draft, Stream
 from ..suspects import Suspects
 from . import disputes
 from .circuit_breaker import CircuitBreaker
@@ -175,7 +176,7 @@ class Dispatcher:
         """A re-run of a waiting workflow brings the arguments that are not stored."""
         now, latest = self._lease.now().earliest, stream.state.latest
         await self._store.reindex(stream)
-        pause = steps.pause(now - latest.created) if latest else 0
+        pause = steps.BACKOFF.lasting(now - latest.created) if latest else 0
         await self._store.ledger.postpone(stream.name, now + pause, None)
         if waiters := list(stream.state.waiters):
             await self._store.ledger.append(Write([], waiters, now, self._lease.epoch, False))

@@ -13,7 +13,8 @@ from ..._core.errors import Unavailable
 from ..._core.records.identity import workflow_stream
 from ..._core.records.types import Record
 from ..._core.workflow.state import Workflow
-from ..store import Draft, Store, Stream, Untrusted, trusted
+from ..store import Store, Untrusted, trusted
+from ..stream import Draft, Stream
 
 
 class Postponed(Unavailable):

@@ -23,7 +23,8 @@ from ..._core.workflow.outcome import Answer
 from ..._core.workflow.state import Workflow
 from ..._tasks import Tasks
 from ..ports import Call, Code, ExtraWrite, Order
-from ..store import Draft, Store, Stream
+from ..store import Store
+from ..stream import Draft, Stream
 from .dispatch import Dispatcher, lend, local
 from .invoke import Invocation
 from .resources import Resources
@@ -316,7 +317,7 @@ class Effects:
                 raise Refused(reply.note, effect_id=id)
             if number == READ_TRIES or reply.retry_after > contract.wait:
                 break
-            await asyncio.sleep(max(steps.SHORTEST_PAUSE * number, reply.retry_after))
+            await asyncio.sleep(max(steps.BACKOFF.after(number), reply.retry_after))
         what = contract.tool if hook == "send" else f"The {hook} of {contract.tool}"
         error = failures.ReadFailed(
             f"{what} failed: {reply.note}. It only reads, so it can be repeated."

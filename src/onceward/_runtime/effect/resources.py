@@ -7,7 +7,8 @@ from ..._core.effect.key import Key
 from ..._core.isolation.resource import CALL, Claim, Resource
 from ..._core.records.identity import Request, resource_stream
 from ..._core.records.types import Record
-from ..store import Draft, Store, Stream
+from ..store import Store
+from ..stream import Draft, Stream
 from .dispatch import Dispatcher
 
 REMEMBERED = 1000  # resources, whose streams are long and would otherwise be read anew
@@ -52,7 +53,7 @@ class Resources:
         if stream.state.row().due_at is None:
             return await self._store.reindex(stream)
         now = self._store.lease.now().earliest
-        again = now + min(steps.pause(now - stream.state.changed), LONGEST_LOOK)
+        again = now + min(steps.BACKOFF.lasting(now - stream.state.changed), LONGEST_LOOK)
         await self._store.ledger.postpone(stream.name, min(clear, again), None)
 
     async def tidy(self, stream: Stream[Resource]) -> float:

@@ -14,7 +14,7 @@ from ..._core.workflow.opening import Opening, begun
 from ..._core.workflow.outcome import Ending
 from ..._core.workflow.state import Workflow
 from ..ports import Caller
-from ..store import Draft
+from ..stream import Draft
 from ..worker import Worker
 from ..workflow.run import Run
 

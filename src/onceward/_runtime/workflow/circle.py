@@ -7,7 +7,7 @@ that is undone. Pledges see to it that none aborts by itself after another's poi
 from ..._core.errors import Error
 from ..._core.records.types import Json, Record
 from ..._core.workflow.state import Workflow
-from ..store import Draft
+from ..stream import Draft
 from . import dependencies, ending
 from .run import Run, Superseded
 from .survey import Survey

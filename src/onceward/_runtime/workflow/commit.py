@@ -13,7 +13,7 @@ from ..._core.workflow.moves import Move
 from ..._core.workflow.outcome import cause_of
 from ..._core.workflow.outstanding import Failure
 from ..._core.workflow.state import WorkflowHold
-from ..store import Draft
+from ..stream import Draft
 from . import circle, dependencies, ending, undo
 from .run import Run, Superseded
 from .survey import Survey, survey

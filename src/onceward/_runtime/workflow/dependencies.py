@@ -9,7 +9,7 @@ from ..._core.isolation.resource import Resource, workflow_of
 from ..._core.records.identity import shorten
 from ..._core.records.types import Record
 from ..ports import Call, Caller
-from ..store import Draft
+from ..stream import Draft
 from . import waiting
 from .run import Run
 from .survey import Survey, survey

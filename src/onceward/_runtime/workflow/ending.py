@@ -8,7 +8,7 @@ from ..._core.isolation.resource import Resource
 from ..._core.records.types import Record
 from ..._core.workflow import abort
 from ..._core.workflow.state import Workflow
-from ..store import Draft, Stream
+from ..stream import Draft, Stream
 from .run import Run
 
 

@@ -12,7 +12,8 @@ from ..._core.workflow.held import MishapHold, WorkflowHeld
 from ..._core.workflow.moves import Commit
 from ..._core.workflow.outcome import Ending
 from ..._core.workflow.view import Snapshot
-from ..store import Draft, Untrusted
+from ..store import Untrusted
+from ..stream import Draft
 from . import abandoned_work, mishaps, undo
 from .commit import commit
 from .ending import leave_queues
@@ -119,7 +120,7 @@ async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
         workflow, now = run.own(draft), draft.now.earliest
         for record in given_up:
             draft.add(run.stream, record)
-        pause = steps.pause(now - workflow.begun)
+        pause = steps.BACKOFF.lasting(now - workflow.begun)
         on, until, over = "", {}, False
         if isinstance(why, Untrusted):
             until = {"fault": why.fault, "resume_at": now + min(pause, LONGEST_RETRY)}
@@ -133,7 +134,7 @@ async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
             }
             if not (idle or why.mishap.kind == "crashed"):
                 since = workflow.mishap.since if workflow.mishap else now
-                until["resume_at"] = now + max(steps.pause(now - since), FIRST_RETRY)
+                until["resume_at"] = now + max(steps.BACKOFF.lasting(now - since), FIRST_RETRY)
         elif behind and not behind.over(draft.state(behind.stream)):
             # Recorded in the other stream too, so that the change cannot slip in between.
             until = {"waiting": behind.told}

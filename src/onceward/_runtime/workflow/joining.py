@@ -9,7 +9,7 @@ from ..._core.effect import sharing
 from ..._core.effect.state import Effect
 from ..._core.records.types import Json, Record
 from ..._core.workflow.state import Staged, Workflow
-from ..store import Draft, Stream
+from ..stream import Draft, Stream
 
 if TYPE_CHECKING:
     from .run import Run

@@ -13,7 +13,7 @@ from ..._core.workflow.frame import Frame
 from ..._core.workflow.outcome import Answer
 from ..._core.workflow.state import Staged
 from ..ports import Call
-from ..store import Draft
+from ..stream import Draft
 from . import abandoned_work, dependencies, waiting, write_conflicts
 from .run import Run
 

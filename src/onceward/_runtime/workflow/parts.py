@@ -20,7 +20,7 @@ from ..._core.workflow.outcome import Answer, aborted, outcome
 from ..._core.workflow.parts import CANCELLED
 from ..._core.workflow.state import Workflow
 from ..ports import Caller
-from ..store import Draft
+from ..stream import Draft
 from . import abandoned_work, ending, mishaps, undo, waiting
 from .run import Run
 

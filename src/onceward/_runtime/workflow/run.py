@@ -27,7 +27,8 @@ from ..._core.workflow.races import Races
 from ..._core.workflow.state import Staged, Workflow, WorkflowHold
 from ..effect.effects import Effects
 from ..ports import Call, Caller, ExtraWrite
-from ..store import Draft, Store, Stream, Untrusted
+from ..store import Store, Untrusted
+from ..stream import Draft, Stream
 from .joining import Joining, Unread
 
 

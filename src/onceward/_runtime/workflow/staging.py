@@ -13,7 +13,7 @@ from ..._core.workflow.outcome import Answer
 from ..._core.workflow.release import confirm_slot
 from ..._core.workflow.state import Staged, Workflow
 from ..ports import Call, Caller
-from ..store import Draft
+from ..stream import Draft
 from . import abandoned_work, asking, divergence, ordering, write_conflicts
 from .run import Run
 

@@ -7,7 +7,7 @@ from ..._core.isolation.dependencies import Fate
 from ..._core.isolation.read_set import Dependency
 from ..._core.workflow import outlook, outstanding
 from ..._core.workflow.outlook import Outlook
-from ..store import Stream
+from ..stream import Stream
 from .run import Run
 
 

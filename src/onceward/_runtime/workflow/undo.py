@@ -12,7 +12,8 @@ from ..._core.workflow.outstanding import final_confirm
 from ..._core.workflow.release import confirm_name
 from ..._core.workflow.state import Workflow
 from ..admin.seen import Seen, decide_on
-from ..store import Draft, Store, Stream
+from ..store import Store
+from ..stream import Draft, Stream
 from . import ending
 from .run import Run
 

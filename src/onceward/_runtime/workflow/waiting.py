@@ -9,7 +9,7 @@ from ..._core.records.types import Json, Record
 from ..._core.safety import holds
 from ..._core.workflow.state import Workflow
 from ..ports import Caller
-from ..store import Stream
+from ..stream import Stream
 from .run import Run
 from .undo import abort_from_outside
 

@@ -20,7 +20,8 @@ from ..._tasks import Tasks, settle
 from ..admin.status_queries import StatusQueries
 from ..effect.effects import Effects
 from ..ports import Caller, Code
-from ..store import Draft, Store, Stream, Untrusted
+from ..store import Store, Untrusted
+from ..stream import Draft, Stream
 from ..suspects import Suspects
 from . import finish, mishaps
 from .run import Run, Superseded

@@ -16,7 +16,7 @@ from ..._core.errors import Conflict
 from ..._core.records.identity import digest
 from ..._core.workflow.state import Workflow
 from ..._runtime.admin import decisions
-from ..._runtime.store import Draft, Stream
+from ..._runtime.stream import Draft, Stream
 from .inbox_items import Item
 
 LABELS = {

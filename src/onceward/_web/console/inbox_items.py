@@ -27,7 +27,7 @@ from ..._ledger.inbox import Pile, Place
 from ..._runtime.admin.nearby_secrets import Nearby
 from ..._runtime.admin.seen import Seen
 from ..._runtime.admin.status_queries import PAGE, merge
-from ..._runtime.store import Draft, Stream
+from ..._runtime.stream import Draft, Stream
 from ..._runtime.worker import Worker
 
 MOST_READS = 4  # for one page, where streams that the index lists turn out to have no hold

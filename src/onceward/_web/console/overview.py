@@ -14,7 +14,7 @@ from fastapi import APIRouter, Response
 from ..._bus import admin as messages
 from ..._bus.bus import Bus
 from ..._core.errors import Invalid
-from ..._core.messaging.message import BUS
+from ..._core.records.plain import BUS
 from ..._core.safety.holds import Hold
 from ..._ledger.overview import MOST_HOLDS, MOST_RECORDS, PERIODS, SLOTS, Holds, Overview, Traffic
 from ..._runtime.worker import Worker

@@ -12,7 +12,7 @@ from ..._bus.consumer import Failure, Recipient
 from ..._core.errors import Conflict, Error, Held, Invalid, Refused
 from ..._core.messaging.message import Fenced, Letter
 from ...client import Client, Receipt
-from .pace import LONGEST_PAUSE, Pace, Setback, pause_after
+from .pace import BACKOFF, Pace, Setback, pause_after
 from .running import Outlet
 
 CONCURRENCY = 16
@@ -83,7 +83,7 @@ class _Forwarder:
             self._troubled.add(claim.stream)
             if len(self._troubled) > MOST_TROUBLED:
                 # The far side may object to these alone, so others must get their turn.
-                return bus.index.put_off([claim.stream], claim.epoch, LONGEST_PAUSE)
+                return bus.index.put_off([claim.stream], claim.epoch, BACKOFF.longest)
             setbacks += 1
             await self._pace.sleep(pause_after(setbacks))
 

@@ -7,10 +7,11 @@ import random
 import time
 from collections.abc import AsyncIterator, Iterator
 
+from ..._core.backoff import Backoff
+
 log = logging.getLogger("onceward.relay")
 
-FIRST_PAUSE = 0.1
-LONGEST_PAUSE = 5.0
+BACKOFF = Backoff(0.1, 5.0)
 QUIET_FOR = 30.0  # between two warnings with one reason
 MOST_REASONS = 5  # in that time
 
@@ -24,7 +25,7 @@ class Setback(Exception):
 
 
 def pause_after(setbacks: int) -> float:
-    return min(FIRST_PAUSE * 2.0 ** min(setbacks - 1, 30), LONGEST_PAUSE) * random.uniform(0.5, 1)
+    return BACKOFF.after(setbacks) * random.uniform(0.5, 1)
 
 
 class Pace:

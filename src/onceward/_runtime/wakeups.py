@@ -1,0 +1,76 @@
+"""Ends the pause of a loop that polls, as soon as there may be something for it.
+
+A wake-up only saves time. Each loop also looks by itself, so one that is lost delays work at most.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from .._core.records.identity import is_resource
+from .._core.records.plain import BUS
+from .._core.records.types import Write
+from .._tasks import Tasks, settle
+
+REST = 0.025  # between two notices to other processes. Those of that time go out as one.
+
+
+class Channel(Protocol):
+    """Reaches the other processes on the ledger, as far as it can. It raises nothing."""
+
+    def notify(self, topics: list[str]) -> Awaitable[None]: ...
+
+    def listen(self, hear: Callable[[str], None]) -> Awaitable[None]: ...
+
+
+class Wakeups:
+    """A topic is an app, a destination as the index has it, or the stream of a resource."""
+
+    channel: Channel | None = None
+
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self._alarms: dict[str, asyncio.Future[None]] = {}
+        self._unsent: dict[str, None] = {}
+        self._sending = self._listening = False
+
+    def alarm(self, topic: str) -> "asyncio.Future[None]":
+        """Is done at the topic's next wake-up. Take it before looking, so that none is missed."""
+        alarm = self._alarms[topic] = asyncio.get_running_loop().create_future()
+        return alarm
+
+    def forget(self, topic: str) -> None:
+        self._alarms.pop(topic, None)
+
+    def wake(self, topic: str) -> None:
+        if alarm := self._alarms.get(topic):
+            settle(alarm, None)
+
+    def listen(self) -> None:
+        """From now on, other processes wake this one too. That takes a connection."""
+        if self.channel and not self._listening:
+            self._listening = True
+            self._tasks.spawn(self._listen(self.channel))
+
+    async def _listen(self, channel: Channel) -> None:
+        await channel.listen(self.wake)
+
+    def pass_on(self, write: Write) -> None:
+        """Tells other processes of a message that is due, or a resource that has been granted."""
+        for stream, _, _, row in write.parts:
+            if row.app.startswith(BUS) and row.due_at is not None and row.due_at <= write.at:
+                self._unsent[row.app] = None
+            elif write.wakes and is_resource(stream):
+                self._unsent[stream] = None
+        if self._unsent and self.channel and not self._sending:
+            self._sending = True
+            self._tasks.spawn(self._send(self.channel))
+
+    async def _send(self, channel: Channel) -> None:
+        try:
+            while self._unsent:
+                topics, self._unsent = list(self._unsent), {}
+                await channel.notify(topics)
+                await asyncio.sleep(REST)
+        finally:
+            self._sending = False
