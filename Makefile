@@ -11,11 +11,12 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints re
 FIND_POSTGRES := import pathlib, onceward._ledger.embedded.binaries as b; b.find(pathlib.Path(".venv"))
 PYTEST := $(BIN)/python -m pytest --dist worksteal
 INTEGRATIONS := tests/mcp tests/integrations tests/connectors tests/kit tests/lab/servers
+TOOLS := tests/cli tests/docs tests/lab tests/ops tests/released tests/simulator tests/web
 
 # The tests start hundreds of processes, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-integrations test-servers test-slow simulate bench lint format diagrams released pin
+.PHONY: help demo test test-tools test-integrations test-servers test-slow simulate bench lint format diagrams released pin
 .NOTPARALLEL:
 
 help:
@@ -26,7 +27,10 @@ demo: .venv/.runtime ## book orders against a faulty provider, with and without 
 	$(BIN)/onceward demo $(ARGS)
 
 test: .venv/.dev ## run the tests of the runtime (ARGS="-k name" picks some)
-	$(PYTEST) --numprocesses $(WORKERS) -m "not slow" $(INTEGRATIONS:%=--ignore=%) $(ARGS)
+	$(PYTEST) --numprocesses $(WORKERS) -m "not slow" $(addprefix --ignore=,$(INTEGRATIONS) $(TOOLS)) $(ARGS)
+
+test-tools: .venv/.dev ## run the tests of the commands, the console, the lab, the docs and the simulator
+	$(PYTEST) --numprocesses $(WORKERS) -m "not slow" $(INTEGRATIONS:%=--ignore=%) $(TOOLS) $(ARGS)
 
 test-integrations: .venv/.dev .venv/.node ## run the tests of MCP, frameworks, engines and connectors
 	$(PYTEST) --numprocesses $(WORKERS) -m "not slow" $(INTEGRATIONS) $(ARGS)
@@ -44,11 +48,12 @@ simulate: .venv/.dev ## run a million schedules under virtual time (ARGS="--repl
 bench: .venv/.dev ## run the benchmarks (ARGS=--help lists them)
 	$(BIN)/python -m bench $(ARGS)
 
-lint: .venv/.dev ## check style, types and import layers
+lint: .venv/.dev ## check style, types, import layers and cycles
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python .ci/cycles.py
 
 format: .venv/.dev ## mend what ruff can
 	$(BIN)/ruff check --fix-only .

@@ -2,7 +2,7 @@
 
 from contextvars import Token
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from .._core.errors import Error, Held, Invalid, Unavailable
 from .._core.workflow.opening import Opening
@@ -11,16 +11,14 @@ from .._ops.monitoring import spans
 from .._runtime.ports import Caller
 from . import checks
 from .execute.calling import Script, play, play_async
+from .owner import Owner
 from .scope import InWorkflow, require_outside, scope, strand
-
-if TYPE_CHECKING:
-    from .app import App
 
 
 class Block:
     """What `App.begin` returns. Leaving it commits, or aborts on an exception."""
 
-    def __init__(self, app: "App", opening: Opening, vetoes: list[checks.Check]) -> None:
+    def __init__(self, app: Owner, opening: Opening, vetoes: list[checks.Check]) -> None:
         self.id = opening.id
         self._app = app
         self._opening = opening

@@ -5,7 +5,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .._core.effect.contract import POST
 from .._core.errors import Invalid, Refused, Unavailable
@@ -13,10 +13,8 @@ from .._core.records.identity import shorten
 from .._runtime.ports import Call
 from .._runtime.session import Unreleased
 from .execute.calling import Do, Script
+from .owner import Owner
 from .scope import InStep, InWorkflow, scope
-
-if TYPE_CHECKING:
-    from .app import App
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +41,7 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def run(app: "App", inside: InWorkflow, checks: list[Check], is_async: bool) -> Script[None]:
+def run(app: Owner, inside: InWorkflow, checks: list[Check], is_async: bool) -> Script[None]:
     """Raises a veto. Returning anything but None or True is one too."""
     if not checks:
         return
@@ -70,7 +68,7 @@ def _awaited(verdict: Any, is_async: bool) -> Script[Any]:
     return (yield Do(lambda: verdict if is_async else asyncio.run(verdict)))
 
 
-def _shown(app: "App", inside: InWorkflow, item: Unreleased) -> Script[Staged]:
+def _shown(app: Owner, inside: InWorkflow, item: Unreleased) -> Script[Staged]:
     (contract, key, args, *_), live, reserved = item
     if contract.tool == POST.tool:
         return Staged(contract.tool, key, copy.deepcopy(args))

@@ -32,9 +32,9 @@ from .execute import loop_hooks
 from .execute.executors import Executors
 from .execute.handler_pool import HandlerPool
 from .execute.mailbox import Mailbox
+from .execute.runner import serving
 from .execute.threads import RuntimeLoop, start_thread
 from .inbox import Inbox
-from .scope import serving
 from .values.schema_publisher import Publisher
 
 if TYPE_CHECKING:

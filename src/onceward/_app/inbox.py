@@ -19,13 +19,13 @@ from .declare.signature import is_async
 from .execute.calling import Do, Script, play, play_async
 from .execute.executors import Job
 from .execute.handler_pool import HandlerPool
-from .scope import InHandler, scope, serving
+from .execute.runner import Runner, serving
+from .scope import InHandler, scope, scope_for
 from .transaction import through
 
 if TYPE_CHECKING:
     from .._bus.bus import Bus, Claim
     from .._bus.consumer import Recipient
-    from .host import Host
 
 log = logging.getLogger("onceward")
 
@@ -103,7 +103,7 @@ class Inbox:
 class Handling:
     """One try at one message. It opens a transaction when the handler first needs one."""
 
-    def __init__(self, inbox: Inbox, host: "Host", claim: "Claim", lender: HandlerPool) -> None:
+    def __init__(self, inbox: Inbox, host: Runner, claim: "Claim", lender: HandlerPool) -> None:
         self.inbox = inbox
         self.host = host
         self.claim = claim
@@ -186,6 +186,22 @@ class Handling:
         if not done:
             raise _Lost("its claim had run out")
         yield from self._lender.commit(self.tx, self._block)
+
+
+def handling_of(app: object, what: str, is_async: bool, tx: Any) -> Handling | None:
+    """The handler whose transaction a message or a workflow's start joins."""
+    inside = scope_for(what)
+    if not isinstance(inside, InHandler):
+        return None
+    handling: Handling = inside.handling
+    if handling.inbox.app is not app:
+        raise Invalid(f"{what} belongs to another app than the handler that it is in.")
+    if tx is not None and tx is not handling.tx:
+        raise Invalid(f"In a handler, {what} joins the handler's own tx, and no other.")
+    if is_async != handling.inbox.is_async:
+        kind = "an async" if is_async else "a plain"
+        raise Invalid(f"{what} can join the transaction of {kind} handler only.")
+    return handling
 
 
 def _is_blameless(error: BaseException | None) -> bool:

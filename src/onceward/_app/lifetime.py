@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from .._runtime.ports import Code
 from .._runtime.session import Session
@@ -61,7 +61,8 @@ class Lifetime:
     def _host(self) -> "Host":
         """The running worker, started if need be."""
         if isinstance(inside := scope.get(), InHandler) and inside.handling.inbox.app is self:
-            return inside.handling.host  # also while that waits for its handlers, to stop
+            # Also while that waits for its handlers, to stop.
+            return cast("Host", inside.handling.host)
         if stand_in and (host := stand_in(self)):
             return host
         host = self._running

@@ -17,7 +17,7 @@ from .._files.table import MOST_ROWS
 from . import tenants
 from .declare.tool_types import Duration
 from .execute.executors import Job
-from .scope import serving
+from .execute.runner import serving
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,8 +16,6 @@ from .._runtime.session import WorkflowSession
 
 if TYPE_CHECKING:
     from .._core.workflow.frame import Frame
-    from .host import Host
-    from .inbox import Handling
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
@@ -125,7 +123,7 @@ class InStep(NamedTuple):
 
 
 class InHandler(NamedTuple):
-    handling: "Handling"
+    handling: Any  # the inbox's `Handling`
 
 
 scope: ContextVar[InWorkflow | InStep | InHandler | Attempt | None] = ContextVar(
@@ -148,15 +146,6 @@ detour: ContextVar[Detour | None] = ContextVar("onceward detour", default=None)
 guard: ContextVar[Callable[[str], None] | None] = ContextVar("onceward guard", default=None)
 
 
-class _Serving(threading.local):
-    """On a runtime's own thread, its host. The app's may be a later one, or none, by then."""
-
-    host: "Host"
-
-
-serving = _Serving()
-
-
 def current() -> Attempt:
     """The attempt that the calling tool, lookup, void or undo belongs to."""
     attempt = scope.get()
@@ -165,7 +154,7 @@ def current() -> Attempt:
     return attempt
 
 
-def _scope_for(what: str) -> InWorkflow | InStep | InHandler | Attempt | None:
+def scope_for(what: str) -> InWorkflow | InStep | InHandler | Attempt | None:
     if check := guard.get():
         check(what)
     return scope.get()
@@ -173,7 +162,7 @@ def _scope_for(what: str) -> InWorkflow | InStep | InHandler | Attempt | None:
 
 def workflow_of(app: object, what: str) -> InWorkflow | None:
     """The workflow that an effect asked for here belongs to."""
-    inside = _scope_for(what)
+    inside = scope_for(what)
     if isinstance(inside, InStep):
         raise Invalid(
             f"{what} was called inside the step {inside.name}, which a re-run skips. "
@@ -190,7 +179,7 @@ def workflow_of(app: object, what: str) -> InWorkflow | None:
 
 def require_outside(what: str) -> None:
     """An abort of the outer workflow would not undo one that runs apart from it."""
-    inside = _scope_for(what)
+    inside = scope_for(what)
     if isinstance(inside, InHandler):
         raise _in_handler(what)
     if isinstance(inside, InWorkflow | InStep):
@@ -204,22 +193,6 @@ def require_inside(app: object, what: str) -> InWorkflow:
     if inside := workflow_of(app, what):
         return inside
     raise Invalid(f"{what} works only inside a workflow.")
-
-
-def handling_of(app: object, what: str, is_async: bool, tx: Any) -> "Handling | None":
-    """The handler whose transaction a message or a workflow's start joins."""
-    inside = _scope_for(what)
-    if not isinstance(inside, InHandler):
-        return None
-    handling = inside.handling
-    if handling.inbox.app is not app:
-        raise Invalid(f"{what} belongs to another app than the handler that it is in.")
-    if tx is not None and tx is not handling.tx:
-        raise Invalid(f"In a handler, {what} joins the handler's own tx, and no other.")
-    if is_async != handling.inbox.is_async:
-        kind = "an async" if is_async else "a plain"
-        raise Invalid(f"{what} can join the transaction of {kind} handler only.")
-    return handling
 
 
 def _in_handler(what: str) -> Invalid:

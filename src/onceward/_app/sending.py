@@ -1,7 +1,7 @@
 """`app.send`: at once, in a transaction, or with a workflow's commit."""
 
 import uuid
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._bus import staged
 from .._bus.session import BusSession
@@ -12,19 +12,18 @@ from .._core.records.identity import normal_text
 from .._runtime.ports import Call
 from . import tenants, within
 from .execute.calling import Script
-from .scope import InWorkflow, handling_of, scope, workflow_of
+from .inbox import handling_of
+from .owner import Owner
+from .scope import InWorkflow, scope, workflow_of
 from .step import recorded
 from .transaction import require_connection, through
 from .values.codec import Codec
-
-if TYPE_CHECKING:
-    from .app import App
 
 _KEY = Codec("A message's key", str, rules.LONGEST_KEY * 8)
 
 
 def send(
-    app: "App", destination: str, payload: Any, key: Any, ordered: bool, tx: Any, is_async: bool
+    app: Owner, destination: str, payload: Any, key: Any, ordered: bool, tx: Any, is_async: bool
 ) -> Script[str]:
     what = "send()" if is_async else "send_sync()"
     destination = rules.checked_destination(destination)
@@ -52,7 +51,7 @@ def send(
     return (yield from through(tx, bus.sending(letter)))
 
 
-def _under_its_key(app: "App", letter: Letter) -> Script[Letter]:
+def _under_its_key(app: Owner, letter: Letter) -> Script[Letter]:
     """With its key in the normal form and behind its tenant, unless it was sent as it is."""
     tenant, key = tenants.ambient.get(), normal_text(letter.key)
     key = rules.checked_key(f"{tenants.escaped(tenant)}:{key}") if tenant else key

@@ -1,6 +1,6 @@
 """`app.settle`: a webhook as proof of an effect's outcome."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._bus.session import BusSession
 from .._core.effect import sharing
@@ -13,16 +13,14 @@ from .._core.records.identity import effect_id_in, sent_id
 from .._runtime.session import Session
 from . import replies
 from .execute.calling import Script
-from .scope import handling_of
+from .inbox import handling_of
+from .owner import Owner
 from .values.codec import Codec
-
-if TYPE_CHECKING:
-    from .app import App
 
 NOTHING: Any = object()
 
 
-def settle(app: "App", text: object, result: Any, refused: object, is_async: bool) -> Script[bool]:
+def settle(app: Owner, text: object, result: Any, refused: object, is_async: bool) -> Script[bool]:
     what = "settle()" if is_async else "settle_sync()"
     handling = handling_of(app, what, is_async, None)
     # The right to send a message is no right to say what became of this app's effects.
@@ -51,7 +49,7 @@ def _round(effect: Effect, text: str) -> int | None:
     return rounds.get(text.strip().lower())
 
 
-def _reply(app: "App", key: Key, effect: Effect, value: Any) -> Reply | None:
+def _reply(app: Owner, key: Key, effect: Effect, value: Any) -> Reply | None:
     """Read as the answer of the tool's lookup would be. None if that proves nothing."""
     original = key.undone_by(effect)
     code = app._tools.get((original or effect).contract.tool)

@@ -6,7 +6,7 @@ import functools
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack
+from typing import Any, NamedTuple, TypeVar, Unpack
 
 from .._core.effect.contract import Contract, seconds
 from .._core.effect.evidence import Reply
@@ -23,23 +23,12 @@ from .declare.tool_options import CallTerms, contract_of
 from .declare.tool_types import Duration, RecordsOptions, UndoOptions
 from .execute.calling import Script, like
 from .execute.executors import Job, Origin
+from .execute.runner import serving
+from .owner import Owner
 from .records_hook import RecordsHook
-from .scope import (
-    Attempt,
-    InHandler,
-    InStep,
-    InWorkflow,
-    detour,
-    scope,
-    serving,
-    strand,
-    workflow_of,
-)
+from .scope import Attempt, InHandler, InStep, InWorkflow, detour, scope, strand, workflow_of
 from .step import hide, recorded
 from .values.codec import Codec
-
-if TYPE_CHECKING:
-    from .app import App
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -64,7 +53,7 @@ class Declared:
 
     def __init__(
         self,
-        app: App,
+        app: Owner,
         function: Callable[..., Any],
         contract: Contract,
         signature: Signature,

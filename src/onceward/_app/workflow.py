@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
 from functools import partial
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from .._bus.session import BusSession
 from .._core.effect.contract import Contract
@@ -26,14 +26,14 @@ from .checks import Check
 from .declare.signature import Fit, Signature
 from .execute.calling import Do, Script, like, play, play_async
 from .execute.executors import Job, Origin
+from .execute.runner import serving
+from .inbox import handling_of
+from .owner import Owner
 from .results import value_of
-from .scope import InWorkflow, handling_of, require_outside, scope, serving, strand, workflow_of
+from .scope import InWorkflow, require_outside, scope, strand, workflow_of
 from .tenants import Tenancy
 from .tool import Live
 from .transaction import require_connection, through
-
-if TYPE_CHECKING:
-    from .app import App
 
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,7 +66,7 @@ class Workflow(Protocol[P, R_co]):
 class Declared:
     def __init__(
         self,
-        app: App,
+        app: Owner,
         function: Callable[..., Any],
         signature: Signature,
         policy: Policy,

@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import anyio
 import psycopg
@@ -28,9 +28,6 @@ from ._sessions import Contended, Failed, Session, Sessions, Unconfirmed
 from ._table import Place
 from ._workflows import LOOK_AGAIN, Served
 
-if TYPE_CHECKING:
-    from ._front import Front
-
 log = logging.getLogger("onceward")
 
 T = TypeVar("T")
@@ -40,6 +37,14 @@ BACKOFF = Backoff(0.01, 0.25)  # of a repeat that waits for its first call
 SWEEP_EVERY = 1.0
 SPARE = 2  # connections for status and void, which must not queue behind handlers
 _OPEN_BATCH, _PRUNE_BATCH = 50, 1000
+
+
+class _Front(Protocol):
+    """A protocol over which it is served."""
+
+    operations: dict[str, Operation]
+
+    def contracts(self) -> object: ...
 
 
 class Barrier:
@@ -85,7 +90,7 @@ class Barrier:
             kind: Sessions(self._url, kind, limit, retention) for kind in (True, False)
         }
         self._connections = connections
-        self._fronts: dict[str, Front] = {}
+        self._fronts: dict[str, _Front] = {}
         self._ending: dict[Place, asyncio.Task[None]] = {}
         self._migrated = False
         self._entries = 0

@@ -5,7 +5,7 @@ import inspect
 import logging
 import re
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from .._app.declare.signature import Fit, Signature, is_async
 from .._app.execute.calling import Script
@@ -17,9 +17,6 @@ from . import _answers as answers
 from ._answers import Answer
 from ._sessions import Session, is_passing
 from ._table import Place, Row
-
-if TYPE_CHECKING:
-    from ._front import Front
 
 log = logging.getLogger("onceward")
 
@@ -52,6 +49,20 @@ class Call(NamedTuple):
         return digest(canonical(self.arguments))
 
 
+class Replies(Protocol):
+    """What an operation needs of the protocol that serves it."""
+
+    def problem(self, answer: Answer) -> Json: ...
+
+    def refusal(self, error: BaseException | None) -> Answer | None: ...
+
+    def result_of(self, value: Any, codec: Codec) -> Json: ...
+
+    def lasting(self, reply: Json) -> Json: ...
+
+    def add(self, operation: "Operation") -> None: ...
+
+
 class Operation:
     """Anything that is served. `check` and `render` are set by its protocol."""
 
@@ -59,7 +70,7 @@ class Operation:
     render: Callable[[Any], Json]
     keyed = True
 
-    def __init__(self, front: "Front", name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, front: Replies, name: str, function: Callable[..., Any]) -> None:
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise Invalid(
                 "The name of a tool must be 1 to 120 ASCII letters, digits or any of _ . -, "
@@ -155,7 +166,7 @@ class Operation:
 class Handled(Operation):
     """One whose function is given the transaction."""
 
-    def __init__(self, front: "Front", name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, front: Replies, name: str, function: Callable[..., Any]) -> None:
         super().__init__(front, name, function)
         if "tx" not in inspect.signature(function).parameters:
             raise Invalid(f"{name} must take a parameter named tx: its transaction.")
@@ -177,7 +188,7 @@ class Change(Handled):
 
     def __init__(
         self,
-        front: "Front",
+        front: Replies,
         name: str,
         function: Callable[..., Any],
         expires_in: float | None,

@@ -2,7 +2,7 @@
 
 import asyncio
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._app.execute.calling import Do, Script
 from .._app.workflow import Declared
@@ -11,12 +11,9 @@ from .._core.records.identity import difference, workflow_stream
 from .._runtime.session import Status
 from . import _answers as answers
 from ._answers import Answer
-from ._operations import Call, Operation, log
+from ._operations import Call, Operation, Replies, log
 from ._sessions import Failed, Session
 from ._table import Place, Row
-
-if TYPE_CHECKING:
-    from ._front import Front
 
 LOOK_AGAIN = 10.0
 PATIENCE = 5.0  # for the ledger, with a transaction open
@@ -40,7 +37,7 @@ class Served(Operation):
     caller, and needs a person.
     """
 
-    def __init__(self, front: "Front", name: str | None, workflow: Any) -> None:
+    def __init__(self, front: Replies, name: str | None, workflow: Any) -> None:
         declared = getattr(workflow, "_declared", None)
         if not isinstance(declared, Declared) or not declared._signature.keyed:
             raise Invalid("Only a function declared with @app.workflow(key=...) can be served.")

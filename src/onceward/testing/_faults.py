@@ -9,8 +9,8 @@ from .._core.effect.contract import Contract
 from .._core.effect.evidence import Reply
 from .._core.workflow.outcome import Ending
 from .._runtime.ports import Cancel, Code, Order, ToolCode, WorkflowCode
+from ._fault_names import Fault
 from ._horizon import Horizon
-from ._trial import Fault
 
 _LOST = Reply("unknown", "the trial lost its request or its reply")
 

@@ -12,18 +12,19 @@ from .._app.app import App
 from .._core.errors import Invalid
 
 if TYPE_CHECKING:
-    from ._host import TrialHost
+    from ._stand_in import StandIn
 
 RIG_THREADS = "onceward-rig"  # how the names of a rig's own threads begin
 
-owner: ContextVar["TrialHost | None"] = ContextVar("onceward_trial", default=None)
+
+owner: ContextVar["StandIn | None"] = ContextVar("onceward_trial", default=None)
 
 
 class Guard:
     """That of one run of trials."""
 
     def __init__(self) -> None:
-        self.host: TrialHost | None = None
+        self.host: StandIn | None = None
         self.refusal: Invalid | None = None  # kept, since whoever was refused may swallow it
 
 
@@ -45,7 +46,7 @@ def guarding(app: App) -> Iterator[None]:
         del guards[app]
 
 
-def _route(app: App) -> "TrialHost | None":
+def _route(app: App) -> "StandIn | None":
     """Code that a trial started stays with its worker for good, even if it outlives the trial."""
     running = guards.copy()
     if host := owner.get():

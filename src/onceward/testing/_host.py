@@ -15,7 +15,6 @@ from typing import Any, TypeVar, cast
 from .._app.app import App
 from .._app.execute.executors import Executors, Job, Origin
 from .._app.execute.mailbox import Mailbox
-from .._app.host import Host
 from .._ledger.postgres import Postgres
 from .._runtime.ports import Caller, Code, Ledger
 from .._runtime.session import Work
@@ -23,6 +22,7 @@ from .._runtime.worker import Worker
 from ._database import Database
 from ._faults import Plot
 from ._guard import guards, owner
+from ._stand_in import StandIn
 
 T = TypeVar("T")
 
@@ -123,7 +123,7 @@ class TrialPlaces(Executors):
         super().close()
 
 
-class TrialHost(Host):
+class TrialHost(StandIn):
     places: TrialPlaces
 
     def __init__(

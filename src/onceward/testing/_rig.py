@@ -16,9 +16,10 @@ from .._app.scope import InWorkflow, scope
 from .._core.effect.contract import seconds
 from .._core.errors import Invalid
 from .._core.safety.holds import Hold
+from ._fault_names import CLEAN, FAULTS, Fault, name_of, named
 from ._faults import Plot
 from ._guard import RIG_THREADS, guarding, guards
-from ._trial import CLEAN, FAULTS, Fault, Trial, name_of, named, no_effects
+from ._trial import Trial, no_effects
 
 if TYPE_CHECKING:
     from ._course import Setting

@@ -1,34 +1,16 @@
 """One run of a scenario under one fault, as the test sees it."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any
 
 from .._app.admin import _NO_RESULT
 from .._core.errors import Aborted, Error, Invalid
 from .._core.safety.holds import Hold
 from .._runtime.admin.status_queries import Status
+from ._fault_names import CLEAN, Fault, name_of
 
 if TYPE_CHECKING:
     from ._course import Course
-
-Fault: TypeAlias = Literal["request_lost", "reply_lost", "crash_before", "crash_after"]
-FAULTS: tuple[Fault, ...] = get_args(Fault)
-CLEAN = "clean"
-
-
-def name_of(fault: Fault | None, step: str | None) -> str:
-    return f"{fault}:{step}" if fault else CLEAN
-
-
-def named(name: str) -> tuple[Fault | None, str | None]:
-    kind, _, step = name.partition(":")
-    fault = next((fault for fault in FAULTS if fault == kind and step), None)
-    if fault is None and name != CLEAN:
-        raise Invalid(
-            f"No trial is named {name!r}. Give {CLEAN!r}, or FAULT:STEP as in 'reply_lost:charge'. "
-            f"The faults are {', '.join(FAULTS)}."
-        )
-    return fault, step or None
 
 
 class Trial:

@@ -16,7 +16,7 @@ from support.in_process import refusal, report
 from support.listers import HARMLESS, Web, lists, saved, status, tool
 from support.programs import need
 
-from onceward._lab.audit import asking
+from onceward._mcp.client import link
 
 TOOLS = [
     tool("odd", readOnlyHint="yes", cost=None),
@@ -125,7 +125,7 @@ def test_a_server_that_offers_no_tools_has_none(web):
     ],
 )
 def test_a_url_that_misbehaves_gets_its_cause(route, cause, web, monkeypatch):
-    monkeypatch.setattr(asking, "MOST_PAGES", 20)
+    monkeypatch.setattr(link, "MOST_PAGES", 20)
 
     message = refusal("audit", web.add("/mcp", route) + "?key=secret")
 

@@ -4,7 +4,7 @@ import asyncio
 from contextvars import Context
 
 import onceward
-from onceward._app.scope import serving
+from onceward._app.execute.runner import serving
 from onceward._runtime.ports import Caller
 
 from ..program import served

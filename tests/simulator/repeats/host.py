@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from onceward._app import host
-from onceward._app.scope import serving
+from onceward._app.execute.runner import serving
 from onceward._mcp.gateway import gate
 
 from .. import loop

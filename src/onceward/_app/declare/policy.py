@@ -1,15 +1,12 @@
 """Reads what a workflow requires of its calls."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from ..._core.errors import Invalid
 from ..._core.isolation.profiles import PROFILES, UNKNOWN_SAFE, Policy
 from ..._core.records.identity import shorten
 from .. import tool, workflow
-
-if TYPE_CHECKING:
-    from ..app import App
 
 
 class PolicyOptions(TypedDict, total=False):
@@ -18,7 +15,7 @@ class PolicyOptions(TypedDict, total=False):
     on_unsafe: Literal["raise", "hold"]
 
 
-def policy_of(app: "App", name: str, options: PolicyOptions) -> Policy:
+def policy_of(app: object, name: str, options: PolicyOptions) -> Policy:
     if unknown := sorted(options.keys() - PolicyOptions.__optional_keys__):
         raise Invalid(f"The workflow {name} cannot have the option {unknown[0]!r}.")
     require = options.get("require", ())
@@ -39,7 +36,7 @@ def policy_of(app: "App", name: str, options: PolicyOptions) -> Policy:
     )
 
 
-def _tools(app: "App", name: str, listed: Sequence[Callable[..., Any]]) -> dict[str, bool]:
+def _tools(app: object, name: str, listed: Sequence[Callable[..., Any]]) -> dict[str, bool]:
     tools: dict[str, bool] = {}
     for item in listed:
         staged = getattr(item, "_stages", None)

@@ -6,18 +6,15 @@ import signal
 import threading
 from concurrent.futures import Future, wait
 from contextvars import Context
-from typing import TYPE_CHECKING
 
+from .runner import Runner
 from .threads import start_thread
 
-if TYPE_CHECKING:
-    from ..host import Host
-
-_hosts: set["Host"] = set()
+_hosts: set[Runner] = set()
 _ending: Future[None] | None = None
 
 
-def drain_first(host: "Host") -> None:
+def drain_first(host: Runner) -> None:
     """A handler that the program or its server has set is left alone."""
     _hosts.add(host)
     # In the caller's context, the callback would keep its workflow in memory.

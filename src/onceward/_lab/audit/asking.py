@@ -2,23 +2,21 @@
 
 import contextlib
 import json
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
-from mcp import Client, MCPError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp_types import CONNECTION_CLOSED, METHOD_NOT_FOUND, Implementation
 
 from ..._contracts.files import parse_json
-from ..._core.records.types import Json
+from ..._mcp.client import visiting
+from ..._mcp.client.transports import Route
 from .addresses import Network
-from .bounds import Bounds, Unreached, cause, innermost
+from .bounds import SERVER, Bounds, Unreached, cause
 from .child import Child
-from .listing import MOST_PAGES, Listing, checked
-from .web import Wire, checked_url, own_version
+from .listing import Listing, checked
+from .web import Wire, checked_url
 
-_NO_TOOLS = {"tools": [], "resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 _MAYBE_SSE = (400, 404, 405)  # what a server of the oldest HTTP transport says to a POST
 
 
@@ -28,14 +26,7 @@ async def from_command(command: Sequence[str], timeout: float) -> Listing:
     child = Child(command, bounds)
     try:
         with bounds.kept():
-            try:
-                await reader.read(child.transport())
-            except Exception as error:
-                inner = innermost(error)
-                if not (isinstance(inner, MCPError) and inner.code == CONNECTION_CLOSED):
-                    raise
-                # Some old servers exit on the request that asks for their revision.
-                await reader.read(child.transport(), "legacy")
+            await reader.read(Route(SERVER, "stdio", lambda _: child.transport()))
     except Unreached as fault:
         if reader.listing is None:
             said = child.last_words and f". Its stderr ends: {child.last_words.removesuffix('.')}"
@@ -57,22 +48,28 @@ async def from_url(
     try:
         with bounds.kept():
             try:
-                async with wire.client(headers) as http:
-                    await reader.read(
-                        streamable_http_client(url, http_client=http, max_sse_event_size=None)
-                    )
+                await reader.read(Route(SERVER, "http", lambda _: _http(url, wire, headers)))
             except Exception as error:
                 if (status := wire.status) < 400:
                     raise
                 if status in _MAYBE_SSE:
                     with contextlib.suppress(Exception):  # the first answer says more
-                        await reader.read(_sse(url, wire, headers), "legacy")
+                        await reader.read(Route(SERVER, "sse", lambda _: _sse(url, wire, headers)))
                 if reader.listing is None:
                     raise Unreached(f"it answered HTTP {status}: {cause(error)}") from None
     except Unreached:
         if reader.listing is None:
             raise
     return reader.result()
+
+
+@contextlib.asynccontextmanager
+async def _http(url: str, wire: Wire, sent: Sequence[tuple[str, str]]) -> AsyncIterator[Any]:
+    async with (
+        wire.client(sent) as http,
+        streamable_http_client(url, http_client=http, max_sse_event_size=None) as streams,
+    ):
+        yield streams
 
 
 def _sse(url: str, wire: Wire, sent: Sequence[tuple[str, str]]) -> Any:
@@ -86,42 +83,14 @@ class _Reader:
     """Keeps a whole list, even if the server then fails to say goodbye."""
 
     listing: Listing | None = None
-    _page: Json = None
 
     def result(self) -> Listing:
         if self.listing is None:
             raise Unreached("it closed the connection")
         return self.listing
 
-    async def read(self, transport: Any, mode: Literal["auto", "legacy"] = "auto") -> None:
-        me = Implementation(name="onceward", version=own_version())
-        async with Client(transport, mode=mode, client_info=me, middleware=[self._keep]) as client:
-            try:
-                tools = await self._pages(client)
-            except MCPError as error:
-                if error.code != METHOD_NOT_FOUND or client.server_capabilities.tools is not None:
-                    raise
-                tools = []
+    async def read(self, route: Route) -> None:
+        async with visiting.visit(route) as link:
+            tools = checked(await visiting.tools(link), "its list")
             # So that what a file may not hold, a server may not send.
             self.listing = Listing(parse_json(json.dumps(tools).encode(), "its list"))
-
-    async def _pages(self, client: Client) -> list[Json]:
-        tools: list[Json] = []
-        cursor, seen = None, set()
-        for _ in range(MOST_PAGES):
-            await client.list_tools(cursor=cursor)
-            tools = checked(tools + checked(self._page.get("tools"), "its list"), "its list")
-            if (cursor := self._page.get("nextCursor")) in (None, ""):
-                return tools
-            if not isinstance(cursor, str) or cursor in seen:
-                raise Unreached("its nextCursor repeats, or is no text")
-            seen.add(cursor)
-        raise Unreached(f"its list has more than the limit of {MOST_PAGES:,} pages")
-
-    async def _keep(self, message: Any, send: Callable[[Any], Awaitable[Json]]) -> Json:
-        """Takes each page before the SDK's models can mend it or reject it."""
-        result = await send(message)
-        if message.method != "tools/list":
-            return result
-        self._page = result
-        return dict(_NO_TOOLS)

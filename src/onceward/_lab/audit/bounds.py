@@ -12,6 +12,8 @@ from ..._contracts.files import LARGEST
 from ..._core.errors import Error
 from ..._core.records.identity import shorten
 
+SERVER = "at hand"
+
 
 class Unreached(Error):
     """Its text is a cause, with no subject and no full stop."""
@@ -68,4 +70,5 @@ def cause(error: BaseException) -> str:
         return f"it answered HTTP {error.response.status_code}"
     if isinstance(error, ValidationError):
         return f"its {error.title} is malformed"
-    return shorten(str(error).partition("\n")[0].removesuffix("."), 400) or type(error).__name__
+    text = str(error).replace(f"The server {SERVER} ", "it ")
+    return shorten(text.partition("\n")[0].removesuffix("."), 400) or type(error).__name__

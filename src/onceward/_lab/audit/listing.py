@@ -10,7 +10,6 @@ from ..._core.records.identity import shorten
 from ..._core.records.types import Json
 
 MOST_TOOLS = 10_000
-MOST_PAGES = 1000
 
 
 class Listing(NamedTuple):

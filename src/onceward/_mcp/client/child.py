@@ -37,7 +37,7 @@ _WARDEN = (
 
 
 @contextlib.asynccontextmanager
-async def started(program: Program) -> AsyncIterator[tuple[Any, Any]]:
+async def started(program: Program, stderr: int | None = None) -> AsyncIterator[tuple[Any, Any]]:
     """The streams. It must not be cancelled before it has given them."""
     warden: Any = await asyncio.create_subprocess_shell(
         _WARDEN,
@@ -53,6 +53,7 @@ async def started(program: Program) -> AsyncIterator[tuple[Any, Any]]:
             *program.command,
             stdin=PIPE,
             stdout=PIPE,
+            stderr=stderr,
             env={**get_default_environment(), **program.env},
             cwd=program.cwd,
             limit=LARGEST_MESSAGE,

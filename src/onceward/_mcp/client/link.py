@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import itertools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 import anyio
@@ -20,14 +20,14 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_MODERN_VERSION
 from ..._core.errors import NotSent
 from ..._core.records.types import Json
 from ..._tasks import settle
-from ..config.loading import Endpoint, ServerConfig
 from ..gateway.clients import LOG, NEEDS, PROGRESS, ROOTS, Asker, Audience, Params, refusal
 from . import transports
-from .transports import Lost, TurnedAway
+from .transports import Lost, Route, TurnedAway
 
 log = logging.getLogger("onceward")
 
 PROBE_TIMEOUT = 10.0  # some old servers ignore a request that they do not know
+MOST_PAGES = 1000
 ROOTS_TIMEOUT = 2.0
 ROOTS_SETTLE = 0.2  # a server does not say when it has taken in new roots
 
@@ -37,7 +37,7 @@ _call: contextvars.ContextVar[int | None] = contextvars.ContextVar("call", defau
 
 class Link:
     def __init__(
-        self, entry: ServerConfig, audience: Audience, changed: Callable[[ServerEvent], None]
+        self, route: Route, audience: Audience, changed: Callable[[ServerEvent], None]
     ) -> None:
         self.usable = False
         self.modern = False
@@ -47,9 +47,9 @@ class Link:
         self.roots: Json = None  # as it last got them from the only client, if that is new
         self._asked_for_roots = False
         self._gave_roots = asyncio.Event()
-        self._name, self._source = entry.name, entry.source
+        self._name, self._route = route.server, route
         self._audience, self._changed = audience, changed
-        self._streamable = isinstance(self._source, Endpoint) and not self._source.sse
+        self._streamable = route.kind == "http"
         self._revision: str | None = None
         self._numbers = itertools.count(1)
         self._calls: dict[int, Asker | None] = {}  # that a server's request may belong to
@@ -67,7 +67,7 @@ class Link:
         try:
             with self._scope:
                 broken = self.retire if self._streamable else self.close
-                async with transports.opened(self._source, broken) as (self._read, write):
+                async with self._route.open(broken) as (self._read, write):
                     self._peer: JSONRPCDispatcher = JSONRPCDispatcher(self._read, write)
                     try:
                         await self._peer.run(self._asked, _ignore, self._told, task_status=self)
@@ -86,7 +86,7 @@ class Link:
 
     def close(self) -> None:
         self.usable = False
-        if isinstance(self._source, Endpoint):
+        if self._route.kind != "stdio":
             self._scope.cancel()
         else:  # a process that is cancelled while it is being started would be left running
             self._opened.add_done_callback(lambda _: self._scope.cancel())
@@ -142,7 +142,7 @@ class Link:
 
     def _adopt(self, greeting: dict[str, Json], spoken: bool) -> None:
         if not spoken or not isinstance(greeting.get("capabilities"), dict):
-            raise Lost("it speaks no revision of MCP that the gateway knows")
+            raise Lost("it speaks no revision of MCP that Onceward knows")
         self.greeting = greeting
 
     async def notify(self, method: str) -> None:
@@ -196,6 +196,25 @@ class Link:
             self._waiting -= 1
             if not self.usable:
                 self.retire()
+
+    async def pages(self, method: str, kind: str) -> AsyncIterator[dict[str, Json]]:
+        """The results of a list's requests, each of which has a list under `kind`."""
+        params: dict[str, Json] = {}
+        cursors = []
+        for _ in range(MOST_PAGES):
+            page = await self.request(method, params)
+            if not isinstance(page.get(kind), list):
+                raise Lost(f"The server {self._name} answered {method} with no list.")
+            yield page
+            if not (cursor := page.get("nextCursor")):
+                return
+            if cursor in cursors:
+                raise Lost(f"The server {self._name} has a list whose nextCursor repeats.")
+            cursors.append(cursor)
+            params = {"cursor": cursor}
+        raise Lost(
+            f"The server {self._name} has more {kind} than the limit of {MOST_PAGES:,} pages."
+        )
 
     async def listen(self, wanted: Json, acknowledged: "asyncio.Future[None]") -> None:
         """Holds a new server's stream of notices open. Retiring the link does not wait for it."""

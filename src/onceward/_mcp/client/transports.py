@@ -2,9 +2,11 @@
 
 import contextlib
 import contextvars
+import functools
 import json
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Literal, NamedTuple
 
 import httpx2
 from mcp.client.sse import sse_client
@@ -41,6 +43,14 @@ _MADE_UP = {
 turned_away: contextvars.ContextVar[list["TurnedAway"]] = contextvars.ContextVar("turned_away")
 
 
+class Route(NamedTuple):
+    """The way to a server. `open` gives the streams, and takes what to call if that has gone."""
+
+    server: str  # its name, for messages
+    kind: Literal["stdio", "http", "sse"]
+    open: Callable[[Callable[[], None]], AbstractAsyncContextManager[Any]]
+
+
 class Lost(Exception):
     """A request may have reached its server, and no reply will come."""
 
@@ -49,7 +59,7 @@ class TurnedAway(NotSent):
     """The HTTP response proves that the request was not carried out."""
 
 
-class _NoReply(httpx2.RequestError):
+class NoReply(httpx2.RequestError):
     """An HTTP response that holds no reply. Raised, it is neither followed nor dressed as one."""
 
 
@@ -72,7 +82,7 @@ def reason(error: BaseException) -> str:
         return f"{error.strerror}{f': {error.filename}' if error.filename else ''}"
     if isinstance(error, httpx2.HTTPStatusError):
         return f"it answered HTTP {error.response.status_code}"
-    if isinstance(error, httpx2.HTTPError) and not isinstance(error, (_NoReply, *_NEVER_LEFT)):
+    if isinstance(error, httpx2.HTTPError) and not isinstance(error, (NoReply, *_NEVER_LEFT)):
         return type(error).__name__  # its text may quote a header or a URL with a secret
     return str(error).partition("\n")[0].removesuffix(".") or type(error).__name__
 
@@ -128,7 +138,7 @@ class _Client(httpx2.AsyncClient):
         return await self._exchange(request, options)
 
     async def _checked(self, request: httpx2.Request, response: httpx2.Response) -> httpx2.Response:
-        """Raises `_NoReply` for all that the SDK would turn into an error of its own making."""
+        """Raises `NoReply` for all that the SDK would turn into an error of its own making."""
         status, kind = response.status_code, _kind(response)
         if self._sse and response.is_success:
             return response
@@ -151,7 +161,7 @@ class _Client(httpx2.AsyncClient):
                 turned_away.get([]).append(TurnedAway(f"it answered HTTP {status}, as {why}"))
             elif error and not self._sse and status not in _NO_OUTCOME:
                 return response
-        raise _NoReply(f"it answered HTTP {status}", request=request)
+        raise NoReply(f"it answered HTTP {status}", request=request)
 
 
 def _kind(response: httpx2.Response) -> str:
@@ -173,7 +183,7 @@ async def _whole(response: httpx2.Response) -> bytes:
         body += chunk
         if len(body) > LARGEST_MESSAGE:
             why = f"its reply is over the limit of {LARGEST_MESSAGE:,} bytes"
-            raise _NoReply(why, request=response.request)
+            raise NoReply(why, request=response.request)
     return bytes(body)
 
 
@@ -195,15 +205,16 @@ class _Events(httpx2.AsyncByteStream):
         await self._response.aclose()
 
 
-@contextlib.asynccontextmanager
-async def opened(
-    source: Program | Endpoint, broken: Callable[[], None]
-) -> AsyncIterator[tuple[Any, Any]]:
-    """The streams. `broken` is called when an HTTP server has gone or has forgotten us."""
+def route(server: str, source: Program | Endpoint) -> Route:
+    """As the gateway takes it."""
     if isinstance(source, Program):
-        async with child.started(source) as streams:
-            yield streams
-    elif source.sse:
+        return Route(server, "stdio", lambda _: child.started(source))
+    return Route(server, "sse" if source.sse else "http", functools.partial(_opened, source))
+
+
+@contextlib.asynccontextmanager
+async def _opened(source: Endpoint, broken: Callable[[], None]) -> AsyncIterator[tuple[Any, Any]]:
+    if source.sse:
         async with sse_client(
             source.url,
             httpx_client_factory=lambda headers=None, timeout=None, auth=None: _Client(

@@ -27,7 +27,7 @@ from ..gateway.clients import LEVELS, Asker, Audience
 from ..gateway.ongoing import ongoing
 from . import rejections
 from .link import Link
-from .transports import Lost, TurnedAway, reason
+from .transports import Lost, TurnedAway, reason, route
 
 log = logging.getLogger("onceward")
 
@@ -36,7 +36,6 @@ LIST_TIMEOUT = 30.0
 SHORT_WAIT = 2.0  # for a server to take note of a subscription or a level
 BACKOFF = Backoff(0.25, 30.0)
 SHORTEST_LIFE, LONGEST_LIFE = 1.0, 60.0  # of a list of tools
-MOST_PAGES = 1000
 
 FAILURES = (MCPError, NotSent, Lost, TimeoutError)
 _LISTS: dict[str, events.ServerEvent] = {
@@ -220,7 +219,7 @@ class Upstream:
                 await self._subscribe(link, uri)
 
     async def _greeted(self, old_first: bool) -> Link:
-        link = Link(self.entry, self._audience, self._changed)
+        link = Link(route(self.entry.name, self.entry.source), self._audience, self._changed)
         self._links.add(link)
         link.running.add_done_callback(lambda _: self._links.discard(link))
         try:
@@ -256,21 +255,14 @@ class Upstream:
     async def pages(self, method: str, kind: str, key: str) -> tuple[list[Json], float]:
         """All of a list, and for how many seconds it holds."""
         items: list[Json] = []
-        params: dict[str, Json] = {}
         life = LONGEST_LIFE
         if (link := self.link) is None:
             return items, life
-        for _ in range(MOST_PAGES):
-            page = await link.request(method, params)
-            if not isinstance(page.get(kind), list):
-                raise Lost(f"The server {self.entry.name} answered {method} with no list.")
+        async for page in link.pages(method, kind):
             items += (i for i in page[kind] if isinstance(i, dict) and isinstance(i.get(key), str))
             if isinstance(page.get("ttlMs"), int | float):
                 life = min(life, page["ttlMs"] / 1000)
-            if not page.get("nextCursor"):
-                return items, life
-            params = {"cursor": page["nextCursor"]}
-        raise Lost(f"The server {self.entry.name} has over {MOST_PAGES:,} pages of {kind}.")
+        return items, life
 
     def _changed(self, event: events.ServerEvent) -> None:
         if event == _LISTS["tools"]:

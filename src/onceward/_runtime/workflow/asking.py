@@ -16,6 +16,7 @@ from ..._core.workflow.release import confirm_slot
 from ..._core.workflow.state import Staged, WorkflowHold
 from ..ports import Call
 from . import abandoned_work, divergence, ordering, write_conflicts
+from .joining import join
 from .run import Run
 
 
@@ -173,8 +174,8 @@ async def _ask(
             await ordering.acquire(run, call, turn, slot)
             write_conflicts.require_no_hidden_write(run, item)
         admit = functools.partial(run.admit, caller=call)
-        effect, mine = await run.join(
-            slot, item, admit, after=after, extra=call.extra, in_branch=bool(call.branch)
+        effect, mine = await join(
+            run, slot, item, admit, after=after, extra=call.extra, in_branch=bool(call.branch)
         )
     first = slot not in run.asked
     run.asked.add(slot)

@@ -15,6 +15,7 @@ from ..._core.workflow.outstanding import Failure
 from ..._core.workflow.state import WorkflowHold
 from ..stream import Draft
 from . import circle, dependencies, ending, undo
+from .joining import join
 from .run import Run, Superseded
 from .survey import Survey, survey
 
@@ -78,7 +79,7 @@ class _Driver:
             case moves.AskApproval(items):
                 for slot, item in items.items():
                     try:
-                        await run.join(slot, item, run.own, park=True)
+                        await join(run, slot, item, run.own, park=True)
                     except Conflict as conflict:
                         return self._after(slot, conflict)
             case moves.AwaitApproval(effect_id):
@@ -110,7 +111,9 @@ class _Driver:
         live, for_good = run.staged_live.get(slot), not item.request.contract.undo
         admit = partial(circle.go_ahead, run, self._survey) if for_good else run.own
         try:
-            effect, mine = await run.join(slot, item, admit, live is not None, send_by=move.send_by)
+            effect, mine = await join(
+                run, slot, item, admit, live is not None, send_by=move.send_by
+            )
         except Conflict as conflict:
             return self._after(slot, conflict)
         if effect.contract.confirm:

@@ -3,23 +3,62 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ..._core.effect import sharing
 from ..._core.effect.state import Effect
 from ..._core.records.types import Json, Record
 from ..._core.workflow.state import Staged, Workflow
+from ..ports import ExtraWrite
 from ..stream import Draft, Stream
-
-if TYPE_CHECKING:
-    from .run import Run
+from .run import Run
 
 
-class Unread(Exception):
+async def join(
+    run: Run,
+    slot: str,
+    item: Staged,
+    admit: Callable[[Draft], Workflow],
+    send: bool = True,
+    park: bool = False,
+    after: int | None = None,
+    send_by: float | None = None,
+    extra: ExtraWrite | None = None,
+    in_branch: bool = False,
+) -> tuple[Effect, bool]:
+    """Records the request in the workflow, its effect and its resource, in one write."""
+    name, request, _ = item
+    joining = _Joining(run, slot, item, admit, park, after, send_by)
+    joining.in_branch = in_branch
+    others: list[Stream[Any]] = [run.stream]
+    if joining.resource:
+        others.append(joining.resource)
+        if run.stream.state.party not in joining.resource.state.holders:
+            await run.store.refresh([joining.resource])
+    while True:
+        try:
+            return await run.effects.join(
+                joining.stream,
+                name,
+                request,
+                run.id,
+                others,
+                joining,
+                run.stream.state,
+                send,
+                extra,
+            )
+        except _Unread as unread:
+            keeper = run.other(str(unread))
+            joining.keepers += (keeper,)
+            await run.store.refresh([keeper])
+
+
+class _Unread(Exception):
     """A decision needs the workflow with this id."""
 
 
-class Joining:
+class _Joining:
     """Drafts what a request adds to its workflow, its effect and its resource."""
 
     keepers: tuple[Stream[Workflow], ...] = ()  # other workflows that were read for it
@@ -75,7 +114,7 @@ class Joining:
         run = self._run
         if keeper := sharing.keeper(effect):
             if (theirs := run.other(keeper)) not in (run.stream, *self.keepers):
-                raise Unread(keeper)
+                raise _Unread(keeper)
             ours = draft.state(run.stream)
             for record in sharing.premises(effect, theirs.state, ours, self._item.part):
                 draft.add(run.stream, record)

@@ -26,10 +26,9 @@ from ..._core.workflow.outcome import Answer, cause_of
 from ..._core.workflow.races import Races
 from ..._core.workflow.state import Staged, Workflow, WorkflowHold
 from ..effect.effects import Effects
-from ..ports import Call, Caller, ExtraWrite
+from ..ports import Call, Caller
 from ..store import Store, Untrusted
 from ..stream import Draft, Stream
-from .joining import Joining, Unread
 
 
 class Superseded(Unavailable):
@@ -344,45 +343,6 @@ class Run:
                         "be undone. Stage the writes, or run the two one after the other",
                         self.id,
                     )
-
-    async def join(
-        self,
-        slot: str,
-        item: Staged,
-        admit: Callable[[Draft], Workflow],
-        send: bool = True,
-        park: bool = False,
-        after: int | None = None,
-        send_by: float | None = None,
-        extra: ExtraWrite | None = None,
-        in_branch: bool = False,
-    ) -> tuple[Effect, bool]:
-        """Records the request in the workflow, its effect and its resource, in one write."""
-        name, request, _ = item
-        entry = Joining(self, slot, item, admit, park, after, send_by)
-        entry.in_branch = in_branch
-        others: list[Stream[Any]] = [self.stream]
-        if entry.resource:
-            others.append(entry.resource)
-            if self.stream.state.party not in entry.resource.state.holders:
-                await self.store.refresh([entry.resource])
-        while True:
-            try:
-                return await self.effects.join(
-                    entry.stream,
-                    name,
-                    request,
-                    self.id,
-                    others,
-                    entry,
-                    self.stream.state,
-                    send,
-                    extra,
-                )
-            except Unread as unread:
-                keeper = self.other(str(unread))
-                entry.keepers += (keeper,)
-                await self.store.refresh([keeper])
 
     def take_slot(
         self, frame: Frame, identity: str, formers: Iterable[str], recorded: Collection[str]

@@ -10,8 +10,8 @@ from typing import Any
 from mcp_types.methods import is_input_required
 
 from ...._app.execute.executors import Job, Origin
+from ...._app.execute.runner import serving
 from ...._app.host import Host
-from ...._app.scope import serving
 from ...._app.values.codec import Codec
 from ...._contracts.calls import Calls, scope_of
 from ...._contracts.expressions import Scope
