@@ -161,7 +161,7 @@ def test_what_was_kept_back_goes_out_one_at_a_time(order, move):
     ("staged", "known", "move"),
     [
         (["charge", "ship"], {}, "ReadKeys"),
-        (["charge", "ship"], {"has_begun": True}, "release charge"),
+        (["charge", "ship"], {"release_started": True}, "release charge"),
         (["ship"], {}, "release ship"),
     ],
 )
@@ -223,9 +223,9 @@ PARTNERS = [Order().view]
         (Outlook(Fate(LOST)), ["ship"], "abort: Conflict"),
         (Outlook(awaited=OTHER), ["ship"], "AwaitOther"),
         (Outlook(partners=PARTNERS, done=True), [], "Commit"),
-        (Outlook(partners=PARTNERS), [], "AwaitOutcomes"),
+        (Outlook(partners=PARTNERS), [], "ReadAnew"),
         (Outlook(partners=PARTNERS), ["ship"], "release ship"),
-        (Outlook(partners=PARTNERS, ready=False), ["ship"], "AwaitOutcomes"),
+        (Outlook(partners=PARTNERS, ready=False), ["ship"], "ReadAnew"),
     ],
 )
 def test_the_work_of_others_that_it_rests_on_must_stand(outlook, staged, move):

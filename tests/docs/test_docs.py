@@ -173,10 +173,12 @@ def test_the_reference_has_every_other_public_module_and_its_names():
     assert listed == {module: names for module, names in public.items() if names}
 
 
-def test_the_architecture_names_files_that_exist():
+@pytest.mark.parametrize("page", ["architecture.md", "extending.md"])
+def test_the_pages_for_contributors_name_files_that_exist(page):
     source = Path(ow.__file__).parent
-    files = [span for span in spans(DOCS / "architecture.md") if span.endswith(".py")]
-    assert files and [name for name in files if not any(source.rglob(name))] == []
+    files = [span for span in spans(DOCS / page) if span.endswith(".py")]
+    found = (name for name in files if (DOCS.parent / name).exists() or any(source.rglob(name)))
+    assert files and set(files) - set(found) == set()
 
 
 def test_the_state_diagrams_are_those_of_the_code():

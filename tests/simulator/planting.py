@@ -1,7 +1,7 @@
 """Plants bugs in the runtime, to show that the simulator notices them.
 
-A fault point is one of the runtime's functions, by its name. A bug puts a stand-in at one or more
-of them. The stand-in is given the sound function first, and then the arguments of the call.
+A fault point is a function of a module or a class, or the `fget` of a property. A bug puts a
+stand-in at one or more of them. That is given the sound function first, and then the arguments.
 """
 
 import contextlib
@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 
 class Bug(NamedTuple):
-    shows_as: str
+    shows_as: str  # a part of the text of the problem that the judge is to find
     stand_ins: dict  # by fault point
-    kind: str = ""  # with `fault`, where to look first, which only saves time
+    kind: str = ""  # with `fault`, the schedules of the grid that are searched
     fault: str = ""
-    seed: int = 0  # the same for a family that has no grid
+    seed: int = 0  # where the search starts in another family
 
 
 def always(value):

@@ -10,7 +10,6 @@ from .._core.errors import Held, Invalid, Refused, Unavailable
 from .._core.records.types import Json
 from .._core.safety import secrets
 from .._core.workflow import failures
-from .._runtime.ports import Caller
 from . import slots, tenants
 from .declare import omitted
 from .declare.signature import Signature
@@ -59,7 +58,7 @@ def _patiently(inside: InWorkflow, name: str, call: Do) -> Script[Any]:
             pause = max(BACKOFF.after(number), failures.retry_after(error))
             if failures.nature_in_step(error) != "passing" or pause > BACKOFF.longest:
                 raise
-        yield inside.session.pause(Caller(), pause)
+        yield inside.session.back_off(pause)
     return _finished(name, (yield call))
 
 

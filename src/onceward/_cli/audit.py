@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .._core.dedup.retries import RETRIES, Exposure
+from .._core.dedup.retry_report import RETRIES, Exposure
 from .._core.errors import Error
 from .._core.isolation.guarantees import BY_HOLDING, EXCLUDED, NOT_EXCLUDED
 from .._core.isolation.profiles import ANOMALIES

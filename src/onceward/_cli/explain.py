@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from .._app.workflow import Declared
-from .._core.dedup import retries
+from .._core.dedup import retry_report as retries
 from .._core.isolation.guarantees import (
     BY_HOLDING,
     EXCLUDED,

@@ -115,7 +115,7 @@ class Served(Operation):
                     values = self._signature.values(kept["args"], None)
                     start = partial(self.function.start, **values)  # type: ignore[attr-defined]
                     kept["id"] = await (asyncio.to_thread(start) if self._plain else start())
-                status = await self._app.status(kept["id"])
+                status = await self._app._session().status(kept["id"])
                 run = await self._recorded(kept["id"])
                 if difference(run.args, kept["args"], kept["defaulted"]):
                     return _REPLACED

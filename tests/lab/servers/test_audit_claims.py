@@ -16,7 +16,7 @@ from support.waiting import until
 from onceward._contracts import choice, format
 from onceward._contracts.format import ToolContract
 from onceward._contracts.pins import pin
-from onceward._core.dedup.retries import RETRIES
+from onceward._core.dedup.retry_report import RETRIES
 from onceward._mcp.gateway.gate import Gate
 from onceward._mcp.gateway.ports import Fronted, Rules
 from onceward._runtime.session.gateway import GatewaySession

@@ -122,6 +122,7 @@ def test_a_server_that_offers_no_tools_has_none(web):
         (listers.flood("application/json"), "limit of 16,777,216 bytes"),
         (listers.flood("text/event-stream"), "limit of 16,777,216 bytes"),
         (listers.compressed, "compressed"),
+        (lambda request: request.wfile.write(b"hello\r\n\r\n"), "RemoteProtocolError"),
     ],
 )
 def test_a_url_that_misbehaves_gets_its_cause(route, cause, web, monkeypatch):

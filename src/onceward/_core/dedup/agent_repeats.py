@@ -119,7 +119,7 @@ class Past:
         verdict = dedup.judge(earlier, self._wish.nature)
         if verdict.action not in ("decline", "doubt") or not self._is_meant(verdict.effect_id):
             return verdict
-        others = dedup.judge(earlier[:-1], self._wish.nature)
+        others = dedup.judge(earlier[:-1], self._wish.nature)  # all but the same call
         return others if others.action == "hold" else Verdict("go", verdict.effect_id)
 
     def warnings(self, effects: Effects) -> list[Effect]:

@@ -1,7 +1,8 @@
 """What becomes of a write with no business key when a model or a client calls again.
 
 Such a caller cannot say whether it asks again or for more. The gateway and the adapters each say
-how the earlier writes stand to a new call, and this one rule decides for both.
+how the earlier writes stand to a new call, and `judge` decides for both. Before that, the gateway's
+`admission` can make a call wait, and `agent_repeats` knows a call that is only being resumed.
 """
 
 import re
@@ -20,6 +21,7 @@ AGAIN = "again-"  # starts the key of a write that is repeated on purpose
 TOKEN = "token-"  # and that of one with an idempotency token
 CALL = "call-"  # and that of any other call of an agent
 
+# The weakest first.
 _WEIGHT: tuple[Action, ...] = (
     *("go", "full", "wait", "warn", "tell", "hold", "decline", "doubt", "join"),
 )
@@ -86,7 +88,7 @@ class Earlier(NamedTuple):
     recent: bool = False  # its window, or its turn, is not over
     overtaken: bool = False  # another write has come since
     rerun: bool = False  # the caller has a write in doubt, so may be doing its whole task again
-    told: bool = False  # the call was turned back for it once, or another was and came again
+    told: bool = False  # the caller has been turned back because of it, and has called again
 
 
 def judge(earlier: Iterable[Earlier], nature: Nature) -> Verdict:
@@ -120,7 +122,9 @@ def _of_same(old: Earlier, nature: Nature) -> Action:
     if old.overlapped and effect.attempts:
         return "join"
     if effect.state == "uncertain":
-        return "doubt" if nature.hides_acts else "join" if old.missed else "go"
+        if nature.hides_acts:
+            return "doubt"
+        return "join" if old.missed else "go"
     if not stands(effect):
         return "go"
     if old.missed:

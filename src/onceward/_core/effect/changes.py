@@ -1,4 +1,4 @@
-"""What each record in a key's stream changes about its effect."""
+"""What a record changes about its effect. Those that concern the whole key are in `key`."""
 
 import math
 from collections.abc import Callable, Mapping

@@ -23,7 +23,10 @@ def obstacle(key: Key) -> Effect | None:
 def join(
     key: Key, name: str, app: str, request: Request, member: str, until: float | None
 ) -> Record:
-    """Makes `member` share the key's effect. A new effect starts its first attempt if `until`."""
+    """Gives `joined` for a repeat and `intent` for a new effect, or raises `Conflict`.
+
+    A new effect starts its first attempt in the same record if there is an `until`.
+    """
     effect = key.latest
     body: dict[str, Json] = {"by": member}
     if request.approval:
@@ -35,7 +38,8 @@ def join(
     if effect and not is_free(key):
         if is_keyless_call and effect.missed:
             body["retries"] = next(iter(effect.missed))
-        if not (is_keyless_call and effect.resolved and not effect.missed):
+        is_one_more = is_keyless_call and effect.resolved and not effect.missed
+        if not is_one_more:
             require_same(effect, request)
             if marks := [m for m in request.contract.secret if m not in effect.contract.secret]:
                 body["secret"] = marks

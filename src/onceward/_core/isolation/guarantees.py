@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..dedup.retries import RETRIES, Exposure
+from ..dedup.retry_report import RETRIES, Exposure
 from ..effect.contract import Basis, Contract
 from ..workflow import release
 from . import recourse

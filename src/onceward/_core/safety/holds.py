@@ -4,6 +4,7 @@ import copy
 import shlex
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import assert_never
 
 from ..dedup import servers
 from ..dedup.dedup import is_business_key
@@ -247,13 +248,13 @@ def _last_look(effect: Effect) -> str:
     return f" (last {look.hook}: {look.note or look.seen})"
 
 
-def of_snag(workflow: Workflow, snag: WorkflowHold, effect: Effect) -> Hold:
+def of_own_hold(workflow: Workflow, own_hold: WorkflowHold, effect: Effect) -> Hold:
     subject, effect = effect, secrets.shown(effect)
     command, abort = _command(effect.id), abort_command(workflow)
-    if snag.kind == "unasked":
+    if own_hold.kind == "unasked":
         reason = f"{describe(effect)} happened, but a re-run of its workflow no longer asks for it."
         action = f"An operator keeps it with `{command} --happened`, or undoes all with {abort}."
-    elif snag.kind == "unfinished":
+    elif own_hold.kind == "unfinished":
         reason = (
             f"{describe(effect)} belongs to a nested workflow or a branch that was begun earlier, "
             "and has not been called again."
@@ -262,16 +263,16 @@ def of_snag(workflow: Workflow, snag: WorkflowHold, effect: Effect) -> Hold:
             "Call that again. Or an operator has that part undone, and goes on without it, with "
             f"`{command} --not-happened`, or undoes all with {abort}."
         )
-    elif snag.kind == "refused":
+    elif own_hold.kind == "refused":
         reason = (
-            f"{describe(effect)} was staged and cannot go out ({snag.detail}), after something "
+            f"{describe(effect)} was staged and cannot go out ({own_hold.detail}), after something "
             "irreversible already has."
         )
         action = (
             f"An operator has it tried again with `{command} --not-happened`, commits without it "
             f"with `{command} --happened`, or gives up with {abort}."
         )
-    elif snag.kind == "expired":
+    elif own_hold.kind == "expired":
         reason = (
             f"The reservation {describe(effect)} expired before it was confirmed, after something "
             "irreversible had gone out."
@@ -281,22 +282,24 @@ def of_snag(workflow: Workflow, snag: WorkflowHold, effect: Effect) -> Hold:
             f"`{command} --not-happened`, gives up with {abort}, or, having confirmed or replaced "
             f"it by hand, commits with `{command} --happened`."
         )
-    elif snag.kind == "uncertain":
+    elif own_hold.kind == "uncertain":
         reason = (
             f"{describe(effect)} answered with an error, and may have acted before that, so its "
-            f"workflow cannot commit: {snag.detail}."
+            f"workflow cannot commit: {own_hold.detail}."
         )
         action = f"Look for it at the provider, then {_either(effect.id)[:-1]}, or {abort}."
-    elif snag.kind == "residue":
-        reason = f"{describe(effect)} belongs to work that was discarded, and {snag.detail}."
+    elif own_hold.kind == "residue":
+        reason = f"{describe(effect)} belongs to work that was discarded, and {own_hold.detail}."
         action = f"An operator commits all the same with `{command} --happened`, or runs {abort}."
+    elif own_hold.kind == "result_lost":
+        reason = f"{describe(effect)} happened, but {_lost(effect, own_hold.detail)}"
+        action = supply(effect.id)
     else:
-        reason, action = (
-            f"{describe(effect)} happened, but {_lost(effect, snag.detail)}",
-            supply(effect.id),
-        )
+        assert_never(own_hold.kind)
     since = moment(workflow.changed)
-    hold = Hold(effect.id, snag.kind, effect.contract.tool, reason, action, (workflow.id,), since)
+    hold = Hold(
+        effect.id, own_hold.kind, effect.contract.tool, reason, action, (workflow.id,), since
+    )
     return about(subject, hold)
 
 

@@ -1,7 +1,8 @@
-"""When a workflow commits. `next_move` is the whole rule, and the rest are its clauses.
+"""When a workflow commits. `next_move` is the rule, and the rest are its clauses.
 
-Once its code has returned, a workflow releases what it has kept back, one effect at a time and each
-only while all before it still stands. It commits when nothing is left.
+It applies once the code has returned with every outcome that it asked for. The workflow then
+releases what it has kept back, one effect at a time and each only while all before it still stands.
+It commits when nothing is left. A refusal that the code has caught is `excused`, and stops nothing.
 """
 
 from collections.abc import Collection, Mapping
@@ -24,7 +25,7 @@ class Known(NamedTuple):
     now: Now
     outlook: Outlook | None = None  # if the workflows that it depends on have just been read
     keys_read: Collection[str] = ()  # the same for the keys of effects that are yet to go out
-    has_begun: bool = False  # this run has got as far as an approval or a release
+    release_started: bool = False  # this run has got as far as an approval or a release
 
 
 def next_move(view: View, known: Known) -> Move:
@@ -56,15 +57,20 @@ def next_move(view: View, known: Known) -> Move:
         return (
             _check_keys(view, known, outlook, due)
             or _get_approvals(view, known, due)
-            or (None if outlook.ready else moves.AwaitOutcomes())
+            or (None if outlook.ready else moves.ReadAnew())
             or _check_reservations(view, known, outlook, due)
             or _release_first(view, known, outlook, due)
         )
-    return moves.Commit() if outlook.done or not outlook.partners else moves.AwaitOutcomes()
+    if outlook.partners and not outlook.done:
+        return moves.ReadAnew()
+    return moves.Commit()
 
 
 def after_failure(view: View, outlook: Outlook, failure: Failure) -> Move:
-    """It aborts while that can undo everything. Once something irreversible is out, it is held."""
+    """It aborts, unless what has failed was kept back and something irreversible is out already.
+
+    A person then decides, but for a workflow whose dependency is lost, which can never commit.
+    """
     slot, cause = failure
     was_kept_back = slot in view.workflow.staged or slot in outstanding.reservations(view)
     if was_kept_back and _is_past_return(view, outlook) and not outlook.fate.cause:
@@ -78,6 +84,7 @@ def _rests_on_others(workflow: Workflow) -> bool:
 
 
 def _is_past_return(view: View, outlook: Outlook) -> bool:
+    """Its own effects are at rest by now. A partner's may be in flight, so those count sooner."""
     effects = outstanding.effects(view)
     return outlook.past_return or any(
         e.state == "confirmed" and not e.contract.undo for e in effects
@@ -92,7 +99,7 @@ def _check_keys(
     The first effect finds that out as it goes. A circle's keys were read for its outlook.
     """
     if not outlook.partners:
-        if known.has_begun or len(due) == 1:
+        if known.release_started or len(due) == 1:
             return None
         if unread := [item.name for item in due.values() if item.name not in known.keys_read]:
             return moves.ReadKeys(unread)
@@ -131,7 +138,8 @@ def _check_reservations(
             continue  # a workflow that shares it has confirmed it in time
         if past_return:
             return moves.Hold(WorkflowHold("expired", reservation.id, slot, ""))
-        return after_failure(view, outlook, _expired(next(iter(due)), reservation))
+        stopped = next(iter(due))  # the effect that would have gone out next
+        return after_failure(view, outlook, _expired(stopped, reservation))
     return None
 
 

@@ -14,11 +14,11 @@ from .state import Workflow, WorkflowHold
 class WorkflowHeld(Held):
     """A hold of the workflow's own."""
 
-    def __init__(self, workflow: Workflow, snag: WorkflowHold, effect: Effect) -> None:
-        error = holds.as_error(holds.of_snag(workflow, snag, effect), workflow.id)
-        super().__init__(str(error), reason=error.reason, kind=snag.kind, effect_id=effect.id)
+    def __init__(self, workflow: Workflow, own_hold: WorkflowHold, effect: Effect) -> None:
+        error = holds.as_error(holds.of_own_hold(workflow, own_hold, effect), workflow.id)
+        super().__init__(str(error), reason=error.reason, kind=own_hold.kind, effect_id=effect.id)
         self.workflow_id = workflow.id
-        self.snag = snag
+        self.own_hold = own_hold
 
 
 class MishapHold(Held):

@@ -13,6 +13,11 @@ class AwaitOutcomes:
 
 
 @dataclass
+class ReadAnew:
+    """Its circle has moved since the outlook was read."""
+
+
+@dataclass
 class ReadOthers:
     """Read the workflows that this one depends on, and decide again with the outlook."""
 
@@ -81,6 +86,6 @@ class Commit:
     """Record the commit, together with that of its partners."""
 
 
-Read = ReadOthers | ReadKeys
+Read = ReadAnew | ReadOthers | ReadKeys
 Wait = AwaitOutcomes | AwaitOther | AwaitApproval
 Move = Read | Wait | Uphold | AskApproval | Release | Hold | Abort | BackOut | Commit

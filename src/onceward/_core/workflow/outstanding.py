@@ -35,6 +35,7 @@ def failed(view: View) -> Failure | None:
     for slot, ask in workflow.asks.items():
         effect = view.effect(ask.effect_id)
         if slot not in workflow.excused and effect.state not in ("confirmed", "parked"):
+            # Only a reservation gives an effect a time by which it must be sent.
             late = "a reservation has expired, or is about to" if effect.send_by else "given up"
             message = f"{sharing.describe(effect)} was {effect.state}: {effect.refusal or late}"
             return Failure(slot, {"type": "Refused", "message": message, "effect_id": effect.id})

@@ -1,7 +1,7 @@
 """What is known of a workflow: the state that the records of its stream add up to."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..effect.contract import Contract
 from ..growing import plus
@@ -92,7 +92,9 @@ class Staged(NamedTuple):
 class WorkflowHold(NamedTuple):
     """A hold that is the workflow's own, rather than that of an unknown effect."""
 
-    kind: str  # unasked, unfinished, refused, expired, residue, uncertain or result_lost
+    kind: Literal[
+        "unasked", "unfinished", "refused", "expired", "residue", "uncertain", "result_lost"
+    ]
     effect_id: str
     slot: str
     detail: str
@@ -115,7 +117,7 @@ class Workflow:
     owner: int | None = None
     run: str | None = None  # names the claim, so that a run can tell whether it is still its own
     waits_for: str | None = None
-    snag: WorkflowHold | None = None
+    own_hold: WorkflowHold | None = None
     fault: str | None = None  # why a stream that it needs cannot be trusted
     resume_at: float | None = None
     cut_short: tuple[str, ...] = ()  # why the last few runs in a row ended for no lasting reason
@@ -202,12 +204,12 @@ class Workflow:
     @property
     def _needs_new_code(self) -> bool:
         """Other code may also ask for what this did not, or read a result that this could not."""
-        mendable = self.snag and self.snag.kind in ("unasked", "unfinished", "result_lost")
+        mendable = self.own_hold and self.own_hold.kind in ("unasked", "unfinished", "result_lost")
         return bool(self.mishap or mendable)
 
     @property
     def _held(self) -> bool:
-        return bool(self.snag or self.fault or self.stall or self.waiting or self.mishap)
+        return bool(self.own_hold or self.fault or self.stall or self.waiting or self.mishap)
 
     @property
     def party(self) -> str:
@@ -275,7 +277,7 @@ class Workflow:
                     self.policy = Policy.read(body["policy"])
             case "suspended":
                 self.owner, self.run, self.waits_for = None, None, effect_id or None
-                self.snag = WorkflowHold(*body["snag"]) if "snag" in body else None
+                self.own_hold = WorkflowHold(*body["snag"]) if "snag" in body else None
                 self.resume_at, self.fault = body.get("resume_at"), body.get("fault")
                 self.waiting = body.get("waiting")
                 self.seen |= frozenset(body.get("seen", ()))
@@ -300,7 +302,7 @@ class Workflow:
                 self.result, self.unstorable = body.get("result"), body.get("unstorable")
                 self.excused |= frozenset(body.get("excused", ()))
             case "aborting":
-                self.cause, self.waits_for, self.snag = body["cause"], None, None
+                self.cause, self.waits_for, self.own_hold = body["cause"], None, None
                 self.undecided = body.get("undecided", False)
                 if "by" in body:  # an abort from outside does not wait for a run that may be stuck
                     self._resume(None, fact)
@@ -368,6 +370,10 @@ class Workflow:
                 self.pledged += (body["to"],)
             case "upheld":
                 self.upheld, self.behind = True, ()
+            case "withdrew" | "left" | "released" | "committed":
+                pass  # the record only ties a write to the claim, or ends the phase
+            case _:
+                raise Impossible(f"a record of the kind {kind!r}, for which nothing is defined")
 
     def _begin(self, body: dict[str, Json], fact: Fact) -> None:
         number, born = self.number + 1, self.born or fact.at
@@ -398,10 +404,10 @@ class Workflow:
         if self.behind and run != self.run:
             self.behind = ()
         self.run, self.owner, self.resume_at = run, fact.epoch if run else None, fact.at
-        self.waits_for = self.snag = self.fault = self.waiting = None
+        self.waits_for = self.own_hold = self.fault = self.waiting = None
 
     def _clear(self, body: dict[str, Json], fact: Fact) -> None:
-        """A person has dealt with the snag."""
+        """A person has dealt with its own hold."""
         if body["then"] == "excuse":
             self.excused |= {body["slot"]}
         elif body["then"] == "waive":
@@ -411,7 +417,7 @@ class Workflow:
         elif body["then"] == "ask_again" and (ask := self.asks.get(body["slot"])):
             self.asks = {slot: other for slot, other in self.asks.items() if slot != body["slot"]}
             self.replaced += (ask.effect_id,)
-        self.snag, self.resume_at = None, fact.at
+        self.own_hold, self.resume_at = None, fact.at
 
     def row(self) -> Row:
         if self.finished or self.parent:

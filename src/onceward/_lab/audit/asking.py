@@ -67,7 +67,9 @@ async def from_url(
 async def _http(url: str, wire: Wire, sent: Sequence[tuple[str, str]]) -> AsyncIterator[Any]:
     async with (
         wire.client(sent) as http,
-        streamable_http_client(url, http_client=http, max_sse_event_size=None) as streams,
+        streamable_http_client(
+            url, http_client=http, max_sse_event_size=None, keep_open_on_network_error=True
+        ) as streams,
     ):
         yield streams
 

@@ -5,9 +5,9 @@ from ..._contracts.choice import Choice
 from ..._contracts.expressions import Unworkable
 from ..._contracts.format import Replies
 from ..._contracts.reading import of_send
-from ..._core.dedup import retries
+from ..._core.dedup import retry_report as retries
 from ..._core.dedup.dedup import Nature
-from ..._core.dedup.retries import Exposure
+from ..._core.dedup.retry_report import Exposure
 
 _UNFORESEEN = (
     {"isError": True, "content": [{"type": "text", "text": "Something went wrong."}]},

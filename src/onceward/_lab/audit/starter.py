@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..._contracts.files import published, validated
 from ..._contracts.format import ContractFile, ToolContract
-from ..._core.dedup.retries import RETRIES
+from ..._core.dedup.retry_report import RETRIES
 from ..._core.errors import Invalid
 from ..._core.records.identity import shorten
 from ..._core.records.types import Json

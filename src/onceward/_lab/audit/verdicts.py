@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ..._contracts.choice import NONE, Choice, choose
 from ..._contracts.format import ToolContract
 from ..._contracts.pins import pin
-from ..._core.dedup.retries import Exposure
+from ..._core.dedup.retry_report import Exposure
 from ..._core.isolation.guarantees import Guarantee, derive
 from ..._core.isolation.profiles import Policy
 from ..._core.records.identity import shorten

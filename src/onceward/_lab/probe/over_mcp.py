@@ -83,7 +83,7 @@ async def _sandbox(route: Route, last_words: Callable[[], str]) -> AsyncIterator
         try:
             async with asyncio.timeout(TIMEOUT):
                 link = await stack.enter_async_context(visiting.visit(route))
-                listed = {tool["name"]: tool for tool in await visiting.tools(link)}
+                listed = {tool["name"]: tool for tool in await visiting.tools(link, strict=True)}
         except Exception as error:
             why = _cause(error)
             raise Invalid(f"The sandbox did not list its tools: {why}.{last_words()}") from None
@@ -100,6 +100,7 @@ async def _call(
         raise NotSent(f"the arguments of {tool} make no request: {shorten(str(error))}") from None
     try:
         reply = await link.request("tools/call", params, schema=definition.get("inputSchema"))
+        link.require_valid("tools/call", reply)
     except (Lost, NotSent) as error:
         raise Stopped(_cause(error)) from None
     except MCPError as error:

@@ -70,14 +70,16 @@ async def started(program: Program, stderr: int | None = None) -> AsyncIterator[
         finally:
             read.close()
             write.close()
-            with anyio.CancelScope(shield=True):
-                await within(GRACE / 4, writing)
-                server.stdin.close()
-                warden.stdin.close()
-                # A launcher may exit before the server that it has started, which holds the pipe.
-                ended = [asyncio.create_task(server.wait()), reading]
-                await asyncio.wait(ended, timeout=2 * GRACE + 1)
-                for task in (*ended, writing):
+            exited = asyncio.create_task(server.wait())
+            try:
+                with anyio.CancelScope(shield=True):
+                    await within(GRACE / 4, writing)
+                    server.stdin.close()
+                    warden.stdin.close()
+                    # A launcher may exit before the server that it started, which holds the pipe.
+                    await asyncio.wait([exited, reading], timeout=2 * GRACE + 1)
+            finally:  # the shield does not stop asyncio's own cancellation
+                for task in (exited, reading, writing):
                     task.cancel()
                 if server.returncode is None:
                     _kill(server.pid)

@@ -15,6 +15,7 @@ from mcp.shared.dispatcher import CallOptions
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY, ServerEvent, event_from_wire
+from mcp_types.methods import validate_server_result
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_MODERN_VERSION
 
 from ..._core.errors import NotSent
@@ -196,6 +197,13 @@ class Link:
             self._waiting -= 1
             if not self.usable:
                 self.retire()
+
+    def require_valid(self, method: str, result: dict[str, Json]) -> None:
+        """For one who draws conclusions from it. The gateway leaves that to its client."""
+        try:
+            validate_server_result(method, self._revision or "", result)
+        except ValueError:
+            raise Lost("its reply is not valid MCP") from None
 
     async def pages(self, method: str, kind: str) -> AsyncIterator[dict[str, Json]]:
         """The results of a list's requests, each of which has a list under `kind`."""

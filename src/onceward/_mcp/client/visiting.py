@@ -39,11 +39,15 @@ async def _greeted(route: Route, old_first: bool) -> AsyncIterator[Link]:
             await link.running
 
 
-async def tools(link: Link) -> list[Json]:
+async def tools(link: Link, strict: bool = False) -> list[Json]:
     """As they are on the wire, which is what pins are made of."""
+    found = []
     try:
-        return [tool async for page in link.pages("tools/list", "tools") for tool in page["tools"]]
+        async for page in link.pages("tools/list", "tools"):
+            if strict:
+                link.require_valid("tools/list", page)
+            found += page["tools"]
     except MCPError as error:
         if error.code != METHOD_NOT_FOUND or link.offers("tools"):
             raise
-        return []
+    return found

@@ -128,8 +128,10 @@ def _holds(state: Any, now: Now) -> list[Hold]:
         return []  # the store logs a bad seal, and the bus a message that fails
     if state.waiting:
         return [holds.of_wait(state)]
-    if snag := state.snag:
-        return [Hold(snag.effect_id, snag.kind, "", "", "", (), holds.moment(state.changed))]
+    if own_hold := state.own_hold:
+        return [
+            Hold(own_hold.effect_id, own_hold.kind, "", "", "", (), holds.moment(state.changed))
+        ]
     return [holds.of_mishap(state, state.mishap) if state.mishap else holds.of_stall(state)]
 
 

@@ -151,13 +151,13 @@ class Decisions:
         if result and not happened:
             raise Invalid("An effect that did not happen has no result.")
         key, id = await self._effect(app, text, by)
-        snagged = await self._desk.snagged(key, id) if key.state[id].resolved else []
+        held_on = await self._desk.held_on(key, id) if key.state[id].resolved else []
 
         def decide(draft: Draft) -> None:
-            draft_resolution(draft, key, id, snagged, happened, result, by, source)
+            draft_resolution(draft, key, id, held_on, happened, result, by, source)
 
         verdict = "happened" if happened else "not_happened"
-        await self._decide(key, id, verdict, by, seen, decide, *snagged)
+        await self._decide(key, id, verdict, by, seen, decide, *held_on)
 
     async def go_on(
         self, app: str | None, id: str, by: str, seen: Seen | None = None, only: str | None = None
@@ -200,16 +200,18 @@ def draft_resolution(
     draft: Draft,
     key: Stream[Key],
     id: str,
-    snagged: list[Stream[Workflow]],
+    held_on: list[Stream[Workflow]],
     happened: bool,
     result: list[Json],
     by: str,
     source: str = "",
 ) -> None:
     effect = draft.state(key)[id]
-    snags = filter(None, (draft.state(stream).snag for stream in snagged))
-    asked = any((snag.kind, snag.effect_id) == ("result_lost", id) for snag in snags)
-    cleared = [w for w in snagged if _clear(draft, w, effect, happened, result, by)]
+    own_holds = filter(None, (draft.state(stream).own_hold for stream in held_on))
+    asked = any(
+        (own_hold.kind, own_hold.effect_id) == ("result_lost", id) for own_hold in own_holds
+    )
+    cleared = [w for w in held_on if _clear(draft, w, effect, happened, result, by)]
     if not cleared or ((asked or effect.unstorable) and result) or effect.state == "uncertain":
         word = evidence.decided(effect, happened, result, by, draft.now, asked)
         draft.add(key, word._replace(body=word.body | {"source": source}) if source else word)
@@ -262,23 +264,23 @@ def _clear(
 ) -> bool:
     """Applies a decision to a workflow's own hold on the effect, if it still has one."""
     workflow = draft.state(stream)
-    snag = workflow.snag
-    if not snag or snag.effect_id != effect.id:
+    own_hold = workflow.own_hold
+    if not own_hold or own_hold.effect_id != effect.id:
         return False
-    if snag.kind == "refused":
+    if own_hold.kind == "refused":
         then = "excuse" if happened else "ask_again"
-    elif snag.kind == "uncertain":
+    elif own_hold.kind == "uncertain":
         then = "run_again"
-    elif snag.kind == "expired":
+    elif own_hold.kind == "expired":
         then = "excuse" if happened else "waive"
-    elif snag.kind == "unfinished" and not happened:
+    elif own_hold.kind == "unfinished" and not happened:
         then = "discard"
-    elif snag.kind == "residue" and happened:
+    elif own_hold.kind == "residue" and happened:
         then = "waive"
-    elif happened and (snag.kind == "unasked" or (snag.kind == "result_lost" and result)):
-        then = "excuse" if snag.kind == "unasked" else "run_again"
+    elif happened and (own_hold.kind == "unasked" or (own_hold.kind == "result_lost" and result)):
+        then = "excuse" if own_hold.kind == "unasked" else "run_again"
     else:
-        hold = holds.of_snag(workflow, snag, effect)
+        hold = holds.of_own_hold(workflow, own_hold, effect)
         raise Conflict(f"{hold.reason} {hold.action}", effect_id=effect.id)
-    draft.add(stream, Record("cleared", effect.id, {"slot": snag.slot, "then": then, "by": by}))
+    draft.add(stream, Record("cleared", effect.id, {"slot": own_hold.slot, "then": then, "by": by}))
     return True

@@ -56,7 +56,7 @@ async def decide_on(
 def _facts(state: object, effect_id: str) -> Json:
     if isinstance(state, Workflow):
         waiting = state.waiting and state.waiting[0]
-        why = [state.snag, waiting, state.mishap and (state.mishap.kind, state.mishap.slots)]
+        why = [state.own_hold, waiting, state.mishap and (state.mishap.kind, state.mishap.slots)]
         return [state.number, state.phase, *why, len(state.asks), len(state.waived)]
     if isinstance(state, Key):
         effect = state.find(effect_id.removesuffix("u"))

@@ -96,14 +96,16 @@ class StatusQueries:
             return [holds.of_wait(workflow)]
         if workflow.mishap:
             return [holds.of_mishap(workflow, workflow.mishap)]
-        if not workflow.snag:
+        if not workflow.own_hold:
             return [holds.of_stall(workflow)] if workflow.stall else []
-        key = self._store.key(workflow.snag.effect_id)
+        key = self._store.key(workflow.own_hold.effect_id)
         await self._store.read([key])
-        if not (effect := (await nearby.informed(key.state)).find(workflow.snag.effect_id)):
+        if not (effect := (await nearby.informed(key.state)).find(workflow.own_hold.effect_id)):
             return []
-        snag = workflow.snag._replace(detail=secrets.of(effect).text(workflow.snag.detail))
-        return [holds.of_snag(workflow, snag, effect)]
+        own_hold = workflow.own_hold._replace(
+            detail=secrets.of(effect).text(workflow.own_hold.detail)
+        )
+        return [holds.of_own_hold(workflow, own_hold, effect)]
 
     async def _strays(self, stream: Stream[Resource], nearby: Nearby) -> list[Hold]:
         """The attempts that keep a resource from its queue until a person vouches for them."""
@@ -168,7 +170,7 @@ class StatusQueries:
         find = self._own_holds if is_workflow(stream.name) else self._holds_in
         return await find(stream, nearby)
 
-    async def snagged(self, key: Stream[Key], effect_id: str) -> list[Stream[Workflow]]:
+    async def held_on(self, key: Stream[Key], effect_id: str) -> list[Stream[Workflow]]:
         """The effect's records name each workflow that can be held on it, even one that left."""
         (tail,) = (await self._store.ledger.read({key.name: Head()})).values()
         named = {
@@ -179,7 +181,7 @@ class StatusQueries:
         names = (workflow_stream(key.state.app, by) for by in named if not by.startswith(BARE))
         streams = [self._store.workflow(name) for name in sorted(names)]
         await self._store.read(streams)
-        return [s for s in streams if s.state.snag and s.state.snag.effect_id == effect_id]
+        return [s for s in streams if s.state.own_hold and s.state.own_hold.effect_id == effect_id]
 
     async def held(self, stream: Stream[Workflow]) -> Held | None:
         """What a caller is told of a workflow that another run left suspended."""

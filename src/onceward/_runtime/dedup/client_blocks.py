@@ -123,7 +123,9 @@ class ClientBlocks:
         def cause(workflow: Workflow) -> Json:
             if workflow.phase != "committing":
                 return None
-            if workflow.owner or (workflow.snag and workflow.snag.kind in ("refused", "expired")):
+            if workflow.owner or (
+                workflow.own_hold and workflow.own_hold.kind in ("refused", "expired")
+            ):
                 raise Conflict(
                     f"The workflow {id} was not aborted: it is committing, and only an operator "
                     "can give it up now. Tell the user."

@@ -9,6 +9,7 @@ from ..._core.effect.state import Effect
 from ..._core.workflow.opening import Opening
 from ..._core.workflow.outcome import Answer
 from ..dedup.conversation import Conversation, Decision, ModelCall
+from ..ports import Caller
 from ..worker import Worker
 from .commands import Commands, command
 from .workflows import Session
@@ -62,7 +63,7 @@ class AgentSession(Commands):
 
     @command
     def hear(
-        self, worker: Worker, wish: WriteRequest, effect_id: str, deliberate: bool = False
+        self, worker: Worker, caller: Caller, wish: WriteRequest, effect_id: str, deliberate: bool
     ) -> Awaitable[tuple[Effect, bool]]:
         return self._on(worker).hear(wish, effect_id, deliberate)
 

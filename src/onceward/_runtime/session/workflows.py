@@ -22,7 +22,7 @@ from ..worker import Worker
 from ..workflow import asking, dependencies, divergence, mishaps, ordering, parts, staging
 from ..workflow.parts import EnteredPart
 from ..workflow.run import Run, StepError
-from .commands import Commands, Host, command
+from .commands import Command, Commands, Host, command
 
 
 class Session(Commands):
@@ -251,11 +251,11 @@ class WorkflowSession(Session):
         """Tells of the secrets in a call that a re-run may answer from its records."""
         self._run.hide(found)
 
-    @command
-    async def pause(self, worker: Worker, caller: Caller, seconds: float) -> None:
-        """Nothing of it is recorded. It ends early only if the worker stops."""
+    def back_off(self, seconds: float) -> Command[None]:
+        """Between two tries at a step. Nothing is recorded, and a worker that stops ends it."""
+        caller = Caller()
         caller.patience = math.inf
-        await asyncio.sleep(seconds)
+        return Command(self._host, lambda _: asyncio.sleep(seconds), caller)
 
     # Parts: nested workflows, and the branches of a speculation.
 

@@ -185,8 +185,8 @@ async def _ask(
     effect = await run.effects.attend(stream, effect, call.live, mine, run.id, run.secrets)
     answer = run.effects.answer(stream, effect)
     if answer.unstorable and not answer.value and not run.is_block:
-        snag = WorkflowHold("result_lost", effect.id, slot, answer.unstorable)
-        raise WorkflowHeld(run.workflow, snag, effect)
+        own_hold = WorkflowHold("result_lost", effect.id, slot, answer.unstorable)
+        raise WorkflowHeld(run.workflow, own_hold, effect)
     if effect.contract.confirm:
         run.staged_live[confirm_slot(effect)] = call.live
     run.shown = len(run.workflow.asks)

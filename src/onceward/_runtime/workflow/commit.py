@@ -59,9 +59,9 @@ class _Driver:
         """Gives the move that follows at once, or None if everything is to be read anew."""
         run, seen = self._run, self._survey
         if isinstance(move, moves.AskApproval | moves.AwaitApproval | moves.Release):
-            self._known = self._known._replace(has_begun=True, keys_read=())
+            self._known = self._known._replace(release_started=True, keys_read=())
         match move:
-            case moves.AwaitOutcomes():
+            case moves.AwaitOutcomes() | moves.ReadAnew():
                 pass
             case moves.ReadOthers():
                 self._survey = await survey(run)

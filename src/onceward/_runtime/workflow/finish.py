@@ -62,6 +62,8 @@ async def _decide(run: Run, ending: Ending) -> None:
 
 
 async def _ask_to_commit(run: Run, ending: Ending) -> None:
+    # Excused are: what a re-run no longer asks for, refusals that its code has caught, and those
+    # that a block's earlier turns were given.
     excused = await abandoned_work.settle(run, run.root)
     excused |= {slot for slot, call in run.caught.items() if not call.overlooked}
     excused |= run.stream.state.seen & run.stream.state.asks.keys()
@@ -125,7 +127,7 @@ async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
         if isinstance(why, Untrusted):
             until = {"fault": why.fault, "resume_at": now + min(pause, LONGEST_RETRY)}
         elif isinstance(why, WorkflowHeld):
-            until = {"snag": why.snag}
+            until = {"snag": why.own_hold}
         elif isinstance(why, MishapHold):
             until = {
                 "mishap": why.mishap.stored,

@@ -191,8 +191,8 @@ class Run:
 
     def lacks_result(self, frame: Frame, effect_id: str, why: str) -> WorkflowHeld:
         """Holds the workflow, whatever its code does next, until a person supplies the result."""
-        snag = WorkflowHold("result_lost", effect_id, "", self.masked(why))
-        error = WorkflowHeld(self.workflow, snag, self.effect(effect_id))
+        own_hold = WorkflowHold("result_lost", effect_id, "", self.masked(why))
+        error = WorkflowHeld(self.workflow, own_hold, self.effect(effect_id))
         self.miss(frame, f"result:{effect_id}", error)
         return error
 

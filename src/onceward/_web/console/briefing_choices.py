@@ -128,16 +128,16 @@ def _plain(action: str, outcome: str) -> Choice:
 
 def _resolution(item: Item, key: Key, effect: Effect, happened: bool) -> Choice:
     action, tool = "happened" if happened else "not_happened", effect.contract.tool
-    snag = item.own.snag if item.own else None
+    own_hold = item.own.own_hold if item.own else None
     lost = happened and item.hold.kind == "result_lost"
     draft, stream = Draft(item.now, 0), Stream("", key)
-    snagged = [Stream("", item.own)] if item.own else []
-    decisions.draft_resolution(draft, stream, effect.id, snagged, happened, [None] * lost, "you")
+    held_on = [Stream("", item.own)] if item.own else []
+    decisions.draft_resolution(draft, stream, effect.id, held_on, happened, [None] * lost, "you")
     after = draft.state(stream)[effect.id]
     takes = "optional" if happened and effect.outcome != "confirmed" else ""
-    if snag:
-        label, outcome = _OF_SNAG[snag.kind, happened]
-        outcome, takes = outcome.format(tool=tool), takes if snag.kind == "uncertain" else ""
+    if own_hold:
+        label, outcome = _OF_SNAG[own_hold.kind, happened]
+        outcome, takes = outcome.format(tool=tool), takes if own_hold.kind == "uncertain" else ""
     elif lost:
         label, outcome = "Supply the result", "The undo is sent, with the result given."
     elif item.hold.kind == "unsettled":

@@ -120,8 +120,8 @@ class Reader:
         if effect_id := effect_id_in(id):
             key = self._store.key(effect_id)
             await self._store.read([key])
-            snagged = await self._desk.snagged(key, effect_id)
-            return await self.items([key.name, *(stream.name for stream in snagged)])
+            held_on = await self._desk.held_on(key, effect_id)
+            return await self.items([key.name, *(stream.name for stream in held_on)])
         if is_message_id(id) or is_arrival_id(id):
             return await self.items([message_stream(id) if is_message_id(id) else id])
         names = await self.piles.workflows_called(shorten(id, LONGEST_ID))

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Response
 from starlette.exceptions import HTTPException
 
 from ..._bus import accounts as messages
-from ..._core.dedup import retries
+from ..._core.dedup import retry_report as retries
 from ..._core.dedup.dedup import is_business_key
 from ..._core.effect.contract import POST
 from ..._core.effect.state import BARE, Effect

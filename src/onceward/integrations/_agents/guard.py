@@ -33,7 +33,8 @@ from ..._core.safety import secrets
 from ..._core.safety.authorship import LONGEST_NOTE
 from ..._core.workflow.opening import Opening
 from ..._core.workflow.outcome import Answer
-from ..._runtime.session import WorkflowSession
+from ..._runtime.ports import Caller
+from ..._runtime.session import Command, WorkflowSession
 from ..._runtime.session.agents import AgentSession, Conversations, Decision, ModelCall
 from . import checks, nesting, stamps, words
 from .declared import SEND, Foreign, checked
@@ -277,19 +278,26 @@ class Guard:
         self, use: Use, call: ModelCall, wish: WriteRequest, sender: Sender | None = None
     ) -> Script[tuple[Answer, str | None]]:
         """The answer, and words for it unless it is simply this call's result."""
-        inside, session = workflow_of(self._app, wish.tool), self._session(use.place)
+        inside = workflow_of(self._app, wish.tool)
         call.frame = inside.frame if inside else None
+
+        def hear(id: str, deliberate: bool = False) -> Command[Any]:
+            """The app may have stopped since, and then must not say that nothing was sent."""
+            caller = Caller()
+            caller.effect_id = call.effect_id
+            return self._session(use.place).hear(caller, wish, id, deliberate)
+
         # That the model hears is recorded apart, since a caller who has left must not get here.
         try:
-            answer = yield session.call(call, wish, use.decision)
+            answer = yield self._session(use.place).call(call, wish, use.decision)
         except (Held, Unavailable):
             raise
         except Error as error:
             heard = error.effect_id if isinstance(error, Stopped) else call.effect_id
             if heard and not isinstance(error, Invalid):
-                yield session.hear(wish, heard, bool(sender and sender.deliberate))
+                yield hear(heard, bool(sender and sender.deliberate))
             raise
-        effect, earlier = yield session.hear(wish, call.effect_id or "")
+        effect, earlier = yield hear(call.effect_id or "")
         has_sent = bool(sender and sender.has_run)
         repeat = (earlier or call.is_repeat or use.place.echo) and not has_sent
         if repeat or effect.vouched or (answer.unstorable and not answer.value):

@@ -98,8 +98,8 @@ def _holds(evidence: Evidence) -> dict[str, dict[str, str]]:
         own = found.setdefault(row["destination"].split(":", 2)[2], {})
         if mishap := body.get("mishap"):
             own.setdefault(mishap["kind"], mishap["reason"])
-        elif snag := body.get("snag"):
-            own.setdefault(snag[0], snag[-1])
+        elif own_hold := body.get("snag"):
+            own.setdefault(own_hold[0], own_hold[-1])
     return found
 
 

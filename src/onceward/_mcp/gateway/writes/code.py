@@ -10,8 +10,7 @@ from typing import Any
 from mcp_types.methods import is_input_required
 
 from ...._app.execute.executors import Job, Origin
-from ...._app.execute.runner import serving
-from ...._app.host import Host
+from ...._app.execute.runner import Runner, serving
 from ...._app.values.codec import Codec
 from ...._contracts.calls import Calls, scope_of
 from ...._contracts.expressions import Scope
@@ -55,7 +54,7 @@ class _Attempt:
     def __init__(
         self,
         order: Order,
-        host: Host,
+        host: Runner,
         turn: Turn,
         timeout: float,
         enter: Callable[[], Awaitable[None]],
@@ -145,7 +144,7 @@ class Code:
         with contextlib.suppress(RuntimeError):  # the gateway's loop has closed
             self._loop.call_soon_threadsafe(turn.end)
 
-    async def _write(self, order: Order, job: Job, host: Host, turn: Turn) -> Reply:
+    async def _write(self, order: Order, job: Job, host: Runner, turn: Turn) -> Reply:
         server, tool, scope = self._catalog.fronted.server, self._tool, self._scope(order)
         live: Live | None = None if self._sequel else order.live
 
