@@ -23,8 +23,9 @@ from .._core.effect.state import BARE, Effect
 from .._core.errors import Conflict, Invalid
 from .._core.messaging.message import checked_key
 from .._core.messaging.producer import REMOTE
+from .._core.records import on_effect
 from .._core.records.identity import Request, checked_name, digest, sent_id, shorten
-from .._core.records.types import Json, Now, Record
+from .._core.records.types import Json, Now
 from .._core.safety import holds, quarantine
 from .._runtime.stream import Draft
 from .._runtime.worker import Worker
@@ -114,7 +115,7 @@ class RemoteEffects:
                 key = draft.state(stream)
                 effect = key[id]
                 if (contract := effect.contract.under(request.contract)) != effect.contract:
-                    draft.add(stream, Record("amended", id, {"contract": contract.stored}))
+                    draft.add(stream, on_effect.AMENDED(id, {"contract": contract.stored}))
                     key = draft.state(stream)
                     effect = key[id]
                 asker = _member(intent, len(effect.attempts))
@@ -124,8 +125,8 @@ class RemoteEffects:
                 if not step or step.action != "send" or step.at > now.earliest:
                     return _standing(key, effect, now)
                 until = min(step.by, now.latest + START_WITHIN + effect.contract.timeout)
-                joined = {"by": _member(intent, len(effect.attempts) + 1)}
-                records = [Record("joined", id, joined), Record("attempt", id, {"until": until})]
+                joined: on_effect.Joined = {"by": _member(intent, len(effect.attempts) + 1)}
+                records = [on_effect.JOINED(id, joined), on_effect.ATTEMPT(id, {"until": until})]
             if epoch is None:
                 return None
             for record in records:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from ..effect.key import Key
 from ..effect.state import Effect
 from ..messaging.message import Letter
+from ..records import on_effect
 from ..records.identity import digest
 from ..records.types import Record
 
@@ -35,12 +36,12 @@ def destination(app: str) -> str:
 def pause(key: Key, conversation: str, id: str) -> Record | None:
     """Says that the conversation has paused on the effect, and waits for a notice."""
     is_news = (conversation, id) not in key.paused
-    return Record("noted", id, {"of": conversation, "paused": True}) if is_news else None
+    return on_effect.NOTED(id, {"of": conversation, "paused": True}) if is_news else None
 
 
 def end_pause(key: Key, conversation: str, id: str) -> Record | None:
     is_news = (conversation, id) in key.paused
-    return Record("noted", id, {"of": conversation, "paused": False}) if is_news else None
+    return on_effect.NOTED(id, {"of": conversation, "paused": False}) if is_news else None
 
 
 def verdict(before: Effect, effect: Effect) -> str | None:

@@ -1,7 +1,7 @@
 """A person's approval or denial of one effect."""
 
 from ..errors import Conflict, Invalid
-from ..records import notes
+from ..records import notes, on_effect
 from ..records.identity import canonical, plain, same, shorten
 from ..records.types import Json, Now, Record
 from ..safety import secrets
@@ -17,7 +17,7 @@ def approved(
     effect: Effect, by: str, changes: dict[str, Json], expires_in: float | None, now: Now
 ) -> Record:
     _require_undecided(effect, now)
-    body: dict[str, Json] = {"by": by}
+    body: on_effect.Approved = {"by": by}
     if expires_in is not None:
         body["until"] = now.earliest + expires_in
     if effect.contract.secret or secrets.MASK in canonical(changes):
@@ -35,12 +35,12 @@ def approved(
                 effect_id=effect.id,
             )
         body["args"] = effect.args | changes
-    return Record("approved", effect.id, body)
+    return on_effect.APPROVED(effect.id, body)
 
 
 def denied(effect: Effect, by: str, reason: str, now: Now) -> Record:
     _require_undecided(effect, now)
-    return Record("denied", effect.id, {"by": by, "reason": secrets.of(effect).text(reason)})
+    return on_effect.DENIED(effect.id, {"by": by, "reason": secrets.of(effect).text(reason)})
 
 
 def _require_undecided(effect: Effect, now: Now) -> None:

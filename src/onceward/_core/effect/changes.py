@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
+from ..records import on_effect
+from ..records.kind import By, Empty
 from ..records.types import Fact, Impossible, Json
 from .contract import Contract
 from .state import Effect
@@ -20,7 +23,7 @@ def _close(effect: Effect, numbers: list[int], proof: str) -> None:
         _revise(effect, number, proof=proof)
 
 
-def _confirm(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _confirm(effect: Effect, body: on_effect.Result, fact: Fact) -> None:
     if effect.outcome != "confirmed" or (effect.result is None and "result" in body):
         effect.result, effect.unstorable = body.get("result"), body.get("unstorable")
         if effect.vouched:
@@ -38,7 +41,7 @@ def _conclude(effect: Effect) -> None:
         effect.outcome, effect.refusal = "refused", effect.attempts[-1].note
 
 
-def begin(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def begin(effect: Effect, body: on_effect.Intent, fact: Fact) -> None:
     if "resource" in body:
         effect.resource = body["resource"]
     if "tenant" in body:
@@ -47,13 +50,13 @@ def begin(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
         effect.defaulted = body["defaulted"]
     if "until" in body:
         _enrol(effect, body, fact)
-        _on_attempt(effect, body, fact)
+        _on_attempt(effect, {"until": body["until"]}, fact)
     else:
         effect.members.clear()
         _on_joined(effect, body, fact)
 
 
-def _enrol(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _enrol(effect: Effect, body: on_effect.Joined, fact: Fact) -> None:
     if "waits" in body:
         # A call from another worker may be the retry of one whose death nobody has seen yet.
         others = (member for member, epoch in effect.waiting.items() if epoch != fact.epoch)
@@ -64,7 +67,7 @@ def _enrol(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
         effect.send_by = {**effect.send_by, body["by"]: body.get("send_by", math.inf)}
 
 
-def _on_attempt(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_attempt(effect: Effect, body: on_effect.Attempt, fact: Fact) -> None:
     stopped = effect.outcome or effect.dispute or (effect.suspicion and effect.quarantined)
     if stopped or effect.pruned or not (effect.wanted or effect.doubts):
         raise Impossible(f"an attempt at {effect.id}, which is {effect.state}")
@@ -81,12 +84,12 @@ def _on_attempt(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
     effect.attempts += (Attempt(number, effect.round, fact.epoch, fact.at, body["until"]),)
 
 
-def _on_extended(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_extended(effect: Effect, body: on_effect.Extended, fact: Fact) -> None:
     until = max(body["until"], effect.attempts[body["attempt"] - 1].until)
     _revise(effect, body["attempt"], until=until, idle=body["idle"])
 
 
-def _on_observed(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_observed(effect: Effect, body: on_effect.Observed, fact: Fact) -> None:
     earlier, later = effect.attempts[: body["attempt"] - 1], effect.attempts[body["attempt"] :]
     old = effect.attempts[len(earlier)]
     seen = (body["seen"], fact.at, body.get("ended"), body.get("note", ""))
@@ -119,7 +122,7 @@ def _take_correction_back(effect: Effect, approval: Approval, why: str) -> None:
     effect.approval = Approval(reason, approval.fixed, checked_in=approval.checked_in)
 
 
-def _on_looked(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_looked(effect: Effect, body: on_effect.Looked, fact: Fact) -> None:
     note = body.get("note", "")
     effect.look = Look(
         body["hook"], body["seen"], body["began"], fact.at, len(effect.attempts), note
@@ -129,14 +132,14 @@ def _on_looked(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
         effect.outcome = "refused"
 
 
-def _on_reported(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_reported(effect: Effect, body: on_effect.Reported, fact: Fact) -> None:
     said = (body["round"], body["seen"], body.get("result"), body.get("note", ""))
     report = Report(body["message"], body["producer"], *said, fact.at, len(effect.attempts))
     effect.reports += (report,)
     _weigh(effect, body, fact)
 
 
-def _weigh(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _weigh(effect: Effect, body: on_effect.Evidence, fact: Fact) -> None:
     if "closes" in body:
         _close(effect, body["closes"], body["proof"])
     if "dispute" in body:
@@ -153,15 +156,15 @@ def _weigh(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
         _conclude(effect)
 
 
-def _on_listed(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_listed(effect: Effect, body: on_effect.Listed, fact: Fact) -> None:
     effect.listed, effect.dispute, effect.troubled = body["rows"], body["dispute"], fact.at
 
 
-def _on_voiding(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_voiding(effect: Effect, body: Empty, fact: Fact) -> None:
     effect.barred = True
 
 
-def _on_decided(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_decided(effect: Effect, body: on_effect.Decided, fact: Fact) -> None:
     if not body["happened"] and (effect.partial or effect.outcome == "confirmed"):
         effect.barred = True  # the provider may remember this id, and replay its answer
     effect.dispute, effect.decided_by, effect.partial, effect.losses = None, body["by"], False, ()
@@ -190,28 +193,28 @@ def _on_decided(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
     _conclude(effect)
 
 
-def _on_misfit(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_misfit(effect: Effect, body: on_effect.Misfit, fact: Fact) -> None:
     """A worker with the tool's code cannot use what a person said of the result."""
     effect.result, effect.unstorable = None, body["why"]
 
 
-def _on_continued(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_continued(effect: Effect, body: on_effect.Continued, fact: Fact) -> None:
     effect.reprieved, effect.troubled = True, fact.at
 
 
-def _on_missed(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_missed(effect: Effect, body: By, fact: Fact) -> None:
     _miss(effect, body["by"])
 
 
-def _on_heard(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_heard(effect: Effect, body: By, fact: Fact) -> None:
     effect.missed = [member for member in effect.missed if member != body["by"]]
 
 
-def _on_amended(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_amended(effect: Effect, body: on_effect.Amended, fact: Fact) -> None:
     effect.contract = Contract.read(body["contract"])
 
 
-def _on_joined(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_joined(effect: Effect, body: on_effect.Joined, fact: Fact) -> None:
     by, effect.accepted_by = body["by"], None
     _enrol(effect, body, fact)
     if "retries" in body:
@@ -226,7 +229,7 @@ def _on_joined(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
         effect.approval = effect.approval._replace(checked_in=by)
 
 
-def _on_approved(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_approved(effect: Effect, body: on_effect.Approved, fact: Fact) -> None:
     if effect.approval is None or effect.outcome or effect.doubts:
         raise Impossible(f"an approval of {effect.id}, which is {effect.state}")
     until = body.get("until", math.inf)
@@ -240,7 +243,7 @@ def _on_approved(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
         effect.args, effect.barred = body["args"], effect.barred or bool(effect.attempts)
 
 
-def _on_denied(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_denied(effect: Effect, body: on_effect.Denied, fact: Fact) -> None:
     if effect.approval is None or effect.outcome or effect.doubts:
         raise Impossible(f"a denial of {effect.id}, which is {effect.state}")
     why = f": {body['reason']}" if body.get("reason") else ""
@@ -248,27 +251,27 @@ def _on_denied(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
     effect.decided_by = body["by"]
 
 
-def _on_verified(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_verified(effect: Effect, body: on_effect.Verified, fact: Fact) -> None:
     note = body.get("note", "")
     effect.look = Look("verify", body["seen"], fact.at, fact.at, len(effect.attempts), note)
     effect.verified, effect.decided_by = body.get("gone"), body.get("by", effect.decided_by)
     effect.troubled = effect.troubled or fact.at
 
 
-def _on_reacted(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_reacted(effect: Effect, body: on_effect.Remark, fact: Fact) -> None:
     effect.reactions += (f"{body['by']} ({body['note']})" if body.get("note") else body["by"],)
 
 
-def _on_deferred(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_deferred(effect: Effect, body: Empty, fact: Fact) -> None:
     effect.deferred = True
 
 
-def _on_suspected(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_suspected(effect: Effect, body: on_effect.Suspected, fact: Fact) -> None:
     since = min(body["since"], effect.suspicion.since) if effect.suspicion else body["since"]
     effect.suspicion = Suspicion(body["began"], since, body["until"], body["blind"])
 
 
-def _on_surveyed(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_surveyed(effect: Effect, body: on_effect.Surveyed, fact: Fact) -> None:
     if not (effect.suspicion and effect.quarantined):
         raise Impossible(f"a survey of {effect.id}, which is {effect.state}")
     seen, note = body["seen"], body.get("note", "")
@@ -287,31 +290,31 @@ def _on_surveyed(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
     effect.suspicion = Suspicion(*effect.suspicion[:4], seen, note, asked_at, fact.at)
 
 
-def _on_noted(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_noted(effect: Effect, body: on_effect.Noted, fact: Fact) -> None:
     """Changes nothing. It names a workflow or a conversation whose hold rests on it."""
 
 
-def _on_prompted(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_prompted(effect: Effect, body: By, fact: Fact) -> None:
     effect.prompted = fact.at
 
 
-def _on_accepted(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_accepted(effect: Effect, body: on_effect.Remark, fact: Fact) -> None:
     effect.accepted_by = body["by"]
 
 
-def _on_lapsed(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_lapsed(effect: Effect, body: on_effect.Lapsed, fact: Fact) -> None:
     effect.lapsed = body["at"]
 
 
-def _on_withdrawn(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_withdrawn(effect: Effect, body: on_effect.Withdrawn, fact: Fact) -> None:
     effect.members[body["by"]] = False
 
 
-def _on_left(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_left(effect: Effect, body: By, fact: Fact) -> None:
     del effect.members[body["by"]]
 
 
-def _on_undoing(effect: Effect, body: dict[str, Json], fact: Fact) -> None:
+def _on_undoing(effect: Effect, body: Empty, fact: Fact) -> None:
     spared = effect.members or effect.undo or effect.pruned
     if effect.state != "confirmed" or spared or not effect.contract.undo:
         raise Impossible(f"an undo of {effect.id}, which is {effect.state} or still shared")
@@ -324,34 +327,35 @@ def _open_undo(effect: Effect, contract: Contract, fact: Fact) -> Effect:
     return effect.undo
 
 
-# The kinds are sealed in ledgers, so none of them can be renamed.
-CHANGES: Mapping[str, Callable[[Effect, dict[str, Json], Fact], None]] = {
-    "attempt": _on_attempt,
-    "extended": _on_extended,
-    "observed": _on_observed,
-    "looked": _on_looked,
-    "reported": _on_reported,
-    "listed": _on_listed,
-    "voiding": _on_voiding,
-    "decided": _on_decided,
-    "misfit": _on_misfit,
-    "continued": _on_continued,
-    "missed": _on_missed,
-    "heard": _on_heard,
-    "amended": _on_amended,
-    "joined": _on_joined,
-    "approved": _on_approved,
-    "denied": _on_denied,
-    "verified": _on_verified,
-    "reacted": _on_reacted,
-    "deferred": _on_deferred,
-    "suspected": _on_suspected,
-    "surveyed": _on_surveyed,
-    "noted": _on_noted,
-    "prompted": _on_prompted,
-    "accepted": _on_accepted,
-    "lapsed": _on_lapsed,
-    "withdrawn": _on_withdrawn,
-    "left": _on_left,
-    "undoing": _on_undoing,
-}
+CHANGES: Mapping[str, Callable[[Effect, Any, Fact], None]] = dict(
+    [
+        on_effect.ATTEMPT.read_by(_on_attempt),
+        on_effect.EXTENDED.read_by(_on_extended),
+        on_effect.OBSERVED.read_by(_on_observed),
+        on_effect.LOOKED.read_by(_on_looked),
+        on_effect.REPORTED.read_by(_on_reported),
+        on_effect.LISTED.read_by(_on_listed),
+        on_effect.VOIDING.read_by(_on_voiding),
+        on_effect.DECIDED.read_by(_on_decided),
+        on_effect.MISFIT.read_by(_on_misfit),
+        on_effect.CONTINUED.read_by(_on_continued),
+        on_effect.MISSED.read_by(_on_missed),
+        on_effect.HEARD.read_by(_on_heard),
+        on_effect.AMENDED.read_by(_on_amended),
+        on_effect.JOINED.read_by(_on_joined),
+        on_effect.APPROVED.read_by(_on_approved),
+        on_effect.DENIED.read_by(_on_denied),
+        on_effect.VERIFIED.read_by(_on_verified),
+        on_effect.REACTED.read_by(_on_reacted),
+        on_effect.DEFERRED.read_by(_on_deferred),
+        on_effect.SUSPECTED.read_by(_on_suspected),
+        on_effect.SURVEYED.read_by(_on_surveyed),
+        on_effect.NOTED.read_by(_on_noted),
+        on_effect.PROMPTED.read_by(_on_prompted),
+        on_effect.ACCEPTED.read_by(_on_accepted),
+        on_effect.LAPSED.read_by(_on_lapsed),
+        on_effect.WITHDRAWN.read_by(_on_withdrawn),
+        on_effect.LEFT.read_by(_on_left),
+        on_effect.UNDOING.read_by(_on_undoing),
+    ]
+)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ..errors import Conflict
 from ..messaging.message import Message
+from ..records import on_effect
 from ..records.identity import canonical, same
 from ..records.types import Json, Now, Record
 from ..safety import secrets
@@ -35,7 +36,8 @@ def observed(effect: Effect, number: int, reply: Reply, ended: float | None) -> 
     if effect.partial and attempt.open and reply.seen in ("refused", "not_sent", "uncertain"):
         # It failed only after a part had happened.
         reply = Reply("partial", reply.note, retry_after=reply.retry_after)
-    body = {"attempt": number, "ended": ended, **_seen(effect, reply)}
+    body: on_effect.Observed = {"attempt": number, "ended": ended, "seen": reply.seen}
+    _add_details(body, effect, reply)
     if reply.retry_after:
         body["retry_after"] = reply.retry_after
     if reply.misfit == "correction" and _is_only_corrected(effect, number):
@@ -46,7 +48,7 @@ def observed(effect: Effect, number: int, reply: Reply, ended: float | None) -> 
         body |= {"closes": [number], "proof": "found"}
     if dispute := _contradiction(effect, attempt, reply):
         body["dispute"] = dispute
-    return Record("observed", effect.id, body)
+    return on_effect.OBSERVED(effect.id, body)
 
 
 def lost(effect: Effect, attempt: Attempt, lease_expired: float) -> Record:
@@ -67,7 +69,7 @@ def misfit(effect: Effect, result: Json, why: str) -> Record | None:
     """That a person's `result` is of no use. None if they, or a reply, have given another since."""
     if not effect.vouched or effect.unstorable or canonical(effect.result) != canonical(result):
         return None
-    return Record("misfit", effect.id, {"why": secrets.of(effect).text(why)})
+    return on_effect.MISFIT(effect.id, {"why": secrets.of(effect).text(why)})
 
 
 def continued(effect: Effect, by: str) -> Record:
@@ -75,7 +77,7 @@ def continued(effect: Effect, by: str) -> Record:
     if not effect.crashed or effect.resolved:
         message = f"The effect {effect.id} is not held for a crash. Nothing was recorded."
         raise Conflict(message, effect_id=effect.id)
-    return Record("continued", effect.id, {"by": by})
+    return on_effect.CONTINUED(effect.id, {"by": by})
 
 
 def _speaks_for_all(effect: Effect, attempt: Attempt) -> bool:
@@ -150,7 +152,8 @@ def looked(before: Effect, effect: Effect, hook: str, reply: Reply, span: Now) -
 
     None if the question has been overtaken, so that the answer may speak of something else.
     """
-    body = {"hook": hook, "began": span.earliest, **_seen(effect, reply)}
+    body: on_effect.Looked = {"hook": hook, "began": span.earliest, "seen": reply.seen}
+    _add_details(body, effect, reply)
     if before.state == "uncertain":
         return _looked_after_error(effect, body, span)
     if _finds_a_later_attempt(before, effect, reply, span):
@@ -158,7 +161,7 @@ def looked(before: Effect, effect: Effect, hook: str, reply: Reply, span: Now) -
     asked = [effect.attempts[attempt.number - 1] for attempt in before.doubts]
     if reply.seen in ("confirmed", "partial") and (denial := _denial(effect, asked)):
         body["dispute"] = f"the {hook} found it, but {denial} that it did not happen"
-        return Record("looked", effect.id, body)
+        return on_effect.LOOKED(effect.id, body)
     doubts = effect.doubts
     if effect.outcome or not doubts or len(effect.attempts) > len(before.attempts):
         return None
@@ -179,10 +182,10 @@ def looked(before: Effect, effect: Effect, hook: str, reply: Reply, span: Now) -
         proof = "absent"
     if proof:
         body |= {"closes": [attempt.number for attempt in doubts], "proof": proof}
-    return Record("looked", effect.id, body)
+    return on_effect.LOOKED(effect.id, body)
 
 
-def _looked_after_error(effect: Effect, body: dict[str, Json], span: Now) -> Record | None:
+def _looked_after_error(effect: Effect, body: on_effect.Looked, span: Now) -> Record | None:
     """Nobody seeks proof after a tool's own error, until its caller asks for the same again."""
     if effect.state != "uncertain" or not (erred := effect.erred):
         return None
@@ -191,7 +194,7 @@ def _looked_after_error(effect: Effect, body: dict[str, Json], span: Now) -> Rec
         body |= {"closes": [erred.number], "proof": "found"}
     elif body["seen"] == "absent" and is_absent:
         body |= {"closes": [erred.number], "proof": "absent"}
-    return Record("looked", effect.id, body)
+    return on_effect.LOOKED(effect.id, body)
 
 
 def _finds_a_later_attempt(before: Effect, effect: Effect, reply: Reply, span: Now) -> bool:
@@ -242,13 +245,21 @@ def reported(effect: Effect, round: int, reply: Reply, message: Message) -> Reco
     weigh = _reported_refusal if reply.seen == "refused" else _reported_act
     if not sent or (verdict := weigh(effect, sent, reply, message)) is None:
         return None
-    source = {"message": message.id, "producer": message.letter.producer, "round": round}
-    return Record("reported", effect.id, source | _seen(effect, reply) | verdict)
+    body: on_effect.Reported = {
+        "message": message.id,
+        "producer": message.letter.producer,
+        "round": round,
+        "seen": reply.seen,
+    }
+    _add_details(body, effect, reply)
+    proof: on_effect.Proof = body
+    proof |= verdict
+    return on_effect.REPORTED(effect.id, body)
 
 
 def _reported_act(
     effect: Effect, sent: list[Attempt], reply: Reply, message: Message
-) -> dict[str, Json] | None:
+) -> on_effect.Proof | None:
     round, doubts = sent[0].round, effect.doubts
     causes = [attempt for attempt in sent if attempt.may_have_acted]
     says = f"the message {message.id} says that it happened"
@@ -266,7 +277,7 @@ def _reported_act(
 
 def _reported_refusal(
     effect: Effect, sent: list[Attempt], reply: Reply, message: Message
-) -> dict[str, Json] | None:
+) -> on_effect.Proof | None:
     if sent[0].round < effect.round:
         return None
     arrived = [attempt for attempt in sent if attempt.seen != "not_sent"]
@@ -319,11 +330,12 @@ def verified(undo: Effect, reply: Reply, span: Now) -> Record | None:
     """What a verify saw. That the effect still stands is final only once the undo has settled."""
     if undo.state != "verifying":
         return None
-    body = _seen(undo, reply)
+    body: on_effect.Verified = {"seen": reply.seen}
+    _add_details(body, undo, reply)
     settled = undo.confirmed_at + (undo.contract.settles_in or 0) <= span.earliest
     if reply.seen == "gone" or (reply.seen == "stands" and settled):
         body["gone"] = reply.seen == "gone"
-    return Record("verified", undo.id, body)
+    return on_effect.VERIFIED(undo.id, body)
 
 
 def decided(
@@ -341,14 +353,14 @@ def decided(
         )
     if state == "quarantined" and effect.outcome and not result:
         # It is known to have happened, so the question is whether it still stands.
-        return Record("surveyed", effect.id, {"seen": "clear" if happened else "undone", "by": by})
+        return on_effect.SURVEYED(effect.id, {"seen": "clear" if happened else "undone", "by": by})
     if state == "verifying":
         if now.latest < held_at(effect, WAIT):
             # Until it is a hold, the question that a person was asked is whether it was sent.
             message = f"{name} is confirmed, and is being verified. Nothing was recorded."
             raise Conflict(message, effect_id=effect.id)
         seen = "gone" if happened else "stands"
-        return Record("verified", effect.id, {"seen": seen, "gone": happened, "by": by})
+        return on_effect.VERIFIED(effect.id, {"seen": seen, "gone": happened, "by": by})
     if state == "confirmed":
         # A person can still supply a lost result, or vouch for stray attempts that hold work up.
         supplies = bool(result and (asked or effect.unstorable or effect.vouched == "missing"))
@@ -365,14 +377,14 @@ def decided(
         unsent = state in ("ready", "parked")
         standing = "known not to have happened yet" if unsent else f"already {state}"
         raise Conflict(f"{name} is {standing}{who}. Nothing was recorded.", effect_id=effect.id)
-    body = {"happened": happened, "by": by}
+    body: on_effect.Decided = {"happened": happened, "by": by}
     if result:
         body["result"] = result[0]
     if happened and leaves_undo_in_doubt(effect):
         body["undo_in_doubt"] = True
     if happened and strays:
         body["strays"] = True
-    return Record("decided", effect.id, body)
+    return on_effect.DECIDED(effect.id, body)
 
 
 def leaves_undo_in_doubt(effect: Effect) -> bool:
@@ -400,7 +412,7 @@ def prompted(effect: Effect, by: str, now: Now) -> Record:
         why = "its tool has no lookup that could tell" if in_doubt else f"it is {effect.state}"
         message = f"There is nothing to look up for the effect {effect.id}: {why}."
         raise Conflict(message, effect_id=effect.id)
-    return Record("prompted", effect.id, {"by": by})
+    return on_effect.PROMPTED(effect.id, {"by": by})
 
 
 def accepted(effect: Effect, by: str, note: str) -> Record:
@@ -409,11 +421,10 @@ def accepted(effect: Effect, by: str, note: str) -> Record:
     if effect.accepted_by or not effect.is_residue:
         why = f"{effect.accepted_by} has accepted it" if effect.accepted_by else "it is no residue"
         raise Conflict(f"Nothing was recorded for {name}: {why}.", effect_id=effect.id)
-    return Record("accepted", effect.id, {"by": by, "note": secrets.of(effect).text(note)})
+    return on_effect.ACCEPTED(effect.id, {"by": by, "note": secrets.of(effect).text(note)})
 
 
-def _seen(effect: Effect, reply: Reply) -> dict[str, Json]:
-    body: dict[str, Json] = {"seen": reply.seen}
+def _add_details(body: on_effect.Seen, effect: Effect, reply: Reply) -> None:
     if reply.note:
         body["note"] = secrets.of(effect).text(reply.note)
     if reply.error is not None:
@@ -422,4 +433,3 @@ def _seen(effect: Effect, reply: Reply) -> dict[str, Json]:
         body["unstorable"] = secrets.of(effect).text(reply.unstorable)
     elif reply.seen == "confirmed":
         body["result"] = reply.result
-    return body

@@ -1,7 +1,9 @@
 """A business key: the state that the records of its stream add up to."""
 
 from collections.abc import Iterator, Mapping
+from typing import cast
 
+from ..records.on_effect import Intent
 from ..records.pruned import PRUNED
 from ..records.types import Fact, Impossible
 from . import changes, remainder
@@ -90,7 +92,7 @@ class Key:
             contract = Contract.read(body["contract"])
             effect = Effect(id, contract, body["key"], body["args"], body["by"], fact.at)
             self.app, self.latest = body["app"], effect
-            changes.begin(effect, body, fact)
+            changes.begin(effect, cast(Intent, body), fact)
         elif change := changes.CHANGES.get(kind):
             old = self[id]
             effect = old.copy()

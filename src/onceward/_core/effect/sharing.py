@@ -1,10 +1,14 @@
 """Who gets which effect: joining one that exists, opening a generation, and leaving it."""
 
+from typing import cast
+
 from ..dedup.dedup import is_business_key
 from ..errors import Conflict, Exposure, Residue
 from ..isolation.read_set import Dependency
+from ..records import on_effect
 from ..records.identity import Request, canonical, plain, shorten
-from ..records.types import Json, Now, Record
+from ..records.kind import By, Kind
+from ..records.types import Now, Record
 from ..safety import secrets
 from ..workflow.state import Workflow
 from .key import Key
@@ -28,7 +32,7 @@ def join(
     A new effect starts its first attempt in the same record if there is an `until`.
     """
     effect = key.latest
-    body: dict[str, Json] = {"by": member}
+    body: on_effect.Joined = {"by": member}
     if request.approval:
         body |= {"approval": request.approval, "fixed": sorted(request.fixed)}
     if request.conversation:
@@ -43,8 +47,9 @@ def join(
             require_same(effect, request)
             if marks := [m for m in request.contract.secret if m not in effect.contract.secret]:
                 body["secret"] = marks
-            return Record("joined", effect.id, body)
-    body |= {
+            return on_effect.JOINED(effect.id, body)
+    intent = cast(on_effect.Intent, body)  # it is a joining, and more
+    intent |= {
         "app": app,
         "contract": request.contract.stored,
         "key": request.key,
@@ -52,21 +57,21 @@ def join(
         "defaulted": sorted(request.defaulted),
     }
     if request.resource:
-        body["resource"] = request.resource
+        intent["resource"] = request.resource
     if request.tenant:
-        body["tenant"] = request.tenant
+        intent["tenant"] = request.tenant
     if until is not None and not (key.unsettled or request.approval):
-        body["until"] = until
-    return Record("intent", f"{name}-{len(key.effects) + 1}", body)
+        intent["until"] = until
+    return on_effect.INTENT(f"{name}-{len(key.effects) + 1}", intent)
 
 
-def caller_note(key: Key, member: str, kind: str) -> Record | None:
+def caller_note(key: Key, member: str, kind: Kind[By]) -> Record | None:
     """Says that a keyless call's caller has `missed` the outcome or `heard` it, if that is news."""
     effect = key.latest
     if not effect or member not in effect.members or member in effect.retried:
         return None
-    is_news = (member in effect.missed) != (kind == "missed")
-    return Record(kind, effect.id, {"by": member}) if is_news else None
+    is_news = (member in effect.missed) != (kind is on_effect.MISSED)
+    return kind(effect.id, {"by": member}) if is_news else None
 
 
 def parked(joining: Record, checked: bool = False) -> Record:
@@ -170,7 +175,7 @@ def undo_if_abandoned(effect: Effect) -> Record | None:
     """Only what is confirmed is undone, and only once all who asked for it have left."""
     spared = effect.members or effect.undo or effect.erred or effect.pruned
     if effect.state == "confirmed" and not spared and effect.contract.undo:
-        return Record("undoing", effect.id, {})
+        return on_effect.UNDOING(effect.id, {})
     return None
 
 
@@ -179,7 +184,7 @@ def lapse(effect: Effect | None, now: Now) -> Record | None:
     if effect and effect.contract.expires_in and residue(effect) and not _unsure(effect):
         at = effect.confirmed_at + effect.contract.expires_in
         if at <= now.earliest:
-            return Record("lapsed", effect.id, {"at": at})
+            return on_effect.LAPSED(effect.id, {"at": at})
     return None
 
 
@@ -190,13 +195,13 @@ def _unsure(effect: Effect) -> bool:
 def too_late(effect: Effect, now: Now) -> list[Record]:
     """Withdraws those whose time has run out, as long as nothing can have been sent."""
     late = (m for m, at in effect.send_by.items() if effect.members.get(m) and at <= now.latest)
-    return [Record("withdrawn", effect.id, {"by": m}) for m in late if effect.state == "ready"]
+    return [on_effect.WITHDRAWN(effect.id, {"by": m}) for m in late if effect.state == "ready"]
 
 
 def out_of_queue(effect: Effect) -> list[Record]:
     """Withdraws the calls that wait for nothing but their turn at its resource."""
     waits = effect.state == "parked" and not (effect.approval or effect.attempts)
-    return [Record("withdrawn", effect.id, {"by": m}) for m in queued_calls(effect) if waits]
+    return [on_effect.WITHDRAWN(effect.id, {"by": m}) for m in queued_calls(effect) if waits]
 
 
 def residue(effect: Effect) -> Residue | None:
@@ -238,7 +243,7 @@ def reacted(effect: Effect, by: str, note: str) -> Record:
             "somebody did see it, resolve it as having happened first.",
             effect_id=effect.id,
         )
-    return Record("reacted", effect.id, {"by": by, "note": secrets.of(effect).text(note)})
+    return on_effect.REACTED(effect.id, {"by": by, "note": secrets.of(effect).text(note)})
 
 
 def describe(effect: Effect) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..effect.evidence import leaves_undo_in_doubt
 from ..effect.state import Effect
+from ..records import on_effect
 from ..records.identity import canonical, plain, shorten
 from ..records.types import Record
 from ..safety import secrets
@@ -217,5 +218,5 @@ def disputed(found: Finding, source: str, by: str | None) -> Record:
     kept = ". If it is sent again, whatever has already used its result keeps the old one"
     said = f"{what} ({found.why})" + kept * (found.effect.outcome == "confirmed")
     dispute = secrets.of(found.effect).text(said)
-    body = {"rows": len(found.rows), "source": source, "dispute": dispute}
-    return Record("listed", found.effect.id, body | ({"by": by} if by else {}))
+    body: on_effect.Listed = {"rows": len(found.rows), "source": source, "dispute": dispute}
+    return on_effect.LISTED(found.effect.id, body | {"by": by} if by else body)

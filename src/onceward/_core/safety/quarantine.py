@@ -9,8 +9,9 @@ from ..effect.evidence import Reply
 from ..effect.key import Key
 from ..effect.state import BARE, Effect
 from ..effect.steps import survey_settles, surveyed_contract
+from ..records import on_effect
 from ..records.identity import canonical, sent_id
-from ..records.types import Json, Now, Record
+from ..records.types import Now, Record
 from ..workflow.state import Workflow
 from . import secrets
 from .brakes import Brakes, Quarantine
@@ -62,8 +63,10 @@ def _predates(original: Effect, undo: Effect, quarantine: Quarantine) -> bool:
 
 
 def _suspected(quarantine: Quarantine, effect: Effect, blind: bool) -> Record:
-    body = {"began": quarantine.began, "since": quarantine.since, "until": quarantine.until}
-    return Record("suspected", effect.id, body | {"blind": blind})
+    began, since, until = quarantine.began, quarantine.since, quarantine.until
+    return on_effect.SUSPECTED(
+        effect.id, {"began": began, "since": since, "until": until, "blind": blind}
+    )
 
 
 def _is_nameless(key: str | None, member: str) -> bool:
@@ -115,10 +118,11 @@ def surveyed(key: Key, before: Effect, answers: dict[str, Reply], span: Now) -> 
     body, earlier = _verdict(key, effect, id, reply, span), effect.suspicion
     if earlier and earlier.seen == "found" and reply.seen not in ("confirmed", "partial"):
         body = _found(earlier.note)  # no later answer takes a find back
-    return Record("surveyed", effect.id, body | {"began": span.earliest})
+    body["began"] = span.earliest
+    return on_effect.SURVEYED(effect.id, body)
 
 
-def _verdict(key: Key, effect: Effect, id: str, reply: Reply, span: Now) -> dict[str, Json]:
+def _verdict(key: Key, effect: Effect, id: str, reply: Reply, span: Now) -> on_effect.Surveyed:
     subject = "its undo" if effect.outcome else "it"
     if reply.seen == "absent":
         return _absence(effect, subject, span)
@@ -135,11 +139,13 @@ def _verdict(key: Key, effect: Effect, id: str, reply: Reply, span: Now) -> dict
         return {"seen": "refused", "note": reply.note}
     if not effect.outcome and _is_an_earlier_one(key, effect, reply):
         return _found("the lookup found what may be an earlier effect under the same key")
-    value = {"unstorable": reply.unstorable} if reply.unstorable else {"result": reply.result}
-    return {"seen": "undone" if effect.outcome else "confirmed", **value}
+    seen = "undone" if effect.outcome else "confirmed"
+    if reply.unstorable:
+        return {"seen": seen, "unstorable": reply.unstorable}
+    return {"seen": seen, "result": reply.result}
 
 
-def _found(note: str) -> dict[str, Json]:
+def _found(note: str) -> on_effect.Surveyed:
     return {"seen": "found", "note": note}
 
 
@@ -151,7 +157,7 @@ def _is_an_earlier_one(key: Key, effect: Effect, reply: Reply) -> bool:
     return any(e and e.outcome == "confirmed" and canonical(e.result) == found for e in alike)
 
 
-def _absence(effect: Effect, subject: str, span: Now) -> dict[str, Json]:
+def _absence(effect: Effect, subject: str, span: Now) -> on_effect.Surveyed:
     contract, suspicion = surveyed_contract(effect), effect.suspicion
     nothing = f"the lookup of {subject} found nothing"
     if contract.settles_in is None or suspicion is None:
@@ -170,4 +176,4 @@ def waived(effect: Effect, by: str) -> Record | None:
         return None
     if effect.outcome and not any(attempt.may_have_acted for attempt in effect.attempts):
         return None  # its attempt was lost, and so its undo may have been
-    return Record("surveyed", effect.id, {"seen": "clear", "by": by})
+    return on_effect.SURVEYED(effect.id, {"seen": "clear", "by": by})

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from ..effect import sharing
 from ..effect.state import Effect
 from ..errors import Residue
+from ..records import on_workflow
 from ..records.types import Json, Record
 from . import outstanding
 from .state import Workflow
@@ -13,7 +14,9 @@ from .view import View
 
 
 def aborting(cause: Json, undecided: bool) -> Record:
-    return Record("aborting", "", {"cause": cause} | ({"undecided": True} if undecided else {}))
+    return on_workflow.ABORTING(
+        "", {"cause": cause, "undecided": True} if undecided else {"cause": cause}
+    )
 
 
 def is_kept(workflow: Workflow, effect_id: str) -> bool:
@@ -41,12 +44,12 @@ def have_ended(member: str, effects: Iterable[Effect]) -> bool:
 def last_record(view: View, ids: list[str]) -> Record:
     """That of an abort which has undone what it could of these effects."""
     effects = [view.effect(id) for id in reversed(ids)]
-    left = {
-        "residue": [asdict(r) for effect in effects if (r := _residue(view, effect))],
-        "exposed": [asdict(e) for effect in effects if (e := sharing.exposure(effect))],
-    }
-    body = {name: items for name, items in left.items() if items}
-    return Record("residue" if left["residue"] else "aborted", "", body)
+    body: on_workflow.Aborted = {}
+    if residue := [asdict(r) for effect in effects if (r := _residue(view, effect))]:
+        body["residue"] = residue
+    if exposed := [asdict(e) for effect in effects if (e := sharing.exposure(effect))]:
+        body["exposed"] = exposed
+    return (on_workflow.RESIDUE if residue else on_workflow.ABORTED)("", body)
 
 
 def _residue(view: View, effect: Effect) -> Residue | None:

@@ -1,10 +1,11 @@
 """What a caller wants begun, and whether that is a new run, the same work or a conflict."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Unpack, cast
 
 from ..errors import Conflict
 from ..isolation.profiles import Policy
+from ..records import on_workflow
 from ..records.types import Json, Record
 from ..safety import secrets
 from .state import Workflow
@@ -28,7 +29,9 @@ class Opening(NamedTuple):
     namesake: str | None = None  # one of those that has turned out to exist
 
 
-def begun(app: str, workflow: Workflow, opening: Opening, **more: Json) -> Record | None:
+def begun(
+    app: str, workflow: Workflow, opening: Opening, **more: Unpack[on_workflow.Start]
+) -> Record | None:
     """The record that begins the workflow; None if it exists.
 
     A nested run that was undone is no outcome of its id, since its parent may have been at fault.
@@ -43,7 +46,7 @@ def begun(app: str, workflow: Workflow, opening: Opening, **more: Json) -> Recor
     if workflow.phase != "new" and not anew:
         require_same(workflow, opening)
         return None
-    body: dict[str, Json] = {"app": app, "id": opening.id, "name": opening.name, **more}
+    body = cast(on_workflow.Begun, {"app": app, "id": opening.id, "name": opening.name, **more})
     if opening.name:
         body["args"], body["defaulted"] = opening.args, sorted(opening.defaulted)
     if policy := opening.policy.stored:
@@ -52,9 +55,11 @@ def begun(app: str, workflow: Workflow, opening: Opening, **more: Json) -> Recor
         body["keyed"] = False
     if opening.secret:
         body["secret"] = list(opening.secret)
-    more = {"tenant": opening.tenant, "namesake": opening.namesake}
-    body |= {name: value for name, value in more.items() if value}
-    return Record("begun", "", body)
+    if opening.tenant:
+        body["tenant"] = opening.tenant
+    if opening.namesake:
+        body["namesake"] = opening.namesake
+    return on_workflow.BEGUN("", body)
 
 
 def require_same(workflow: Workflow, opening: Opening) -> None:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from ..errors import Aborted, Conflict, Error, Exposure, Refused, Residue, Stale, Unsafe
+from ..records import on_workflow
 from ..records.identity import shorten
 from ..records.types import Json
 from .state import Workflow
@@ -69,3 +70,7 @@ def cause_of(error: BaseException) -> Json:
     effect_id = error.effect_id if isinstance(error, Error) else None
     message = shorten(str(error), 2000)
     return {"type": type(error).__name__, "message": message, "effect_id": effect_id}
+
+
+def stored_outcome(result: Json, unstorable: str | None) -> on_workflow.Outcome:
+    return {"unstorable": unstorable} if unstorable else {"result": result}

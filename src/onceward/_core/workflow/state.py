@@ -7,6 +7,7 @@ from ..effect.contract import Contract
 from ..growing import plus
 from ..isolation.profiles import Policy
 from ..isolation.read_set import Dependency, Reads
+from ..records import on_workflow
 from ..records.identity import Request
 from ..records.pruned import PRUNED, Pruned
 from ..records.types import Fact, Impossible, Json, Record, Row
@@ -72,12 +73,23 @@ class Staged(NamedTuple):
 
     def record(self, slot: str) -> Record:
         contract, key, args, defaulted, resource, approval, fixed, *_ = self.request
-        body: dict[str, Json] = {"slot": slot, "name": self.name, "contract": contract.stored}
-        body |= {"key": key, "args": args, "defaulted": sorted(defaulted)}
-        more = {"resource": resource, "approval": approval, "part": self.part}
-        more["tenant"] = self.request.tenant
-        body |= {name: value for name, value in more.items() if value}
-        return Record("staged", "", {**body, "fixed": sorted(fixed)} if approval else body)
+        body: on_workflow.Staged = {
+            "slot": slot,
+            "name": self.name,
+            "contract": contract.stored,
+            "key": key,
+            "args": args,
+            "defaulted": sorted(defaulted),
+        }
+        if resource:
+            body["resource"] = resource
+        if approval:
+            body["approval"] = approval
+        if self.part:
+            body["part"] = self.part
+        if self.request.tenant:
+            body["tenant"] = self.request.tenant
+        return on_workflow.STAGED("", body | {"fixed": sorted(fixed)} if approval else body)
 
     @staticmethod
     def read(body: dict[str, Json]) -> "Staged":
@@ -225,7 +237,7 @@ class Workflow:
 
     def depending_on(self, found: list[Dependency]) -> list[Record]:
         new = (d for d in dict.fromkeys(found) if d not in self.depends and d.on != self.id)
-        return [Record("depends", "", dependency._asdict()) for dependency in new]
+        return [on_workflow.DEPENDS("", dependency._asdict()) for dependency in new]
 
     @property
     def effect_ids(self) -> list[str]:

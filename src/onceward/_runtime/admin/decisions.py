@@ -7,6 +7,7 @@ from ..._core.effect import approval, evidence, sharing
 from ..._core.effect.key import Key
 from ..._core.effect.state import BARE, Effect
 from ..._core.errors import Conflict, Invalid
+from ..._core.records import on_effect, on_workflow
 from ..._core.records.identity import shorten
 from ..._core.records.types import Json, Now, Record
 from ..._core.safety import holds
@@ -227,7 +228,7 @@ def continued(workflow: Workflow, by: str, only: str | None = None) -> Record:
         message = f"The workflow {workflow.id} is held as {kind}, not {only}. Nothing was recorded."
         raise Conflict(message, workflow_id=workflow.id)
     slots, renamed = (m.slots, m.renamed) if (m := workflow.mishap) else ((), {})
-    return Record("continued", "", {"slots": list(slots), "renamed": dict(renamed), "by": by})
+    return on_workflow.CONTINUED("", {"slots": list(slots), "renamed": dict(renamed), "by": by})
 
 
 def require_abortable(workflow: Workflow) -> None:
@@ -251,7 +252,7 @@ def give_up(draft: Draft, key: Stream[Key], id: str, by: str) -> None:
             effect_id=id,
         )
     for caller in callers:
-        draft.add(key, Record("withdrawn", id, {"by": caller, "decided_by": by}))
+        draft.add(key, on_effect.WITHDRAWN(id, {"by": caller, "decided_by": by}))
 
 
 def _clear(
@@ -282,5 +283,7 @@ def _clear(
     else:
         hold = holds.of_own_hold(workflow, own_hold, effect)
         raise Conflict(f"{hold.reason} {hold.action}", effect_id=effect.id)
-    draft.add(stream, Record("cleared", effect.id, {"slot": own_hold.slot, "then": then, "by": by}))
+    draft.add(
+        stream, on_workflow.CLEARED(effect.id, {"slot": own_hold.slot, "then": then, "by": by})
+    )
     return True

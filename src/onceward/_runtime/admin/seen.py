@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
 from ..._core.errors import Conflict
+from ..._core.records import on_effect
 from ..._core.records.identity import canonical, digest
-from ..._core.records.types import Json, Record
+from ..._core.records.types import Json
 from ..._core.workflow.state import Workflow
 from ..store import Store
 from ..stream import Draft, Stream
@@ -48,7 +49,7 @@ async def decide_on(
         for stream in seen.streams if draft.states else ():
             # The ledger compares the ends of only those streams that a write adds to.
             if stream not in draft.states and isinstance(stream.state, Key):
-                draft.add(stream, Record("noted", seen.effect_id, {}))
+                draft.add(stream, on_effect.NOTED(seen.effect_id, {}))
 
     await store.change(list({*streams, *seen.streams}), checked, fenced=False)
 

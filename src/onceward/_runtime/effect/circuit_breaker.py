@@ -5,7 +5,7 @@ import logging
 from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
 from ..._core.errors import Conflict
-from ..._core.records.types import Record
+from ..._core.records import on_effect
 from ..._core.safety import brakes
 from ..._core.safety.brakes import Pause
 from ..store import Store
@@ -78,5 +78,5 @@ class CircuitBreaker:
             draft.add(self._store.brakes, going_on)
             return None
         if not effect.deferred:
-            draft.add(stream, Record("deferred", effect.id, {}))
+            draft.add(stream, on_effect.DEFERRED(effect.id, {}))
         return min(pause.trial_at, draft.now.earliest + LONGEST_SLEEP)

@@ -14,8 +14,9 @@ from ..._core.effect.evidence import Reply
 from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
 from ..._core.errors import Held, Unavailable
+from ..._core.records import on_effect
 from ..._core.records.identity import sent_id
-from ..._core.records.types import Now, Record, Write
+from ..._core.records.types import Now, Write
 from ..._core.safety import quarantine, secrets
 from ..._core.safety.holds import ABANDONED
 from ..._core.safety.secrets import Secrets
@@ -185,7 +186,7 @@ class Dispatcher:
         def decide(draft: Draft) -> None:
             old = draft.state(stream)[effect_id].contract
             if (new := old.under(code.contract)) != old:
-                draft.add(stream, Record("amended", effect_id, {"contract": new.stored}))
+                draft.add(stream, on_effect.AMENDED(effect_id, {"contract": new.stored}))
 
         await self._store.change([stream], decide)
 
@@ -216,7 +217,7 @@ class Dispatcher:
         for effect in list(draft.state(stream)):
             code, old = self._code_for(stream.state, effect), effect.contract
             if code and (new := old.hiding(code.contract.secret)) is not old:
-                draft.add(stream, Record("amended", effect.id, {"contract": new.stored}))
+                draft.add(stream, on_effect.AMENDED(effect.id, {"contract": new.stored}))
 
     async def _send(self, stream: Stream[Key], effect_id: str) -> float | None:
         """Returns when to try again, if its tool is paused."""
@@ -234,17 +235,17 @@ class Dispatcher:
             if (later := self.pauses.admit(draft, stream, key[effect_id])) is not None:
                 return later
             until = min(step.by, self.until(draft.now, key[effect_id].contract.timeout))
-            body: dict[str, Any] = {"until": until}
+            body: on_effect.Attempt = {"until": until}
             if key[effect_id].partial:
                 code = self._code_for(key, key[effect_id])
                 if not (code and self._can(stream, key[effect_id], code, "complete")):
                     return None
                 body["completes"] = True
             if key[effect_id].crashed:
-                draft.add(stream, Record("continued", effect_id, {}))
+                draft.add(stream, on_effect.CONTINUED(effect_id, {}))
             if key[effect_id].losses:
                 body["code"] = self._code.version()
-            draft.add(stream, Record("attempt", effect_id, body))
+            draft.add(stream, on_effect.ATTEMPT(effect_id, body))
             return draft.state(stream)[effect_id]
 
         streams: list[Stream[Any]] = [stream, brakes] if brakes.state.paused else [stream]
@@ -299,8 +300,11 @@ class Dispatcher:
             ours = self._lease.holds(attempt.epoch) and attempt.ended is None
             if self.stopping or not (ours and attempt.open) or effect.quarantined:
                 return False
-            body = {"attempt": number, "until": self.until(draft.now, seconds), "idle": idle}
-            draft.add(stream, Record("extended", effect_id, body))
+            until = self.until(draft.now, seconds)
+            draft.add(
+                stream,
+                on_effect.EXTENDED(effect_id, {"attempt": number, "until": until, "idle": idle}),
+            )
             return True
 
         try:
@@ -373,7 +377,7 @@ class Dispatcher:
             if not step or step.action != hook or step.at > draft.now.earliest:
                 return None
             if hook == "void" and not key[effect_id].barred:
-                draft.add(stream, Record("voiding", effect_id, {}))
+                draft.add(stream, on_effect.VOIDING(effect_id, {}))
             return draft.state(stream)[effect_id]
 
         if before := await self._store.change([stream], prepare):

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from ..._core.effect.key import Key
 from ..._core.effect.state import BARE
 from ..._core.errors import Unavailable
+from ..._core.records import on_workflow
 from ..._core.records.identity import workflow_stream
-from ..._core.records.types import Record
 from ..._core.workflow.state import Workflow
 from ..store import Store, Untrusted, trusted
 from ..stream import Draft, Stream
@@ -41,7 +41,7 @@ async def record(
             raise _Unread(resting)
         for workflow in sound:
             if draft.state(workflow).phase in ("open", "committing"):
-                draft.add(workflow, Record("disputed", effect_id, {}))
+                draft.add(workflow, on_workflow.DISPUTED(effect_id, {}))
 
     while True:
         try:

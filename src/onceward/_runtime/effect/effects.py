@@ -14,7 +14,9 @@ from ..._core.effect.evidence import Reply
 from ..._core.effect.key import Key
 from ..._core.effect.state import BARE, Effect
 from ..._core.errors import Aborted, Held, Refused, Unavailable, Uncertain
+from ..._core.records import on_effect
 from ..._core.records.identity import Request
+from ..._core.records.kind import By, Kind
 from ..._core.records.types import Json, Record
 from ..._core.safety import holds, quarantine, secrets
 from ..._core.safety.secrets import NONE, Secrets
@@ -98,7 +100,7 @@ class Effects:
             return record.effect_id
 
         def miss() -> None:
-            self._tasks.spawn(self._note_caller(stream, member, "missed"))
+            self._tasks.spawn(self._note_caller(stream, member, on_effect.MISSED))
 
         if keyless:
             call.on_gone = miss
@@ -115,10 +117,10 @@ class Effects:
             effect = await self.attend(stream, effect, call.live, mine, None)
         except Held:
             if keyless and not stream.fault:
-                await self._note_caller(stream, member, "missed")
+                await self._note_caller(stream, member, on_effect.MISSED)
             raise
         if member in effect.missed and not call.gone:  # another worker recorded the outcome
-            await self._note_caller(stream, member, "heard")
+            await self._note_caller(stream, member, on_effect.HEARD)
         if resources:
             await self.resources.tidy(resources[0])
         if effect.suspicion and effect.state == "undone" and not call.extra:
@@ -127,7 +129,7 @@ class Effects:
         sharing.require_as_asked(effect, call.request)
         return answer
 
-    async def _note_caller(self, stream: Stream[Key], member: str, kind: str) -> None:
+    async def _note_caller(self, stream: Stream[Key], member: str, kind: Kind[By]) -> None:
         """A keyless call whose caller has `missed` the outcome is joined by the next like it."""
 
         def decide(draft: Draft) -> None:
@@ -155,7 +157,7 @@ class Effects:
                 reply = Reply("not_sent", "the database was away, and its caller was told so")
                 draft.add(stream, evidence.observed(current, 1, reply, draft.now.latest))
             if member in current.members and not current.resolved:
-                draft.add(stream, Record("withdrawn", effect.id, {"by": member}))
+                draft.add(stream, on_effect.WITHDRAWN(effect.id, {"by": member}))
 
         await self._store.change([stream], decide, fenced=False)
 

@@ -5,6 +5,7 @@ import math
 from ..._core.effect import sharing, steps
 from ..._core.effect.key import Key
 from ..._core.isolation.resource import CALL, Claim, Resource
+from ..._core.records import on_effect
 from ..._core.records.identity import Request, resource_stream
 from ..._core.records.types import Record
 from ..store import Store
@@ -95,7 +96,7 @@ def _move_on(
         if party.startswith(CALL):
             calls = [] if effect.resolved else steps.queued_calls(effect)
             for call in calls:
-                draft.add(keys[id], Record("joined", id, {"by": call}))
+                draft.add(keys[id], on_effect.JOINED(id, {"by": call}))
             if not claim.wrote and (calls or not effect.at_rest):
                 draft.add(stream, Record("wrote", id, {"by": party}))
         times.append(steps.frees_resource_at(draft.state(keys[id])[id]))

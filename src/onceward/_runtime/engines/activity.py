@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple, TypeVar
 
 from ..._core.errors import Held
+from ..._core.records import on_workflow
 from ..._core.records.identity import digest
-from ..._core.records.types import Json, Record
+from ..._core.records.types import Json
 from ..._core.workflow.frame import Frame
 from ..._core.workflow.held import MishapHold, WorkflowHeld
 from ..._core.workflow.mishap import Mishap
@@ -77,7 +78,7 @@ class _Retries:
         if rerun.id:
             if slot not in run.workflow.steps:
                 counts = [len(run.workflow.asks), len(run.workflow.staged)]
-                await run.record(None, Record("step", "", {"slot": slot, "value": counts}))
+                await run.record(None, on_workflow.STEP("", {"slot": slot, "value": counts}))
             start, end = _start_of_leg(run.workflow, rerun.leg) or start, run.workflow.steps[slot]
         workflow = run.workflow
         asks = [*workflow.asks][start[0] : end[0]]

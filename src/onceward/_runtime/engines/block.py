@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ..._core.effect.contract import LONGEST
 from ..._core.errors import Aborted, Conflict, Held
+from ..._core.records import on_workflow
 from ..._core.records.identity import shorten
-from ..._core.records.types import Json, Record
+from ..._core.records.types import Json
 from ..._core.workflow.opening import Opening, begun
 from ..._core.workflow.outcome import Ending
 from ..._core.workflow.state import Workflow
@@ -70,7 +71,7 @@ async def _take(worker: Worker, execution: Execution, id: str) -> bool:
             opening, never = Opening(id, None, retry=True), draft.now.latest + LONGEST
             draft.add(stream, begun(worker.app, workflow, opening, run=None, deadline=never))
             if draft.state(stream).phase == "open":
-                draft.add(stream, Record("step", "", {"slot": OWNER, "value": ours}))
+                draft.add(stream, on_workflow.STEP("", {"slot": OWNER, "value": ours}))
         return True
 
     return await worker.store.change([stream], decide)

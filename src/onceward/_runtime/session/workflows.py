@@ -3,12 +3,13 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Unpack
 
 from ..._core.effect.key import Key
 from ..._core.isolation.profiles import Policy
 from ..._core.messaging import message
 from ..._core.messaging.message import Letter
+from ..._core.records import on_workflow
 from ..._core.records.types import Json
 from ..._core.safety.secrets import Secrets
 from ..._core.workflow.failures import Nature
@@ -233,7 +234,13 @@ class WorkflowSession(Session):
 
     @command
     def remember(
-        self, worker: Worker, /, caller: Caller, slot: str, value: Json, **more: Json
+        self,
+        worker: Worker,
+        /,
+        caller: Caller,
+        slot: str,
+        value: Json,
+        **more: Unpack[on_workflow.Failure],
     ) -> Awaitable[None]:
         return self._run.remember(caller, slot, value, **more)
 

@@ -1,6 +1,7 @@
 """What code has left behind when it ends: work that it gave up on, or no longer asks for."""
 
 from ..._core.effect.state import Effect
+from ..._core.records import on_workflow
 from ..._core.records.types import Json, Record
 from ..._core.workflow.frame import Frame
 from ..._core.workflow.held import WorkflowHeld
@@ -16,7 +17,7 @@ async def settle(run: Run, frame: Frame) -> set[str]:
     excused = await _unasked(run, frame) if frame.reruns else set()
     for slot, item in run.workflow.staged.items() if frame.reruns else ():
         if item.part == frame.part and slot not in run.staged_live:
-            records.append(Record("unstaged", "", {"slot": slot}))
+            records.append(on_workflow.UNSTAGED("", {"slot": slot}))
     if records:
         await run.record(None, *records)
     return excused
@@ -47,7 +48,7 @@ async def clear(run: Run, but: str = "") -> None:
 
 
 def _discarding(part: str, cause: Json) -> Record:
-    return Record("discarding", "", {"part": part, "cause": cause})
+    return on_workflow.DISCARDING("", {"part": part, "cause": cause})
 
 
 def _parts(run: Run, frame: Frame) -> list[str]:

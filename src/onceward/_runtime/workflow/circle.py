@@ -5,7 +5,8 @@ that is undone. Pledges see to it that none aborts by itself after another's poi
 """
 
 from ..._core.errors import Error
-from ..._core.records.types import Json, Record
+from ..._core.records import on_workflow
+from ..._core.records.types import Json
 from ..._core.workflow.state import Workflow
 from ..stream import Draft
 from . import dependencies, ending
@@ -24,7 +25,7 @@ def go_ahead(run: Run, seen: Survey, draft: Draft) -> Workflow:
         if not _is_committing(partner):
             raise Broken(f"{partner.id} is no longer committing.")
         draft.add(partner.stream, dependencies.awaited_by(run))
-        draft.add(partner.stream, Record("pledged", "", {"to": run.id}))
+        draft.add(partner.stream, on_workflow.PLEDGED("", {"to": run.id}))
     return workflow
 
 
@@ -33,7 +34,7 @@ async def back_out(run: Run, seen: Survey, cause: Json) -> bool:
 
     def decide(draft: Draft) -> bool:
         if is_free := run.own(draft).pledged == seen.pledged:
-            draft.add(run.stream, Record("aborting", "", {"cause": cause}))
+            draft.add(run.stream, on_workflow.ABORTING("", {"cause": cause}))
         return is_free
 
     return await run.store.change([run.stream], decide)
@@ -51,10 +52,10 @@ async def conclude(run: Run, seen: Survey, quarantine: float) -> bool:
         if asks != [member.workflow.asks for member in members]:
             return False
         for partner in seen.partners:  # ends its claim, or the hold that it is suspended on
-            draft.add(partner.stream, Record("claimed", "", {"run": None}))
+            draft.add(partner.stream, on_workflow.CLAIMED("", {"run": None}))
         for member, fate in zip(members, (seen.outlook.fate, *seen.fates), strict=True):
             draft.add(member.stream, dependencies.upheld(fate))
-            ending.end(member, draft, Record("committed", "", {}))
+            ending.end(member, draft, on_workflow.COMMITTED("", {}))
         return True
 
     try:

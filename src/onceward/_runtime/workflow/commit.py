@@ -5,7 +5,7 @@ from functools import partial
 from typing import NoReturn, assert_never
 
 from ..._core.errors import Conflict
-from ..._core.records.types import Record
+from ..._core.records import on_effect, on_workflow
 from ..._core.workflow import moves, release
 from ..._core.workflow.commit import Known, after_failure, next_move
 from ..._core.workflow.held import WorkflowHeld
@@ -125,7 +125,7 @@ class _Driver:
         run, id = self._run, hold.effect_id
         if id not in run.workflow.effect_ids:
             # A decision on somebody else's effect finds the workflow that is held on it by this.
-            key, record = run.key(id), Record("noted", id, {"by": run.id})
+            key, record = run.key(id), on_effect.NOTED(id, {"by": run.id})
             await run.store.change([key], lambda draft: draft.add(key, record))
         raise WorkflowHeld(run.workflow, hold, run.effect(id))
 
@@ -134,5 +134,5 @@ class _Driver:
         self._run.own(draft)
         if self._run.store.quarantine_seen != self._quarantine:
             return False
-        ending.end(self._run, draft, Record("committed", "", {}))
+        ending.end(self._run, draft, on_workflow.COMMITTED("", {}))
         return True

@@ -6,6 +6,7 @@ from ..._core.errors import Invalid
 from ..._core.isolation.dependencies import Fate, has_ended
 from ..._core.isolation.read_set import Dependency
 from ..._core.isolation.resource import Resource, workflow_of
+from ..._core.records import on_workflow
 from ..._core.records.identity import shorten
 from ..._core.records.types import Record
 from ..ports import Call, Caller
@@ -63,12 +64,12 @@ async def declare(run: Run, caller: Caller, id: str, wait: float) -> None:
 
 
 def upheld(fate: Fate) -> Record:
-    return Record("upheld", "", {"on": list(fate.basis)})
+    return on_workflow.UPHELD("", {"on": list(fate.basis)})
 
 
 def awaited_by(run: Run) -> Record:
     """Has the other's end wake this run. If the other is asleep, it wakes that one now."""
-    return Record("awaited", "", {"by": run.stream.name})
+    return on_workflow.AWAITED("", {"by": run.stream.name})
 
 
 async def wait(run: Run, seen: Survey, awaited: Dependency) -> None:
@@ -81,7 +82,7 @@ async def wait(run: Run, seen: Survey, awaited: Dependency) -> None:
         outer = [] if stream in partners else [awaited]
         for on, number in dict.fromkeys((d.on, d.number) for d in (*pending, *outer)):
             if (on, number) not in behind:
-                draft.add(run.stream, Record("behind", "", {"on": on, "number": number}))
+                draft.add(run.stream, on_workflow.BEHIND("", {"on": on, "number": number}))
         for partner in partners:
             if not partner.state.finished and run.stream.name not in partner.state.waiters:
                 draft.add(partner, awaited_by(run))

@@ -5,8 +5,10 @@ from typing import Any
 
 from ..._core.effect import steps
 from ..._core.isolation.resource import Resource
+from ..._core.records import on_workflow
 from ..._core.records.types import Record
 from ..._core.workflow import abort
+from ..._core.workflow.outcome import stored_outcome
 from ..._core.workflow.state import Workflow
 from ..stream import Draft, Stream
 from .run import Run
@@ -57,8 +59,8 @@ def end_nested(run: Run, draft: Draft, parts: Iterable[str], committed: bool) ->
         if draft.state(stream).finished or draft.state(stream).parent != run.id:
             continue
         if committed:
-            body = {"unstorable": part.unstorable} if part.unstorable else {"result": part.result}
-            draft.add(stream, Record("committed", "", body))
+            body = stored_outcome(part.result, part.unstorable)
+            draft.add(stream, on_workflow.COMMITTED("", body))
         else:
             undecided = workflow.undecided and not part.cause
             draft.add(stream, abort.aborting(part.cause or workflow.cause, undecided))
@@ -80,7 +82,7 @@ async def leave_queues(run: Run, all_of_them: bool = True) -> None:
         needed = set() if all_of_them else {*live}
         unwanted = (stream for stream in resources if stream.state.name not in needed)
         if [stream for stream in unwanted if _leave_queue(draft, stream, workflow.party)]:
-            draft.add(run.stream, Record("withdrew", "", {}))
+            draft.add(run.stream, on_workflow.WITHDREW("", {}))
 
     if resources := _resources(run):
         await run.store.change([run.stream, *resources], decide)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from ..._core.effect import steps
 from ..._core.errors import Error, Held, Unavailable
+from ..._core.records import on_effect, on_workflow
 from ..._core.records.identity import shorten
-from ..._core.records.types import Fact, Json, Record
+from ..._core.records.types import Fact, Record
 from ..._core.workflow.commit import Known, next_move
 from ..._core.workflow.failures import pause_in
 from ..._core.workflow.held import MishapHold, WorkflowHeld
 from ..._core.workflow.moves import Commit
-from ..._core.workflow.outcome import Ending
+from ..._core.workflow.outcome import Ending, stored_outcome
 from ..._core.workflow.view import Snapshot
 from ..store import Untrusted
 from ..stream import Draft
@@ -68,7 +69,7 @@ async def _ask_to_commit(run: Run, ending: Ending) -> None:
     excused |= {slot for slot, call in run.caught.items() if not call.overlooked}
     excused |= run.stream.state.seen & run.stream.state.asks.keys()
     result, unstorable, *_ = ending.answer
-    body = {"unstorable": unstorable} if unstorable else {"result": result}
+    body = stored_outcome(result, unstorable)
 
     def decide(draft: Draft) -> None:
         workflow = run.own(draft)
@@ -77,9 +78,11 @@ async def _ask_to_commit(run: Run, ending: Ending) -> None:
                 draft.add(run.stream, staged.record(slot))
         asks = workflow.asks.items()
         missing = {slot for slot, ask in asks if run.effect(ask.effect_id).outcome != "confirmed"}
-        record = Record("committing", "", {**body, "excused": sorted(excused & missing)})
+        record = on_workflow.COMMITTING("", {**body, "excused": sorted(excused & missing)})
         at_once = _can_commit_at_once(run, draft, record)
-        draft.add(run.stream, record._replace(kind="committed") if at_once else record)
+        draft.add(
+            run.stream, record._replace(kind=on_workflow.COMMITTED.name) if at_once else record
+        )
 
     await run.store.change([run.stream], decide)
 
@@ -106,7 +109,7 @@ async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
     watched = _with_unapproved(run, awaited) if awaited else []
     idle = run.is_block and run.stream.state.phase == "open"  # until somebody enters it again
     behind = why if isinstance(why, Waiting) and not idle else None
-    body: dict[str, Json] = {}
+    body: on_workflow.Suspended = {}
     given_up: list[Record] = []
     if run.is_block:
         for call in list(run.pending):
@@ -123,7 +126,8 @@ async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
         for record in given_up:
             draft.add(run.stream, record)
         pause = steps.BACKOFF.lasting(now - workflow.begun)
-        on, until, over = "", {}, False
+        until: on_workflow.Suspended = {}
+        on, over = "", False
         if isinstance(why, Untrusted):
             until = {"fault": why.fault, "resume_at": now + min(pause, LONGEST_RETRY)}
         elif isinstance(why, WorkflowHeld):
@@ -140,18 +144,18 @@ async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
         elif behind and not behind.over(draft.state(behind.stream)):
             # Recorded in the other stream too, so that the change cannot slip in between.
             until = {"waiting": behind.told}
-            draft.add(behind.stream, Record("awaited", "", {"by": run.stream.name}))
+            draft.add(behind.stream, on_workflow.AWAITED("", {"by": run.stream.name}))
         elif awaited and not behind and all(_is_awaited(run, draft, id) for id in watched):
             on = awaited
             for id in watched:
-                draft.add(run.key(id), Record("awaited", id, {"by": run.stream.name}))
+                draft.add(run.key(id), on_effect.AWAITED(id, {"by": run.stream.name}))
         elif not idle:
             over = awaited is not None or behind is not None
             longest = LONGEST_RETRY if workflow.stall else run.store.lease.seconds
             until = {"resume_at": now if over else now + min(pause, longest)}
             if not over:
                 until["cut_short"] = shorten(str(why), 500)
-        draft.add(run.stream, Record("suspended", on, body | until))
+        draft.add(run.stream, on_workflow.SUSPENDED(on, body | until))
         return over
 
     others = [behind.stream] if behind else [*{run.key(id) for id in watched}]

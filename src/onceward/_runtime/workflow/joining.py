@@ -7,7 +7,8 @@ from typing import Any
 
 from ..._core.effect import sharing
 from ..._core.effect.state import Effect
-from ..._core.records.types import Json, Record
+from ..._core.records import on_effect, on_workflow
+from ..._core.records.types import Record
 from ..._core.workflow.state import Staged, Workflow
 from ..ports import ExtraWrite
 from ..stream import Draft, Stream
@@ -79,7 +80,7 @@ class _Joining:
         self.resource = run.effects.resources.stream(name) if name else None
         self._run, self._slot, self._item, self._admit = run, slot, item, admit
         self._park, self._after = park, after
-        self._limit = {} if send_by is None else {"send_by": send_by}
+        self._send_by = send_by
 
     def __call__(self, draft: Draft, join: Callable[[], Record]) -> str:
         run, stream, resource, park = self._run, self.stream, self.resource, self._park
@@ -90,13 +91,13 @@ class _Joining:
             if park or effect.members.get(run.id, True) is not None:
                 return ask.effect_id
             id = ask.effect_id
-            draft.add(stream, Record("joined", id, {"by": run.id, **self._limit}))
-            draft.add(run.stream, Record("released", id, {}))
+            draft.add(stream, self._limited(on_effect.JOINED(id, {"by": run.id})))
+            draft.add(run.stream, on_workflow.RELEASED(id, {}))
         else:
             if resource and workflow.phase == "open":
                 run.require_no_rival(workflow, request, part)
             record = sharing.parked(join(), workflow.checked) if park else join()
-            record.body.update(self._limit)
+            record = self._limited(record)
             id, body = record.effect_id, _asked(workflow, self._slot, self._item, self._after)
             if self.in_branch:
                 body["in_branch"] = True
@@ -105,10 +106,15 @@ class _Joining:
             draft.add(stream, record)
             if park and workflow.checked:
                 sharing.require_as_asked(draft.state(stream)[id], request)
-            draft.add(run.stream, Record("asked", id, body))
+            draft.add(run.stream, on_workflow.ASKED(id, body))
         if resource and not park and workflow.party in draft.state(resource).holders:
             draft.add(resource, Record("wrote", id, {"by": workflow.party}))
         return id
+
+    def _limited(self, joining: Record) -> Record:
+        if self._send_by is None:
+            return joining
+        return joining._replace(body=joining.body | {"send_by": self._send_by})
 
     def _rest_on_keeper(self, draft: Draft, effect: Effect) -> None:
         run = self._run
@@ -120,8 +126,8 @@ class _Joining:
                 draft.add(run.stream, record)
 
 
-def _asked(workflow: Workflow, slot: str, item: Staged, after: int | None) -> dict[str, Json]:
-    body: dict[str, Json] = {"slot": slot, "keyless": item.request.key is None}
+def _asked(workflow: Workflow, slot: str, item: Staged, after: int | None) -> on_workflow.Asked:
+    body: on_workflow.Asked = {"slot": slot, "keyless": item.request.key is None}
     if item.request.contract.undo:
         body["undoable"] = True
     if item.part:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from ..._core.errors import Held, Refused, Stale, Unavailable
 from ..._core.isolation.profiles import vetted
 from ..._core.isolation.resource import Resource, workflow_of
+from ..._core.records import on_workflow
 from ..._core.records.identity import digest, given, shorten
-from ..._core.records.types import Record
 from ..._core.workflow.frame import Frame
 from ..._core.workflow.outcome import Answer
 from ..._core.workflow.state import Staged
@@ -57,7 +57,7 @@ async def acquire(run: Run, call: Call, turn: str, slot: str = "") -> None:
         group = contract.commutes if _oldest_read(run, name, part) is None else None
         resource = draft.state(stream)
         if not (resource.holds(party, group) or resource.queue.get(party, "") in (None, group)):
-            draft.add(run.stream, Record("wants", "", {"resource": name}))
+            draft.add(run.stream, on_workflow.WANTS("", {"resource": name}))
             draft.add(stream, resources.queued(name, party, group, workflow.begun))
         return draft.state(stream).holds(party, group)
 
@@ -122,8 +122,14 @@ async def _stale(run: Run, call: Call, turn: str, name: str, part: str) -> Stale
         "since this workflow read it. Read it again, and write on that; nothing else can change "
         "it now."
     )
-    body = {"slot": turn, "resource": name, "message": message, "mark": _mark(run), "part": part}
-    await run.record(call, Record("stale", "", body))
+    body: on_workflow.Stale = {
+        "slot": turn,
+        "resource": name,
+        "message": message,
+        "mark": _mark(run),
+        "part": part,
+    }
+    await run.record(call, on_workflow.STALE("", body))
     run.replayed = run.replayed.spoiled(name, part)
     return Stale(message, workflow_id=run.id)
 
@@ -174,12 +180,21 @@ async def read(run: Run, call: Call, slot: str) -> Answer:
         )
     run.require_no_rival(run.workflow, request, frame.part)
     identity = digest(request.contract.tool, given(request.args, request.defaulted))
-    body = {"slot": slot, "resource": name, "read": identity, "version": before.version}
-    body |= {"part": frame.part, "asks": asks}
+    read = on_workflow.READ(
+        "",
+        {
+            "slot": slot,
+            "resource": name,
+            "read": identity,
+            "version": before.version,
+            "part": frame.part,
+            "asks": asks,
+        },
+    )
     rests_on = dependencies.of_read(run, call, stream.state, past, _mark(run))
     if not frame.checking:  # no write rests on what a check reads
-        await run.record(call, Record("read", "", body), *rests_on)
-        run.replayed = run.replayed.after(body, run.workflow.parts)
+        await run.record(call, read, *rests_on)
+        run.replayed = run.replayed.after(read.body, run.workflow.parts)
         run.races.read(name, call.strand, asks)
     elif rests_on:
         await run.record(call, *rests_on)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..._core.effect import sharing
 from ..._core.errors import Aborted, Conflict
 from ..._core.isolation.profiles import Policy
+from ..._core.records import on_workflow
 from ..._core.records.types import Json, Record
 from ..._core.safety import secrets
 from ..._core.workflow.failures import pause_in
@@ -85,7 +86,7 @@ async def nest(
         if slot not in run.workflow.parts.all:
             if not opening.keyed:
                 await run.record(
-                    caller, Record("entered", "", {"part": slot, "parent": outer.part})
+                    caller, on_workflow.ENTERED("", {"part": slot, "parent": outer.part})
                 )
             elif answer := await _take_id(run, caller, outer, slot, opening):
                 return answer
@@ -105,13 +106,13 @@ async def _take_id(
 
     def decide(draft: Draft) -> bool:
         nested = draft.state(stream)
-        parent = {"parent": run.id, "parent_run": draft.state(run.stream).number}
-        record = begun(run.effects.app, nested, opening, run=None, **parent)
+        number = draft.state(run.stream).number
+        record = begun(run.effects.app, nested, opening, run=None, parent=run.id, parent_run=number)
         if record:
             run.admit(draft, caller)
             draft.add(stream, record)
-            body = {"part": slot, "parent": outer.part, "id": opening.id}
-            draft.add(run.stream, Record("entered", "", body))
+            body: on_workflow.Entered = {"part": slot, "parent": outer.part, "id": opening.id}
+            draft.add(run.stream, on_workflow.ENTERED("", body))
         return record is not None
 
     while not await run.store.change([run.stream, stream], decide):
@@ -144,13 +145,13 @@ async def _returned(run: Run, frame: Frame, answer: Answer | None) -> Record:
     excused = await abandoned_work.settle(run, frame) if run.token else set()
     asks = run.workflow.asks
     excused |= {slot for slot, call in run.caught.items() if not call.overlooked}
-    body: dict[str, Json] = {"part": frame.part}
+    body: on_workflow.Returned = {"part": frame.part}
     body["excused"] = sorted(s for s in excused if s in asks and asks[s].part == frame.part)
     if frame.checked:
         body["checked"] = frame.checked
     if answer:
         body |= {"result": answer.result, "unstorable": answer.unstorable}
-    return Record("returned", "", body)
+    return on_workflow.RETURNED("", body)
 
 
 def _is_news(run: Run, returned: Record) -> bool:
@@ -196,7 +197,7 @@ def abandon(caller: Caller, entry: EnteredPart) -> None:
 
 async def _drop(run: Run, caller: Caller, parts: list[str], cause: Json, *first: Record) -> None:
     living = [part for part in parts if not run.workflow.parts.dropped(part)]
-    records = [Record("discarding", "", {"part": part, "cause": cause}) for part in living]
+    records = [on_workflow.DISCARDING("", {"part": part, "cause": cause}) for part in living]
     if first or records:
         await run.record(caller, *first, *records)
     if parts and run.token:
@@ -239,7 +240,7 @@ async def branch(
         parents = {slot: outer.part} | dict.fromkeys(names, slot)
         known = run.workflow.parts
         if new := [name for name in parents if name not in known.all]:
-            records = (Record("entered", "", {"part": n, "parent": parents[n]}) for n in new)
+            records = (on_workflow.ENTERED("", {"part": n, "parent": parents[n]}) for n in new)
             await run.record(caller, *records)
         parts = run.workflow.parts
         if not _is_played(run, slot):
@@ -260,7 +261,7 @@ async def choose(run: Run, caller: Caller, entry: EnteredPart, winner: Frame) ->
     whole, *branches = parts.within(entry.slot)
     losers = [n for n in branches if parts.all[n].parent == whole and n != winner.part]
     with run.needing(entry.outer, entry.slot):
-        won = [await _returned(run, winner, None), Record("returned", "", {"part": whole})]
+        won = [await _returned(run, winner, None), on_workflow.RETURNED("", {"part": whole})]
         won = won if _is_news(run, won[0]) else []
         await _drop(run, caller, losers, LOST, *won)
         for frame in filter(None, entry.frames):

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Unpack
 
 from ..._core.effect import sharing
 from ..._core.effect.key import Key
@@ -14,6 +14,7 @@ from ..._core.effect.state import Effect
 from ..._core.errors import Aborted, Conflict, Error, Held, Invalid, Refused, Unavailable
 from ..._core.isolation.profiles import unsafe
 from ..._core.isolation.read_set import Reads
+from ..._core.records import on_workflow
 from ..._core.records.identity import Request, is_derived, workflow_stream
 from ..._core.records.types import Json, Record
 from ..._core.safety import secrets
@@ -207,9 +208,9 @@ class Run:
         if self.token is None:
             raise self._superseded()
         if workflow.owner != draft.epoch:
-            draft.add(self.stream, Record("claimed", "", {"run": self.token}))
+            draft.add(self.stream, on_workflow.CLAIMED("", {"run": self.token}))
         if self._marks and (new := [m for m in self._marks if m not in workflow.secret]):
-            draft.add(self.stream, Record("marked", "", {"secret": new}))
+            draft.add(self.stream, on_workflow.MARKED("", {"secret": new}))
         return draft.state(self.stream)
 
     def require_open(self, workflow: Workflow, caller: Caller) -> None:
@@ -379,10 +380,12 @@ class Run:
             raise Refused(workflow.refusals[slot], effect_id=slot.partition(":")[0])
         return slot, Answer(workflow.steps[slot]), workflow.failures.get(slot)
 
-    async def remember(self, caller: Caller, slot: str, value: Json, **more: Json) -> None:
+    async def remember(
+        self, caller: Caller, slot: str, value: Json, **more: Unpack[on_workflow.Failure]
+    ) -> None:
         """`more` is the `refusal` or the `failure` that it ended in instead."""
         if self._retries:
             self._retries.require_same_step(self, slot, value)
         self.receive(caller)
         if self.token:
-            await self.record(caller, Record("step", "", {"slot": slot, "value": value, **more}))
+            await self.record(caller, on_workflow.STEP("", {"slot": slot, "value": value, **more}))

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from ..._core.errors import Conflict, Error
 from ..._core.isolation.profiles import vetted
+from ..._core.records import on_workflow
 from ..._core.records.identity import Request, canonical, digest
-from ..._core.records.types import Record
 from ..._core.safety import secrets
 from ..._core.workflow.frame import Frame
 from ..._core.workflow.outcome import Answer
@@ -153,5 +153,5 @@ async def unreleased(run: Run, caller: Caller) -> list[Unreleased] | None:
         return None  # a re-run must not take back what has passed
     frame.checking = True
     if not workflow.checked and any(item.request.approval for item in found.values()):
-        await run.record(None, Record("checked", "", {}))
+        await run.record(None, on_workflow.CHECKED("", {}))
     return list(found.values())

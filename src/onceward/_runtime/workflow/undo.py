@@ -6,7 +6,8 @@ from typing import Any
 from ..._core.effect import sharing
 from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
-from ..._core.records.types import Json, Record
+from ..._core.records import on_effect, on_workflow
+from ..._core.records.types import Json
 from ..._core.workflow.abort import aborting, asked_in, have_ended, is_kept, last_record
 from ..._core.workflow.outstanding import final_confirm
 from ..._core.workflow.release import confirm_name
@@ -65,7 +66,7 @@ async def abort_from_outside(
 
     def decide(draft: Draft) -> None:
         if why := cause(draft.state(stream)):
-            draft.add(stream, Record("aborting", "", {"cause": why, "by": by}))
+            draft.add(stream, on_workflow.ABORTING("", {"cause": why, "by": by}))
             _withdraw(draft, stream, keys)
 
     await decide_on(seen, store, [stream, *set(keys.values())], decide)
@@ -84,8 +85,8 @@ def _withdraw(draft: Draft, stream: Stream[Workflow], keys: dict[str, Stream[Key
         workflow, effect = draft.state(stream), draft.state(key)[id]
         wanted = effect.members.get(workflow.id, False) is not False
         if wanted and not effect.resolved and not is_kept(workflow, id):
-            draft.add(key, Record("withdrawn", id, {"by": workflow.id}))
-            draft.add(stream, Record("withdrew", id, {}))
+            draft.add(key, on_effect.WITHDRAWN(id, {"by": workflow.id}))
+            draft.add(stream, on_workflow.WITHDREW(id, {}))
 
 
 async def undo(run: Run) -> None:
@@ -125,7 +126,7 @@ async def discard(run: Run, part: str) -> list[Effect]:
         if not have_ended(run.id, map(run.effect, alone)):
             return False
         ending.end_nested(run, draft, inner, committed=False)
-        draft.add(run.stream, Record("discarded", "", {"part": part}))
+        draft.add(run.stream, on_workflow.DISCARDED("", {"part": part}))
         return True
 
     while run.workflow.parts.all[part].state != "discarded":
@@ -175,6 +176,6 @@ def _give_up(run: Run, draft: Draft, id: str) -> None:
     if run.id in draft.state(stream)[id].members:
         # The workflow's own record ties this to the claim: a run that was superseded must not
         # give up an effect that a retry of the workflow has joined since.
-        draft.add(run.stream, Record("left", id, {}))
-        draft.add(stream, Record("left", id, {"by": run.id}))
+        draft.add(run.stream, on_workflow.LEFT(id, {}))
+        draft.add(stream, on_effect.LEFT(id, {"by": run.id}))
         draft.add(stream, sharing.undo_if_abandoned(draft.state(stream)[id]))

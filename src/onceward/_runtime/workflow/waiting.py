@@ -5,7 +5,8 @@ from typing import Any
 
 from ..._core.errors import Held
 from ..._core.isolation import deadlock
-from ..._core.records.types import Json, Record
+from ..._core.records import on_workflow
+from ..._core.records.types import Json
 from ..._core.safety import holds
 from ..._core.workflow.state import Workflow
 from ..ports import Caller
@@ -76,7 +77,7 @@ async def for_end(
         return workflow.number != number or workflow.finished
 
     if not over(other.state):
-        await run.record(caller, Record("behind", "", {"on": other.state.id, "number": number}))
+        await run.record(caller, on_workflow.BEHIND("", {"on": other.state.id, "number": number}))
         await until(run, caller, other, over, seconds, lambda: told_of(run, other.state, why))
 
 

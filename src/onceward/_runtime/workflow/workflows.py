@@ -9,8 +9,8 @@ import math
 from typing import Any
 
 from ..._core.errors import Conflict, Error, Held, Unavailable
+from ..._core.records import on_workflow
 from ..._core.records.identity import Guess, workflow_stream
-from ..._core.records.types import Json, Record
 from ..._core.safety import secrets
 from ..._core.workflow.mishap import CRASHES
 from ..._core.workflow.opening import Opening, begun, require_same
@@ -219,7 +219,7 @@ class Workflows:
     async def _note_stop(self, run: Run) -> None:
         def decide(draft: Draft) -> None:
             if run.own(draft).phase == "open":
-                draft.add(run.stream, Record("stopping", "", {}))
+                draft.add(run.stream, on_workflow.STOPPING("", {}))
 
         await self._store.change([run.stream], decide)
 
@@ -253,15 +253,16 @@ class Workflows:
             taken = workflow.parent or workflow.owner not in (None, gone)
             if workflow.finished or taken or self._is_ours(stream):
                 return False
-            body: dict[str, Json] = {"run": token}
+            body: on_workflow.Claimed = {"run": token}
             if workflow.name and (workflow.run or workflow.lost):
                 body["code"] = self._code.version()
             if opening and opening.deadline is not None and not self._overdue(workflow):
                 body["deadline"] = draft.now.latest + opening.deadline
             if opening and not opening.name:
                 policy = workflow.policy.tightened(opening.policy)
-                body |= {} if policy == workflow.policy else {"policy": policy.stored}
-            draft.add(stream, Record("claimed", "", body))
+                if policy != workflow.policy:
+                    body["policy"] = policy.stored
+            draft.add(stream, on_workflow.CLAIMED("", body))
             return True
 
         if not await self._store.change([stream], decide):
@@ -273,7 +274,7 @@ class Workflows:
         self, draft: Draft, stream: Stream[Workflow], opening: Opening, token: str | None
     ) -> bool:
         """Begins the workflow, unless it exists."""
-        more: dict[str, Json] = {"run": token}
+        more: on_workflow.Start = {"run": token}
         if not opening.name:
             after = DEFAULT_DEADLINE if opening.deadline is None else opening.deadline
             more["deadline"] = draft.now.latest + after
