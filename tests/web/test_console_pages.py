@@ -251,6 +251,40 @@ async def test_a_busy_log_is_read_in_bounded_stretches(app, ledger):
             assert reads > 1
 
 
+async def test_the_overview_reads_no_more_bytes_than_its_limit_and_survives_damage(app, ledger):
+    @app.tool(key="n")
+    async def fetch(n: int):
+        return "x" * 10_000
+
+    await asyncio.gather(*map(fetch, range(10)))
+    ledger.sql(
+        "UPDATE onceward.log SET issued_at = issued_at - interval '10 min' WHERE destination IN "
+        "(SELECT stream FROM onceward.streams ORDER BY stream LIMIT 4)"
+    )
+
+    async def counted(most_bytes):
+        traffic = await Overview(line, most_bytes=most_bytes).traffic(now, 900)
+        return traffic.period, traffic.whole, sum(bar.ended for bar in traffic.attempts)
+
+    ledger.sql(
+        "UPDATE onceward.log SET issued_at = (SELECT max(issued_at) FROM onceward.log) "
+        "WHERE issued_at > now() - interval '9 min'"
+    )
+    ((now,),) = ledger.sql("SELECT date_part('epoch', max(issued_at)) FROM onceward.log")
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback((line := Line(ledger.url, 30)).close)
+        assert await counted(110_000) == (900, True, 10)
+        assert await counted(70_000) == (300, True, 6)
+        assert await counted(35_000) == (30, False, 3)
+
+        for left, damaged in enumerate([b"{", b"[]", b"{}", b"\xff"]):
+            ledger.sql(
+                f"UPDATE onceward.log SET payload = decode('{damaged.hex()}', 'hex') WHERE ctid = "
+                "(SELECT ctid FROM onceward.log WHERE octet_length(payload) > 10000 LIMIT 1)"
+            )
+            assert await counted(110_000) == (900, True, 9 - left)
+
+
 def test_a_long_hold_hides_neither_a_short_call_nor_the_end_of_its_lane():
     facts = [Fact(Record("claimed", "", {}), 1000 + n * 3600, 1) for n in range(1, 500)]
     lane = timeline.lane("", "", events.of_workflow(facts, secrets.NONE), False, 0)

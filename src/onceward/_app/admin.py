@@ -1,27 +1,21 @@
 """The part of an app that a person uses: where things stand, and decisions on them."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from .._core.effect.contract import seconds
-from .._core.effect.key import Key
 from .._core.errors import Invalid
 from .._core.messaging.message import is_on_bus
 from .._core.records.identity import plain
+from .._core.records.types import Json
 from .._core.safety.holds import Hold
-from .._runtime.admin.decisions import Decisions
-from .._runtime.admin.status_queries import Status
-from .._runtime.stream import Stream
-from .._runtime.worker import Worker
+from .._ops.find.found import Found
+from .._ops.session import OperatorSession
+from .._runtime.session import Status
 from .declare.tool_types import Duration
 from .lifetime import Lifetime
 from .values import schemas
 from .values.codec import Codec
-
-if TYPE_CHECKING:
-    from .._bus.admin import MessageAdmin
-
-R = TypeVar("R")
 
 _NO_RESULT: Any = object()
 
@@ -31,58 +25,57 @@ class Admin(Lifetime):
 
     async def status(self, workflow_id: str) -> Status:
         """Where a workflow stands. It also takes the id of a message, or of a call outside any."""
-        if is_on_bus(workflow_id):
-            return await self._at_bus(lambda desk: desk.status(workflow_id))
-        return await self._host().ask(lambda worker: worker.desk.status(self.name, workflow_id))
+        return await self._operator().status(workflow_id)
 
     async def holds(self) -> list[Hold]:
         """Everything that waits for proof or for a person, oldest first."""
-        found = await self._host().ask(lambda worker: worker.desk.holds(self.name))
-        if inboxes := list(self._inboxes):
-            found += await self._at_bus(lambda desk: desk.holds(inboxes))
-        return sorted(found, key=lambda hold: hold.since)
+        return await self._operator().holds(list(self._inboxes))
+
+    async def find(self, text: str | int, *, limit: int = 50) -> Found:
+        """The app's work with this value as its id, key, tenant or conversation, or in its data."""
+        return await self._operator().find(text, limit)
 
     async def resolve(
         self, effect_id: str, *, happened: bool, result: Any = _NO_RESULT, by: str
     ) -> None:
         """Records a person's decision on a held effect or message, whose work then goes on."""
+        given = []
         if is_on_bus(effect_id):
             if result is not _NO_RESULT and result is not None:
                 raise Invalid("A message has no result.")
-            return await self._at_bus(lambda desk: desk.resolve(effect_id, happened, by))
-        given = []
-        if result is not _NO_RESULT and (happened or result is not None):
-            key, id = await self._host().ask(lambda w: w.desk.effect(self.name, effect_id))
-            declared = self._tools.get(key.state[id.removesuffix("u")].contract.tool)
-            if declared and id.endswith("u"):
-                declared = declared.undo_code
-            codec = declared.result if declared else Codec("The result", Any, self._max_bytes)
-            stored = codec.store(codec.fitted(result))
-            if happened and not declared:
-                schemas.require_fit(
-                    "The result", (await self._types(key, id)).result, plain(stored)
-                )
-            given.append(codec.store(codec.check(stored, strict=True)) if happened else stored)
+        elif result is not _NO_RESULT and (happened or result is not None):
+            given.append(await self._stored_result(effect_id, happened, result))
+        await self._operator().resolve(effect_id, happened, given, by)
 
-        await self._decide(lambda d: d.resolve(self.name, effect_id, happened, given, by))
+    async def _stored_result(self, effect_id: str, happened: bool, result: Any) -> Json:
+        """Checked by the tool's code, or by its published types if that is not at hand."""
+        operator = self._operator()
+        key, id = await operator.effect(effect_id)
+        declared = self._tools.get(key[id.removesuffix("u")].contract.tool)
+        if declared and id.endswith("u"):
+            declared = declared.undo_code
+        codec = declared.result if declared else Codec("The result", Any, self._max_bytes)
+        stored = codec.store(codec.fitted(result))
+        if happened and not declared:
+            types = await schemas.of_effect(operator.tool_types, key, id)
+            schemas.require_fit("The result", types.result, plain(stored))
+        return codec.store(codec.check(stored, strict=True)) if happened else stored
 
     async def look_again(self, effect_id: str, *, by: str) -> None:
         """Has a worker ask the provider about a held effect now, instead of after its pause."""
-        await self._decide(lambda d: d.look_again(self.name, effect_id, by))
+        await self._operator().look_again(effect_id, by)
 
     async def accept_residue(self, effect_id: str, *, by: str, note: str = "") -> None:
         """Records that an effect which could not be undone may stay."""
-        await self._decide(lambda d: d.accept(self.name, effect_id, by, note))
+        await self._operator().accept(effect_id, by, note)
 
     async def abort(self, workflow_id: str, *, by: str) -> None:
         """Records a person's decision to give up a workflow, which is undone, or a message."""
-        if is_on_bus(workflow_id):
-            return await self._at_bus(lambda desk: desk.discard(workflow_id, by))
-        await self._decide(lambda d: d.abort(self.name, workflow_id, by))
+        await self._operator().abort(workflow_id, by)
 
     async def go_on(self, workflow_id: str, *, by: str) -> None:
         """Lets a workflow, or an effect, go on that a bug, a deploy or a crash has held."""
-        await self._decide(lambda d: d.go_on(self.name, workflow_id, by))
+        await self._operator().go_on(workflow_id, by)
 
     async def approve(
         self,
@@ -98,39 +91,25 @@ class Admin(Lifetime):
         if args is not None and not isinstance(args, Mapping):
             raise Invalid("args must map the names of arguments to their corrected values.")
         if args:
-            key, id = await self._host().ask(lambda w: w.desk.effect(self.name, effect_id))
-            declared = self._tools.get(key.state[id].contract.tool)
+            key, id = await self._operator().effect(effect_id)
+            declared = self._tools.get(key[id].contract.tool)
             codec = Codec("A corrected argument", Any, self._max_bytes)
             for name, value in args.items():
                 changes[name] = (
                     declared.signature.corrected(name, value) if declared else codec.store(value)
                 )
             if not declared:
-                schemas.require_corrections(await self._types(key, id), key.state[id], changes)
-        await self._decide(lambda d: d.approve(self.name, effect_id, by, changes, lasts))
+                types = await schemas.of_effect(self._operator().tool_types, key, id)
+                schemas.require_corrections(types, key[id], changes)
+        await self._operator().approve(effect_id, by, changes, lasts)
 
     async def deny(self, effect_id: str, *, by: str, reason: str = "") -> None:
         """Refuses an effect that waits for approval."""
-        await self._decide(lambda d: d.deny(self.name, effect_id, by, reason))
+        await self._operator().deny(effect_id, by, reason)
 
     async def react(self, effect_id: str, *, by: str, note: str = "") -> None:
         """Records that the outsider `by` has acted on an effect, which no undo takes back."""
-        await self._decide(lambda d: d.react(self.name, effect_id, by, note))
+        await self._operator().react(effect_id, by, note)
 
-    async def _types(self, key: Stream[Key], id: str) -> schemas.ToolTypes:
-        """For a tool whose code is not at hand."""
-        host = self._host()
-        return await host.ask(lambda _: schemas.of_effect(host.ledger, key.state, id))
-
-    async def _decide(self, decision: Callable[[Decisions], Awaitable[None]]) -> None:
-        async def decide(worker: Worker) -> None:
-            await decision(worker.decisions)
-            worker.hurry()
-
-        await self._host().ask(decide)
-
-    async def _at_bus(self, work: "Callable[[MessageAdmin], Awaitable[R]]") -> R:
-        from .._bus.admin import MessageAdmin
-
-        host = self._host()
-        return await host.ask(lambda _: work(MessageAdmin(host.bus)))
+    def _operator(self) -> OperatorSession:
+        return OperatorSession(self._host(), self.name)

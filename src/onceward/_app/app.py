@@ -10,7 +10,6 @@ from .._core.errors import Invalid
 from .._core.messaging.message import checked_destination
 from .._core.records.identity import checked_name, workflow_stream
 from .._core.workflow.opening import Opening
-from .._ops.find.found import Found
 from .._ops.monitoring import notices
 from . import nesting, sending, settling, step, tool, workflow
 from .admin import Admin
@@ -280,13 +279,6 @@ class App(Admin):
         """Has the calling workflow commit only once that one has, and abort if that one does."""
         inside, patience = require_inside(self, "depend_on()"), seconds("wait", wait)
         await inside.session.depend_on(inside.caller(), workflow_id, patience)
-
-    async def find(self, text: str | int, *, limit: int = 50) -> Found:
-        """The app's work with this value as its id, key, tenant or conversation, or in its data."""
-        from .._ops.find.finder import Finder
-
-        host = self._host()
-        return await host.ask(lambda w: Finder(w, host.ledger).find(text, self.name, limit))
 
 
 def _register(declared: dict[str, Any], kind: str, name: str, code: object) -> None:

@@ -80,7 +80,7 @@ async def plan(worker: Worker, ledger: "Postgres", export: Export, scope: Scope)
             f"{export.name} cannot be complete for that period: {report.incomplete}. Check the "
             "file, the column and the period, or leave the period out. Nothing was recorded."
         )
-    types = await schemas.of_tool(ledger, subject.app, subject.tool)
+    types = await schemas.of_tool(ledger.tool_types.read, subject.app, subject.tool)
     schema = (types.undo or schemas.ToolTypes()).result if subject.undos else types.result
     typed = await asyncio.to_thread(list, (_typed(found, schema) for found in report.findings))
     report, notes = report._replace(findings=typed), []

@@ -228,7 +228,8 @@ def _record(
         accounts = Accounts(worker, host.ledger)
         if check:
             key, found = await worker.desk.effect(app, id)
-            check(await schemas.of_effect(host.ledger, key.state, found), key.state[found])
+            types = await schemas.of_effect(host.ledger.tool_types.read, key.state, found)
+            check(types, key.state[found])
         await word(worker.decisions, accounts)
         return await accounts.of(id, app)
 

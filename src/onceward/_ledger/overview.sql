@@ -1,47 +1,27 @@
--- name: records_between
--- The planner must not see the limit, or it would hope to reach it soon by reading the whole log.
+-- name: size_between
+-- How many records, and how many bytes in those of the given kinds. The planner must not see the
+-- limit, or it would hope to reach it soon by reading the whole log.
 WITH stretch AS MATERIALIZED (
-    SELECT FROM onceward.log WHERE issued_at >= %(start)s AND issued_at < %(end)s
+    SELECT CASE WHEN route_status = ANY(%(kinds)s) THEN octet_length(payload) END AS bytes
+    FROM onceward.log WHERE issued_at >= %(start)s AND issued_at < %(end)s
 )
-SELECT count(*) FROM (SELECT FROM stretch LIMIT %(most)s) some_of_it
+SELECT count(*), coalesce(sum(bytes), 0) FROM (SELECT * FROM stretch LIMIT %(most)s) some_of_it
 
--- name: attempts_by_tool
--- An attempt's number and how it was seen stand at the start of its payload, ahead of all that a
--- tool returned. A late reply is a second record of the same attempt, and only the first counts.
+-- name: kinds_between
+-- The records of the given kinds, as far as the limits reach, each stream's in order.
 WITH stretch AS MATERIALIZED (
     SELECT destination, effect_id, log_id, issued_at, route_status,
-           CASE WHEN route_status = 'observed' THEN substring(payload FOR 120) END AS opening
+           CASE WHEN route_status = ANY(%(kinds)s) THEN payload END AS payload
     FROM onceward.log WHERE issued_at >= %(start)s AND issued_at < %(end)s
-), observed AS (
-    SELECT DISTINCT ON (effect_id, attempt) *,
-           substring(opening FOR position(',' IN opening)) AS attempt
-    FROM (SELECT * FROM stretch LIMIT %(most)s) some_of_it WHERE route_status = 'observed'
-    ORDER BY effect_id, attempt, log_id
-), ended AS MATERIALIZED (
-    SELECT (SELECT ARRAY[app, code] FROM onceward.streams WHERE stream = destination) AS tool,
-           floor(extract(epoch FROM issued_at - %(start)s) / %(step)s)::integer AS slot,
-           substring(opening FROM position('"seen":' IN opening) + 7 FOR 9) = '"unknown"' AS unknown
-    FROM observed
+), wanted AS (
+    SELECT *, sum(octet_length(payload)) OVER (ROWS UNBOUNDED PRECEDING) AS bytes
+    FROM (SELECT * FROM stretch LIMIT %(most)s) some_of_it WHERE payload IS NOT NULL
 )
-SELECT tool[1], tool[2], slot, count(*), count(*) FILTER (WHERE unknown)
-FROM ended WHERE tool IS NOT NULL GROUP BY tool, slot
-
--- name: prunes_between
--- When a prune last took records of this stretch away, and when one last forgot whole streams. A
--- remainder is written after the records that it stands for, and says when those last changed.
--- It is searched as text, since PostgreSQL refuses to read JSON that has a NUL anywhere.
-WITH stretch AS MATERIALIZED (
-    SELECT issued_at, route_status, CASE WHEN route_status = 'pruned' THEN payload END AS payload
-    FROM onceward.log WHERE issued_at >= %(start)s AND issued_at < %(end)s
-)
-SELECT max(issued_at) FILTER (WHERE EXISTS (
-           SELECT FROM regexp_matches(encode(payload, 'escape'), '"changed":([0-9]{1,11})', 'g') hit
-           WHERE hit[1]::bigint
-                 BETWEEN extract(epoch FROM %(start)s) AND extract(epoch FROM issued_at)
-       )),
-       max(issued_at) FILTER (WHERE route_status = 'forgotten')
-FROM (SELECT * FROM stretch LIMIT %(most)s) some_of_it
-WHERE route_status IN ('pruned', 'forgotten')
+SELECT route_status, effect_id, issued_at, payload, app, code
+FROM wanted LEFT JOIN LATERAL (
+    SELECT app, code FROM onceward.streams WHERE stream = destination OFFSET 0
+) listed ON true
+WHERE bytes <= %(bytes)s ORDER BY log_id
 
 -- name: holds_by_tool
 -- Names each of the first streams, for its records to be read, and only counts the others. Those

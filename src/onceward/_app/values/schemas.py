@@ -7,10 +7,10 @@ stands for a type that nobody has published.
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from decimal import Decimal
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from pydantic_core import SchemaValidator, ValidationError
 
@@ -22,10 +22,8 @@ from ..._core.records.types import Json
 from ..._core.safety import secrets
 from .typed_text import parsed
 
-if TYPE_CHECKING:
-    from ..._ledger.postgres import Postgres
-
 Schema: TypeAlias = Mapping[str, Json]
+Published: TypeAlias = Callable[[str, str], Awaitable[Json]]  # reads by app and tool
 
 # For each format: pydantic's name for the type, and ours.
 FORMATS = {
@@ -68,17 +66,17 @@ class ToolTypes(NamedTuple):
     uses_result: bool = False
 
 
-async def of_tool(ledger: "Postgres", app: str, tool: str) -> ToolTypes:
+async def of_tool(read: Published, app: str, tool: str) -> ToolTypes:
     """As a worker of the app last published them."""
-    found = await ledger.tool_types.read(app, tool) or {}
+    found = await read(app, tool) or {}
     undo = ToolTypes(**found["undo"]) if "undo" in found else None
     return ToolTypes(found.get("args", {}), found.get("result", {}), undo)
 
 
-async def of_effect(ledger: "Postgres", key: Key, id: str) -> ToolTypes:
+async def of_effect(read: Published, key: Key, id: str) -> ToolTypes:
     """Those of an effect's tool, or of an undo."""
     original = key.undone_by(key[id])
-    types = await of_tool(ledger, key.app, (original or key[id]).contract.tool)
+    types = await of_tool(read, key.app, (original or key[id]).contract.tool)
     return (types.undo or ToolTypes()) if original else types
 
 

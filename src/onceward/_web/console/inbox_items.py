@@ -161,7 +161,8 @@ class Reader:
             return item
         name = item.app, (item.original or effect).contract.tool, bool(item.original)
         if name not in self._types:
-            self._types[name] = await schemas.of_effect(self._bus.ledger, item.key, effect.id)
+            published = self._bus.ledger.tool_types.read
+            self._types[name] = await schemas.of_effect(published, item.key, effect.id)
         return replace(item, types=self._types[name])
 
     def _members(self, key: object) -> dict[str, Stream[Workflow]]:

@@ -16,7 +16,7 @@ from ..._bus.bus import Bus
 from ..._core.errors import Invalid
 from ..._core.records.plain import BUS
 from ..._core.safety.holds import Hold
-from ..._ledger.overview import MOST_HOLDS, MOST_RECORDS, PERIODS, SLOTS, Holds, Overview, Traffic
+from ..._ledger.overview import MOST_HOLDS, PERIODS, SLOTS, Holds, Overview, Traffic
 from ..._runtime.worker import Worker
 from .frame import Visiting
 
@@ -105,5 +105,4 @@ async def overview(visit: Visiting, period: int = 900) -> Response:
         bands=BANDS,
         more_holds=sum(row.number for row in holds) >= MOST_HOLDS,
         roughly=any(not row.stream and row.code != "arrival" for row in holds),
-        most_records=MOST_RECORDS,
     )
