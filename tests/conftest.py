@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 import uuid
 from contextlib import nullcontext
@@ -30,6 +31,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A run under nohup or in the background ignores these. Programs that it starts would inherit
+    # that, but they do not inherit a handler.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     if "TMPDIR" not in os.environ and has_room(MEMORY):
         os.environ["TMPDIR"], tempfile.tempdir = MEMORY, None
     if chosen := config.getoption("--postgres"):

@@ -183,7 +183,7 @@ async def test_a_key_that_is_added_knows_a_keyless_call_of_the_first_release(app
     pay, paid = payer(TimeoutError())
     with monkeypatch.context() as patch:
         patch.setattr(Past, "key", lambda *_: "0123456789abcdef0123")
-        patch.setattr(Stamp, "new", Stamp)
+        patch.setattr("onceward.integrations.pydantic_ai.new_stamp", Stamp)
         await Pydantic(app, [pay], [[A]]).say("Pay")
     async with ow.App(app.name, lease=2) as deployed:
         done = await Pydantic(deployed, [pay], [[A]], KEY).say("Again")

@@ -210,7 +210,7 @@ def test_a_hold_counts_although_it_has_ended(mishap, kind, needless):
 
 def test_no_deploy_may_hold_a_workflow_whose_code_it_left_alone():
     cycle = Cycle()
-    cycle.hold("lookup.book:7", own_hold=["unasked", "id", "slot", ""])
+    cycle.hold("lookup.book:7", snag=["unasked", "id", "slot", ""])
     assert cycle.faults() == {"needless_hold"}
 
 

@@ -13,6 +13,7 @@ from onceward._contracts.format import ToolContract
 from onceward._contracts.pins import pin
 from onceward._mcp.gateway.gate import Gate
 from onceward._mcp.gateway.ports import Fronted, Incoming, Rules
+from support.waiting import until
 
 
 def result(text, error=False):
@@ -132,6 +133,7 @@ def counter():
 @pytest.fixture
 async def front(ledger, counter):
     """Opens a gate with these contracts, each pinned to the tool as it is now."""
+    clocks = []
     async with contextlib.AsyncExitStack() as stack:
 
         async def open(contracts=(), server=counter, name="counter", place="", program="", **rules):
@@ -141,9 +143,27 @@ async def front(ledger, counter):
             }
             fronted = Fronted(server, name, place, written, program=program)
             gate = Gate([fronted], Rules(**rules), ledger.url)
-            return Client(await stack.enter_async_context(gate), server, name)
+            await stack.enter_async_context(gate)
+            clocks.append(await gate._host.ask(lambda worker: asyncio.sleep(0, worker.lease.now)))
+            await _past_the_start(clocks)
+            return Client(gate, server, name)
 
         yield open
+
+
+async def _past_the_start(clocks):
+    """Waits until no gate can date a write before the last one's start.
+
+    Each knows the time only to within a round trip. To a gate, a write from before its start may
+    have been cut off with a gateway that died, so it turns the next call back once.
+    """
+    *others, last = clocks
+    started = last().latest
+
+    def is_past(now):
+        return now.earliest - (now.latest - now.earliest) > started  # also after a new reading
+
+    await until(lambda: all(is_past(clock()) for clock in others))
 
 
 @pytest.fixture

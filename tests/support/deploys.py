@@ -42,4 +42,9 @@ async def command_line(*words, input="", exits=0):
 
 async def unchecked(app, decide):
     """Records a person's word as a process does that knows nothing of the tool's types."""
-    await app._decide(decide)
+
+    async def record(worker):
+        await decide(worker.decisions)
+        worker.hurry()
+
+    await app._host().ask(record)
