@@ -11,6 +11,7 @@ from support.street import cancel
 from support.waiting import until
 
 from onceward._core.dedup import dedup, doubts, series
+from onceward._ledger.postgres import Postgres
 from onceward._runtime.dedup.series_notes import Notes
 from onceward._runtime.session.gateway import GatewaySession
 
@@ -100,7 +101,18 @@ async def test_what_is_harmless_to_repeat_is_never_answered_from_memory(front, c
         assert counter.values == {"x": 1}
 
 
-async def test_a_harmless_repeat_does_not_pass_a_write_that_is_queued(front, counter):
+@pytest.mark.parametrize("commit_takes", [0, 0.2])
+async def test_a_harmless_repeat_does_not_pass_a_write_that_is_queued(
+    front, counter, monkeypatch, commit_takes
+):
+    """Nor one that has left the queue, and whose intent a read does not show yet."""
+    append = Postgres.append
+
+    async def slowly(ledger, write):
+        await asyncio.sleep(commit_takes)
+        return await append(ledger, write)
+
+    monkeypatch.setattr(Postgres, "append", slowly)
     counter.change("put", annotations={"idempotentHint": True})
     call, answer = await front(), counter.stall("put")
     calls = [asyncio.create_task(call("put", name="x", value="A"))]

@@ -42,6 +42,11 @@ class SeriesLog:
     async def catch_up(self) -> None:
         await self._store.follow(self.stream, series.REMEMBERED + 1)
 
+    async def flush(self) -> None:
+        """Waits for this process's own writes to it, which a read could overtake."""
+        if self.stream.queue is not None:
+            await self._store.change([self.stream], lambda _: None, fenced=False)
+
     async def read(self, new: Arrival | None, again: bool) -> Sighting:
         """Loads the effects that bear on a new write. Unless `again`, memory may serve."""
         if again or self.stream.fault or not self.stream.head.log_id:
