@@ -322,10 +322,8 @@ class Writes:
         while True:
             await self._notes.durable(write.entry.client)
             await self._read(write, log, fresh)
-            if fresh:
-                await (
-                    log.flush()
-                )  # the write before it leaves the line before its intent is durable
+            if fresh:  # a write leaves the line before its intent is durable
+                await log.flush()
             if write.gone:
                 raise Unavailable("Its caller has left, so nothing was sent.")
             verdict = self._admit(write, log)
