@@ -16,10 +16,10 @@ from support.waiting import until
 from onceward._contracts import choice, format
 from onceward._contracts.format import ToolContract
 from onceward._contracts.pins import pin
+from onceward._core.dedup import doubts
 from onceward._core.dedup.retry_report import RETRIES
 from onceward._mcp.gateway.gate import Gate
 from onceward._mcp.gateway.ports import Fronted, Rules
-from onceward._runtime.session.gateway import GatewaySession
 
 DAY, MOMENT = 86400, 0.01
 KEY = {"key": ["order"]}
@@ -255,8 +255,8 @@ async def test_a_retry_acts_twice_exactly_where_the_report_says(
     assert [len(s.mails) for s in servers] == [int(s.label != "misfit") for s in servers]
     if play.overtaken:
         await street.each(write_another)
-    if play.killed:
-        monkeypatch.setattr(GatewaySession, "close", lambda _: asyncio.sleep(0))
+    if play.killed:  # once its receipts are in. Before that, more retries are turned back.
+        monkeypatch.setattr(doubts, "closed", lambda *_: {})
     if play.late:
         await street.outlast_window()
     if restart:
