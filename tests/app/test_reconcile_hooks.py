@@ -45,6 +45,19 @@ async def test_a_missing_record_is_not_always_proof(app, doubt):
     assert [hold.kind for hold in await app.holds()] == ["unknown"]
 
 
+async def test_a_listing_that_fails_shows_no_secret(app, caplog):
+    charge = Books().tool(app, secret="email")
+
+    @charge.records(every=0.1)
+    def records(since):
+        raise ValueError("cannot read the row of private@example.com")
+
+    await charge("1", "private@example.com")
+    await until(lambda: "were not listed" in caplog.text)
+
+    assert "the row of [secret]" in caplog.text and "private@" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("fault", "says"), [("twice", 'record 2 with "02", record 3 with "03"'), ("forget", "no row")]
 )

@@ -15,6 +15,7 @@ from .._core.errors import Error
 from .._core.reconcile.findings import DISPUTES, Comparison, Finding, Period, is_in_doubt
 from .._core.records.identity import effect_stream, sent_id
 from .._core.records.types import Now
+from .._core.safety import secrets
 from .._runtime.admin import reconcile
 from .._runtime.admin.reconcile import Reading, Subject
 from .._runtime.worker import Worker
@@ -94,16 +95,19 @@ class Listing:
             try:
                 answers[tenant] = await self._ask(tenant, effects, reaches[tenant])
             except Exception as error:
-                failures.append(self._failure(error))
+                failures.append(await asyncio.to_thread(self._failure, error, effects))
         try:
             if answers:
                 await self._compare(answers, min(reaches.values()))
         except Exception as error:
-            failures.append(self._failure(error))
+            everyones = [effect for effects in recent.values() for effect in effects]
+            failures.append(await asyncio.to_thread(self._failure, error, everyones))
         return (None, failures[0]) if failures else (began, None)
 
-    def _failure(self, error: Exception) -> str:
-        note = of_error(error).note
+    def _failure(self, error: Exception, effects: list[Effect]) -> str:
+        """The error may quote a provider's record, which repeats what these effects sent."""
+        hidden = secrets.Secrets(value for effect in effects for value in secrets.of(effect).values)
+        note = hidden.text(of_error(error).note)
         log.warning("The records of %s were not listed: %s", self._hook.tool, note)
         return note
 
