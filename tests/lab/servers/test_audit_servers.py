@@ -169,6 +169,14 @@ def test_a_command_that_is_missing_or_exits_gets_its_cause(tmp_path):
     assert "set a token" in refusal("audit", "--", sys.executable, "-c", "exit('set a token')")
 
 
+def test_a_command_is_not_told_where_the_ledger_is(monkeypatch):
+    monkeypatch.setenv("ONCEWARD_DATABASE_URL", "postgresql://user:secret@/ledger")
+    monkeypatch.setenv("SHOP_TOKEN", "its-own")
+    script = "import os; exit(str([os.getenv('ONCEWARD_DATABASE_URL'), os.getenv('SHOP_TOKEN')]))"
+
+    assert "[None, 'its-own']" in refusal("audit", "--", sys.executable, "-c", script)
+
+
 async def test_the_sdk_prints_nothing_of_a_broken_answer(web):
     url = web.add("/", lambda request: request.respond(200, [commands.HOSTILE.encode()]))
 

@@ -11,6 +11,7 @@ from mcp.shared.message import SessionMessage
 from mcp_types import jsonrpc_message_adapter
 from pydantic import ValidationError
 
+from ..._mcp.config.identity import Program
 from .bounds import Bounds, Unreached
 
 _GRACE = 2.0
@@ -31,7 +32,8 @@ class Child:
     async def transport(self) -> AsyncIterator[Any]:
         self._stderr = b""
         try:
-            process: Any = await anyio.open_process(self._command, start_new_session=True)
+            env = Program.inheriting(self._command).env
+            process: Any = await anyio.open_process(self._command, env=env, start_new_session=True)
         except OSError as error:
             raise Unreached(f"it cannot be started: {error.strerror}") from None
         to_client, incoming = anyio.create_memory_object_stream[SessionMessage]()

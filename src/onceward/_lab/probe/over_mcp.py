@@ -39,13 +39,10 @@ async def start(command: Sequence[str]) -> AsyncIterator[Sandbox]:
             words = os.pread(log.fileno(), 300, start).decode(errors="replace").strip()
             return f" It wrote: {words}" if words else ""
 
-        # As in the gateway, it is not told where the ledger and its key are.
-        env = {name: text for name, text in os.environ.items() if not name.startswith("ONCEWARD_")}
-
         def started(_: object) -> Any:
             log.seek(0)
             log.truncate()
-            return child.started(Program(command, env, os.getcwd()), log.fileno())
+            return child.started(Program.inheriting(command), log.fileno())
 
         async with _sandbox(Route(_NAME, "stdio", started), last_words) as sandbox:
             yield sandbox

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import socket
 from collections.abc import Mapping, Sequence
@@ -34,6 +35,12 @@ class Program(NamedTuple):
     command: Sequence[str]
     env: Mapping[str, str]
     cwd: str
+
+    @classmethod
+    def inheriting(cls, command: Sequence[str]) -> "Program":
+        """It runs as this process does, but is not told where the ledger and its key are."""
+        env = {name: text for name, text in os.environ.items() if not name.startswith("ONCEWARD_")}
+        return cls(command, env, os.getcwd())
 
 
 class Endpoint(NamedTuple):

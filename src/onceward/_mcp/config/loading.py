@@ -25,7 +25,6 @@ from .identity import Program as Program
 from .own_settings import OfFile, OfServer
 from .variables import Variables
 
-_OURS = "ONCEWARD_"
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
 
 
@@ -61,8 +60,7 @@ def from_command(command: Sequence[str], settings: Mapping[str, Json]) -> Server
     if not shutil.which(command[0]):
         raise Invalid(f"{shorten(command[0])} is no program that can be run. Check it and $PATH.")
     own = files.validated(OfServer, settings, "The command line")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
-    program = Program(command, env, os.getcwd())
+    program = Program.inheriting(command)
     return _entry(program, "", identity.of_command(program, own.id), own, files.load)
 
 
