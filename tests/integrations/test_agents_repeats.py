@@ -9,6 +9,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.language_models import FakeListChatModel
+from langchain_core.tools import StructuredTool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import RetryPolicy
 from pydantic_ai.capabilities import ProcessHistory
@@ -302,3 +303,23 @@ async def test_a_permission_to_repeat_is_used_up_by_the_repeat_in_other_words(ap
 
     told = (await Pydantic(app, [pay], script).say("Pay twice")).told
     assert len(ids) == 2 and "has succeeded already" in told[-1]
+
+
+@pytest.mark.parametrize(
+    ("hints", "sent"),
+    [
+        ({}, 2),
+        ({"readOnlyHint": True}, 2),
+        ({"idempotentHint": False}, 1),
+        ({"destructiveHint": True}, 1),
+        ({"readOnlyHint": True, "destructiveHint": True}, 1),
+    ],
+)
+async def test_a_hint_outweighs_a_name_like_a_reads(app, hints, sent):
+    pay, paid = payer()
+    tool = StructuredTool.from_function(None, pay, "get_receipt", "Pays.", metadata=hints)
+    asked = call("get_receipt", invoice="A")
+
+    await Lang(app, [tool], [[asked], [asked]]).say("Go")
+
+    assert paid == ["A"] * sent

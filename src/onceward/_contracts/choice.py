@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from .._core.dedup.dedup import is_named_like_a_read
 from .._core.errors import Invalid
 from .._core.near_misses import did_you_mean
 from .._core.records.types import Json
 from .files import published, shipped_contracts
 from .format import ToolContract
+from .hints import Hints
 from .pins import pin
 
 NONE = ToolContract()
@@ -30,17 +30,14 @@ def choose(name: str, listed: Mapping[str, Json], written: Mapping[str, ToolCont
 
     Next comes the contract that the tool publishes, then a shipped one, then its hints.
     """
-    choice, hints = _chosen(name, listed, written), _hints(listed[name])
+    choice, hints = _chosen(name, listed, written), Hints.of(listed[name].get("annotations"))
     contract = choice.contract
     if "idempotent" in contract.model_fields_set:  # a stated or probed "no" outweighs a guess
         harmless = contract.idempotent
-    elif isinstance(hints.get("idempotentHint"), bool):
-        harmless = hints["idempotentHint"]
     else:
-        harmless = hints.get("destructiveHint") is not True and is_named_like_a_read(name)
+        harmless = hints.is_harmless(name)
     ours = any(contract == tools.get(name) for tools in shipped_contracts())
-    closed_world = ours or hints.get("openWorldHint") is False
-    return choice._replace(harmless=harmless, closed_world=closed_world)
+    return choice._replace(harmless=harmless, closed_world=ours or hints.closed_world)
 
 
 def _chosen(name: str, listed: Mapping[str, Json], written: Mapping[str, ToolContract]) -> Choice:
@@ -57,13 +54,8 @@ def _chosen(name: str, listed: Mapping[str, Json], written: Mapping[str, ToolCon
         return Choice(own.trusted(), "server", _misfit(name, own, listed, written))
     if shipped := _shipped(name, listed):
         return Choice(shipped, "shipped")
-    hints = _hints(definition)
-    reads = hints.get("readOnlyHint") is True and hints.get("destructiveHint") is not True
+    reads = Hints.of(definition.get("annotations")).is_read
     return Choice(READ, "hint") if reads else Choice(NONE, "none")
-
-
-def _hints(definition: Json) -> dict[str, Json]:
-    return given if isinstance(given := definition.get("annotations"), dict) else {}
 
 
 def _shipped(name: str, listed: Mapping[str, Json]) -> ToolContract | None:
@@ -86,9 +78,9 @@ def _is_tool(name: str, tools: Mapping[str, ToolContract], listed: Mapping[str, 
     """The same schemas, and no hint that it does more than the tool which we know."""
     if name not in listed or pin(listed[name]) != tools[name].pin:
         return False
-    hints = _hints(listed[name])
-    writes = hints.get("readOnlyHint") is False or hints.get("destructiveHint") is True
-    return hints.get("openWorldHint") is not True and not (writes and tools[name].read_only)
+    hints = Hints.of(listed[name].get("annotations"))
+    writes = hints.read_only is False or hints.destructive
+    return not hints.open_world and not (writes and tools[name].read_only)
 
 
 def _misfit(

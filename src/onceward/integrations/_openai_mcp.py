@@ -6,8 +6,8 @@ from typing import Any
 
 from agents import Agent, FunctionTool
 
+from .._contracts.hints import Hints
 from .._core.errors import Invalid
-from ._agents.guard import Hints
 from ._agents.sender import ToolError, Unanswered
 
 MARK = "_onceward"  # on a tool, a model or a method that is ours

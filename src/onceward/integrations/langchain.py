@@ -34,6 +34,7 @@ except ModuleNotFoundError as missing:
 from .._app.app import App
 from .._app.declare.tool_types import Duration
 from .._app.execute.calling import Script, play, play_async
+from .._contracts.hints import Hints
 from .._core.dedup.conversation_position import Item, Place, Stamp, place_of, wording
 from .._core.errors import Held, Invalid, Misconfigured, Refused
 from .._core.records.identity import digest
@@ -41,7 +42,7 @@ from .._core.safety.authorship import require_name
 from .._runtime.session.agents import Decision
 from ._agents import words
 from ._agents.checks import require_internals
-from ._agents.guard import Contracts, Guard, Hints, Outcome, Use
+from ._agents.guard import Contracts, Guard, Outcome, Use
 from ._agents.sender import Dialect, ToolError
 from ._agents.stamps import new_stamp
 from ._agents.tenancy import Context

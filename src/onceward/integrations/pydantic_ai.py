@@ -20,13 +20,14 @@ except ModuleNotFoundError as missing:
 from .._app.app import App
 from .._app.declare.tool_types import Duration
 from .._app.execute.calling import play_async
+from .._contracts.hints import Hints
 from .._core.dedup.conversation_position import Item, Place, Stamp, place_of, wording
 from .._core.effect.contract import LONGEST
 from .._core.errors import Invalid, Refused
 from .._runtime.session.agents import Decision
 from ._agents import words
 from ._agents.checks import require_internals
-from ._agents.guard import Contracts, Guard, Hints, Use, declared_in
+from ._agents.guard import Contracts, Guard, Use, declared_in
 from ._agents.sender import Dialect
 from ._agents.stamps import new_stamp
 from ._agents.tenancy import Context

@@ -9,10 +9,11 @@ import re
 
 import onceward as ow
 from onceward._app.execute.calling import play_async
+from onceward._contracts.hints import Hints
 from onceward._core.dedup.conversation_position import Item, Stamp, place_of, wording
 from onceward._runtime.ports import Code
 from onceward.integrations._agents import words
-from onceward.integrations._agents.guard import Guard, Hints, Use
+from onceward.integrations._agents.guard import Guard, Use
 from onceward.integrations._agents.sender import Dialect, ToolError
 from onceward.integrations._agents.tenancy import Context
 
@@ -133,7 +134,9 @@ class Site(site.Site):
 
         tool, arguments = call.wish.tool, call.arguments
         use = Use(tool.name, arguments, _PARAMETERS, call.place, run, True, timeout=TIMEOUT)
-        use = use._replace(passed=list(arguments), hints=Hints(idempotent=tool.has("harmless")))
+        use = use._replace(
+            passed=list(arguments), hints=Hints(idempotent=tool.has("harmless") or None)
+        )
         outcome = await play_async(self._guard.call(use))
         self.world.faults.strike(self, call.wish.id, "reply")  # before the framework has saved it
         await asyncio.sleep(0)

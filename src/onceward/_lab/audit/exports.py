@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from ..._contracts.hints import NAMES
 from ..._core.records.types import Json
 from .figures import Server
-from .hints import NAMES
 
 # Where a cell could start with a formula, also for a spreadsheet that splits at semicolons.
 _FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from ..._contracts.choice import Choice
 from ..._contracts.files import published
 from ..._contracts.format import ToolContract
+from ..._contracts.hints import NAMES
 from ..._core.errors import Invalid
 from ..._core.records.identity import shorten
 from ..._core.records.types import Json
-from .hints import NAMES, Hints
+from .hints import Hints
 
 _WRITES = {
     *("add", "append", "cancel", "charge", "create", "delete", "deploy", "drop", "edit", "insert"),

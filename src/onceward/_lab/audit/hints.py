@@ -2,11 +2,10 @@
 
 from typing import Literal, NamedTuple
 
+from ..._contracts.hints import NAMES
 from ..._core.records.types import Json
 
 State = Literal["true", "false", "omitted", "malformed"]
-
-NAMES = ("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
 
 
 class Hints(NamedTuple):

@@ -11,6 +11,7 @@ from ..._app.execute.executors import Origin
 from ..._app.results import value_of
 from ..._app.scope import Detour, InWorkflow, detour, scope, workflow_of
 from ..._app.tool import Declared, Live
+from ..._contracts.hints import Hints
 from ..._core.dedup import decided, dedup
 from ..._core.dedup.agent_repeats import PAUSED, WriteRequest
 from ..._core.dedup.conversation_position import Place
@@ -42,21 +43,6 @@ from .sender import Dialect, Sender
 from .tenancy import Context, owner_of
 
 Contracts = Mapping[str, Mapping[str, Any]]
-
-
-class Hints(NamedTuple):
-    """What an MCP server says of its tool."""
-
-    read_only: bool = False
-    idempotent: bool = False
-    closed_world: bool = False
-
-    @classmethod
-    def of(cls, annotations: Any) -> "Hints":
-        """From a dict with the protocol's own names."""
-        said = annotations if isinstance(annotations, Mapping) else {}
-        read_only, idempotent = (said.get(f"{n}Hint") is True for n in ("readOnly", "idempotent"))
-        return cls(read_only, idempotent, said.get("openWorldHint") is False)
 
 
 class Use(NamedTuple):
@@ -111,7 +97,7 @@ class Guard:
     def wraps(self, tool: str, function: Any, hints: Hints | None = None) -> bool:
         """Whether a call of it is an effect of ours. That of an `app.tool` is one already."""
         terms = self._terms.get(tool, {})
-        if not terms and (tool.startswith(words.OURS) or (hints and hints.read_only)):
+        if not terms and (tool.startswith(words.OURS) or (hints and hints.is_read)):
             return False
         if declared_in(function) and terms and terms.keys() != {"repeatable"}:
             raise Invalid(f"{tool} is declared with app.tool, so it cannot have another contract.")
@@ -258,8 +244,7 @@ class Guard:
     def _wish(self, use: Use, call: ModelCall) -> WriteRequest:
         request, hints = call.request, use.hints
         tool, keyed = request.contract.tool, request.key is not None
-        harmless = request.contract.idempotent or hints.idempotent or hints.read_only
-        harmless = harmless or dedup.is_named_like_a_read(tool)
+        harmless = request.contract.idempotent or hints.is_read or hints.is_harmless(tool)
         harmless = self._terms.get(use.tool, {}).get("repeatable", harmless)
         bare, tokens = dedup.without_tokens(request.args)
         return WriteRequest(
