@@ -197,37 +197,19 @@ class ToolContract(Sending):
 
     def hook_tools(self) -> set[str]:
         """Every other tool that it calls."""
-
-        def named(part: object) -> set[str]:
-            if isinstance(part, list):
-                return {tool for item in part for tool in named(item)}
-            if not isinstance(part, Part):
-                return set()
-            own = getattr(part, "tool", None)
-            return named(list(vars(part).values())) | ({own} if own else set())
-
-        return named(self)
+        return {tool for _, tool, _ in _parts(self, "", "") if tool}
 
     def arguments_named(self, name: str) -> Iterator[tuple[str, str, str]]:
         """Each setting that names an argument, with the tool that must take it, and the name."""
-
-        def named(part: object, where: str, tool: str) -> Iterator[tuple[str, str, str]]:
-            if isinstance(part, list):
-                yield from (found for item in part for found in named(item, where, tool))
-            if not isinstance(part, Part):
-                return
-            tool, arguments = getattr(part, "tool", None) or tool, getattr(part, "arguments", {})
+        yield from (("key", name, argument) for argument in self.key)
+        yield from (("secret", name, argument) for argument in self.secret)
+        for where, tool, part in _parts(self, "", name):
+            arguments = getattr(part, "arguments", {})
             yield from ((f"{where}arguments", tool, argument) for argument in arguments)
             for text in arguments.values():
                 yield from ((f"{where}arguments", name, used) for used in _ARGUMENT.findall(text))
             if argument := getattr(part, "id_argument", None):
                 yield f"{where}id_argument", tool, argument
-            for setting, inner in vars(part).items():
-                yield from named(inner, f"{where}{setting}.", tool)
-
-        yield from (("key", name, argument) for argument in self.key)
-        yield from (("secret", name, argument) for argument in self.secret)
-        yield from named(self, "", name)
 
     def contract(self, name: str, timeout: float = TIMEOUT) -> Contract:
         """As the runtime takes it. What follows an @ in `name` stays at the end of other names."""
@@ -255,6 +237,16 @@ class ToolContract(Sending):
             established=tuple(p for p, verdict in own.probed.items() if verdict == "established"),
             secret=tuple(map(path, own.secret)),
         ).checked()
+
+
+def _parts(value: object, where: str, tool: str) -> Iterator[tuple[str, str, Part]]:
+    """Each part at any depth, after its place and the tool that it, or a part around it, calls."""
+    for part in value if isinstance(value, list) else [value]:
+        if isinstance(part, Part):
+            called = getattr(part, "tool", None) or tool
+            yield where, called, part
+            for setting, inner in vars(part).items():
+                yield from _parts(inner, f"{where}{setting}.", called)
 
 
 class ContractFile(Part):

@@ -5,6 +5,7 @@ import json
 from mcp_types import INVALID_PARAMS
 
 from .._contracts import exact
+from .._contracts.objects import object_at
 from .._core.records.types import Json
 
 
@@ -32,9 +33,4 @@ def from_server(raw: bytes) -> bytes:
 
 
 def _marked(part: Json, flaws: str) -> dict[str, Json]:
-    part = _object(part)
-    return {**part, "_meta": {**_object(part.get("_meta")), exact.INEXACT: flaws}}
-
-
-def _object(value: Json) -> dict[str, Json]:
-    return value if isinstance(value, dict) else {}
+    return {**object_at(part), "_meta": {**object_at(part, "_meta"), exact.INEXACT: flaws}}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import anyio
 
 from ..._contracts.files import parse_json, read_json
+from ..._contracts.objects import object_at
 from ..._core.errors import Error, Invalid
 from ..._core.records.identity import shorten
 from ..._core.records.types import Json
@@ -91,7 +92,7 @@ async def _add_page(plan: Plan, state: State) -> None:
     rows = page.get("servers") if isinstance(page, dict) else page
     if not isinstance(rows, list):
         raise Invalid(f'{where} has no list under "servers".')
-    if cursor := _part(page, "metadata").get("nextCursor") or None:
+    if cursor := object_at(page, "metadata").get("nextCursor") or None:
         if not is_url(plan.source):
             raise Invalid(f"{where} has a nextCursor, so it is only one page of a snapshot.")
         if not _is_text(cursor) or state.has_seen(cursor):
@@ -121,10 +122,10 @@ async def _fetch(plan: Plan, cursor: str | None) -> bytes:
 
 
 def _entry(row: Json) -> Listing | None:
-    server = _part(row, "server") or row
+    server = object_at(row, "server") or row
     if not isinstance(server, dict) or not _is_text(server.get("name")):
         return None
-    official, remotes = _part(_part(row, "_meta"), _OFFICIAL), server.get("remotes")
+    official, remotes = object_at(row, "_meta", _OFFICIAL), server.get("remotes")
     if official.get("status") == "deleted" or not isinstance(remotes, list):
         remotes = []
     urls = (
@@ -136,11 +137,6 @@ def _entry(row: Json) -> Listing | None:
     )
     url = min(urls, key=lambda url: "{" in url, default=None)
     return Listing(server["name"], url, official.get("isLatest") is True)
-
-
-def _part(whole: Json, name: str) -> dict[str, Json]:
-    part = whole.get(name) if isinstance(whole, dict) else None
-    return part if isinstance(part, dict) else {}
 
 
 def _is_text(value: Json) -> bool:

@@ -20,6 +20,7 @@ from pydantic import (
 
 from ..._contracts import files
 from ..._contracts.format import Span
+from ..._contracts.objects import object_at
 from ..._core.errors import Invalid
 from ..._core.near_misses import near_miss
 from ..._core.records.identity import shorten
@@ -104,7 +105,7 @@ class Server(_Lenient):
         if isinstance(tools := given.get("tools"), dict):  # Codex's settings for each tool
             del given["tools"]
             for settings in tools.values():
-                _require_enforceable(settings if isinstance(settings, dict) else {})
+                _require_enforceable(object_at(settings))
         if isinstance(nested := given.get("command"), dict):  # as Zed used to write it
             given |= {key: nested[key] for key in ("args", "env") if nested.get(key)}
             given["command"] = nested.get("path")
@@ -182,8 +183,8 @@ def read(path: Path) -> Settings:
         raise Invalid(f"{path}, at the top: it must be an object.")
     section, given = _section(document, where)
     # Claude Code keeps each project's own servers, and its switches, under the project's folder.
-    project = _object(document, "projects", os.getcwd())
-    given = given | _object(project, "mcpServers")
+    project = object_at(document, "projects", os.getcwd())
+    given = given | object_at(project, "mcpServers")
     if not given and section is None:
         raise Invalid(f"{path} has no servers. They go under one of {', '.join(_SECTIONS)}.")
     if len(given) > MOST_SERVERS:
@@ -217,7 +218,7 @@ def _section(document: dict[str, Json], where: str) -> tuple[str | None, dict[st
     found: dict[str, dict[str, Json]] = {}
     for section in _SECTIONS:
         *above, last = section.split(".")
-        servers = _object(document, *above).get(last)
+        servers = object_at(document, *above).get(last)
         if isinstance(servers, dict):
             found[section] = servers
         elif servers is not None and not found:
@@ -253,9 +254,3 @@ def timeout_of(server: Server, settings: Settings) -> float | None:
             'Give it in seconds, as "onceward": {"timeout": N}.'
         )
     return server.timeout * (settings.timeout_unit or (1 if server.timeout < 1000 else 0.001))
-
-
-def _object(value: Json, *path: str) -> dict[str, Json]:
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value if isinstance(value, dict) else {}

@@ -19,7 +19,6 @@ _FILE = r"\$\{file:(?P<file>[^{}]+)\}"
 _BARE = r"\$(?P<bare>[A-Za-z_][A-Za-z0-9_]*)"
 
 NONE = re.compile(r"(?!)")
-BRACED = re.compile(_BRACED)
 USUAL = re.compile(f"{_BRACED}|{_FILE}")
 BARE_TOO = re.compile(f"{_BRACED}|{_FILE}|{_BARE}")
 

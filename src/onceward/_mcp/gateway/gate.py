@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from mcp_types import INVALID_PARAMS
+
 from ..._app.host import Host
 from ..._app.values.codec import Codec
 from ..._contracts.format import KEY
@@ -27,7 +29,8 @@ from ..._runtime.session.gateway import Identity as ServerIdentity
 from .ports import Fronted, Incoming, Rules
 from .writes import code, own, words
 from .writes.catalog import Catalog, Tool
-from .writes.code import Live, Turns
+from .writes.code import Live
+from .writes.order import Turns
 from .writes.person import Person
 
 IN_WORKFLOW = "onceward/workflow"  # in a call's _meta, in place of the argument
@@ -36,7 +39,6 @@ LOOK_FOR_ALIASES = 2.0  # seconds
 LAST_NOTES = 2.0  # for which a stop waits for a database that may be away
 MOST_QUESTIONS = 2  # to a person, in one call
 
-_INVALID_PARAMS = -32602
 _ARGUMENTS = Codec("The arguments", Any, code.MAX_BYTES, replayed=False)
 
 
@@ -318,4 +320,4 @@ def _key_in(meta: dict[str, Json]) -> str | int | None:
 
 
 def _no_such_tool(name: str) -> Json:
-    return {"error": {"code": _INVALID_PARAMS, "message": f"Unknown tool: {shorten(name)}"}}
+    return {"error": {"code": INVALID_PARAMS, "message": f"Unknown tool: {shorten(name)}"}}

@@ -16,6 +16,9 @@ from ..._core.records.types import Json
 # an HTTP 401 does, it raises `Refused` for a write (whose `_meta` has `onceward/key`) and `NotSent`
 # for a read. All else is unknown.
 Send = Callable[[dict[str, Json], dict[str, Json]], Awaitable[Json]]
+# Shows the person at the client a form (a message, and a schema), and gives what they accepted.
+# It gives None if they declined, did not answer or left.
+Ask = Callable[[str, Json], Awaitable[Json | None]]
 
 
 class Server(Protocol):
@@ -55,9 +58,7 @@ class Incoming(NamedTuple):
     arguments: dict[str, Json]
     meta: dict[str, Json]  # without the protocol's own entries
     send: Send  # with this client's progress and elicitation, for as long as it is there
-    # Shows the person at the client a form (a message, and a schema), and gives what they accepted.
-    # It gives None if they declined, did not answer or left, and is None if nobody can be asked.
-    ask: Callable[[str, Json], Awaitable[Json | None]] | None = None
+    ask: Ask | None = None  # None if nobody can be asked
     # Takes a function to call if the client cancels, which it may do while the reply is on its way.
     on_cancel: Callable[[Callable[[], None]], None] = lambda note: None
 

@@ -5,6 +5,7 @@ from mcp_types import INTERNAL_ERROR, SERVER_INFO_META_KEY
 from mcp_types.methods import CACHEABLE_METHODS, is_input_required
 
 from ..._contracts import exact
+from ..._contracts.objects import object_at
 from ..._core.records.types import Json
 from .clients import GATEWAY
 
@@ -29,11 +30,6 @@ def bare(params: Json) -> dict[str, Json]:
     return {**{k: v for k, v in params.items() if k not in _ANSWERS}, "_meta": own_meta(params)}
 
 
-def _result_meta(result: Json) -> dict[str, Json]:
-    meta = result.get("_meta")
-    return dict(meta) if isinstance(meta, dict) else {}
-
-
 def with_flaws_told(result: Json) -> Json:
     """A model that is not told might write the changed values back."""
     if not ((flaws := exact.mark_of(result)) and isinstance(result.get("content"), list)):
@@ -46,7 +42,7 @@ def with_flaws_told(result: Json) -> Json:
 
 
 def for_new(method: str, result: Json) -> dict[str, Json]:
-    meta = _result_meta(result) | {SERVER_INFO_META_KEY: GATEWAY}
+    meta = object_at(result, "_meta") | {SERVER_INFO_META_KEY: GATEWAY}
     shaped = {"resultType": "complete", **result, "_meta": meta}
     if method in CACHEABLE_METHODS and not is_input_required(result):
         # What the gateway serves may be behind a token, whatever the server says of it.
@@ -61,7 +57,7 @@ def for_old(method: str, result: Json) -> dict[str, Json]:
             raise MCPError(INTERNAL_ERROR, why)
         return {"content": [{"type": "text", "text": why}], "isError": True}
     shaped = {key: value for key, value in result.items() if key not in _ONLY_NEW}
-    meta = _result_meta(result)
+    meta = dict(object_at(result, "_meta"))
     meta.pop(SERVER_INFO_META_KEY, None)
     if meta:
         shaped["_meta"] = meta

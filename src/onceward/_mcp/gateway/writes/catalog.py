@@ -7,6 +7,7 @@ from urllib.parse import quote
 from ...._contracts import expressions
 from ...._contracts.choice import Choice, choose
 from ...._contracts.format import CONTRACT, ToolContract
+from ...._contracts.objects import object_at
 from ...._core.dedup import dedup
 from ...._core.dedup.dedup import Nature
 from ...._core.dedup.open_blocks import WORKFLOW
@@ -119,13 +120,9 @@ class Catalog:
             # Its hooks may be hidden, and behind the gateway they would be asked about other ids.
             definition["_meta"] = {name: item for name, item in meta.items() if name != CONTRACT}
         if self._rules.workflows and tool.joins_workflows:
-            schema = _object(definition.get("inputSchema")) or {"type": "object"}
-            takes = {**_object(schema.get("properties")), WORKFLOW: _IN_WORKFLOW}
+            schema = object_at(definition, "inputSchema") or {"type": "object"}
+            takes = {**object_at(schema, "properties"), WORKFLOW: _IN_WORKFLOW}
             definition["inputSchema"] = {**schema, "properties": takes}
             if tool.staged:
                 definition.pop("outputSchema", None)  # a staged call has no output yet
         return definition
-
-
-def _object(value: Json) -> dict[str, Json]:
-    return value if isinstance(value, dict) else {}

@@ -27,8 +27,7 @@ from ...._runtime.session import Session
 from ..ongoing import ongoing
 from ..ports import Send
 from .catalog import Catalog, Tool
-from .order import Turn
-from .order import Turns as Turns
+from .order import Turn, Turns
 
 MAX_BYTES = 8 << 20  # of a write's arguments, and of what is kept of its reply
 

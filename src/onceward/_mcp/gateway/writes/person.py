@@ -1,15 +1,13 @@
 """Asks the person at the client what only a person can say. No model sees the question."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 
 from ...._core.effect.state import BARE, Effect
 from ...._core.errors import Conflict, Error, Held
 from ...._core.records.identity import canonical, shorten
-from ...._core.records.types import Json
 from ...._core.safety import secrets
 from ...._runtime.session.gateway import GatewaySession, MayBeOne
-
-Ask = Callable[[str, Json], Awaitable[Json | None]]
+from ..ports import Ask
 
 # The first is what a client that fills a form in by itself is likeliest to give.
 UNSURE = "I do not know"
