@@ -232,7 +232,7 @@ async def test_a_remote_producers_word_is_no_proof(app, tell):
     bank = Provider("lose_reply")
     id = (await held(tool(app, "charge", bank)("7"))).effect_id
     host, origin = app._host(), Origin("sealed", 1)
-    await host.ask(lambda _: Producers(host.bus).add("east", ["events"], [], "Operator"))
+    await Producers(host).add("east", ["events"], [], "Operator")
     letter = Letter("remote:east", "events", "1", {"id": id, "refused": "no"}, origin=origin)
 
     message = await host.ask(lambda _: host.bus.send(letter))

@@ -82,7 +82,7 @@ def test_a_stranger_cannot_use_up_a_producers_rate(ledger):
             return type(error)
 
     with operating(ledger) as host:
-        east = host.wait(lambda _: Producers(host.bus).add("east", ["billing"], [], "ada"))
+        east = Producers(host).add("east", ["billing"], [], "ada").wait()
         real = [east.seal(envelope(east, "billing", key)) for key in "123"]
         claim = east.seal(envelope(east, "billing", kind="claim"))
 

@@ -180,7 +180,7 @@ async def test_a_long_stream_is_verified_in_steps(ledger, file, monkeypatch, len
 async def admit(name):
     host = Host("operator", None, False, 10, code=None)
     try:
-        await host.ask(lambda _: Producers(host.bus).add(name, ["billing"], [], "ann"))
+        await Producers(host).add(name, ["billing"], [], "ann")
     finally:
         await asyncio.wrap_future(host.stop())
 

@@ -52,7 +52,7 @@ async def serving(site):
 async def manage(site, verb, name, role="operator"):
     rights = (["billing"], []) if verb == "add" else ()
     async with site.host(role) as host:
-        return await host.ask(lambda _: getattr(Producers(host.bus), verb)(name, *rights, "ann"))
+        return await getattr(Producers(host), verb)(name, *rights, "ann")
 
 
 def billing(app):

@@ -237,20 +237,18 @@ async def test_a_large_value_does_not_keep_the_loop_from_its_lease(by_hand, app,
     turns, term = Counter(), terms.of
     turn = [0]
 
-    async def search(worker):
-        async def count():
-            while True:
-                turn[0] += 1
-                await asyncio.sleep(0)
+    async def count(_):
+        while not searched.is_set():
+            turn[0] += 1
+            await asyncio.sleep(0)
 
-        counting = asyncio.ensure_future(count())
-        try:
-            return await finder.Finder(worker, app._host().ledger).find("7", None, 1)
-        finally:
-            counting.cancel()
-
+    searched = asyncio.Event()
     monkeypatch.setattr(terms, "of", lambda value: turns.update(turn) or term(value))
-    assert (await app._host().ask(search)).matches
+    app._host().tell(count)
+    try:
+        assert (await app.find("7", limit=1)).matches
+    finally:
+        searched.set()
     assert turns.total() > 40_000 and max(turns.values()) < 2000
 
 

@@ -25,6 +25,7 @@ from onceward._cli.ledger import operator
 from onceward._ledger.postgres import Postgres
 from onceward._ops.prune import owner, run
 from onceward._ops.prune.run import _Prune
+from onceward._ops.prune.session import PruneSession
 
 
 async def process(prune, place, calls, *more, **options):
@@ -55,7 +56,7 @@ async def test_a_prune_that_is_killed_anywhere_loses_nothing(app, prune):
     for place, calls in (
         ("onceward._ops.prune.archive:Draft.add", 5),
         ("os.link", 1),
-        ("onceward._ops.prune.run:_Prune._append", 1),
+        ("onceward._ops.prune.session:PruneSession.append", 1),
         ("onceward._ops.prune.owner:Owner.delete_behind", 1),
         ("onceward._ops.prune.owner:Owner.delete_behind", 2),
     ):
@@ -186,7 +187,7 @@ async def test_a_checkpoint_tells_a_prune_from_a_loss(prune, ledger, tmp_path):
     await command("checkpoint", later)  # which it replaces only if nothing of it is lost
 
 
-@pytest.mark.parametrize("moment", ["_replace", "_append"])
+@pytest.mark.parametrize("moment", [(_Prune, "_replace"), (PruneSession, "append")])
 async def test_a_worker_that_comes_first_keeps_its_streams(app, prune, monkeypatch, moment):
     shop = Shop(app)
     await shop.book("7")
@@ -198,7 +199,7 @@ async def test_a_worker_that_comes_first_keeps_its_streams(app, prune, monkeypat
             await shop.charge("7", 900)
             block.suspend()
 
-    meanwhile(monkeypatch, _Prune, moment, come_back)
+    meanwhile(monkeypatch, *moment, come_back)
     done = await prune()
 
     assert done["pruned"] == {"workflows": 1, "keys": 2, "messages": 0}

@@ -46,10 +46,7 @@ class Site:
         return f"{short}-{self._number}"
 
     def producers(self, method, short, *rights):
-        producers = Producers(self._host.bus)
-        return self._host.wait(
-            lambda _: getattr(producers, method)(self.name(short), *rights, "ada")
-        )
+        return getattr(Producers(self._host), method)(self.name(short), *rights, "ada").wait()
 
     def add(self, short, sends=True, reads=False):
         return self.producers("add", short, [self.inbox] * sends, [self.inbox] * reads)

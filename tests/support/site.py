@@ -47,4 +47,4 @@ def saved(credential, path):
 
 def add_producer(host, path, name, sends_to=(), reads=()):
     """Writes its credential to `path`, and returns that."""
-    return saved(host.wait(lambda _: Producers(host.bus).add(name, sends_to, reads, "ada")), path)
+    return saved(Producers(host).add(name, sends_to, reads, "ada").wait(), path)

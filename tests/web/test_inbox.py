@@ -136,13 +136,15 @@ async def test_a_fruitless_lookup_is_no_change_but_a_new_attempt_is(app, console
 async def test_a_change_between_the_check_and_the_write_refuses_the_decision(app, street, ledger):
     from support.site import operating
 
-    from onceward._web.console.inbox_items import Reader
+    from onceward._ledger.inbox import Place
+    from onceward._ops.session import OperatorSession
+    from onceward._web.console.inbox_items import InboxSession
 
     street.faults["mail"] += [TimeoutError("no reply")] * 2
     id = (await held(street.tool("mail")("7"))).effect_id
 
-    async def overtaken(worker):
-        (item,) = await Reader(worker, host.bus).called(id)
+    async def overtaken():
+        (item,) = (await InboxSession(host).search(id, [], Place(), 1)).items
         append = host.ledger.append
 
         async def late(write):
@@ -151,7 +153,7 @@ async def test_a_change_between_the_check_and_the_write_refuses_the_decision(app
             return await append(write)
 
         host.ledger.append = late
-        await worker.decisions.resolve(None, id, False, [], "ada", item.seen)
+        await OperatorSession(host, seen=item.seen).resolve(id, False, [], "ada")
 
     async def meanwhile():
         await app.resolve(id, happened=False, by="bo")
@@ -159,7 +161,7 @@ async def test_a_change_between_the_check_and_the_write_refuses_the_decision(app
 
     loop = asyncio.get_running_loop()
     with operating(ledger) as host, pytest.raises(ow.Conflict, match="changed since you saw it"):
-        await host.ask(overtaken)
+        await overtaken()
     assert deciders(ledger, "decided") == ["bo"]
 
 

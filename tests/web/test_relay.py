@@ -82,7 +82,7 @@ async def relaying(ledger, url, credential, tries=None, timeout=10):
     outlet = forwarding.outlet(Client(url, credential, patience=0), tries, timeout)
     host = Host("relay", ledger.url, False, 10, None)
     try:
-        await host.ask(lambda _: running.start(host, ["billing"], outlet))
+        await running.Relay(host).start(["billing"], outlet)
         yield host
     finally:
         await asyncio.wrap_future(host.stop())

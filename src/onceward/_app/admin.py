@@ -14,7 +14,7 @@ from .._ops.session import OperatorSession
 from .._runtime.session import Status
 from .declare.tool_types import Duration
 from .lifetime import Lifetime
-from .values import schemas
+from .published_types import PublishedTypes
 from .values.codec import Codec
 
 _NO_RESULT: Any = object()
@@ -33,7 +33,9 @@ class Admin(Lifetime):
 
     async def find(self, text: str | int, *, limit: int = 50) -> Found:
         """The app's work with this value as its id, key, tenant or conversation, or in its data."""
-        return await self._operator().find(text, limit)
+        from .._ops.find.finder import Finder
+
+        return await Finder(self._host()).find(text, self.name, limit)
 
     async def resolve(
         self, effect_id: str, *, happened: bool, result: Any = _NO_RESULT, by: str
@@ -49,16 +51,14 @@ class Admin(Lifetime):
 
     async def _stored_result(self, effect_id: str, happened: bool, result: Any) -> Json:
         """Checked by the tool's code, or by its published types if that is not at hand."""
-        operator = self._operator()
-        key, id = await operator.effect(effect_id)
+        key, id = await self._operator().effect(effect_id)
         declared = self._tools.get(key[id.removesuffix("u")].contract.tool)
         if declared and id.endswith("u"):
             declared = declared.undo_code
         codec = declared.result if declared else Codec("The result", Any, self._max_bytes)
         stored = codec.store(codec.fitted(result))
         if happened and not declared:
-            types = await schemas.of_effect(operator.tool_types, key, id)
-            schemas.require_fit("The result", types.result, plain(stored))
+            await PublishedTypes(self._host()).check_result(key, id, "The result", plain(stored))
         return codec.store(codec.check(stored, strict=True)) if happened else stored
 
     async def look_again(self, effect_id: str, *, by: str) -> None:
@@ -99,8 +99,7 @@ class Admin(Lifetime):
                     declared.signature.corrected(name, value) if declared else codec.store(value)
                 )
             if not declared:
-                types = await schemas.of_effect(self._operator().tool_types, key, id)
-                schemas.require_corrections(types, key[id], changes)
+                await PublishedTypes(self._host()).check_args(key, id, changes)
         await self._operator().approve(effect_id, by, changes, lasts)
 
     async def deny(self, effect_id: str, *, by: str, reason: str = "") -> None:

@@ -4,8 +4,9 @@ import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from .._bus.session import BusCommands
 from .._core.errors import Invalid
 from .._core.reconcile.findings import SETTLING, Comparison, Finding, Period, Report
 from .._core.records.identity import shorten
@@ -15,11 +16,11 @@ from .._core.safety.authorship import require_name
 from .._files.export import Export, Spelling
 from .._runtime.admin import reconcile
 from .._runtime.admin.reconcile import Reading, Subject
+from .._runtime.session.commands import command
 from .._runtime.worker import Worker
 from .values import schemas
 
-if TYPE_CHECKING:
-    from .._ledger.postgres import Postgres
+__all__ = ["Exports", "Plan", "Scope", "Subject", "described"]
 
 ALL_TENANTS = "*"
 
@@ -46,57 +47,105 @@ class Plan(NamedTuple):
     notes: list[str]  # what the operator should know before applying it
 
 
-async def plan(worker: Worker, ledger: "Postgres", export: Export, scope: Scope) -> Plan:
-    """Changes nothing. Raises `Invalid` where the export cannot be what it is said to be.
+class Exports(BusCommands):
+    @command
+    async def plan(self, worker: Worker, export: Export, scope: Scope) -> Plan:
+        """Changes nothing. Raises `Invalid` where the export cannot be what it is said to be.
 
-    What goes through every row runs on a thread, since this loop also renews the lease.
-    """
-    if scope.arguments and len(scope.arguments) != len(export.columns.key):
-        raise Invalid(f"Give one {export.spell('argument', 'NAME')} for each of the key's columns.")
-    await worker.lease.held()
-    period = _period(scope, scope.received or worker.lease.now().latest)
-    if period and export.has_more:
-        raise Invalid(f"{export.name} says that it has more pages, so it is not complete.")
-    subject = await _subject(worker, ledger, scope, export.spell)
-    comparison = await asyncio.to_thread(Comparison, export.rows, period, scope.arguments)
-    reading = Reading(worker, subject)
-    names: set[str] = set()
-    tenants: Counter[str | None] = Counter()
-    pruned = 0
-    async for effect in reading.effects(await ledger.tools.streams(subject.app, subject.tool)):
-        tenants[effect.tenant] += 1
-        if scope.tenant in (None, ALL_TENANTS, effect.tenant or ""):
-            names.add(comparison.add(effect))
-            pruned += bool(effect.pruned)
-    names.discard("")
-    by_id = not period and await asyncio.to_thread(all, (r.sent for r in export.rows if r.value))
-    _require_tenant(scope, tenants, by_id, export.spell)
-    if scope.arguments and not names:
-        raise Invalid(f"No effect of {scope.tool} has the argument {', '.join(scope.arguments)}.")
-    await asyncio.to_thread(export.require_best_column, names)
-    report = await asyncio.to_thread(comparison.report)
-    if report.incomplete:
-        raise Invalid(
-            f"{export.name} cannot be complete for that period: {report.incomplete}. Check the "
-            "file, the column and the period, or leave the period out. Nothing was recorded."
+        What goes through every row runs on a thread, since this loop also renews the lease.
+        """
+        if scope.arguments and len(scope.arguments) != len(export.columns.key):
+            raise Invalid(
+                f"Give one {export.spell('argument', 'NAME')} for each of the key's columns."
+            )
+        ledger = self._ledger
+        await worker.lease.held()
+        period = _period(scope, scope.received or worker.lease.now().latest)
+        if period and export.has_more:
+            raise Invalid(f"{export.name} says that it has more pages, so it is not complete.")
+        subject = _subject(await self._subjects(worker, scope.app), scope, export.spell)
+        comparison = await asyncio.to_thread(Comparison, export.rows, period, scope.arguments)
+        reading = Reading(worker, subject)
+        names: set[str] = set()
+        tenants: Counter[str | None] = Counter()
+        pruned = 0
+        async for effect in reading.effects(await ledger.tools.streams(subject.app, subject.tool)):
+            tenants[effect.tenant] += 1
+            if scope.tenant in (None, ALL_TENANTS, effect.tenant or ""):
+                names.add(comparison.add(effect))
+                pruned += bool(effect.pruned)
+        names.discard("")
+        by_id = not period and await asyncio.to_thread(
+            all, (r.sent for r in export.rows if r.value)
         )
-    types = await schemas.of_tool(ledger.tool_types.read, subject.app, subject.tool)
-    schema = (types.undo or schemas.ToolTypes()).result if subject.undos else types.result
-    typed = await asyncio.to_thread(list, (_typed(found, schema) for found in report.findings))
-    report, notes = report._replace(findings=typed), []
-    bare = sum(not found.rows[0].result for found in report.of("happened"))
-    if bare and schema and not schemas.is_nothing(schema):
-        notes.append(
-            f"{scope.tool} returns {schemas.in_words(schema)}, and {bare:,} of these rows give no "
-            f"result. Work that uses one waits until {export.spell('result', 'COLUMN')} gives it."
-        )
-    if export.ignored and report.of("not_happened"):
-        notes.append("Ignored rows count as absent, so what failed is sent again like the rest.")
-    if reading.untrusted:
-        notes.append(f"Left out for a bad seal: {shorten(', '.join(reading.untrusted))}.")
-    if pruned and scope.arguments:
-        notes.append(f"Pruned effects keep only their short arguments, and there are {pruned:,}.")
-    return Plan(subject, export.name, period, report, reading, notes)
+        _require_tenant(scope, tenants, by_id, export.spell)
+        if scope.arguments and not names:
+            raise Invalid(
+                f"No effect of {scope.tool} has the argument {', '.join(scope.arguments)}."
+            )
+        await asyncio.to_thread(export.require_best_column, names)
+        report = await asyncio.to_thread(comparison.report)
+        if report.incomplete:
+            raise Invalid(
+                f"{export.name} cannot be complete for that period: {report.incomplete}. Check the "
+                "file, the column and the period, or leave the period out. Nothing was recorded."
+            )
+        types = await schemas.of_tool(ledger.tool_types.read, subject.app, subject.tool)
+        schema = (types.undo or schemas.ToolTypes()).result if subject.undos else types.result
+        typed = await asyncio.to_thread(list, (_typed(found, schema) for found in report.findings))
+        report, notes = report._replace(findings=typed), []
+        bare = sum(not found.rows[0].result for found in report.of("happened"))
+        if bare and schema and not schemas.is_nothing(schema):
+            column = export.spell("result", "COLUMN")
+            notes.append(
+                f"{scope.tool} returns {schemas.in_words(schema)}, and {bare:,} of these rows give "
+                f"no result. Work that uses one waits until {column} gives it."
+            )
+        if export.ignored and report.of("not_happened"):
+            notes.append(
+                "Ignored rows count as absent, so what failed is sent again like the rest."
+            )
+        if reading.untrusted:
+            notes.append(f"Left out for a bad seal: {shorten(', '.join(reading.untrusted))}.")
+        if pruned and scope.arguments:
+            notes.append(
+                f"Pruned effects keep only their short arguments, and there are {pruned:,}."
+            )
+        return Plan(subject, export.name, period, report, reading, notes)
+
+    @command
+    async def apply(self, worker: Worker, plan: Plan, by: str) -> list[Finding]:
+        """Records each finding apart. Gives those whose effect has changed since the plan."""
+        require_name(by)
+
+        async def record(finding: Finding) -> None:
+            if finding.kind not in SETTLING:
+                return await reconcile.dispute(worker, finding, plan.source, by)
+            id, result = finding.effect.id, [r for row in finding.rows for r in row.result]
+            happened, seen = finding.kind != "not_happened", plan.reading.seen[id]
+            await worker.decisions.resolve(
+                plan.subject.app, id, happened, result, by, seen, plan.source
+            )
+
+        return await reconcile.record_each(plan.report.findings, record)
+
+    async def _subjects(self, worker: Worker, of: str | None) -> list[tuple[str, Subject]]:
+        """The tools and undos of that app, or of all, each by its name."""
+        tools = [found for found in await self._ledger.tools.tools() if of in (None, found[0])]
+        newest = {Subject(app, tool): worker.store.named(stream) for app, tool, stream in tools}
+        await worker.store.read(newest.values())
+        named = [(subject.tool, subject) for subject in newest]
+        for subject, stream in newest.items():
+            if (effect := stream.state.latest) and effect.contract.undo:
+                named.append((effect.contract.undo.tool, subject._replace(undos=True)))
+        return named
+
+    subjects = command(_subjects)
+
+    @command
+    async def now(self, worker: Worker) -> float:
+        """The ledger's time at the earliest, for `Scope.received`."""
+        return worker.lease.now().earliest
 
 
 def _typed(found: Finding, schema: schemas.Schema) -> Finding:
@@ -106,22 +155,6 @@ def _typed(found: Finding, schema: schemas.Schema) -> Finding:
     what = f"The result on {row.place}"
     result = () if schemas.is_nothing(schema) else (schemas.from_cells(what, schema, *row.result),)
     return found._replace(rows=[row._replace(result=result)])
-
-
-async def apply(worker: Worker, plan: Plan, by: str) -> list[Finding]:
-    """Records each finding apart. Gives those whose effect has changed since the plan."""
-    require_name(by)
-
-    async def record(finding: Finding) -> None:
-        if finding.kind not in SETTLING:
-            return await reconcile.dispute(worker, finding, plan.source, by)
-        id, result = finding.effect.id, [r for row in finding.rows for r in row.result]
-        happened, seen = finding.kind != "not_happened", plan.reading.seen[id]
-        await worker.decisions.resolve(
-            plan.subject.app, id, happened, result, by, seen, plan.source
-        )
-
-    return await reconcile.record_each(plan.report.findings, record)
 
 
 def described(found: Finding) -> dict[str, Json]:
@@ -164,20 +197,7 @@ def _instant(text: str) -> float:
     )
 
 
-async def subjects(worker: Worker, ledger: "Postgres", of: str | None) -> list[tuple[str, Subject]]:
-    """The tools and undos of that app, or of all, each by its name."""
-    tools = [found for found in await ledger.tools.tools() if of in (None, found[0])]
-    newest = {Subject(app, tool): worker.store.named(stream) for app, tool, stream in tools}
-    await worker.store.read(newest.values())
-    named = [(subject.tool, subject) for subject in newest]
-    for subject, stream in newest.items():
-        if (effect := stream.state.latest) and effect.contract.undo:
-            named.append((effect.contract.undo.tool, subject._replace(undos=True)))
-    return named
-
-
-async def _subject(worker: Worker, ledger: "Postgres", scope: Scope, spell: Spelling) -> Subject:
-    named = await subjects(worker, ledger, scope.app)
+def _subject(named: list[tuple[str, Subject]], scope: Scope, spell: Spelling) -> Subject:
     found = [subject for name, subject in named if name == scope.tool]
     found = [subject for subject in found if not subject.undos] or found
     if not found:

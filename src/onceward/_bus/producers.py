@@ -7,42 +7,47 @@ from .._core.messaging.producer import Producer
 from .._core.messaging.wire import Credential
 from .._core.records.types import Record
 from .._core.safety.authorship import require_name
+from .._runtime.session.commands import command
 from .._runtime.stream import Draft
-from .bus import Bus
+from .._runtime.worker import Worker
+from .session import BusCommands
 
 
-class Producers:
-    def __init__(self, bus: Bus) -> None:
-        self._bus = bus
-
-    async def all(self) -> list[Producer]:
+class Producers(BusCommands):
+    @command
+    async def all(self, worker: Worker) -> list[Producer]:
         streams = [self._bus.store.named(name) for name in await self._bus.index.producers()]
         await self._bus.store.refresh(streams)
         return [stream.state for stream in streams]
 
+    @command
     async def add(
-        self, name: str, sends_to: Collection[str], reads: Collection[str], by: str
+        self, worker: Worker, name: str, sends_to: Collection[str], reads: Collection[str], by: str
     ) -> Credential:
         rights = rules.allowed(name, sends_to, reads, by)
         return await self._new_key(name, by, rules.require_new, rights)
 
-    async def rotate(self, name: str, by: str) -> Credential:
+    @command
+    async def rotate(self, worker: Worker, name: str, by: str) -> Credential:
         """Its earlier keys go on working until they are retired. A revoked producer is back."""
         return await self._new_key(name, by, lambda known: rules.require_known(known, name))
 
+    @command
     async def allow(
-        self, name: str, sends_to: Collection[str], reads: Collection[str], by: str
+        self, worker: Worker, name: str, sends_to: Collection[str], reads: Collection[str], by: str
     ) -> Producer:
         """Replaces its rights."""
         return await self._change(name, by, lambda _: rules.allowed(name, sends_to, reads, by))
 
-    async def retire(self, name: str, by: str) -> Producer:
+    @command
+    async def retire(self, worker: Worker, name: str, by: str) -> Producer:
         """Only its newest key seals from now on. What the others have sealed is still handled."""
         return await self._change(
             name, by, lambda known: Record("retired", "", {"before": known.newest, "by": by})
         )
 
-    async def revoke(self, name: str, by: str) -> Producer:
+    @command
+    async def revoke(self, worker: Worker, name: str, by: str) -> Producer:
         """None of its keys so far counts, not even for messages that already wait."""
         return await self._change(
             name, by, lambda known: Record("revoked", "", {"through": known.newest, "by": by})

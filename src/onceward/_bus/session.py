@@ -20,7 +20,7 @@ from .._runtime.worker import Worker
 from .._tasks import settle
 
 if TYPE_CHECKING:  # a program that only declares its tools loads no database driver
-    from .._ledger.postgres import Execute
+    from .._ledger.postgres import Execute, Postgres
     from .bus import Bus, Claim
 
 T = TypeVar("T")
@@ -28,9 +28,27 @@ Statement = tuple[bytes, Mapping[str, Any]]
 
 
 class BusHost(Host, Protocol):
+    url: str
     bus: "Bus"
 
     def within(self, execute: "Execute") -> Store: ...
+
+
+class BusCommands(Commands):
+    """Commands whose bodies also use the bus or the database, which exist once the host runs."""
+
+    _host: BusHost
+
+    def __init__(self, host: BusHost) -> None:
+        super().__init__(host)
+
+    @property
+    def _bus(self) -> "Bus":
+        return self._host.bus
+
+    @property
+    def _ledger(self) -> "Postgres":
+        return self._host.bus.ledger
 
 
 class _Sender(Caller):
@@ -42,10 +60,8 @@ class _Sender(Caller):
         )
 
 
-class Errand(Commands, Generic[T]):
+class Errand(BusCommands, Generic[T]):
     """Work on the runtime's loop that pauses at each statement, for its caller to run."""
-
-    _host: BusHost
 
     def __init__(self, host: BusHost, work: Callable[[Worker, Store], Awaitable[T]]) -> None:
         super().__init__(host)
@@ -80,19 +96,14 @@ class Errand(Commands, Generic[T]):
             self._task.cancel()
 
 
-class BusSession(Commands):
-    _host: BusHost
-
-    def __init__(self, host: BusHost) -> None:
-        super().__init__(host)
-
+class BusSession(BusCommands):
     def send(self, letter: Letter) -> Command[str]:
-        return Command(self._host, lambda _: self._host.bus.send(letter), _Sender())
+        return Command(self._host, lambda _: self._bus.send(letter), _Sender())
 
     @command
     async def rekeyed(self, worker: Worker, letter: Letter, key: str, tenant: str | None) -> Letter:
         """The letter under that key, unless it has been sent under the one that it has."""
-        stream = self._host.bus.message(letter.id(worker.store.ledger.id))
+        stream = self._bus.message(letter.id(worker.store.ledger.id))
         await worker.store.refresh([stream])
         earlier = stream.state if stream.head.log_id else None
         if earlier and not tenant:
@@ -105,13 +116,13 @@ class BusSession(Commands):
         return letter._replace(key=key)
 
     def sending(self, letter: Letter) -> Errand[str]:
-        return Errand(self._host, lambda _, store: self._host.bus.send(letter, None, store))
+        return Errand(self._host, lambda _, store: self._bus.send(letter, None, store))
 
     def starting(self, opening: Opening) -> Errand[None]:
         return Errand(self._host, lambda worker, store: worker.workflows.start_in(store, opening))
 
     def completing(self, claim: "Claim") -> Errand[bool]:
-        return Errand(self._host, lambda _, store: self._host.bus.complete(claim, None, store))
+        return Errand(self._host, lambda _, store: self._bus.complete(claim, None, store))
 
     def reporting(self, id: str, round: int, reply: Reply, message: Message) -> Errand[None]:
         """Records what a webhook says of an effect."""

@@ -1,7 +1,7 @@
 """`quarantine` and `resume`: what keeps effects from being sent across the whole ledger."""
 
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -9,11 +9,9 @@ from .._core.errors import Invalid
 from .._core.records.identity import checked_name, shorten
 from .._core.safety.brakes import Brakes
 from .._core.safety.holds import moment
+from .._ops.brakes import BrakeSession
 from . import ledger, terminal
 from .options import AsJson, By, DatabaseUrl, WhichApp, decider
-
-if TYPE_CHECKING:
-    from .._app.host import Host
 
 commands = typer.Typer()
 quarantine = typer.Typer(
@@ -30,7 +28,7 @@ def status(database_url: DatabaseUrl = None, as_json: AsJson = False) -> None:
     (app, tool, since, trial_at).
     """
     with ledger.operator(database_url) as host:
-        brakes = _brakes(host)
+        brakes = BrakeSession(host).brakes().wait()
     _report(brakes, as_json)
     raise typer.Exit(1 if brakes.quarantine or brakes.paused else 0)
 
@@ -52,8 +50,8 @@ def begin(
     """Declare that the ledger may have lost records."""
     name, time = decider(by), None if since is None else _time(since)
     with ledger.operator(database_url) as host:
-        host.wait(lambda worker: worker.watch.impose(name, shorten(reason, 500), time))
-        _report(_brakes(host), as_json)
+        BrakeSession(host).impose(name, shorten(reason, 500), time).wait()
+        _report(BrakeSession(host).brakes().wait(), as_json)
 
 
 @quarantine.command()
@@ -74,8 +72,8 @@ def release(
     """
     name, tools = decider(by), [checked_name("a tool", one) for one in tool or ()]
     with ledger.operator(database_url) as host:
-        cleared = host.wait(lambda worker: worker.watch.release(name, tools, nothing_lost))
-        _report(_brakes(host), as_json, cleared=cleared)
+        cleared = BrakeSession(host).release(name, tools, nothing_lost).wait()
+        _report(BrakeSession(host).brakes().wait(), as_json, cleared=cleared)
     if nothing_lost and not as_json:
         terminal.say(f"Cleared {terminal.count(cleared, 'held effect')}.")
     elif not as_json:
@@ -92,16 +90,13 @@ def resume(
     """Let a tool send again that was paused after unknown outcomes."""
     name = decider(by)
     with ledger.operator(database_url) as host:
-        apps = [app] if app else [a for a, paused in _brakes(host).paused if paused == tool]
+        session = BrakeSession(host)
+        apps = [app] if app else [a for a, one in session.brakes().wait().paused if one == tool]
         if len(apps) != 1:
             why = f"paused in {', '.join(apps)}. Name one with --app" if apps else "not paused"
             raise Invalid(f"The tool {shorten(tool)!r} is {why}.")
-        host.wait(lambda worker: worker.dispatcher.pauses.resume(apps[0], tool, name))
+        session.resume(apps[0], tool, name).wait()
     terminal.say(f"Resumed {tool}.")
-
-
-def _brakes(host: "Host") -> Brakes:
-    return host.wait(lambda worker: worker.watch.brakes())
 
 
 def _time(text: str) -> float:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .._core.errors import Error, Invalid
-from .._runtime.admin.scan import Page, Scan
+from .._ops.ledger import LedgerSession
 from . import ledger, terminal
 from .options import AsJson, DatabaseUrl
 from .terminal import count, say
@@ -43,10 +43,11 @@ def checkpoint(
     with contextlib.ExitStack() as stack:
         host = stack.enter_context(ledger.operator(database_url))
         progress = stack.enter_context(terminal.progress())
-        at = host.wait(lambda worker: Scan(worker, host.ledger).now())
+        session = LedgerSession(host)
+        at = session.now().wait()
         earlier = _earlier(stack, host, file)
         with writing(file, host.ledger.id) as draft:
-            for page in pages(host, reindex=False):
+            for page in session.pages(reindex=False):
                 for _, fault in page.faults:
                     raise Error(f"Nothing was written: {fault}. Run `onceward verify`.")
                 draft.add(page.heads)
@@ -56,8 +57,7 @@ def checkpoint(
                     f"{file} was kept, since it shows a loss: {fault}. Run `onceward verify` with "
                     "it as --checkpoint."
                 )
-            record, keys = draft.record, host.ledger
-            draft.seal(host.wait(lambda w: keys.seal_apart(STREAM, record, at, w.lease.epoch)))
+            draft.seal(session.seal_apart(STREAM, draft.record, at).wait())
     if as_json:
         totals = {"streams": draft.streams, "records": draft.records}
         terminal.emit({"path": str(file), "ledger": draft.ledger_id, **totals})
@@ -83,19 +83,9 @@ def verified(host: "Host", file: Path) -> Iterator["Checkpoint"]:
     from .._ledger.checkpoint import reading
 
     with reading(file) as found:
-        tail = host.wait(lambda _: host.ledger.verify_apart(found.envelope))
+        tail = LedgerSession(host).verify_apart(found.envelope).wait()
         found.require_sealed(host.ledger.id, tail)
         yield found
-
-
-def pages(host: "Host", reindex: bool) -> Iterator[Page]:
-    def after(name: str) -> Page | None:
-        return host.wait(lambda worker: Scan(worker, host.ledger).verify(name, reindex))
-
-    page = after("")
-    while page:
-        yield page
-        page = after(page.last)
 
 
 def losses(host: "Host", checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:

@@ -1,21 +1,18 @@
 """`resolve`, `approve`, `deny` and `react`: a person's word, sealed with a name."""
 
-from collections.abc import Awaitable, Callable
 from typing import Annotated
 
 import typer
 
-from .._app.values import schemas
+from .._app.published_types import PublishedTypes
 from .._core.effect import sharing
 from .._core.effect.contract import seconds
-from .._core.effect.state import Effect
 from .._core.errors import Invalid
-from .._core.messaging.message import is_on_bus
+from .._core.messaging.message import is_message_id, is_on_bus
 from .._core.records.identity import effect_id_in, shorten
-from .._runtime.admin.accounts import Account, Accounts
-from .._runtime.admin.decisions import Decisions
-from .._runtime.worker import Worker
-from . import documents, ledger, messages, terminal, typed
+from .._ops.ledger import Account, LedgerSession
+from .._ops.session import OperatorSession
+from . import documents, ledger, terminal, typed
 from .documents import Document
 from .options import AsJson, By, DatabaseUrl, WhichApp, decider
 
@@ -82,36 +79,34 @@ def resolve(
     if result is not None and not happened:
         raise typer.BadParameter("--result goes only with --happened.")
     decision = next(name for name, given in flags.items() if given)
-    if is_on_bus(id):
+    if on_bus := is_on_bus(id):
         if look_again or accept_residue:
             raise typer.BadParameter("a message takes --happened, --not-happened or --abort.")
         if result is not None:
             raise typer.BadParameter("a message has no --result.")
-        return messages.resolve(id, decision, decider(by), database_url, as_json)
-    if not abort:
+    elif not abort:
         _require_effect(id, f"and only --abort takes a workflow's. {_LISTED_BY_HOLDS}")
     given = [] if result is None else [typed.value("--result", result)]
-    name = decider(by)
-
-    async def decide(decisions: Decisions, accounts: Accounts) -> None:
+    name, told = decider(by), []
+    with ledger.operator(database_url) as host:
+        operator = OperatorSession(host, app)
+        if happened and not on_bus:
+            key, found = operator.effect(id).wait()
+            for value in given:
+                PublishedTypes(host).check_result(key, found, "--result", value).wait()
+            if key[found].state == "ready":
+                told = ["It had not been sent. It counts as done by hand, and will not be sent."]
         if abort:
-            await decisions.abort(await accounts.app_of(id, app), id, name)
+            operator.abort(id, name).wait()
         elif look_again:
-            await decisions.look_again(app, id, name)
+            operator.look_again(id, name).wait()
         elif accept_residue:
-            await decisions.accept(app, id, name, note)
+            operator.accept(id, name, note).wait()
         else:
-            await decisions.resolve(app, id, happened, given, name)
-
-    told = []
-
-    def check(types: schemas.ToolTypes, effect: Effect) -> None:
-        for value in given:
-            schemas.require_fit("--result", types.result, value)
-        if effect.state == "ready":
-            told.append("It had not been sent. It counts as done by hand, and will not be sent.")
-
-    after = _record(database_url, id, app, decide, check if happened else None)
+            operator.resolve(id, happened, given, name).wait()
+        if on_bus:
+            return _report_message(LedgerSession(host), id, decision, name, as_json)
+        after = LedgerSession(host).account(id, app).wait()
     _report(after, decision, name, as_json, lines=told)
 
 
@@ -147,13 +142,11 @@ def approve(
     if expires_in is not None and not seconds("--expires-in", expires_in):
         raise Invalid("--expires-in must be more than zero. Without it, an approval never expires.")
     name = decider(by)
-    after = _record(
-        database_url,
-        id,
-        None,
-        lambda d, _: d.approve(None, id, name, changes, expires_in),
-        lambda types, effect: schemas.require_corrections(types, effect, changes),
-    )
+    with ledger.operator(database_url) as host:
+        operator = OperatorSession(host)
+        PublishedTypes(host).check_args(*operator.effect(id).wait(), changes).wait()
+        operator.approve(id, name, changes, expires_in).wait()
+        after = LedgerSession(host).account(id).wait()
     (effect,) = documents.account(after)["effects"]
     expires, told = effect["approval"]["expires"], []
     if corrected := sharing.correction(after.effects[0]):
@@ -180,7 +173,9 @@ def deny(
     """
     _require_effect(id, f"and a denial covers one effect. {_LISTED_BY_HOLDS}")
     name = decider(by)
-    after = _record(database_url, id, None, lambda d, _: d.deny(None, id, name, reason))
+    with ledger.operator(database_url) as host:
+        OperatorSession(host).deny(id, name, reason).wait()
+        after = LedgerSession(host).account(id).wait()
     _report(after, "deny", name, as_json)
 
 
@@ -200,7 +195,9 @@ def react(
     JSON: id, app, decision, by and state.
     """
     _require_effect(id, "and a reaction is to one effect. `onceward show` lists a workflow's.")
-    after = _record(database_url, id, None, lambda d, _: d.react(None, id, by, note))
+    with ledger.operator(database_url) as host:
+        OperatorSession(host).react(id, by, note).wait()
+        after = LedgerSession(host).account(id).wait()
     (effect,) = after.effects
     if as_json:
         terminal.emit(_outcome(after, "react", by))
@@ -215,26 +212,12 @@ def _require_effect(id: str, advice: str) -> None:
         raise Invalid(f"{shorten(id)!r} is no effect id, {advice}")
 
 
-def _record(
-    url: str | None,
-    id: str,
-    app: str | None,
-    word: Callable[[Decisions, Accounts], Awaitable[None]],
-    check: Callable[[schemas.ToolTypes, Effect], None] | None = None,
-) -> Account:
-    """Returns where things stand afterwards. `check` can first turn the word down."""
-
-    async def record(worker: Worker) -> Account:
-        accounts = Accounts(worker, host.ledger)
-        if check:
-            key, found = await worker.desk.effect(app, id)
-            types = await schemas.of_effect(host.ledger.tool_types.read, key.state, found)
-            check(types, key.state[found])
-        await word(worker.decisions, accounts)
-        return await accounts.of(id, app)
-
-    with ledger.operator(url) as host:
-        return host.wait(record)
+def _report_message(session: LedgerSession, id: str, decision: str, by: str, as_json: bool) -> None:
+    state = session.message(id).wait().status.state if is_message_id(id) else "discarded"
+    if as_json:
+        terminal.emit({"id": id, "app": None, "decision": decision, "by": by, "state": state})
+    else:
+        terminal.say(f"Recorded for {by}: the message {id} is {state}.")
 
 
 def _outcome(after: Account, decision: str, by: str) -> Document:

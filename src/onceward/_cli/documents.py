@@ -15,7 +15,7 @@ from .._core.safety.holds import moment
 from .._core.workflow import release
 from .._core.workflow.outline import Outline
 from .._core.workflow.state import Workflow
-from .._runtime.admin.accounts import Account, Queue, Run
+from .._ops.ledger import Account, Queue, Run
 
 Document = dict[str, Any]
 

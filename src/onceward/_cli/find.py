@@ -39,23 +39,17 @@ def find(
     state, started, tool, key, tenant, args, workflow_ids and matched.
     """
     from .._ops.find.finder import Finder, caveats
-    from .._ops.find.indexer import Indexer
 
     if text is None and not (wait or rebuild):
         raise Invalid("Give the value to find, as in `onceward find 1042`.")
     with ledger.operator(database_url) as host:
-        if rebuild:
-            host.wait(lambda _: host.ledger.search.begin_rebuild())
+        finder = Finder(host)
         if wait or rebuild:
             with terminal.progress() as show:
-                host.wait(
-                    lambda worker: Indexer(worker, host.ledger).catch_up(
-                        progress=lambda done: show(f"Indexing ({done:,} streams)")
-                    )
-                )
+                finder.index(rebuild, lambda done: show(f"Indexing ({done:,} streams)")).wait()
         if text is None:
             return terminal.note("The search index is up to date.")
-        found = host.wait(lambda worker: Finder(worker, host.ledger).find(text, app, limit))
+        found = finder.find(text, app, limit).wait()
     if as_json:
         terminal.emit({**asdict(found), "complete": found.complete})
     else:

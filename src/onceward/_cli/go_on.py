@@ -7,8 +7,8 @@ import typer
 
 from .._core.errors import Conflict, Error, Invalid
 from .._core.workflow import mishap
-from .._runtime.admin.accounts import Accounts
-from .._runtime.worker import Worker
+from .._ops.ledger import LedgerSession
+from .._ops.session import OperatorSession
 from . import ledger, terminal
 from .documents import Document
 from .options import AsJson, By, DatabaseUrl, OnlyApp, decider
@@ -47,22 +47,17 @@ def go_on(
     if bool(ids) == bool(every):
         raise typer.BadParameter("give either ids, or --all with a kind of hold.")
     name = decider(by)
-
-    async def decide(worker: Worker) -> list[Document]:
-        accounts, outcomes = Accounts(worker, host.ledger), []
-        held = await worker.desk.held_for(every, app) if every else []
+    outcomes: list[Document] = []
+    with ledger.operator(database_url) as host:
+        held = OperatorSession(host, app).held_for(every).wait() if every else []
         for owner, id in [*held, *((app, id) for id in dict.fromkeys(ids or ()))]:
             refusal = None
             try:
-                owner = await accounts.app_of(id, owner)
-                await worker.decisions.go_on(owner, id, name, only=every or only)
+                owner = LedgerSession(host).app_of(id, owner).wait()
+                OperatorSession(host, owner).go_on(id, name, every or only).wait()
             except (Conflict, Invalid) as error:
                 refusal = str(error)
             outcomes.append({"id": id, "app": owner, "refusal": refusal})
-        return outcomes
-
-    with ledger.operator(database_url) as host:
-        outcomes = host.wait(decide)
     if as_json:
         terminal.emit({"decision": "continue", "by": name, "items": outcomes})
     elif not outcomes:

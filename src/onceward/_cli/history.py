@@ -13,7 +13,7 @@ import typer
 
 from .._lab import checker
 from .._lab.checker import ANOMALIES, PROFILES, Event, Finding, Malformed, Report
-from .._runtime.admin.scan import Chapter, Scan
+from .._ops.ledger import LedgerSession
 from . import ledger, terminal
 from .options import AsJson, DatabaseUrl, OnlyApp
 from .terminal import count, say
@@ -200,13 +200,9 @@ def export(app: OnlyApp = None, database_url: DatabaseUrl = None) -> None:
     """
     events = streams = faults = pruned = 0
     with ledger.operator(database_url) as host, terminal.progress() as progress:
-        now = host.wait(lambda worker: Scan(worker, host.ledger).now())
-
-        def after(name: str) -> Chapter | None:
-            return host.wait(lambda worker: Scan(worker, host.ledger).history(name, app, now))
-
-        chapter = after("")
-        while chapter:
+        session, after = LedgerSession(host), ""
+        now = session.now().wait()
+        while chapter := session.history(after, app, now).wait():
             sys.stdout.writelines(terminal.to_json(event) + "\n" for event in chapter.events)
             for _, fault in chapter.faults:
                 terminal.note(f"Left out: {fault}")
@@ -215,7 +211,7 @@ def export(app: OnlyApp = None, database_url: DatabaseUrl = None) -> None:
             faults += len(chapter.faults)
             pruned += chapter.pruned
             progress(f"Exported {count(events, 'event')}")
-            chapter = after(chapter.last)
+            after = chapter.last
     sys.stdout.flush()
     terminal.note(f"Exported {count(events, 'event')} from {count(streams, 'stream')}.")
     if pruned:

@@ -4,12 +4,10 @@ from typing import Annotated
 
 import typer
 
-from .._core.dedup import servers
 from .._core.dedup.servers import Servers
 from .._core.records.identity import checked_name
 from .._core.safety.holds import moment
-from .._runtime.stream import Stream
-from .._runtime.worker import Worker
+from .._ops.session import OperatorSession
 from . import ledger, terminal
 from .documents import Document
 from .options import AsJson, By, DatabaseUrl, decider
@@ -41,15 +39,11 @@ def list_servers(
         raise typer.BadParameter("give either --same or --different.")
     checked_name("an app", app)
 
-    async def work(worker: Worker) -> Servers:
-        if pair := same or different:
-            await worker.decisions.compare_servers(app, *pair, bool(same), decider(by))
-        stream: Stream[Servers] = worker.store.named(servers.stream_of(app))
-        await worker.store.refresh([stream])
-        return stream.state
-
     with ledger.operator(database_url) as host:
-        known = host.wait(work)
+        operator = OperatorSession(host)
+        if pair := same or different:
+            operator.compare_servers(app, *pair, bool(same), decider(by)).wait()
+        known = operator.servers(app).wait()
     listed = [_described(known, server) for server in known.programs]
     if as_json:
         return terminal.emit({"app": app, "servers": listed})

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -13,6 +13,7 @@ from .._core.errors import Invalid
 from .._core.messaging.producer import Producer
 from .._core.messaging.wire import Credential
 from .._files import durable
+from .._runtime.session import Command
 from . import ledger, terminal
 from .documents import Document
 from .options import AsJson, By, DatabaseUrl, decider
@@ -117,18 +118,18 @@ def list_(database_url: DatabaseUrl = None, as_json: AsJson = False) -> None:
         terminal.say("There are no producers.")
 
 
-def _run(url: str | None, work: "Callable[[Producers], Awaitable[T]]") -> T:
+def _run(url: str | None, work: "Callable[[Producers], Command[T]]") -> T:
     from .._bus.producers import Producers
 
     with ledger.operator(url) as host:
-        return host.wait(lambda _: work(Producers(host.bus)))
+        return work(Producers(host)).wait()
 
 
 def _issue(
     url: str | None,
     output: Path,
     as_json: bool,
-    work: "Callable[[Producers], Awaitable[Credential]]",
+    work: "Callable[[Producers], Command[Credential]]",
 ) -> None:
     """The file is made first, so that no key is issued that could not be kept."""
     try:

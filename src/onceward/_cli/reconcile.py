@@ -13,7 +13,6 @@ from .._core.reconcile.matching import Row
 from .._core.safety import holds
 from .._files import read_bytes, table
 from .._files.export import Columns, Export
-from .._runtime.worker import Worker
 from . import ledger, terminal
 from .documents import Document
 from .options import AsJson, By, DatabaseUrl, OnlyApp, decider
@@ -97,13 +96,10 @@ def reconcile(
     period = complete_from, complete_until, file.stat().st_mtime
     scope = exports.Scope(tool, app, tenant, argument or (), *period)
     name = decider(by) if apply else None
-
-    async def compare(worker: Worker) -> tuple[Plan, list[Finding]]:
-        plan = await exports.plan(worker, host.ledger, export, scope)
-        return plan, [] if name is None else await exports.apply(worker, plan, name)
-
     with ledger.operator(database_url) as host:
-        plan, changed = host.wait(compare)
+        session = exports.Exports(host)
+        plan = session.plan(export, scope).wait()
+        changed = [] if name is None else session.apply(plan, name).wait()
     if as_json:
         return terminal.emit(_document(plan, changed, name))
     _show(plan, len(export.rows), export.ignored)

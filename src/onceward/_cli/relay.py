@@ -13,7 +13,6 @@ from . import ledger, logs, monitor, terminal
 from .options import DatabaseUrl, secret_file
 
 if TYPE_CHECKING:
-    from .._runtime.worker import Worker
     from .._web.relay.running import Outlet
 
 commands = typer.Typer()
@@ -103,15 +102,10 @@ def _run(
 ) -> None:
     from .._app.host import Host
     from .._ops.monitoring import notices
-    from .._ops.monitoring.hold_notifier import HoldNotifier
-    from .._web.relay import running
+    from .._ops.server import ServerSession
+    from .._web.relay.running import Relay
 
-    async def start(worker: "Worker") -> None:
-        ours = [notices.destination(None)] if holds else []
-        await running.start(host, [*destinations, *ours], outlet)
-        if holds:
-            worker.tasks.spawn(HoldNotifier(worker, host.bus).keep())
-
+    ours = [notices.destination(None)] if holds else []
     logs.to_stderr()
     host = Host("relay", ledger.chosen(url), True, ledger.LEASE, None)
 
@@ -123,7 +117,9 @@ def _run(
     try:
         with monitor.of_host(host, "relay", address) if address else contextlib.nullcontext():
             with ledger.plain_errors():
-                host.wait(start)
+                Relay(host).start([*destinations, *ours], outlet).wait()
+                if holds:
+                    ServerSession(host).keep_notifying().wait()
             for number in _SIGNALS:
                 signal.signal(number, stop)
             names = [*destinations, "notices of holds"] if holds else destinations

@@ -10,7 +10,7 @@ import typer
 
 from .._core.messaging.message import is_on_bus
 from .._core.safety.holds import moment
-from .._runtime.admin.accounts import Accounts
+from .._ops.ledger import LedgerSession
 from . import documents, ledger, messages, pages, terminal
 from .options import AsJson, DatabaseUrl, OnlyApp, WhichApp
 
@@ -51,12 +51,12 @@ def list_(
     JSON: an array of app, id, state, started, verified, tool, key, tenant and args. The last four
     are null unless it is verified.
     """
-    from .._ops.find.reader import Reader
+    from .._ops.find.finder import Finder
 
     with ledger.operator(database_url) as host:
-        found = host.wait(lambda _: host.ledger.listing(app, state and state.value, limit + 1))
+        found = Finder(host).newest(app, state and state.value, limit + 1).wait()
         listed = [(stream, id) for _, id, _, _, stream in found[:limit]]
-        summaries = host.wait(lambda worker: Reader(worker, host.ledger).summaries(listed))
+        summaries = Finder(host).summaries(listed).wait()
     rows = [
         {
             "app": app,
@@ -168,7 +168,7 @@ def show(
     if is_on_bus(id):
         raise typer.Exit(0 if messages.show(id, database_url, as_json) else 1)
     with ledger.operator(database_url) as host:
-        account = host.wait(lambda worker: Accounts(worker, host.ledger).of(id, app))
+        account = LedgerSession(host).account(id, app).wait()
     document = documents.account(account)
     (terminal.emit if as_json else pages.account)(document)
     if account.faults:
@@ -190,10 +190,10 @@ def holds(
     JSON: an array of effect_id, kind, tool, reason, action, workflow_ids, since, key, tenant, args,
     conversation and traceback.
     """
-    from .._web.console.inbox_items import Reader
+    from .._web.console.inbox_items import InboxSession
 
     with ledger.operator(database_url) as host:
-        held = host.wait(lambda worker: Reader(worker, host.bus).oldest(app, limit + 1))
+        held = InboxSession(host).oldest(app, limit + 1).wait()
     found = [asdict(hold) for hold in sorted(held[:limit], key=lambda hold: hold.since)]
     if as_json:
         terminal.emit(found)

@@ -76,7 +76,6 @@ def serve(
         try:
             with ledger.plain_errors():
                 site = Site(runtime, rate)
-            runtime.mailbox.post(runtime.keep_indexing, site.worker)
             routes = endpoints.build(site)
             monitor.mount(routes, runtime, listener, proxied=bool(behind_proxy))
             pages.mount(routes, site, listener, protected)

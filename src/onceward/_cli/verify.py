@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +15,7 @@ import typer
 from .._core.errors import Invalid
 from .._core.records.envelope import VAULT_REFUSES
 from .._core.safety.holds import moment
-from .._runtime.admin.scan import Page
+from .._ops.ledger import LedgerSession, Page
 from . import checkpoint, ledger, terminal
 from .options import AsJson, DatabaseUrl
 from .terminal import count, say
@@ -98,10 +97,11 @@ def verify(
 
 
 def _verify_archive(url: str | None, path: Path, as_json: bool) -> None:
-    from .._ops.prune import archive, reading
+    from .._ops.prune import archive
+    from .._ops.prune.session import PruneSession
 
     with ledger.operator(url) as host, terminal.progress() as progress:
-        reader = archive.Reader(path, reading.ledger_id(host), partial(reading.verified, host))
+        reader = archive.Reader(path, PruneSession(host))
         for _ in reader.chains():
             if not reader.streams % 1000:
                 progress(f"Verified {count(reader.streams, 'stream')}")
@@ -127,7 +127,7 @@ def _walk(
         host = stack.enter_context(ledger.operator(url))
         progress = stack.enter_context(terminal.progress())
         earlier = stack.enter_context(checkpoint.verified(host, against)) if against else None
-        for page in checkpoint.pages(host, reindex):
+        for page in LedgerSession(host).pages(reindex):
             totals.add(page, reindex)
             progress(str(totals))
             for stream, fault in page.faults:

@@ -1,48 +1,49 @@
-"""What a person can ask of the runtime about one app: where things stand, and decisions."""
+"""What a person can ask of the runtime, through any door: where things stand, and decisions."""
 
 from collections.abc import Awaitable, Collection
 from typing import TYPE_CHECKING
 
-from .._bus.session import BusHost
+from .._bus.session import BusCommands, BusHost
+from .._core.dedup.servers import Servers, stream_of
 from .._core.effect.key import Key
 from .._core.messaging.message import is_on_bus
 from .._core.records.types import Json
 from .._core.safety.holds import Hold
-from .._runtime.session import Status
-from .._runtime.session.commands import Commands, command
+from .._runtime.session import Seen, Status
+from .._runtime.session.commands import command
+from .._runtime.stream import Stream
 from .._runtime.worker import Worker
-from .find.found import Found
 
 if TYPE_CHECKING:  # a program that only declares its tools loads no database driver
     from .._bus.admin import MessageAdmin
 
 
-class OperatorSession(Commands):
-    """After a decision the worker looks for work at once, so that what was held goes on."""
+class OperatorSession(BusCommands):
+    """For one app, or with None for any.
 
-    _host: BusHost
+    A decision is refused if what the person has `seen` is out of date. After one the worker looks
+    for work at once, so that what was held goes on.
+    """
 
-    def __init__(self, host: BusHost, app: str) -> None:
+    def __init__(self, host: BusHost, app: str | None = None, seen: Seen | None = None) -> None:
         super().__init__(host)
-        self._app = app
+        self._app, self._seen = app, seen
 
     @command
     def status(self, worker: Worker, id: str) -> Awaitable[Status]:
         return self._messages().status(id) if is_on_bus(id) else worker.desk.status(self._app, id)
 
     @command
-    async def holds(self, worker: Worker, inboxes: Collection[str]) -> list[Hold]:
-        """The app's own and those of these inboxes, oldest first."""
+    async def holds(self, worker: Worker, inboxes: Collection[str] | None = ()) -> list[Hold]:
+        """The app's own and those of these inboxes, or with None of all. Oldest first."""
         found = await worker.desk.holds(self._app)
-        if inboxes:
+        if inboxes or inboxes is None:
             found += await self._messages().holds(inboxes)
         return sorted(found, key=lambda hold: hold.since)
 
     @command
-    def find(self, worker: Worker, text: str | int, limit: int) -> Awaitable[Found]:
-        from .find.finder import Finder
-
-        return Finder(worker, self._host.bus.ledger).find(text, self._app, limit)
+    def held_for(self, worker: Worker, kind: str) -> Awaitable[list[tuple[str | None, str]]]:
+        return worker.desk.held_for(kind, self._app)
 
     @command
     async def effect(self, worker: Worker, text: str) -> tuple[Key, str]:
@@ -51,54 +52,73 @@ class OperatorSession(Commands):
         return stream.state, id
 
     @command
-    def tool_types(self, worker: Worker, app: str, tool: str) -> Awaitable[Json]:
-        return self._host.bus.ledger.tool_types.read(app, tool)
-
-    @command
     def resolve(
         self, worker: Worker, id: str, happened: bool, result: list[Json], by: str
     ) -> Awaitable[None]:
         """`result` is empty if the person has given none."""
         if is_on_bus(id):
-            return self._messages().resolve(id, happened, by)
-        return _hurrying(worker, worker.decisions.resolve(self._app, id, happened, result, by))
+            return self._messages().resolve(id, happened, by, self._seen)
+        decision = worker.decisions.resolve(self._app, id, happened, result, by, self._seen)
+        return _hurrying(worker, decision)
 
     @command
-    def abort(self, worker: Worker, id: str, by: str) -> Awaitable[None]:
+    async def abort(self, worker: Worker, id: str, by: str) -> None:
+        from .._runtime.admin.accounts import Accounts
+
         if is_on_bus(id):
-            return self._messages().discard(id, by)
-        return _hurrying(worker, worker.decisions.abort(self._app, id, by))
+            return await self._messages().discard(id, by, self._seen)
+        app = self._app or await Accounts(worker, self._ledger).app_of(id, None)
+        await _hurrying(worker, worker.decisions.abort(app, id, by, self._seen))
 
     @command
     def look_again(self, worker: Worker, id: str, by: str) -> Awaitable[None]:
-        return _hurrying(worker, worker.decisions.look_again(self._app, id, by))
+        return _hurrying(worker, worker.decisions.look_again(self._app, id, by, self._seen))
 
     @command
     def accept(self, worker: Worker, id: str, by: str, note: str) -> Awaitable[None]:
-        return _hurrying(worker, worker.decisions.accept(self._app, id, by, note))
+        return _hurrying(worker, worker.decisions.accept(self._app, id, by, note, self._seen))
 
     @command
-    def go_on(self, worker: Worker, id: str, by: str) -> Awaitable[None]:
-        return _hurrying(worker, worker.decisions.go_on(self._app, id, by))
+    def go_on(self, worker: Worker, id: str, by: str, only: str | None = None) -> Awaitable[None]:
+        """With no app, `id` is an effect's."""
+        return _hurrying(worker, worker.decisions.go_on(self._app, id, by, self._seen, only))
 
     @command
     def approve(
         self, worker: Worker, id: str, by: str, changes: dict[str, Json], lasts: float | None
     ) -> Awaitable[None]:
-        return _hurrying(worker, worker.decisions.approve(self._app, id, by, changes, lasts))
+        decision = worker.decisions.approve(self._app, id, by, changes, lasts, self._seen)
+        return _hurrying(worker, decision)
 
     @command
     def deny(self, worker: Worker, id: str, by: str, reason: str) -> Awaitable[None]:
-        return _hurrying(worker, worker.decisions.deny(self._app, id, by, reason))
+        return _hurrying(worker, worker.decisions.deny(self._app, id, by, reason, self._seen))
 
     @command
     def react(self, worker: Worker, id: str, by: str, note: str) -> Awaitable[None]:
         return _hurrying(worker, worker.decisions.react(self._app, id, by, note))
 
+    @command
+    def drop_arrivals(self, worker: Worker, producer: str | None) -> Awaitable[int]:
+        return self._messages().drop_arrivals(producer)
+
+    @command
+    def compare_servers(
+        self, worker: Worker, app: str, one: str, other: str, same: bool, by: str
+    ) -> Awaitable[None]:
+        return worker.decisions.compare_servers(app, one, other, same, by)
+
+    @command
+    async def servers(self, worker: Worker, app: str) -> Servers:
+        """Those that the gateways of that app have fronted."""
+        stream: Stream[Servers] = worker.store.named(stream_of(app))
+        await worker.store.refresh([stream])
+        return stream.state
+
     def _messages(self) -> "MessageAdmin":
         from .._bus.admin import MessageAdmin
 
-        return MessageAdmin(self._host.bus)
+        return MessageAdmin(self._bus)
 
 
 async def _hurrying(worker: Worker, decision: Awaitable[None]) -> None:

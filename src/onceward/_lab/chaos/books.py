@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._core.safety.holds import Hold
-from ..._runtime.admin.status_queries import Status
+from ..._runtime.session import Status
 from . import terms
 from .agent import lost_deadlock
 from .deals import Deal, Scene

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..._core.history import workflow_name
-from ..._runtime.admin.status_queries import Status
+from ..._runtime.session import Status
 from . import audit, hooks, judge, terms, undos
 from .blows import Dealer
 from .books import Books

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..._core.history import workflow_name
 from ..._core.records.identity import effect_id_in, effect_stream
-from ..._runtime.admin.status_queries import Status
+from ..._runtime.session import Status
 from ..checker import Finding, check
 from . import terms
 from .appends import Written

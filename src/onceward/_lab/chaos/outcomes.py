@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from ..._core.effect import steps
 from ..._core.safety.holds import Hold
-from ..._runtime.admin.status_queries import Status
+from ..._runtime.session import Status
 from . import terms
 from .plan import DOUBLED, OVERDUE, Records
 from .provider import operation

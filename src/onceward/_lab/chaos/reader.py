@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Iterable
 from typing import Self
 
 from ..._app.host import Host
 from ..._core.errors import Invalid
-from ..._runtime.admin.scan import Scan
-from ..._runtime.admin.status_queries import Status
-from ..._runtime.worker import Worker
+from ..._ops.ledger import LedgerSession
+from ..._ops.session import OperatorSession
+from ..._runtime.session import Status
 from . import terms
 from .database import Database
 from .judge import Evidence
@@ -27,6 +28,7 @@ class Reader:
 
     async def __aenter__(self) -> Self:
         self.host = Host("operator", self._database.cluster.url(), False, _LEASE, code=None)
+        self.operator = OperatorSession(self.host, terms.APP)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -34,26 +36,18 @@ class Reader:
 
     async def statuses(self, ids: Iterable[str]) -> dict[str, Status]:
         """Leaves out workflows that have not begun."""
-
-        async def read(worker: Worker) -> dict[str, Status]:
-            found = {}
-            for id in ids:
-                with contextlib.suppress(Invalid):
-                    found[id] = await worker.desk.status(terms.APP, id)
-            return found
-
-        return await self.host.ask(read)
+        found = {}
+        for id in ids:
+            with contextlib.suppress(Invalid):
+                found[id] = await self.operator.status(id)
+        return found
 
     async def evidence(self, statuses: dict[str, Status], spoilt: str) -> Evidence:
         """`spoilt` starts the names of the streams that are known not to verify."""
         evidence = Evidence(statuses, [], [row for (row,) in self._database.sql(_LOG)])
-
-        async def read(worker: Worker) -> None:
-            scan, after = Scan(worker, self.host.ledger), ""
-            while chapter := await scan.history(after):
-                evidence.events += chapter.events
-                evidence.bad_seals += [why for s, why in chapter.faults if not s.startswith(spoilt)]
-                after = chapter.last
-
-        await self.host.ask(read)
+        after = ""
+        while chapter := await LedgerSession(self.host).history(after, None, math.inf):
+            evidence.events += chapter.events
+            evidence.bad_seals += [why for s, why in chapter.faults if not s.startswith(spoilt)]
+            after = chapter.last
         return evidence

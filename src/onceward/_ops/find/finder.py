@@ -1,12 +1,13 @@
 """Answers a search. The index says where to look, and the sealed records say what is there."""
 
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
+from ..._bus.session import BusCommands
 from ..._core.errors import Invalid
 from ..._core.records.identity import LONGEST_ID, effect_stream, shorten, workflow_stream
-from ..._ledger.postgres import Postgres
 from ..._ledger.search import MOST_COUNTED
+from ..._runtime.session.commands import command
 from ..._runtime.worker import Worker
 from . import terms
 from .found import Found, Match
@@ -20,20 +21,35 @@ MOST_LARGE = 5  # streams that it has only a part of, which take long to read
 MOST_PLACES = 5
 
 
-class Finder:
-    def __init__(self, worker: Worker, ledger: Postgres) -> None:
-        self._ledger = ledger
-        self._indexer = Indexer(worker, ledger)
-        self._reader = Reader(worker, ledger)
+class Finder(BusCommands):
+    @command
+    def newest(
+        self, worker: Worker, app: str | None, state: str | None, most: int
+    ) -> Awaitable[list[tuple[str, str, str, float, str]]]:
+        return self._ledger.listing(app, state, most)
 
-    async def find(self, value: str | int, app: str | None, limit: int) -> Found:
+    @command
+    def summaries(
+        self, worker: Worker, listed: Sequence[tuple[str, str]]
+    ) -> Awaitable[list[Match | None]]:
+        return Reader(worker, self._ledger).summaries(listed)
+
+    @command
+    async def index(self, worker: Worker, anew: bool, progress: Callable[[int], None]) -> None:
+        if anew:
+            await self._ledger.search.begin_rebuild()
+        await Indexer(worker, self._ledger).catch_up(progress=progress)
+
+    @command
+    async def find(self, worker: Worker, value: str | int, app: str | None, limit: int) -> Found:
         """Catches up for a while, reads what the index still lacks, and counts any rest."""
         if isinstance(value, bool) or not isinstance(value, str | int):
             raise Invalid(f"Give the value to find as text, not as {shorten(repr(value), 60)}.")
         if not (isinstance(limit, int) and 0 < limit <= MOST_MATCHES):
             raise Invalid(f"The limit must be a whole number from 1 to {MOST_MATCHES:,}.")
         sought, ids = terms.sought(str(value)), terms.effect_ids(str(value))
-        await self._indexer.catch_up(PATIENCE)
+        indexer, reader = Indexer(worker, self._ledger), Reader(worker, self._ledger)
+        await indexer.catch_up(PATIENCE)
 
         id = shorten(str(value).strip(), LONGEST_ID)
         named = [workflow_stream(owner, id) for owner in await self._ledger.apps_with(id)]
@@ -47,7 +63,7 @@ class Finder:
             lacking = (*look.backlog[:MOST_READ], *look.unverified[:MOST_READ])
             names = (*named, *look.hits, *lacking, *look.partial[:MOST_LARGE])
             new = [name for name in dict.fromkeys(names) if name not in faulty]
-            readings = await self._reader.read(new)
+            readings = await reader.read(new)
             faulty |= dict.fromkeys(new, False) | {r.stream: True for r in readings if r.fault}
             matches += [m async for m in _matches(readings, sought, ids) if app in (None, m.app)]
             if len(matches) > limit or len(look.hits) < most:
@@ -55,7 +71,7 @@ class Finder:
             most *= 2  # some hits were out of date
 
         if mended := [name for name in look.unverified if faulty.get(name) is False]:
-            await self._indexer.step(mended)
+            await indexer.step(mended)
         matches.sort(key=lambda match: ("id" in match.matched, match.started), reverse=True)
         return Found(
             tuple(matches[:limit]),

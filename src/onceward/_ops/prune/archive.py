@@ -4,18 +4,19 @@ import contextlib
 import fcntl
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from ..._core.records.envelope import Envelope
 from ..._core.records.pruned import PRUNED, mark, marks_in
-from ..._core.records.types import Head, Json, Record, Tail
+from ..._core.records.types import Head, Json, Record
 from ..._files import durable
 from ..._ledger.payload import decode
 from ..._ledger.sealed_file import Kind, Source, envelope_in, envelope_line, failing, line
 from ..._ledger.seals import Stretch
+from .session import PruneSession
 
 ARCHIVE = Kind("archive", longest_line=1 << 30)
 SUFFIX = ".jsonl"
@@ -24,8 +25,6 @@ MOST_AT_ONCE = 500  # envelopes
 MOST_BYTES = 8 << 20
 
 _DRAFT = ".onceward-archive-"
-
-Verify = Callable[[Sequence[Stretch]], list[Tail]]
 
 
 class _Sum:
@@ -92,12 +91,10 @@ class Reader:
 
     seal: Envelope
 
-    def __init__(self, path: Path, ledger_id: str, verify: Verify) -> None:
+    def __init__(self, path: Path, session: PruneSession) -> None:
+        self._path, self._session, self._ledger_id = path, session, session.ledger_id().wait()
         self.streams = 0
-        self.sum = _Sum(ledger_id)
-        self._path = path
-        self._ledger_id = ledger_id
-        self._verify = verify
+        self.sum = _Sum(self._ledger_id)
 
     def chains(self) -> Iterator[Chain]:
         """Raises `Invalid` at the first thing that is not as it was written."""
@@ -113,7 +110,7 @@ class Reader:
                     marks.append(mark(last.payload_digest))
                 self.streams += 1
                 yield Chain(stream, Head(last.log_id, last.payload_digest), "".join(marks))
-            (tail,) = self._verify([Stretch(ARCHIVE.name, Head(), [self.seal])])
+            (tail,) = self._session.verified([Stretch(ARCHIVE.name, Head(), [self.seal])]).wait()
             source.require_sealed(tail, self.sum.record)
 
     def _verified(self, source: Source) -> Iterator[Envelope]:
@@ -121,7 +118,7 @@ class Reader:
         for batch in _batches(self._envelopes(source)):
             groups = itertools.groupby(batch, attrgetter("destination"))
             stretches = [Stretch(name, heads.get(name, Head()), [*all]) for name, all in groups]
-            tails = self._verify(stretches)
+            tails = self._session.verified(stretches).wait()
             for tail in tails:
                 source.require_sound(tail)
             heads = {stretches[-1].stream: tails[-1].head}

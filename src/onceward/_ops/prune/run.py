@@ -4,9 +4,7 @@ Every change holds only if its stream still ends where the archive does, so a wo
 there first simply keeps it.
 """
 
-import asyncio
 import contextlib
-import functools
 import secrets
 import sqlite3
 import time
@@ -15,23 +13,22 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..._bus.session import BusHost
 from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
 from ..._core.errors import Conflict, Error, Invalid
 from ..._core.messaging.message import Forgotten
 from ..._core.records.identity import effect_stream
 from ..._core.records.pruned import FORGOTTEN, mark, trace
-from ..._core.records.types import Head, Record
+from ..._core.records.types import Record
 from ..._core.workflow.state import Workflow
-from ..._runtime.admin.scan import Scan
-from ..._runtime.stream import Draft, Stream
-from ..._runtime.worker import Worker
-from . import archive, reading, remainders, rules
+from ..brakes import BrakeSession
+from . import archive, remainders, rules
 from .archive import ARCHIVE, Chain
 from .owner import Owner
 from .plan import Plan
-from .reading import Host
 from .rules import NEEDED, RECENT, UNFINISHED, UNTRUSTED, Found
+from .session import PruneSession
 
 WORKFLOW, KEY, MESSAGE = "workflow:", "effect:", "message:"
 NOUNS = {WORKFLOW: "workflows", KEY: "keys", MESSAGE: "messages"}
@@ -53,7 +50,7 @@ class Totals:
 
 
 def prune(
-    host: Host,
+    host: BusHost,
     folder: Path | None,
     older_than: float,
     forget_after: float | None = None,
@@ -61,7 +58,7 @@ def prune(
     archived: Callable[[Path], None] = lambda _: None,
 ) -> Totals:
     """With no `folder` it only counts. `archived` is called before anything is deleted."""
-    now = host.wait(lambda worker: Scan(worker, host.ledger).now())
+    now = PruneSession(host).now().wait()
     with contextlib.closing(Owner(host.url)) as owner, contextlib.closing(Plan()) as plan:
         try:
             pruning = _Prune(host, owner, plan, now, older_than, forget_after, progress)
@@ -75,7 +72,7 @@ def prune(
 class _Prune:
     def __init__(
         self,
-        host: Host,
+        host: BusHost,
         owner: Owner,
         plan: Plan,
         now: float,
@@ -83,7 +80,8 @@ class _Prune:
         forget_after: float | None,
         progress: Callable[[str], None],
     ) -> None:
-        self._host = host
+        self._session, self._brakes = PruneSession(host), BrakeSession(host)
+        self._ledger_id = host.bus.ledger.id
         self._owner = owner
         self._plan = plan
         self._forget_after = forget_after
@@ -122,7 +120,7 @@ class _Prune:
         return totals
 
     def _require_no_quarantine(self) -> None:
-        if self._host.wait(lambda worker: worker.watch.brakes()).quarantine:
+        if self._brakes.brakes().wait().quarantine:
             raise Conflict(
                 "Stopped, as the ledger is in quarantine. Nothing is pruned while records may be "
                 "missing: see `onceward quarantine status`."
@@ -131,7 +129,7 @@ class _Prune:
     def _read(self, names: list[str], doing: str) -> list[Found]:
         self._seen += len(names)
         self._progress(f"{doing} ({self._seen:,} streams read)")
-        page, firsts = list(reading.streams(self._host, names)), self._owner.firsts(names)
+        page, firsts = list(self._session.streams(names)), self._owner.firsts(names)
         return [found._replace(first=firsts[found.name] or 0) for found in page]
 
     def _effects(self, page: Iterable[Found]) -> dict[str, Effect | None]:
@@ -140,7 +138,7 @@ class _Prune:
         wanted: dict[str, list[str]] = {}
         for id in (id for workflow in workflows for id in rules.effect_ids(workflow)):
             wanted.setdefault(effect_stream(id), []).append(id)
-        keys = reading.streams(self._host, wanted)
+        keys = self._session.streams(wanted)
         return {id: None if k.fault else k.state.find(id) for k in keys for id in wanted[k.name]}
 
     def _objection(self, found: Found, effects: dict[str, Effect | None]) -> str | None:
@@ -164,7 +162,7 @@ class _Prune:
     def _survey(self) -> None:
         """Finds the workflows and messages that stay, and all that they need."""
         for kind in (WORKFLOW, MESSAGE):
-            for names in reading.names(self._host, kind):
+            for names in self._session.names(kind):
                 page = self._read(names, "Looking for unfinished work")
                 effects = self._effects(f for f in page if not rules.objection(f, self._cutoff))
                 for found in page:
@@ -175,7 +173,7 @@ class _Prune:
             for found in self._read(names, "Following what that needs"):
                 self._leave(found, NEEDED)
         for kind in ("resource:", "series:", "lane:") if self._forget_after is not None else ():
-            for names in reading.names(self._host, kind):
+            for names in self._session.names(kind):
                 for found in self._read(names, "Looking for what must be remembered"):
                     self._mind(found)
 
@@ -192,7 +190,7 @@ class _Prune:
     def _chosen(self) -> Iterator[list[Found]]:
         """Keys first, since a workflow is remembered for as long as any of its keys."""
         for kind in (KEY, MESSAGE, WORKFLOW):
-            for names in reading.names(self._host, kind):
+            for names in self._session.names(kind):
                 chosen = []
                 for found in self._read(names, "Archiving"):
                     why = self._objection(found, {})
@@ -207,19 +205,16 @@ class _Prune:
                     yield chosen
 
     def _archive(self, path: Path, first: list[Found], rest: Iterator[list[Found]]) -> None:
-        host, ledger = self._host, self._host.ledger
-        with archive.writing(path, ledger.id) as draft:
+        session = self._session
+        with archive.writing(path, self._ledger_id) as draft:
             page: list[Found] | None = first
             while page:
-                self._plan.hide(reading.nearby_secrets(host, [f for f in page if not f.bare]))
+                self._plan.hide(session.nearby_secrets([f for f in page if not f.bare]).wait())
                 for envelope in self._owner.envelopes({found.name: found.head for found in page}):
                     draft.add(envelope)
                 page = next(rest, None)
-            sealed = (ARCHIVE.name, draft.sum.record, self._now)
-            draft.seal(host.wait(lambda worker: ledger.seal_apart(*sealed, worker.lease.epoch)))
-            reader = archive.Reader(
-                draft.path, ledger.id, functools.partial(reading.verified, host)
-            )
+            draft.seal(session.seal_apart(ARCHIVE.name, draft.sum.record, self._now).wait())
+            reader = archive.Reader(draft.path, session)
             try:
                 for chain in reader.chains():
                     self._plan.note(chain)
@@ -253,15 +248,15 @@ class _Prune:
         self._mind(found)
 
     def _replace(self, kind: str, totals: Totals) -> None:
-        ledger_id, nearby = self._host.ledger.id, self._plan.nearby
+        ledger_id, nearby = self._ledger_id, self._plan.nearby
         for page in self._unmoved(kind, forgetting=False):
             due = [(found, marks) for found, marks in page if not found.bare]
             records = [
                 (found, remainders.record(found, marks, ledger_id, self._name, nearby(found.name)))
                 for found, marks in due
             ]
-            heads = {}
-            for (found, marks), head in zip(due, self._append(records), strict=True):
+            heads, appended = {}, self._session.append(records).wait()
+            for (found, marks), head in zip(due, appended, strict=True):
                 if head:
                     heads[found.name] = head
                     self._plan.note(Chain(found.name, head, marks + mark(head.seal)))
@@ -277,28 +272,12 @@ class _Prune:
             if due:
                 listed = {"archive": self._name, "streams": {trace(f.name): m for f, m in due}}
                 stream = Found(FORGOTTEN + secrets.token_hex(8), Forgotten())
-                if self._append([(stream, Record("forgotten", "", listed))])[0]:
+                if self._session.append([(stream, Record("forgotten", "", listed))]).wait()[0]:
                     gone = self._owner.forget({found.name: found.head for found, _ in due})
             for found, _ in page:
                 if found.name not in gone:
                     self._mind(found)
             totals.forgotten[NOUNS[kind]] += len(gone)
-
-    def _append(self, records: list[tuple[Found, Record]]) -> list[Head | None]:
-        """Each new head; None where the stream has moved on."""
-
-        async def append(worker: Worker, found: Found, record: Record) -> Head | None:
-            stream = Stream(found.name, found.state)
-            stream.head = found.head
-            draft = Draft(worker.lease.now(), worker.lease.epoch)
-            draft.add(stream, record)
-            heads = await self._host.ledger.append(draft.write(fenced=False))
-            return None if isinstance(heads, str) else heads[0]
-
-        async def append_all(worker: Worker) -> list[Head | None]:
-            return await asyncio.gather(*(append(worker, *pair) for pair in records))
-
-        return self._host.wait(append_all)
 
 
 def _archive_name(now: float) -> str:

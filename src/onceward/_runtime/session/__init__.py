@@ -1,9 +1,10 @@
 """The one way from a door into the runtime.
 
-The library, the gateway and the adapters say what they want through a session, and import nothing
-else of the runtime but its ports. A session's methods give commands, which any thread can run.
+Every door says what it wants through a session, and imports nothing else of the runtime but its
+ports. A session's methods give commands, which any thread can run.
 """
 
+from ..admin.seen import Changed, Seen
 from ..admin.status_queries import Status
 from ..workflow.parts import EnteredPart
 from ..workflow.run import Run
@@ -12,10 +13,12 @@ from .commands import Command, Host, Work
 from .workflows import Session, WorkflowSession
 
 __all__ = [
+    "Changed",
     "Command",
     "EnteredPart",
     "Host",
     "Run",
+    "Seen",
     "Session",
     "Status",
     "Unreleased",

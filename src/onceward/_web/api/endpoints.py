@@ -54,7 +54,7 @@ def build(site: Site) -> FastAPI:
 
 
 def _operations(site: Site) -> list[_Operation]:
-    messages, own = remote.Remote(site.bus), effects.RemoteEffects(site.bus, site.worker)
+    messages, own = remote.Remote(site.bus), site.effects
     return [
         _Operation("claim", remote.Claiming, "Claim messages under a new lease", messages.claim),
         _Operation("renew", remote.Renewal, "Extend a lease", messages.renew),

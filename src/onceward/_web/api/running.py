@@ -15,9 +15,8 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from ..._bus import arrivals
 from ..._core.errors import Invalid, Misconfigured
-from ..._runtime.worker import Worker
+from ..._ops.server import ServerSession
 from .site import Site
 
 GRACE = 10
@@ -131,10 +130,6 @@ def run(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
 
-    async def tidy(worker: Worker) -> None:
-        worker.tasks.spawn(site.bus.keep_reaping())
-        worker.tasks.spawn(arrivals.keep_rechecking(site.bus, site.rechecks))
-
-    site.host.wait(tidy)
+    ServerSession(site.host).keep_tidy(site.rechecks).wait()
     ready(url_of(listener, tls))
     server.run([listener])

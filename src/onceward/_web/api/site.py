@@ -13,12 +13,14 @@ from ..._bus import arrivals
 from ..._bus.rates import Rates, Turn
 from ..._core.errors import Error, Invalid, Unavailable
 from ..._core.messaging.wire import MAX_BODY, TooLarge
+from ..._ops.server import ServerSession
 from ..._runtime.ports import Caller
 from ..._runtime.session import Work
-from ..._runtime.worker import Worker
+from ..._runtime.session.commands import Commands, command
 from .problems import Away, TooSlow
 
 T = TypeVar("T")
+Route = Callable[[bytes, Turn], Awaitable[T]]
 
 BODY_TIMEOUT = 30.0
 SMALL_BODY = 64 << 10
@@ -32,37 +34,35 @@ class _Remote(Caller):
         return Away()
 
 
-class Site:
-    """Waits until `host` has started."""
+class Site(Commands):
+    """The host of the console's sessions. It waits until `host` has started."""
 
     def __init__(self, host: Host, rate: float) -> None:
+        super().__init__(host)
         self.host = host
-        self.worker: Worker = host.wait(lambda worker: asyncio.sleep(0, worker))
-        self.bus = host.bus
+        self.effects = ServerSession(host).effects().wait()
+        self.url, self.bus, self.within = host.url, host.bus, host.within
+        self.wait, self.tell, self.post = host.wait, host.tell, host.post
         self.rechecks: dict[str, arrivals.Recheck] = {}  # by the kind of arrival
         self._rates = Rates(rate)
         self._buffered = 0
         self._shares: Counter[str] = Counter()
 
-    async def ask(self, work: Work[T]) -> T:
-        """Runs `work` on the runtime's loop, unless the ledger is away."""
+    async def ask(self, work: Work[T], caller: Caller | None = None) -> T:
+        """Runs a command, unless the ledger is away."""
+        self._require_ledger()
+        return await self.host.ask(work, caller or _Remote())
+
+    def _require_ledger(self) -> None:
         if self.host.ledger.failure:
             raise Away()  # or requests would pile up behind it
-        return await self.host.ask(work, _Remote())
 
-    async def serve(
-        self, request: Request, work: Callable[[bytes, Turn], Awaitable[T]], holds: bool = False
-    ) -> T:
+    async def serve(self, request: Request, work: Route[T], holds: bool = False) -> T:
         """Reads the body, and runs `work` with it on the runtime's loop.
 
         Work that `holds` what it cannot record is run even while the ledger takes no writes.
         """
         body, counted, address = bytearray(), 0, address_of(request)
-
-        async def run(_: Worker) -> T:
-            async with self._rates.turn(address) as turn:
-                return await work(bytes(body), turn)
-
         _require_size(int(request.headers.get("content-length", 0)))
         try:
             async with asyncio.timeout(BODY_TIMEOUT):
@@ -74,13 +74,20 @@ class Site:
                         counted = len(body)
                         if self._buffered > MOST_BUFFERED or self._shares[address] > MOST_OF_ONE:
                             raise Unavailable("Too many large requests are under way.")
-            return await (self.host.ask(run, _Remote()) if holds else self.ask(run))
+            if not holds:
+                self._require_ledger()
+            return await self._answer(_Remote(), address, work, bytes(body))
         except TimeoutError:
             raise TooSlow(f"The body did not arrive within {BODY_TIMEOUT:g} seconds.") from None
         except ClientDisconnect:
             raise Invalid("The body was cut short.") from None
         finally:
             self._count(address, -counted)
+
+    @command
+    async def _answer(self, _: object, by: Caller, address: str, work: Route[T], body: bytes) -> T:
+        async with self._rates.turn(address) as turn:
+            return await work(body, turn)
 
     def _count(self, address: str, size: int) -> None:
         self._buffered += size

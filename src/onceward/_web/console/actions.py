@@ -3,20 +3,18 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from ..._bus.admin import MessageAdmin
-from ..._bus.bus import Bus
 from ..._core.errors import Conflict, Held, Invalid
-from ..._core.messaging.message import is_message_id, is_on_bus
-from ..._core.records.identity import effect_id_in
+from ..._core.messaging.message import is_on_bus
 from ..._core.records.types import Json
-from ..._runtime.admin.seen import Changed
-from ..._runtime.worker import Worker
+from ..._ops.progress import Progress, Trail
+from ..._ops.session import OperatorSession
+from ..._runtime.session import Changed, Command
 from . import briefing, render
 from . import inbox_forms as forms
 from .briefing import Briefing
 from .briefing_choices import Choice
-from .inbox_items import Item, Reader
-from .inbox_progress import Progress, Trail
+from .frame import Visit
+from .inbox_items import MOST_WORKFLOWS, InboxSession, Item
 
 # Finds the choice that was asked for among an item's own, or raises `Conflict`.
 Pick = Callable[[Item, list[Choice]], Choice]
@@ -43,13 +41,13 @@ class Outcome(NamedTuple):
 
 
 class Actions:
-    def __init__(self, worker: Worker, bus: Bus, by: str) -> None:
-        self._worker, self._bus, self._by = worker, bus, by
+    def __init__(self, visit: Visit) -> None:
+        self._site, self._by = visit.site, visit.operator.name
 
     async def find(self, tokens: Iterable[forms.Token]) -> dict[str, Item]:
         """Those that still wait, by their names and as they stand now."""
         streams = list(dict.fromkeys(token.stream for token in tokens))
-        items = await Reader(self._worker, self._bus).items(streams)
+        items = await InboxSession(self._site).items(streams)
         return {forms.Token.of(item).name: item for item in items}
 
     async def preview(self, item: Item | None, entry: forms.Activity, pick: Pick) -> Outcome:
@@ -71,52 +69,41 @@ class Actions:
         if not (item and outcome.item and (choice := outcome.choice)):
             return outcome
         try:
-            trail = await Progress(self._worker, self._bus).watching(
-                item, choice.action, lambda: self._record(item, choice, outcome.given)
-            )
+            ids = item.hold.workflow_ids[:MOST_WORKFLOWS]
+            unfinished = await Progress(self._site).unfinished(item.app, ids)
+            await self._decision(item, choice, outcome.given)
         except (Conflict, Held, Invalid) as error:
             if isinstance(error, Changed):
                 now = (await self.find([entry.token])).get(entry.token.name)
                 if (again := await self.preview(now, entry, pick)).refusal:
                     return again
             return _refused(item, outcome.item, error)
-        return outcome._replace(trail=trail)
+        ends = {stream.name: stream.head.log_id for stream in unfinished}
+        attempts = len(item.effect.attempts) if item.effect else 0
+        return outcome._replace(trail=Trail(choice.action, item.hold.effect_id, attempts, ends))
 
     async def _why_gone(self, id: str) -> str:
-        by = None
-        if is_message_id(id):
-            await self._worker.store.read([message := self._bus.message(id)])
-            by = message.state.decided_by
-        elif effect_id_in(id):
-            await self._worker.store.read([key := self._worker.store.key(id)])
-            if effect := key.state.find(id):
-                approver = effect.approval.by if effect.approval else None
-                by = effect.accepted_by or effect.decided_by or approver
+        by = await Progress(self._site).last_decider(id)
         last = f" The last decision on it was by {by}." if by else ""
         then = "Nothing more was recorded" if by == self._by else "Nothing was recorded for you"
         return f"It no longer waits for this decision.{last} {then}."
 
-    async def _record(self, item: Item, choice: Choice, given: Given) -> None:
-        decisions, action, seen, by = self._worker.decisions, choice.action, item.seen, self._by
-        app, id = item.app, item.hold.effect_id
-        if is_on_bus(id) and action == "abort":
-            await MessageAdmin(self._bus).discard(id, by, seen)
-        elif is_on_bus(id):
-            await MessageAdmin(self._bus).resolve(id, action == "happened", by, seen)
-        elif action in ("happened", "not_happened"):
-            await decisions.resolve(app, id, action == "happened", list(given.result), by, seen)
-        elif action in ("approve", "correct"):
-            await decisions.approve(app, id, by, dict(given.changes), None, seen)
-        elif action == "deny":
-            await decisions.deny(app, id, by, given.note, seen)
-        elif action == "look_again":
-            await decisions.look_again(app, id, by, seen)
-        elif action == "continue":
-            await decisions.go_on(app, item.own.id if item.own else id, by, seen)
-        elif action == "accept":
-            await decisions.accept(app, id, by, given.note, seen)
-        else:
-            await decisions.abort(app, choice.target, by, seen)
+    def _decision(self, item: Item, choice: Choice, given: Given) -> Command[None]:
+        operator = OperatorSession(self._site, item.app, item.seen)
+        action, id, by = choice.action, item.hold.effect_id, self._by
+        if action in ("happened", "not_happened"):
+            return operator.resolve(id, action == "happened", list(given.result), by)
+        if action in ("approve", "correct"):
+            return operator.approve(id, by, dict(given.changes), None)
+        if action == "deny":
+            return operator.deny(id, by, given.note)
+        if action == "look_again":
+            return operator.look_again(id, by)
+        if action == "continue":
+            return operator.go_on(item.own.id if item.own else id, by)
+        if action == "accept":
+            return operator.accept(id, by, given.note)
+        return operator.abort(choice.target or id, by)
 
 
 def _refused(item: Item, told: Briefing, error: Exception) -> Outcome:

@@ -3,9 +3,8 @@
 import asyncio
 import hmac
 import re
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl
 
 from fastapi import Depends, Request
@@ -17,22 +16,18 @@ from starlette.responses import HTMLResponse, RedirectResponse
 
 from ..._core.errors import Held
 from ..._core.safety.brakes import Brakes
-from ..._ledger.connection import Line
-from ..._ledger.overview import Overview
-from ..._runtime.session import Work
-from ..._runtime.worker import Worker
+from ..._ops.brakes import BrakeSession
+from ..._ops.surveys import Surveys
 from ..api.site import BODY_TIMEOUT, Site
 from . import render
 from .operators import Operator
 from .sessions import Session, Sessions
 
-T = TypeVar("T")
 Form = ImmutableMultiDict[str, str]
 
 LARGEST_FORM = 4 << 20
 MOST_FIELDS = 2000
 MOST_FLASHES = 20
-SURVEY_TIMEOUT = 20.0
 
 _OWN_PAGE = re.compile(rf"{render.ROOT}/[\w/-]*(\?[!-~]*)?", re.ASCII)
 
@@ -43,7 +38,7 @@ class Console:
     sessions: Sessions
     protected: bool  # by TLS, its own or a proxy's
     cookie: str
-    surveys: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
+    surveys: Surveys
 
 
 class SignedOut(Exception):
@@ -74,22 +69,10 @@ class Visit:
     def here(self) -> str:
         return address(self.request)
 
-    async def ask(self, work: Work[T]) -> T:
-        """Runs `work(worker)` on the runtime's loop."""
-        return await self.console.site.ask(work)
-
-    async def survey(self, work: Callable[[Overview, float], Awaitable[T]]) -> T:
-        """Runs `work(overview, now)` on a connection of its own, so that no decision waits."""
-
-        async def run(worker: Worker) -> T:
-            line = Line(self.console.site.host.url, SURVEY_TIMEOUT)
-            async with self.console.surveys:
-                try:
-                    return await work(Overview(line), worker.lease.now().latest)
-                finally:
-                    await line.close()
-
-        return await self.ask(run)
+    @property
+    def site(self) -> Site:
+        """The host for a session."""
+        return self.console.site
 
     def flash(self, text: str, tone: Literal["good", "warn", "bad", "info"] = "good") -> None:
         """Shown once, on the next whole page."""
@@ -160,7 +143,7 @@ async def admitted(visit: Annotated[Visit, Depends(signed_in)]) -> Visit:
     if visit.request.method != "GET" and not visit.operator.may_act:
         raise HTTPException(403, "A viewer cannot decide anything. That takes the operator role.")
     try:
-        visit.brakes = await visit.ask(lambda worker: worker.watch.brakes())
+        visit.brakes = await BrakeSession(visit.site).brakes()
     except Held as error:  # a bad seal there must not keep people from the other pages
         visit.brakes_fault = error.reason
     return visit

@@ -6,13 +6,12 @@ from fastapi import APIRouter, Response
 
 from ..._core.errors import Invalid
 from ..._ledger.inbox import MOST_COUNTED, Pile, Place
-from ..._runtime.worker import Worker
+from ..._ops.progress import Progress
 from . import briefing, inbox_bulk, inbox_memory, render
 from . import inbox_forms as forms
 from .briefing import Briefing
 from .frame import Visit, Visiting
-from .inbox_items import Filter, Page, Reader
-from .inbox_progress import Progress
+from .inbox_items import Filter, InboxSession, Page
 
 routes = APIRouter()
 
@@ -51,16 +50,9 @@ async def _listing(visit: Visit) -> dict[str, Any]:
     memory, decided = inbox_memory.of(visit), query.get("decided", "")
     receipt = next((r for r in memory.receipts.values() if r.id == decided), None)
 
-    async def read(worker: Worker) -> tuple[list[Pile], Page]:
-        reader = Reader(worker, visit.console.site.bus)
-        piles = await reader.piles.all()
-        return piles, await reader.search(id, list(filter(chosen.admits, piles)), place, PAGE_SIZE)
-
-    async def follow(worker: Worker) -> str:
-        trail = receipt and receipt.row.trail
-        return await Progress(worker, visit.console.site.bus).of(trail) if trail else ""
-
-    piles, page = await visit.ask(read)
+    trail, session = receipt and receipt.row.trail, InboxSession(visit.site)
+    piles = await session.piles()
+    page = await session.search(id, list(filter(chosen.admits, piles)), place, PAGE_SIZE)
     asked = {**chosen._asdict(), "id": id, "after": after}
     told, more = _within_a_form(page) if not id.strip() else ([*map(briefing.of, page.items)], None)
     here = {item.name for item in told}
@@ -71,7 +63,7 @@ async def _listing(visit: Visit) -> dict[str, Any]:
         "page": forms.page_name(),
         "decided": decided,
         "receipt": receipt,
-        "progress": await visit.ask(follow) if receipt else "",
+        "progress": await Progress(visit.site).of(trail) if trail else "",
         "unsent": "unsent" in query,
         "asked": asked,
         "back": render.url("/", **asked),

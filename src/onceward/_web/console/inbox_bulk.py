@@ -16,14 +16,13 @@ from typing import Literal
 
 from ..._core.errors import Conflict, Error
 from ..._ledger.inbox import Place
-from ..._runtime.worker import Worker
+from ..._ops.progress import Trail
 from . import inbox_forms as forms
 from . import render
 from .actions import Actions, Outcome
 from .briefing_choices import LABELS, Choice
 from .frame import Visit
-from .inbox_items import Filter, Item, Reader
-from .inbox_progress import Trail
+from .inbox_items import Filter, InboxSession, Item
 
 log = logging.getLogger("onceward")
 
@@ -121,41 +120,30 @@ class Review:
         self.shown += sum(map(len, (row.title, *row.facts, *row.said)))
 
 
-def actions_of(visit: Visit, worker: Worker) -> Actions:
-    return Actions(worker, visit.console.site.bus, visit.operator.name)
-
-
 async def add_ticked(visit: Visit, review: Review, ticked: Sequence[forms.Activity]) -> None:
-    async def work(worker: Worker) -> None:
-        actions = actions_of(visit, worker)
-        for start in range(0, len(ticked), READ_AT_ONCE):
-            entries = ticked[start : start + READ_AT_ONCE]
-            items = await actions.find(entry.token for entry in entries)
-            for entry in entries:
-                await review.add(actions, items.get(entry.token.name), entry)
-
-    await visit.ask(work)
+    actions = Actions(visit)
+    for start in range(0, len(ticked), READ_AT_ONCE):
+        entries = ticked[start : start + READ_AT_ONCE]
+        items = await actions.find(entry.token for entry in entries)
+        for entry in entries:
+            await review.add(actions, items.get(entry.token.name), entry)
 
 
 async def add_matching(
     visit: Visit, review: Review, chosen: Filter, id: str, kept: Mapping[str, forms.Activity]
 ) -> None:
     """Each with what has been typed for it."""
-
-    async def work(worker: Worker) -> None:
-        actions, reader = actions_of(visit, worker), Reader(worker, visit.console.site.bus)
-        piles = list(filter(chosen.admits, await reader.piles.all()))
-        after: Place | None = Place()
-        names: set[str] = set()  # an item that moves on meanwhile can come up again
-        while after and not review.is_cut:
-            items, after = await reader.search(id, piles, after, READ_AT_ONCE)
-            for item in items:
-                if (token := forms.Token.of(item)).name not in names:
-                    names.add(token.name)
-                    typed = kept[token.name].typed if token.name in kept else {}
-                    await review.add(actions, item, forms.Activity(token, False, typed))
-
-    await visit.ask(work)
+    actions, session = Actions(visit), InboxSession(visit.site)
+    piles = list(filter(chosen.admits, await session.piles()))
+    after: Place | None = Place()
+    names: set[str] = set()  # an item that moves on meanwhile can come up again
+    while after and not review.is_cut:
+        items, after = await session.search(id, piles, after, READ_AT_ONCE)
+        for item in items:
+            if (token := forms.Token.of(item)).name not in names:
+                names.add(token.name)
+                typed = kept[token.name].typed if token.name in kept else {}
+                await review.add(actions, item, forms.Activity(token, False, typed))
 
 
 async def carry_out(visit: Visit, review: Review, note: str, done: Callable[[Row], None]) -> None:
@@ -183,14 +171,14 @@ async def carry_out(visit: Visit, review: Review, note: str, done: Callable[[Row
 
 
 async def _decide(visit: Visit, review: Review, rows: list[Row], note: str) -> None:
-    tokens = [row.entry.token for row in rows]
-    items = await visit.ask(lambda worker: actions_of(visit, worker).find(tokens))
+    actions = Actions(visit)
+    items = await actions.find(row.entry.token for row in rows)
 
     async def one(row: Row) -> None:
         entry = row.entry._replace(typed={"note": note, **row.entry.typed})
         item = items.get(entry.token.name)
         try:
-            outcome = await visit.ask(lambda w: actions_of(visit, w).take(item, entry, review.pick))
+            outcome = await actions.take(item, entry, review.pick)
         except Exception as error:
             log.warning("A decision in bulk has no known outcome: %r", error)
             row.state, row.text = "unknown", _DOUBT

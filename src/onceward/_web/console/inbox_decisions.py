@@ -8,18 +8,17 @@ from starlette.exceptions import HTTPException
 from ..._core.errors import Conflict, Invalid
 from ..._core.records.identity import canonical, digest
 from ..._core.safety.authorship import LONGEST_NOTE
-from ..._runtime.worker import Worker
+from ..._ops.progress import Progress
 from . import inbox_bulk as bulk
 from . import inbox_forms as forms
 from . import inbox_memory as memories
 from . import render
-from .actions import Outcome
+from .actions import Actions, Outcome
 from .briefing_choices import Choice
 from .frame import Visit, Visiting
 from .inbox_bulk import Review, Row
 from .inbox_items import Filter, Item
 from .inbox_memory import Memory, Receipt
-from .inbox_progress import Progress
 
 routes = APIRouter()
 
@@ -59,14 +58,11 @@ async def decide(visit: Visiting) -> Response:
             return choice
         raise Conflict("That choice is not open for this item.")
 
-    async def take(worker: Worker) -> Outcome:
-        actions = bulk.actions_of(visit, worker)
-        item = (await actions.find([entry.token])).get(entry.token.name)
-        return await actions.take(item, entry, pick)
-
     async def record() -> Outcome:
+        actions = Actions(visit)
         try:
-            outcome = await visit.ask(take)
+            item = (await actions.find([entry.token])).get(entry.token.name)
+            outcome = await actions.take(item, entry, pick)
         finally:
             del memory.deciding[what]
         if outcome.choice:
@@ -131,12 +127,8 @@ async def show_review(visit: Visiting, id: str = "") -> Response:
     review = _review(memories.of(visit), id)
     is_running = bool(review.task and not review.task.done())
     followed = [] if is_running else [row for row in review.rows if row.trail][:MOST_FOLLOWED]
-
-    async def follow(worker: Worker) -> dict[str, str]:
-        progress = Progress(worker, visit.console.site.bus)
-        return {row.entry.token.name: await progress.of(row.trail) for row in followed if row.trail}
-
-    progress = await visit.ask(follow)
+    session = Progress(visit.site)
+    progress = {row.entry.token.name: await session.of(row.trail) for row in followed if row.trail}
     return visit.page("inbox_bulk.html", review=review, running=is_running, progress=progress)
 
 

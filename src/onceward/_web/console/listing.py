@@ -11,7 +11,6 @@ from ..._core.messaging.producer import REMOTE
 from ..._core.records.identity import checked_name
 from ..._ledger.overview import Place
 from ..._ops.find.finder import Finder, caveats
-from ..._ops.find.reader import Reader
 from . import render
 from .frame import Visit, Visiting
 
@@ -42,13 +41,8 @@ async def workflows(
     if state and state not in STATES:
         raise Invalid(f"The state must be one of {', '.join(STATES)}.")
     given = None if before is None else Place(_EPOCH + before * _TICK, stream)
-    rows, next = await visit.survey(
-        lambda overview, now: overview.begun(
-            given or Place(render.utc(now)), app or None, state or None, PAGE
-        )
-    )
-    ledger, listed = visit.console.site.host.ledger, [(row.stream, row.id) for row in rows]
-    summaries = await visit.ask(lambda worker: Reader(worker, ledger).summaries(listed))
+    rows, next = await visit.console.surveys.begun(given, app or None, state or None, PAGE)
+    summaries = await Finder(visit.site).summaries([(row.stream, row.id) for row in rows])
     older = next and {"before": (next.at - _EPOCH) // _TICK, "stream": next.stream}
     return visit.page(
         "workflows.html",
@@ -65,8 +59,7 @@ async def workflows(
 async def _search(visit: Visit, text: str, app: str, limit: int) -> Response:
     if is_on_bus(text.strip()):
         return visit.redirect(render.url("/workflow", id=text.strip()))
-    ledger = visit.console.site.host.ledger
-    found = await visit.ask(lambda worker: Finder(worker, ledger).find(text, app or None, limit))
+    found = await Finder(visit.site).find(text, app or None, limit)
     if len(found.matches) == 1 and not found.more and "id" in (only := found.matches[0]).matched:
         return visit.redirect(render.url("/workflow", app=only.app, id=only.id))
     return visit.page(

@@ -11,14 +11,12 @@ from dataclasses import dataclass, field
 
 from fastapi import APIRouter, Response
 
-from ..._bus import admin as messages
-from ..._bus.bus import Bus
 from ..._core.errors import Invalid
 from ..._core.records.plain import BUS
 from ..._core.safety.holds import Hold
-from ..._ledger.overview import MOST_HOLDS, PERIODS, SLOTS, Holds, Overview, Traffic
-from ..._runtime.worker import Worker
+from ..._ledger.overview import MOST_HOLDS, PERIODS, SLOTS, Holds, Traffic
 from .frame import Visiting
+from .inbox_items import InboxSession
 
 CHOICES = PERIODS[1:]
 AGES = (300.0, 3600.0, 86400.0)
@@ -74,24 +72,12 @@ def needing_people(rows: list[Holds], found: Mapping[str, list[Hold]]) -> list[H
     return [*items.values(), *(row for row in rows if not row.stream)]
 
 
-async def _holds_in(worker: Worker, bus: Bus, rows: list[Holds]) -> dict[str, list[Hold]]:
-    names = [row.stream for row in rows if row.stream]
-    on_bus = [name for name in names if name.startswith(("message:", "lane:", "producer:"))]
-    found = await worker.desk.holds_of(sorted(set(names) - set(on_bus)))
-    found |= await messages.MessageAdmin(bus).holds_of(on_bus)
-    return {stream.name: holds for stream, holds in found.items()}
-
-
 @routes.get("/overview")
 async def overview(visit: Visiting, period: int = 900) -> Response:
     if period not in CHOICES:
         raise Invalid(f"The period must be one of {', '.join(map(str, CHOICES))} seconds.")
-
-    async def read(overview: Overview, now: float) -> tuple[Traffic, list[Holds]]:
-        return await overview.traffic(now, period), await overview.holds(AGES)
-
-    traffic, holds = await visit.survey(read)
-    found = await visit.ask(lambda worker: _holds_in(worker, visit.console.site.host.bus, holds))
+    traffic, holds = await visit.console.surveys.figures(period, AGES)
+    found = await InboxSession(visit.site).holds_in([row.stream for row in holds if row.stream])
     total, tools = figures(traffic, needing_people(holds, found))
     return visit.page(
         "overview.html",

@@ -12,6 +12,7 @@ from starlette.staticfiles import StaticFiles
 
 from ... import _settings
 from ..._core.errors import Conflict, Error, Invalid
+from ..._ops.surveys import Surveys
 from ..api.endpoints import NO_TELEMETRY
 from ..api.problems import Away
 from ..api.site import Site
@@ -41,7 +42,7 @@ def mount(api: FastAPI, site: Site, listener: socket.socket, protected: bool) ->
     # A browser shares a host's cookies among its ports.
     cookie = f"{'__Secure-' if protected else ''}onceward-{listener.getsockname()[1]}"
     sessions = Sessions(_settings.operator_path())
-    console.state.console = frame.Console(site, sessions, protected, cookie)
+    console.state.console = frame.Console(site, sessions, protected, cookie, Surveys(site))
     console.state.inbox = inbox_memory.Memories()
     console.add_exception_handler(frame.SignedOut, _to_sign_in)
     for kind in (Error, HTTPException, RequestValidationError, Exception):

@@ -7,14 +7,13 @@ from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, FastAPI, Query, Response
 
-from ..._app import exports
+from ..._app.exports import Exports, described
 from ..._core.errors import Invalid
 from ..._core.reconcile import words
 from ..._core.reconcile.findings import DISPUTES, Finding
 from ..._core.records.identity import shorten
 from ..._files import table
 from ..._files.export import Export
-from ..._ledger.postgres import Postgres
 from . import reconcile_form as form
 from . import render, uploads
 from .frame import Visit, Visiting
@@ -54,7 +53,7 @@ async def upload(upload: uploads.Uploading) -> Response:
     visit, name, data = upload.visit, shorten(upload.name), upload.data
     if not name:
         return _start(visit, "Choose a file first.")
-    received = await visit.ask(lambda worker: asyncio.sleep(0, worker.lease.now().earliest))
+    received = await Exports(visit.site).now()
     try:
         async with _memory(visit).reading:
             columns = await asyncio.to_thread(table.columns, data, name)
@@ -76,11 +75,11 @@ async def upload(upload: uploads.Uploading) -> Response:
 
 @routes.get("/reconcile/file")
 async def describe(visit: Visiting, id: str = "") -> Response:
-    file, ledger = _memory(visit).find(visit.operator.name, File, id), _ledger(visit)
+    file = _memory(visit).find(visit.operator.name, File, id)
     return visit.page(
         "reconcile_file.html",
         file=file,
-        tools=form.tools(await visit.ask(lambda worker: exports.subjects(worker, ledger, None))),
+        tools=form.tools(await Exports(visit.site).subjects(None)),
         form=form,
         more_columns=len(file.columns) == MOST_COLUMNS,
     )
@@ -104,7 +103,7 @@ async def _compare(visit: Visit, file: File) -> Comparison:
     columns, scope = form.options(file)
     async with _memory(visit).reading:
         export = await asyncio.to_thread(Export, file.data, file.name, columns, form.spell)
-        plan = await visit.ask(lambda worker: exports.plan(worker, _ledger(visit), export, scope))
+        plan = await Exports(visit.site).plan(export, scope)
     findings = [found for found in plan.report.findings if found.kind != "agrees"]
     kept = plan._replace(report=plan.report._replace(findings=findings))
     return Comparison(
@@ -137,7 +136,7 @@ async def findings(
         changed=len(changed),
         sections=sections,
         disputes=DISPUTES,
-        described=exports.described,
+        described=described,
         only=only,
         page=page,
         first=first,
@@ -152,8 +151,7 @@ async def apply(visit: Visiting, id: str = "") -> Response:
     comparison = _memory(visit).find(by, Comparison, id)
     if comparison.applying is None:
         _memory(visit).keep(comparison)
-        work = visit.ask(lambda worker: exports.apply(worker, comparison.plan, by))
-        comparison.applying = asyncio.create_task(work)
+        comparison.applying = asyncio.ensure_future(Exports(visit.site).apply(comparison.plan, by))
         comparison.applying.add_done_callback(_log_failure)
     await asyncio.wait([comparison.applying], timeout=PATIENCE)
     return visit.redirect(render.url("/reconcile/findings", id=id))
@@ -198,7 +196,3 @@ def _start(visit: Visit, problem: str = "") -> Response:
 def _memory(visit: Visit) -> Memory:
     memory: Memory = visit.request.app.state.exports
     return memory
-
-
-def _ledger(visit: Visit) -> Postgres:
-    return visit.console.site.host.ledger

@@ -2,10 +2,9 @@
 
 from collections import Counter
 
-from ..._app.exports import Scope
+from ..._app.exports import Scope, Subject
 from ..._core.errors import Invalid
 from ..._files.export import Columns
-from ..._runtime.admin.reconcile import Subject
 from .frame import Form
 from .reconcile_memory import File
 

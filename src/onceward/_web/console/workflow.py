@@ -18,8 +18,7 @@ from ..._core.isolation.profiles import ANOMALIES, UNKNOWN_SAFE, Policy
 from ..._core.messaging.message import is_message_id, is_on_bus
 from ..._core.messaging.producer import REMOTE
 from ..._core.records.identity import checked_name, workflow_stream
-from ..._runtime.admin.accounts import Account, Accounts, Run
-from ..._runtime.worker import Worker
+from ..._ops.ledger import Account, LedgerSession, Run
 from . import timeline
 from .frame import Visiting
 
@@ -36,27 +35,20 @@ routes = APIRouter()
 async def workflow(
     visit: Visiting, id: str = "", app: str = "", page: Annotated[int, Query(ge=1)] = 1
 ) -> Response:
-    host = visit.console.site.host
-    ledger = host.ledger
+    session = LedgerSession(visit.site)
     if app:
         checked_name("an app", app.removeprefix(REMOTE))
-
-    async def read(worker: Worker) -> tuple[str, dict[str, Any]]:
-        if is_on_bus(id.strip()):
-            return "message.html", _of_message(await _found(messages.of(host.bus, id.strip())))
-        # An id may begin or end with a space, but more often it was pasted with one.
-        for text in dict.fromkeys((id, id.strip() or id)):
-            workflow_stream(app, text)
-            apps = [app] if app else await ledger.apps_with(text)
-            if apps:
-                break
-        if len(apps) > 1:
-            return "which_app.html", {"id": text, "apps": apps}
-        account = await _found(Accounts(worker, ledger).of(text, apps[0] if apps else None))
-        return "workflow.html", _values(account, page)
-
-    template, values = await visit.ask(read)
-    return visit.page(template, **values)
+    if is_on_bus(id.strip()):
+        return visit.page("message.html", **_of_message(await _found(session.message(id.strip()))))
+    # An id may begin or end with a space, but more often it was pasted with one.
+    for text in dict.fromkeys((id, id.strip() or id)):
+        workflow_stream(app, text)
+        if apps := [app] if app else await session.apps_with(text):
+            break
+    if len(apps) > 1:
+        return visit.page("which_app.html", id=text, apps=apps)
+    account = await _found(session.account(text, apps[0] if apps else None))
+    return visit.page("workflow.html", **_values(account, page))
 
 
 async def _found(account: Awaitable[T]) -> T:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from ..._app.host import Host
 from ..._bus.bus import Bus
 from ..._bus.consumer import Consumer, Recipient
+from ..._bus.session import BusCommands
+from ..._runtime.session.commands import command
 
 
 class Outlet(NamedTuple):
@@ -26,11 +28,15 @@ class _Consumer(Consumer):
         await super().drain()
 
 
-async def start(host: Host, destinations: Iterable[str], outlet: Outlet) -> None:
-    """On the host's loop. It goes on until the host stops."""
-    for destination in dict.fromkeys(destinations):
-        host.consumers[destination] = _Consumer(host.bus, destination, outlet)
-    host.bus.tasks.spawn(_reap_until_stopped(host.bus, outlet))
+class Relay(BusCommands):
+    _host: Host
+
+    @command
+    async def start(self, _: object, destinations: Iterable[str], outlet: Outlet) -> None:
+        """It goes on until the host stops."""
+        for destination in dict.fromkeys(destinations):
+            self._host.consumers[destination] = _Consumer(self._bus, destination, outlet)
+        self._bus.tasks.spawn(_reap_until_stopped(self._bus, outlet))
 
 
 async def _reap_until_stopped(bus: Bus, outlet: Outlet) -> None:

@@ -10,9 +10,11 @@ from collections import Counter
 from ...._app.host import Host
 from ...._bus.intake import Intake
 from ...._bus.producers import Producers
+from ...._bus.session import BusCommands
 from ...._core.errors import Conflict, Held, Unavailable
 from ...._core.messaging import wire
 from ...._core.records.envelope import SCHEMA_VERSION, Envelope
+from ...._runtime.session.commands import command
 from .journal import ACKNOWLEDGED, Journal
 from .plan import DESTINATION, Item, Kind, line
 
@@ -34,19 +36,18 @@ _LINE = line("remote-ordered", Kind.REMOTE_ORDERED, 3)
 ITEMS = (_REAL, _FAKE, _LATE, *_LINE)
 
 
-class Partner:
+class Partner(BusCommands):
     """`wrong` says of each envelope that got an answer it should not have, what that was."""
 
     def __init__(self, host: Host, journal: Journal) -> None:
+        super().__init__(host)
         self.injected: Counter[str] = Counter()
         self.wrong: list[str] = []
-        self._host, self._journal = host, journal
+        self._journal = journal
 
     async def enrol(self) -> None:
-        self._credential = await self._host.ask(
-            lambda _: Producers(self._host.bus).add(_NAME, [DESTINATION], [], "chaos")
-        )
-        self._intake = Intake(self._host.bus)
+        self._credential = await Producers(self._host).add(_NAME, [DESTINATION], [], "chaos")
+        self._intake = Intake(self._bus)
 
     async def run(self) -> None:
         mine = self._credential
@@ -99,11 +100,15 @@ class Partner:
             payload=json.dumps(item._asdict()).encode(),
         )
 
+    @command
+    async def _receive(self, _: object, envelope: Envelope) -> Envelope:
+        return await self._intake.receive(wire.dump(envelope))
+
     async def _offer(self, envelope: Envelope) -> Envelope | Held | Conflict:
         while True:
             with contextlib.suppress(Unavailable):
                 try:
-                    return await self._host.ask(lambda _: self._intake.receive(wire.dump(envelope)))
+                    return await self._receive(envelope)
                 except (Held, Conflict) as refusal:
                     return refusal
             await asyncio.sleep(PAUSE)

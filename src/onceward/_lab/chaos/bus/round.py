@@ -5,8 +5,9 @@ import random
 from collections import Counter
 
 from ...._app.host import Host
-from ...._bus.admin import MessageAdmin
+from ...._bus.session import BusSession
 from ...._core.messaging.message import Letter, message_stream
+from ...._ops.session import OperatorSession
 from .. import terms
 from ..blows import Dealer
 from ..crew import Crew, until
@@ -60,7 +61,7 @@ class Round:
     async def prepare(self) -> None:
         """Before there are workers, so that none can see the record while it is sound."""
         letter = Letter(terms.APP, DESTINATION, _VICTIM.name, _VICTIM._asdict())
-        self._victim = await self._host.ask(lambda _: self._host.bus.send(letter))
+        self._victim = await BusSession(self._host).send(letter)
         self.spoilt = message_stream(self._victim)
         change = self._dice.choice(_CHANGES)
         self._database.sql(f"UPDATE onceward.log SET {change} WHERE destination = '{self.spoilt}'")
@@ -89,7 +90,7 @@ class Round:
 
     async def facts(self) -> Facts:
         sql, journal = self._database.sql, self._journal
-        holds = await self._host.ask(lambda _: MessageAdmin(self._host.bus).holds(None))
+        holds = await OperatorSession(self._host, terms.APP).holds(None)
         own = Counter({TAMPERED: 1, REPLY_LOST: int(self._trap.answered.is_set())})
         wrong = [*self._partner.wrong]
         if (self._victim, "bad_seal") not in {(hold.effect_id, hold.kind) for hold in holds}:

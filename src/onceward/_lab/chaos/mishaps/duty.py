@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 from ...._core.records.identity import effect_id_in
 from ...._core.safety.holds import Hold
-from .. import terms
 from ..client import Client
 from ..reader import Reader
 from . import plan
@@ -61,7 +60,7 @@ class Operator:
                     group.create_task(self._run(hold, "continue"))
 
     async def _holds(self) -> list[Hold]:
-        return await self._reader.host.ask(lambda worker: worker.desk.holds(terms.APP))
+        return await self._reader.operator.holds()
 
     async def _answer_for(self, job: Job, hold: Hold) -> None:
         is_new = self.deployed is Release.NEW
@@ -88,9 +87,7 @@ class Operator:
                 await self._run(hold, "approve", careless=job)
         elif self._marks.has(job, GO):
             # This one only lets a job leave its stage, and is not worth a process.
-            await self._reader.host.ask(
-                lambda worker: worker.decisions.approve(None, hold.effect_id, "the rig", {}, None)
-            )
+            await self._reader.operator.approve(hold.effect_id, "the rig", {}, None)
 
     async def _resolve(self, job: Job, hold: Hold) -> None:
         receipt = await self._look_up(hold.effect_id)

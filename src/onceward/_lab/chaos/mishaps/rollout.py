@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable
 
 from ...._core.workflow.mishap import CRASHES, KINDS
-from ...._runtime.admin.status_queries import Status
+from ...._runtime.session import Status
 from ..crew import Crew
 from ..reader import Reader
 from ..script import WORKERS, Script

@@ -1,16 +1,17 @@
 """Whether a worker has acted on a decision, as the ledger tells it."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..._bus.bus import Bus
-from ..._core.effect.state import Effect
-from ..._core.messaging.message import is_on_bus
-from ..._core.records.identity import shorten, workflow_stream
-from ..._core.safety import secrets
-from ..._core.workflow.state import FINISHED
-from ..._runtime.worker import Worker
-from .inbox_items import MOST_WORKFLOWS, Item
+from .._bus.session import BusCommands
+from .._core.effect.state import Effect
+from .._core.messaging.message import is_message_id, is_on_bus
+from .._core.records.identity import effect_id_in, shorten, workflow_stream
+from .._core.safety import secrets
+from .._core.workflow.state import FINISHED, Workflow
+from .._runtime.session.commands import command
+from .._runtime.stream import Stream
+from .._runtime.worker import Worker
 
 _NOTHING = "Nothing is left for a worker to do."
 _ATTEMPTS = {
@@ -30,51 +31,57 @@ class Trail(NamedTuple):
     workflows: Mapping[str, int]  # where the stream of each unfinished one ended
 
 
-class Progress:
-    def __init__(self, worker: Worker, bus: Bus) -> None:
-        self._store, self._desk, self._bus = worker.store, worker.desk, bus
+class Progress(BusCommands):
+    @command
+    async def unfinished(
+        self, worker: Worker, app: str, ids: Sequence[str]
+    ) -> list[Stream[Workflow]]:
+        """Their heads move on with a decision, whose own records then count as no worker's."""
+        streams = [worker.store.workflow(workflow_stream(app, id)) for id in ids]
+        await worker.store.read(streams)
+        return [stream for stream in streams if stream.state.phase not in FINISHED]
 
-    async def watching(
-        self, item: Item, action: str, record: Callable[[], Awaitable[None]]
-    ) -> Trail:
-        """Records a decision, whose own records then count as no worker's."""
-        ids = item.hold.workflow_ids[:MOST_WORKFLOWS]
-        streams = [self._store.workflow(workflow_stream(item.app, id)) for id in ids]
-        await self._store.read(streams)
-        unfinished = [stream for stream in streams if stream.state.phase not in FINISHED]
-        await record()
-        ends = {stream.name: stream.head.log_id for stream in unfinished}
-        attempts = len(item.effect.attempts) if item.effect else 0
-        return Trail(action, item.hold.effect_id, attempts, ends)
+    @command
+    async def last_decider(self, worker: Worker, id: str) -> str | None:
+        if is_message_id(id):
+            await worker.store.read([message := self._bus.message(id)])
+            return message.state.decided_by
+        if effect_id_in(id):
+            await worker.store.read([key := worker.store.key(id)])
+            if effect := key.state.find(id):
+                approver = effect.approval.by if effect.approval else None
+                return effect.accepted_by or effect.decided_by or approver
+        return None
 
-    async def of(self, trail: Trail) -> str:
+    @command
+    async def of(self, worker: Worker, trail: Trail) -> str:
         if is_on_bus(trail.id):
             return await self._of_message(trail) if trail.action == "not_happened" else _NOTHING
         if trail.action == "accept":
             return _NOTHING
         if trail.id:
-            await self._store.read([key := self._store.key(trail.id)])
+            await worker.store.read([key := worker.store.key(trail.id)])
             if key.fault:
                 return "Its records cannot be trusted, so it is unknown whether a worker has acted."
-            state = await (await self._desk.nearby([key])).informed(key.state)
+            state = await (await worker.desk.nearby([key])).informed(key.state)
             if (effect := state.find(trail.id)) and (told := _of_effect(trail, effect)):
                 return told
-        told = " ".join([await self._of_workflow(*one) for one in trail.workflows.items()])
+        told = " ".join([await self._of_workflow(worker, *one) for one in trail.workflows.items()])
         return told or _NOTHING
 
     async def _of_message(self, trail: Trail) -> str:
-        await self._store.read([stream := self._bus.message(trail.id)])
+        await self._bus.store.read([stream := self._bus.message(trail.id)])
         if stream.state.finished:
             return f"It is {stream.state.state}."
         if stream.state.failures:
             return "A worker has tried it again, and it has failed again."
         return "No worker has handled it yet."
 
-    async def _of_workflow(self, name: str, end: int) -> str:
-        await self._store.read([stream := self._store.workflow(name)])
+    async def _of_workflow(self, worker: Worker, name: str, end: int) -> str:
+        await worker.store.read([stream := worker.store.workflow(name)])
         workflow, id = stream.state, shorten(stream.state.id, 80)
         if stream.head.log_id > end or workflow.phase in FINISHED:
-            state = (await self._desk.status(workflow.app, workflow.id)).state
+            state = (await worker.desk.status(workflow.app, workflow.id)).state
             now = "has left residue" if state == "residue" else f"is {state}"
             return f"A worker has acted on it, and {id} {now}."
         if workflow.name is None and workflow.phase == "open":
