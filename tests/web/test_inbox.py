@@ -264,6 +264,25 @@ async def test_a_workflows_own_hold_and_a_held_message_are_cleared(app, street, 
     assert street.acts == ["post taken 1", "mail 7", "mail taken", "post 7 2", "bill"]
 
 
+async def test_aborting_a_workflow_leaves_the_message_that_it_is_named_after(
+    app, street, console, ledger
+):
+    message = await app.send("billing", {"cents": 5}, key="7")
+    mail = street.tool("mail")
+    street.faults["mail"].append("lose_reply")
+
+    async def turn():
+        async with app.begin(message):
+            await mail("7")
+
+    id = (await held(turn())).effect_id
+    client = await console.client()
+
+    await decide(client, await card(client, id), "abort")
+
+    assert (deciders(ledger, "discarded"), deciders(ledger, "aborting")) == ([], ["ada"])
+
+
 async def test_the_command_line_looks_again_and_accepts_residue(app, street, ledger):
     mail, provider = street.tool("mail"), Provider("lose_request")
 

@@ -9,7 +9,7 @@ from .._core.effect.key import Key
 from .._core.messaging.message import is_on_bus
 from .._core.records.types import Json
 from .._core.safety.holds import Hold
-from .._runtime.session import Seen, Status
+from .._runtime.session import Command, Seen, Status
 from .._runtime.session.commands import command
 from .._runtime.stream import Stream
 from .._runtime.worker import Worker
@@ -61,12 +61,19 @@ class OperatorSession(BusCommands):
         decision = worker.decisions.resolve(self._app, id, happened, result, by, self._seen)
         return _hurrying(worker, decision)
 
+    def abort(self, id: str, by: str) -> Command[None]:
+        """For an id that a person has typed, whose form alone tells a message from other work."""
+        return self.discard(id, by) if is_on_bus(id) else self.abort_work(id, by)
+
     @command
-    async def abort(self, worker: Worker, id: str, by: str) -> None:
+    def discard(self, worker: Worker, id: str, by: str) -> Awaitable[None]:
+        return self._messages().discard(id, by, self._seen)
+
+    @command
+    async def abort_work(self, worker: Worker, id: str, by: str) -> None:
+        """A call outside any workflow, or a workflow, even one that is named after a message."""
         from .._runtime.admin.accounts import Accounts
 
-        if is_on_bus(id):
-            return await self._messages().discard(id, by, self._seen)
         app = self._app or await Accounts(worker, self._ledger).app_of(id, None)
         await _hurrying(worker, worker.decisions.abort(app, id, by, self._seen))
 

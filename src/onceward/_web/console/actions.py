@@ -103,7 +103,7 @@ class Actions:
             return operator.go_on(item.own.id if item.own else id, by)
         if action == "accept":
             return operator.accept(id, by, given.note)
-        return operator.abort(choice.target or id, by)
+        return operator.discard(id, by) if is_on_bus(id) else operator.abort_work(choice.target, by)
 
 
 def _refused(item: Item, told: Briefing, error: Exception) -> Outcome:
