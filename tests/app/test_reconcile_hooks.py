@@ -58,6 +58,24 @@ async def test_a_listing_that_fails_shows_no_secret(app, caplog):
     assert "the row of [secret]" in caplog.text and "private@" not in caplog.text
 
 
+async def test_a_listing_that_fails_shows_no_secret_of_an_effects_workflow(app, caplog):
+    charge = Books().tool(app)
+
+    @app.tool(key="order", secret="password")
+    async def sign_in(order: str, password: str) -> None: ...
+
+    @charge.records(every=0.1)
+    def records(since):
+        raise ValueError("cannot read the row of correct-horse")
+
+    async with app.begin("book 1"):
+        await sign_in("1", "correct-horse")
+        await charge("1")
+    await until(lambda: "were not listed" in caplog.text)
+
+    assert "the row of [secret]" in caplog.text and "horse" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("fault", "says"), [("twice", 'record 2 with "02", record 3 with "03"'), ("forget", "no row")]
 )

@@ -85,7 +85,7 @@ class Listing:
         await self._worker.lease.held()
         began = self._worker.lease.now().earliest
         last_done = last_done if last_done and began - last_done < LONGEST_GAP else None
-        start, failures = (last_done or began) - self._looks_back, []
+        start, errors = (last_done or began) - self._looks_back, []
         recent: dict[str | None, list[Effect]] = defaultdict(list)
         async for effect in self._active(start):
             recent[self._account(effect)].append(effect)
@@ -95,18 +95,31 @@ class Listing:
             try:
                 answers[tenant] = await self._ask(tenant, effects, reaches[tenant])
             except Exception as error:
-                failures.append(await asyncio.to_thread(self._failure, error, effects))
+                errors.append(error)
         try:
             if answers:
                 await self._compare(answers, min(reaches.values()))
         except Exception as error:
-            everyones = [effect for effects in recent.values() for effect in effects]
-            failures.append(await asyncio.to_thread(self._failure, error, everyones))
-        return (None, failures[0]) if failures else (began, None)
+            errors.append(error)
+        if not errors:
+            return began, None
+        hidden = await self._secrets([effect for effects in recent.values() for effect in effects])
+        failures = [await asyncio.to_thread(self._failure, error, hidden) for error in errors]
+        return None, failures[0]
 
-    def _failure(self, error: Exception, effects: list[Effect]) -> str:
-        """The error may quote a provider's record, which repeats what these effects sent."""
-        hidden = secrets.Secrets(value for effect in effects for value in secrets.of(effect).values)
+    async def _secrets(self, effects: list[Effect]) -> secrets.Secrets:
+        """Those that a provider's record may repeat: of these effects, and of their workflows."""
+        store, found = self._worker.store, set[str]()
+        for start in range(0, len(effects), reconcile.PAGE):
+            page = effects[start : start + reconcile.PAGE]
+            await store.read(keys := [store.key(effect.id) for effect in page])
+            nearby = await self._worker.desk.nearby(keys)
+            for effect, key in zip(page, keys, strict=True):
+                informed = await nearby.informed(key.state)
+                found |= secrets.of(effect, *informed.effects.values()).values
+        return secrets.Secrets(found)
+
+    def _failure(self, error: Exception, hidden: secrets.Secrets) -> str:
         note = hidden.text(of_error(error).note)
         log.warning("The records of %s were not listed: %s", self._hook.tool, note)
         return note
