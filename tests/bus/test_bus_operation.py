@@ -10,6 +10,7 @@ import pytest
 from support.bank import Bank
 from support.commands import HOSTILE, ONCEWARD, refusal, report, run
 from support.paths import TESTS
+from support.street import Street
 from support.waiting import reaches, until
 
 import onceward as ow
@@ -101,6 +102,23 @@ async def test_an_operator_sees_a_held_message_and_decides(app):
     assert (await report("resolve", id, "--happened", "--by", "ops"))["state"] == "done"
     assert "already done" in await refusal("resolve", id, "--abort")
     assert "no message" in await refusal("show", "msg-" + "0" * 32)
+
+
+async def test_an_abort_does_not_mistake_a_workflow_for_the_message_that_it_is_named_after(app):
+    street, id = Street(app), await app.send("billing", {"cents": 5}, key="7")
+    mail = street.tool("mail")
+    street.faults["mail"].append("lose_reply")
+    with pytest.raises(ow.Held):
+        async with app.begin(id):
+            await mail("7")
+
+    with pytest.raises(ow.Conflict, match="both a message and a workflow"):
+        await app.abort(id, by="ops")
+    assert "both a message and a workflow" in await refusal("resolve", id, "--abort")
+
+    assert (await report("resolve", id, "--happened"))["state"] == "done"
+    assert (await report("resolve", id, "--abort"))["app"] == app.name
+    assert "already done" in await refusal("resolve", id, "--abort")
 
 
 async def test_a_producer_is_rotated_and_revoked_while_the_site_runs(app, tmp_path):

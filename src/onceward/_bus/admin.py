@@ -56,6 +56,13 @@ class MessageAdmin:
             return Status(id, "held", cause=message.note or None, holds=(hold,))
         return Status(id, message.state, message.receipt, message.note or None)
 
+    async def is_open(self, id: str) -> bool:
+        """Whether there is such a message, and it could still be discarded."""
+        if is_arrival_id(id):
+            return any(arrival.id == id for arrival in await self._bus.index.arrivals())
+        await self._bus.store.refresh([stream := self._bus.message(id)])
+        return stream.state.state != "new" and not stream.state.finished
+
     async def resolve(self, id: str, happened: bool, by: str, seen: Seen | None = None) -> None:
         """Its work has been done by other means; or it is to be tried again."""
         if not isinstance(happened, bool):

@@ -97,7 +97,7 @@ def resolve(
             if key[found].state == "ready":
                 told = ["It had not been sent. It counts as done by hand, and will not be sent."]
         if abort:
-            operator.abort(id, name).wait()
+            on_bus = operator.abort(id, name).wait()
         elif look_again:
             operator.look_again(id, name).wait()
         elif accept_residue:

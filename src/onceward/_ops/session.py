@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 from .._bus.session import BusCommands, BusHost
 from .._core.dedup.servers import Servers, stream_of
 from .._core.effect.key import Key
+from .._core.errors import Conflict
 from .._core.messaging.message import is_on_bus
 from .._core.records.types import Json
 from .._core.safety.holds import Hold
-from .._runtime.session import Command, Seen, Status
+from .._runtime.session import Seen, Status
 from .._runtime.session.commands import command
 from .._runtime.stream import Stream
 from .._runtime.worker import Worker
@@ -61,17 +62,36 @@ class OperatorSession(BusCommands):
         decision = worker.decisions.resolve(self._app, id, happened, result, by, self._seen)
         return _hurrying(worker, decision)
 
-    def abort(self, id: str, by: str) -> Command[None]:
-        """For an id that a person has typed, whose form alone tells a message from other work."""
-        return self.discard(id, by) if is_on_bus(id) else self.abort_work(id, by)
+    @command
+    async def abort(self, worker: Worker, id: str, by: str) -> bool:
+        """For an id that a person has typed. True if it was a message that was discarded."""
+        if is_on_bus(id):
+            if not await self._names_open_workflow(worker, id):
+                await self._messages().discard(id, by, self._seen)
+                return True
+            if await self._messages().is_open(id):
+                raise Conflict(
+                    f"{id} names both a message and a workflow, and neither has ended. Nothing "
+                    "was recorded. The console's inbox offers each one that is held."
+                )
+        await self._abort_work(worker, id, by)
+        return False
+
+    async def _names_open_workflow(self, worker: Worker, id: str) -> bool:
+        apps = [self._app] if self._app else await self._ledger.apps_with(id)
+        streams = [await worker.desk.workflow(app, id) for app in apps]
+        return any(s and s.state.phase in ("open", "committing") for s in streams)
 
     @command
     def discard(self, worker: Worker, id: str, by: str) -> Awaitable[None]:
         return self._messages().discard(id, by, self._seen)
 
     @command
-    async def abort_work(self, worker: Worker, id: str, by: str) -> None:
+    def abort_work(self, worker: Worker, id: str, by: str) -> Awaitable[None]:
         """A call outside any workflow, or a workflow, even one that is named after a message."""
+        return self._abort_work(worker, id, by)
+
+    async def _abort_work(self, worker: Worker, id: str, by: str) -> None:
         from .._runtime.admin.accounts import Accounts
 
         app = self._app or await Accounts(worker, self._ledger).app_of(id, None)
