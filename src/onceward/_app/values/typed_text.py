@@ -17,5 +17,6 @@ def parsed(what: str, raw: str | bytes) -> Json:
     except RecursionError:
         raise Invalid(f"{what} is nested deeper than the limit of {MAX_DEPTH} levels.") from None
     except ValueError as error:
-        raise Invalid(f"{what} is not valid JSON: {error}. Text needs double quotes.") from None
+        quotes = "Text needs double quotes, and in a shell single ones around those."
+        raise Invalid(f"{what} is not valid JSON: {error}. {quotes}") from None
     return Codec(what, Json, DEFAULT_MAX_BYTES, replayed=False).store(value)
