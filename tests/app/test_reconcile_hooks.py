@@ -124,6 +124,33 @@ async def test_half_of_a_second_copy_is_a_duplicate(app):
     assert await app.holds() == []
 
 
+@pytest.mark.parametrize("lost_first", [False, True])
+async def test_a_part_beside_a_completed_batch_may_be_a_request_that_landed_late(app, lost_first):
+    replies, rows, asked = [TimeoutError()] * lost_first + [ow.PARTIAL], [], []
+
+    @app.tool(key="batch", settles_in=0)
+    async def mail(batch: str) -> int:
+        if isinstance(reply := replies.pop(0), Exception):
+            raise reply
+        return reply
+
+    mail.lookup(lambda batch: ow.ABSENT if replies else ow.PARTIAL)
+    mail.complete(lambda batch: 4)
+
+    @mail.records(every=0.1)
+    def records(since):
+        if not rows:
+            raise ConnectionError
+        asked.append(since)
+        return rows
+
+    assert await outcome(mail, "7") == 4
+    rows += [ow.Listed("7", 4), ow.Listed("7", ow.PARTIAL)]
+    await listings(asked)
+
+    assert [hold.kind for hold in await app.holds()] == ["disputed"] * lost_first
+
+
 def test_a_listing_reaches_back_to_the_first_attempt_of_what_was_sent_again():
     def reach(*starts):
         effect = SimpleNamespace(attempts=[SimpleNamespace(started=at) for at in starts])

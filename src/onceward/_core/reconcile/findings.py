@@ -124,8 +124,10 @@ def is_in_doubt(effect: Effect) -> bool:
 def _duplicate(match: Match) -> Finding | None:
     effect, rows, _ = match
     copies = [row for row in rows if row.done]
-    # Half of a second batch is a duplicate too. But each completion may leave such a row.
-    if copies and sum(row.partial for row in rows) > len(effect.completions):
+    # Half of a second batch is a duplicate too. Each completion may leave such a row, but so does
+    # a request that was ruled out and then landed, and rows do not tell the two apart.
+    explained = 0 if any(a.ruled_out for a in effect.attempts) else len(effect.completions)
+    if copies and sum(row.partial for row in rows) > explained:
         copies = [row for row in rows if row.done or row.partial]
     if len(copies) > max(effect.listed or 0, 1) or (effect.dispute and len(copies) > 1):
         places = ", ".join(_told(row, effect) for row in copies)
