@@ -1,8 +1,8 @@
 """Judges what the `records` and `complete` hooks achieved, by the provider's own books.
 
 A batch has four items, and one that is applied twice is A1. Its hook asks which are missing, and
-sends those in a request that meets every fault and that nothing deduplicates. Half of the sends of
-such a batch get only halfway.
+sends those in a request that meets every fault and that nothing deduplicates. Half of the first
+five sends of such a batch get only halfway.
 
 Two counts fail the cycle. `needless_disputes` are those where the provider has no second copy, and
 no overdue commit that had been ruled out. `needed_a_person` are batches with the hook that are

@@ -11,6 +11,9 @@ UNTIL_EXPIRY = "500 until the key expires"
 OVERDUE = "commit later than settles_in"
 DOUBLED = "request delivered twice"
 
+# Of one batch. After a longer run of bad luck, the pause before the next try outlasts the cycle.
+FRAGILE_SENDS = 5
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -33,7 +36,7 @@ class Plan:
 
     def halves(self, tool: str, order: str, nth: int) -> bool:
         dice = random.Random(f"halves:{self.seed}:{tool}:{order}:{nth}")
-        return dice.random() < self.fragile.get(tool, 0.0)
+        return nth <= FRAGILE_SENDS and dice.random() < self.fragile.get(tool, 0.0)
 
     def draw(self, tool: str, order: str, nth: int) -> tuple[Fault | None, float, bool]:
         """The fault of an operation's nth send, how late it commits, and whether it is silent."""
