@@ -86,16 +86,14 @@ class OperatorSession(BusCommands):
     def discard(self, worker: Worker, id: str, by: str) -> Awaitable[None]:
         return self._messages().discard(id, by, self._seen)
 
-    @command
-    def abort_work(self, worker: Worker, id: str, by: str) -> Awaitable[None]:
-        """A call outside any workflow, or a workflow, even one that is named after a message."""
-        return self._abort_work(worker, id, by)
-
     async def _abort_work(self, worker: Worker, id: str, by: str) -> None:
+        """A call outside any workflow, or a workflow, even one that is named after a message."""
         from .._runtime.admin.accounts import Accounts
 
         app = self._app or await Accounts(worker, self._ledger).app_of(id, None)
         await _hurrying(worker, worker.decisions.abort(app, id, by, self._seen))
+
+    abort_work = command(_abort_work)
 
     @command
     def look_again(self, worker: Worker, id: str, by: str) -> Awaitable[None]:

@@ -81,7 +81,7 @@ class _Prune:
         progress: Callable[[str], None],
     ) -> None:
         self._session, self._brakes = PruneSession(host), BrakeSession(host)
-        self._ledger_id = host.bus.ledger.id
+        self._ledger_id = self._session.ledger_id().wait()
         self._owner = owner
         self._plan = plan
         self._forget_after = forget_after
