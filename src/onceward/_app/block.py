@@ -12,7 +12,7 @@ from .._runtime.ports import Caller
 from . import checks
 from .execute.calling import Script, play, play_async
 from .owner import Owner
-from .scope import InWorkflow, require_outside, scope, strand
+from .scope import InWorkflow, require_outside, restore, scope, strand
 
 
 class Block:
@@ -50,7 +50,7 @@ class Block:
         if self._entered is None:
             raise Invalid(f"The block of {self.id} was left without having been entered.")
         (inside, token), self._entered = self._entered, None
-        scope.set(None if token.old_value is Token.MISSING else token.old_value)
+        restore(token)
         how = "raised" if error else "suspended" if self._suspend else "returned"
         ending = Ending(how, error=error)
         try:

@@ -1,10 +1,11 @@
 """What the running code is inside of: a workflow, a step, a tool or a handler."""
 
 import asyncio
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -144,6 +145,16 @@ detour: ContextVar[Detour | None] = ContextVar("onceward detour", default=None)
 # Set where the scope may be out of reach: in a thread that can outlive it, or in a child process.
 # It is given the name of what is being called, and raises `Invalid` to refuse that.
 guard: ContextVar[Callable[[str], None] | None] = ContextVar("onceward guard", default=None)
+
+
+def restore(token: Token[Any]) -> None:
+    """Undoes a `set`, unless this is another context, whose value is none of its business.
+
+    The garbage collector closes an abandoned coroutine in the midst of whatever code is running.
+    A web framework, too, may leave a `with` in another context than it entered.
+    """
+    with contextlib.suppress(ValueError):
+        token.var.reset(token)
 
 
 def current() -> Attempt:

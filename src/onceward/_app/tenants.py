@@ -12,6 +12,7 @@ from .._core.errors import Invalid
 from .._core.records.identity import normal_text, shorten
 from .declare.signature import Fit, Signature, is_async
 from .execute import handover
+from .scope import restore
 
 LONGEST = 128
 
@@ -37,12 +38,11 @@ ambient: ContextVar[str | None] = handover.carry(ContextVar("onceward tenant", d
 @contextlib.contextmanager
 def tenant(name: str | int | uuid.UUID) -> Iterator[None]:
     """Makes the effects, workflows and messages that are asked for inside it that tenant's."""
-    outer = ambient.get()
-    ambient.set(_checked("A tenant", name))
+    token = ambient.set(_checked("A tenant", name))
     try:
         yield
     finally:
-        ambient.set(outer)  # a web framework may leave it in another context than it entered
+        restore(token)
 
 
 def escaped(name: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from .._app.app import App
 from .._app.execute.calling import Script
-from .._app.scope import InWorkflow, scope, strand
+from .._app.scope import InWorkflow, restore, scope, strand
 from .._core.errors import Aborted, Conflict, Invalid, Refused, Stale, Unsafe
 from .._core.workflow import failures
 from .._core.workflow.mishap import KINDS
@@ -85,9 +85,8 @@ def barred(where: str) -> Iterator[None]:
         raise Invalid(f"Nothing was sent: Onceward cannot be called {where}.")
 
     kind: Any = type("Barred", (InWorkflow,), {"app": property(refuse)})
-    outer = scope.get()
-    scope.set(kind(None, None, None))
+    token = scope.set(kind(None, None, None))
     try:
         yield
     finally:
-        scope.set(outer)  # an evicted workflow is closed in another context, where no token fits
+        restore(token)

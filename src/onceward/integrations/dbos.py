@@ -26,6 +26,7 @@ from .._app.app import App
 from .._app.declare.signature import is_async
 from .._app.execute.calling import Do, Script, like, play, play_async
 from .._app.execute.threads import start_thread
+from .._app.scope import restore
 from .._core.backoff import Backoff
 from .._core.errors import Conflict, Error, Held, Invalid, Unavailable
 from .._core.records.identity import digest
@@ -112,8 +113,7 @@ class _Code:
             return self._as_step({"name": "onceward.end"}, lambda: self._end(execution, failure))
 
         token = _running.set(running := _Running(execution, Counter(), set()))
-        outer = tenants.ambient.get()
-        tenants.ambient.set(tenant[0] if tenant else None)
+        outer = tenants.ambient.set(tenant[0] if tenant else None)
         try:
             try:
                 with _engines.barred("outside a step that `Onceward.step` has declared"):
@@ -136,8 +136,8 @@ class _Code:
                 yield from self._end(execution, Failure("it was cancelled"), wait=False)
             raise
         finally:
-            tenants.ambient.set(outer)
-            _running.reset(token)
+            restore(outer)
+            restore(token)
 
     def _begin(self, id: str) -> Script[list[str]]:
         status = yield from self._status(id)
