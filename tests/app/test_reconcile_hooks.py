@@ -45,17 +45,20 @@ async def test_a_missing_record_is_not_always_proof(app, doubt):
     assert [hold.kind for hold in await app.holds()] == ["unknown"]
 
 
-async def test_a_listing_that_fails_shows_no_secret(app, caplog):
-    charge = Books().tool(app, secret="email")
+@pytest.mark.parametrize("secret", ["email", ()])
+async def test_a_listing_that_fails_shows_no_secret_however_old(app, caplog, secret):
+    charge = Books().tool(app, secret=secret)
 
     @charge.records(every=0.1)
     def records(since):
         raise ValueError("cannot read the row of private@example.com")
 
-    await charge("1", "private@example.com")
+    await charge("1", "another@example.com")
     await until(lambda: "were not listed" in caplog.text)
 
-    assert "the row of [secret]" in caplog.text and "private@" not in caplog.text
+    assert "not listed: ValueError" in caplog.text
+    assert ("private@" in caplog.text) is not bool(secret)
+    assert ("raised in records (test_reconcile_hooks.py" in caplog.text) is bool(secret)
 
 
 async def test_a_listing_that_fails_shows_no_secret_of_an_effects_workflow(app, caplog):
@@ -73,7 +76,7 @@ async def test_a_listing_that_fails_shows_no_secret_of_an_effects_workflow(app, 
         await charge("1")
     await until(lambda: "were not listed" in caplog.text)
 
-    assert "the row of [secret]" in caplog.text and "horse" not in caplog.text
+    assert "not listed: ValueError" in caplog.text and "horse" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import traceback
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._core.effect.contract import Contract
@@ -15,9 +17,9 @@ from .._core.errors import Error
 from .._core.reconcile.findings import DISPUTES, Comparison, Finding, Period, is_in_doubt
 from .._core.records.identity import effect_stream, sent_id
 from .._core.records.types import Now
-from .._core.safety import secrets
 from .._runtime.admin import reconcile
 from .._runtime.admin.reconcile import Reading, Subject
+from .._runtime.ports import Code
 from .._runtime.worker import Worker
 from .records_hook import RecordsHook
 
@@ -103,24 +105,20 @@ class Listing:
             errors.append(error)
         if not errors:
             return began, None
-        hidden = await self._secrets([effect for effects in recent.values() for effect in effects])
-        failures = [await asyncio.to_thread(self._failure, error, hidden) for error in errors]
+        marked = (effect.contract for effects in recent.values() for effect in effects)
+        is_private = _has_secrets(self._worker.code) or any(one.secret for one in marked)
+        failures = [self._failure(error, is_private) for error in errors]
         return None, failures[0]
 
-    async def _secrets(self, effects: list[Effect]) -> secrets.Secrets:
-        """Those that a provider's record may repeat: of these effects, and of their workflows."""
-        store, found = self._worker.store, set[str]()
-        for start in range(0, len(effects), reconcile.PAGE):
-            page = effects[start : start + reconcile.PAGE]
-            await store.read(keys := [store.key(effect.id) for effect in page])
-            nearby = await self._worker.desk.nearby(keys)
-            for effect, key in zip(page, keys, strict=True):
-                informed = await nearby.informed(key.state)
-                found |= secrets.of(effect, *informed.effects.values()).values
-        return secrets.Secrets(found)
-
-    def _failure(self, error: Exception, hidden: secrets.Secrets) -> str:
-        note = hidden.text(of_error(error).note)
+    def _failure(self, error: Exception, is_private: bool) -> str:
+        """A provider's record may repeat a secret of any age, so no list of them would be whole."""
+        note = of_error(error).note
+        if is_private:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            note = (
+                f"{type(error).__name__}, raised in {place.name} ({Path(place.filename).name}, "
+                f"line {place.lineno}). Its message may quote a secret, and is left out."
+            )
         log.warning("The records of %s were not listed: %s", self._hook.tool, note)
         return note
 
@@ -165,6 +163,11 @@ class Listing:
             await reconcile.dispute(self._worker, finding, SOURCE)
         elif finding.kind != "result":
             await reconcile.weigh(self._worker, finding, span)
+
+
+def _has_secrets(code: Code) -> bool:
+    tools, workflows = list(code.tools.values()), list(code.workflows.values())
+    return any(tool.contract.secret for tool in tools) or any(flow.secret for flow in workflows)
 
 
 def _reach(effects: list[Effect], start: float, is_first: bool) -> float:

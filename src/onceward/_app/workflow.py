@@ -81,6 +81,7 @@ class Declared:
             raise Invalid(f"Rename the parameter tx of {signature.name}: start() takes that name.")
         self.name = signature.name
         self.policy = policy
+        self.secret = signature.secret
         self._checks: list[Fit] = []
         self._app = app
         self._signature = signature

@@ -123,6 +123,10 @@ class ToolCode(Protocol):
 
 
 class WorkflowCode(Protocol):
+    @property
+    def secret(self) -> tuple[str, ...]:
+        """The places in its arguments that are never shown."""
+
     def start(self, run: Any, args: Json, live: Any, done: Callable[[Ending], None]) -> Cancel: ...
 
 
