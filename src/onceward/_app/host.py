@@ -99,7 +99,7 @@ class Host:
         """Runs `work` on the runtime's loop. Cancelling this does not cancel that."""
         caller, back = caller or Caller(), self.places.mailbox()
         future: asyncio.Future[T] = asyncio.Future(loop=back.loop)
-        self._submit(work, caller, functools.partial(back.post, _deliver, future))
+        self._submit(work, caller, functools.partial(_send_back, back, future))
         try:
             return await future
         except asyncio.CancelledError:
@@ -162,19 +162,19 @@ class Host:
         try:
             value = await work(worker)
         except Exception as error:
-            self._answer(caller, None, error)
+            self.answer(caller, None, error)
         else:
-            self._answer(caller, value, None)
+            self.answer(caller, value, None)
         finally:
             self._serving.pop(caller, None)
 
-    def _answer(self, caller: Caller, value: Any, error: BaseException | None) -> None:
+    def answer(self, caller: Caller, value: Any, error: BaseException | None = None) -> None:
         if waiting := self._waiting.pop(caller, None):
             waiting[0](value, error)
 
     def _dismiss(self, caller: Caller) -> None:
         caller.on_gone = None
-        self._answer(caller, None, self.failure or caller.turn_away(STOPPED))
+        self.answer(caller, None, self.failure or caller.turn_away(STOPPED))
 
     def _run(
         self, app: str, url: str | None, embedded: bool, lease: float, code: Code | None
@@ -284,7 +284,7 @@ class Host:
                 away_since = _elapsed()
             for caller, (_, since) in list(self._waiting.items()):
                 if _elapsed() - max(since, away_since) > caller.patience:
-                    self._answer(caller, None, caller.turn_away(str(failure)))
+                    self.answer(caller, None, caller.turn_away(str(failure)))
 
 
 def _listen(store: Store, listener: Callable[[Write, Draft], None]) -> None:
@@ -297,6 +297,13 @@ def _listen(store: Store, listener: Callable[[Write, Draft], None]) -> None:
             log.exception("A write could not be logged or counted.")
 
     store.listeners.append(tell)
+
+
+def _send_back(back: Mailbox, future: Any, value: Any, error: BaseException | None) -> None:
+    if asyncio._get_running_loop() is back.loop:
+        _deliver(future, value, error)
+    else:
+        back.post(_deliver, future, value, error)
 
 
 def _deliver(future: Any, value: Any, error: BaseException | None) -> None:

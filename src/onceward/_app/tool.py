@@ -339,7 +339,12 @@ class Declared:
                 if span:
                     span.end(reply.seen, error)
             finally:
+                shortcut = (
+                    order.shortcut if order.shortcut and order.shortcut.claim(reply) else None
+                )
                 host.mailbox.post(done, reply, value)
+                if shortcut:
+                    shortcut.give(reply, value)
 
         job = Job(work, ended)
         host.places.start(job, fit.is_async, live.origin if live else None)

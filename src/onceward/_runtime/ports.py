@@ -14,6 +14,10 @@ from .._core.workflow.outcome import Answer, Ending
 FIRST_PATIENCE = 3.0
 
 
+class Superseded(Unavailable):
+    """A run has no say any more: another has claimed its workflow, or must."""
+
+
 class Ledger(Protocol):
     """Only `renew` and `end_lease` fail when the database is away; the others wait for it."""
 
@@ -87,6 +91,16 @@ class Extension(Protocol):
         """Records that it waits for its caller, or goes on. False if it may send nothing more."""
 
 
+class Shortcut(Protocol):
+    """Hands a result to its caller from the thread where the tool has ended."""
+
+    def claim(self, reply: Reply) -> bool:
+        """Whether this reply may take it. Asked before the runtime is told of the reply."""
+
+    def give(self, reply: Reply, value: Any) -> None:
+        """Called after the runtime is told, so that the outcome is ahead of what follows it."""
+
+
 class Order(NamedTuple):
     """One call of a tool or of one of its hooks."""
 
@@ -103,6 +117,7 @@ class Order(NamedTuple):
     untouched: bool = True  # no earlier attempt can have taken effect
     tenant: str | None = None
     extension: Extension | None = None
+    shortcut: Shortcut | None = None
 
 
 Cancel = Callable[[], None]
@@ -198,6 +213,7 @@ class Call(Caller):
 
     extra: ExtraWrite | None = None
     branch: Any = None  # the task or thread that asks, unless it is the workflow's own
+    answer_early: Callable[[Caller, Answer], None] | None = None  # any thread may call it
 
     def __init__(self, request: Request, live: Any) -> None:
         self.request = request

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -64,6 +65,10 @@ class Untrusted(Held):
 
 class _Moved(Exception):
     """The database no longer has the footing that a write was decided on."""
+
+
+class NotAtOnce(Exception):
+    """Nothing was written, since that would have taken a wait or a second decision."""
 
 
 class Store:
@@ -132,6 +137,45 @@ class Store:
                         raise
             await vet(footing)  # with no stream's turn taken, since it may write to any
 
+    async def change_at_once(
+        self, streams: Sequence[Stream[Any]], decide: Callable[[Draft], T]
+    ) -> T:
+        """One try at a fenced `change` that writes, on what this process remembers."""
+        lease, footing = self.lease, self.vet and self.footing
+        if not lease.holds(lease.epoch) or (self.vet and footing != lease.footing):
+            raise NotAtOnce
+        streams = list(dict.fromkeys(streams))
+        for stream in streams:
+            if stream.queue is not None or stream.fault:
+                raise NotAtOnce
+        for stream in streams:
+            stream.queue = ()
+        try:
+            answer = decide(draft := Draft(lease.now(), lease.epoch))
+            self._notify_paused(draft)
+            if await self._append(draft, True, footing):
+                raise NotAtOnce
+            return answer
+        except Error:
+            raise NotAtOnce from None
+        finally:
+            for stream in streams:
+                _pass_turn(stream)
+
+    async def _append(self, draft: Draft, fenced: bool, footing: str | None) -> str | None:
+        """Why it was left out, if it was."""
+        self._unanswered[draft] = None
+        try:
+            heads = await self.ledger.append(write := draft.write(fenced, footing))
+        finally:
+            del self._unanswered[draft]
+        if isinstance(heads, str):
+            return heads
+        _advance(draft, heads)
+        for listener in self.listeners:
+            listener(write, draft)
+        return None
+
     async def _change(
         self,
         streams: Sequence[Stream[Any]],
@@ -149,8 +193,9 @@ class Store:
                 if stream.queue is None:
                     stream.queue = ()
                 else:
-                    stream.queue += (asyncio.Future(),)
-                    await stream.queue[-1]
+                    stream.queue = queue = stream.queue or deque()
+                    queue.append(asyncio.Future())
+                    await queue[-1]
                 taken += 1
                 fresh = fresh or stream.fault is not None
             if fresh:
@@ -168,17 +213,9 @@ class Store:
                     draft.states.clear()
                 if draft.states:
                     before = [stream.head for stream in draft.states]
-                    self._unanswered[draft] = None
-                    try:
-                        heads = await self.ledger.append(write := draft.write(fenced, footing))
-                    finally:
-                        del self._unanswered[draft]
-                    if not isinstance(heads, str):
-                        _advance(draft, heads)
-                        for listener in self.listeners:
-                            listener(write, draft)
+                    if not (verdict := await self._append(draft, fenced, footing)):
                         return answer
-                    await self._catch_up(draft, before, heads)
+                    await self._catch_up(draft, before, verdict)
                 elif fresh:
                     return answer
                 else:
@@ -335,5 +372,6 @@ def _advance(draft: Draft, heads: list[Head]) -> None:
 
 def _pass_turn(stream: Stream[Any]) -> None:
     if stream.queue:
-        settle(stream.queue[0], None)
-    stream.queue = stream.queue[1:] if stream.queue else None
+        settle(stream.queue.popleft(), None)
+    else:
+        stream.queue = None

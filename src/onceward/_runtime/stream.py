@@ -1,6 +1,7 @@
 """A stream as this process knows it, and a write to some of them in the making."""
 
 import asyncio
+from collections import deque
 from typing import Any, Generic, TypeVar
 
 from .._core.effect import steps
@@ -28,7 +29,7 @@ class Stream(Generic[S]):
         self.fault: str | None = None
         self.local: Any = None  # objects of this process that belong to its latest effect
         # None unless a change is under way; then those who wait for their turn.
-        self.queue: tuple[asyncio.Future[None], ...] | None = None
+        self.queue: deque[asyncio.Future[None]] | tuple[()] | None = None
         self.watchers: tuple[asyncio.Future[None], ...] = ()
 
     def notify(self) -> None:

@@ -96,7 +96,7 @@ class _Tool:
                 done(reply, value)
 
         guarded = order._replace(may_start=lambda: not worker.dead and order.may_start())
-        return self._code.start(guarded, ended)
+        return self._code.start(guarded._replace(shortcut=None), ended)  # or no reply could be lost
 
 
 class _Workflow:

@@ -23,6 +23,7 @@ from ..._core.safety.secrets import Secrets
 from ..._core.workflow.mishap import CRASHES, is_deadly
 from ..._core.workflow.outcome import Answer
 from ..._tasks import Tasks
+from ..early_answer import EarlyAnswer
 from ..ports import Code, Order, ToolCode
 from ..store import Store
 from ..stream import Draft, Stream
@@ -255,7 +256,9 @@ class Dispatcher:
         await self.attempt(stream, decided)
         return None
 
-    async def attempt(self, stream: Stream[Key], effect: Effect) -> None:
+    async def attempt(
+        self, stream: Stream[Key], effect: Effect, early: EarlyAnswer | None = None
+    ) -> None:
         """Makes the effect's last attempt, which this process has just made durable.
 
         Returns once its reply, or its timeout, is recorded.
@@ -263,11 +266,13 @@ class Dispatcher:
         self._unrecorded.add((effect.id, len(effect.attempts)))
         self.in_flight += 1
         try:
-            await self._attempt(stream, effect)
+            await self._attempt(stream, effect, early)
         finally:
             self.in_flight -= 1
 
-    async def _attempt(self, stream: Stream[Key], effect: Effect) -> None:
+    async def _attempt(
+        self, stream: Stream[Key], effect: Effect, early: EarlyAnswer | None
+    ) -> None:
         attempt, lease = effect.attempts[-1], self._lease
         start_by = attempt.until - effect.contract.timeout
 
@@ -282,12 +287,12 @@ class Dispatcher:
         if code is None:
             raise LookupError(f"an attempt at {effect.id} was begun without its tool")
         hook = "complete" if attempt.number in effect.completions else "send"
-        order = self._order(stream, effect, hook, call)
+        order = self._order(stream, effect, hook, call, early)
         reply, value = await call.first(code, order, self.timeouts)
         ended = lease.now().latest if call.last else None
-        await self._observe(stream, effect, reply, value, ended)
+        await self._observe(stream, effect, reply, value, ended, early)
         if ended is None:
-            self._tasks.spawn(self._late(stream, effect, call))
+            self._tasks.spawn(self._late(stream, effect, call, early))
 
     async def _extend(
         self, stream: Stream[Key], effect_id: str, number: int, seconds: float, idle: bool
@@ -312,9 +317,11 @@ class Dispatcher:
         except (Held, Unavailable):
             return False
 
-    async def _late(self, stream: Stream[Key], effect: Effect, call: Invocation) -> None:
+    async def _late(
+        self, stream: Stream[Key], effect: Effect, call: Invocation, early: EarlyAnswer | None
+    ) -> None:
         reply, value = await call.end()
-        await self._observe(stream, effect, reply, value, self._lease.now().latest)
+        await self._observe(stream, effect, reply, value, self._lease.now().latest, early)
 
     def _keep(self, stream: Stream[Key], effect: Effect, reply: Reply, value: Any) -> None:
         ours: Local | None = stream.local
@@ -329,6 +336,7 @@ class Dispatcher:
         reply: Reply,
         value: Any,
         ended: float | None,
+        early: EarlyAnswer | None = None,
         after: float = 0.0,
     ) -> None:
         """Needs no lease: a fenced worker's reply is proof all the same."""
@@ -342,19 +350,23 @@ class Dispatcher:
                     draft.add(stream, evidence.misfit(original, reply.result, reply.note))
 
         self._keep(stream, effect, reply, value)
+        early = early if early and early.is_given else None
+        if early and (ours := local(stream, effect.id)):
+            ours.handed_out = True
         told = reply.seen == "unknown" and stream.state[effect.id].attempts[number - 1].seen
         self.in_flight += 1
         try:
             if after:
                 await asyncio.sleep(after)
-            await disputes.record(self._store, stream, effect.id, decide)
+            if not (early and await early.offer(decide)):
+                await disputes.record(self._store, stream, effect.id, decide)
         except (Held, Unavailable) as error:
             if stream.fault == ABANDONED:
                 log.error("The ledger has lost %s, which was %s.", effect.id, reply.seen)
                 return self._unrecorded.discard((effect.id, number))
             log.error("The outcome of %s is kept until it can be written. %s", effect.id, error)
             later = self._lease.seconds / 2
-            self._tasks.spawn(self._observe(stream, effect, reply, value, ended, later))
+            self._tasks.spawn(self._observe(stream, effect, reply, value, ended, after=later))
             return
         finally:
             self.in_flight -= 1
@@ -446,7 +458,14 @@ class Dispatcher:
 
         await self._store.change([stream], record)
 
-    def _order(self, stream: Stream[Key], effect: Effect, hook: str, call: Invocation) -> Order:
+    def _order(
+        self,
+        stream: Stream[Key],
+        effect: Effect,
+        hook: str,
+        call: Invocation,
+        early: EarlyAnswer | None = None,
+    ) -> Order:
         ours, original = local(stream, effect.id), stream.state.undone_by(effect)
         undoes = None
         if original:
@@ -466,4 +485,5 @@ class Dispatcher:
             not any(attempt.may_have_acted for attempt in effect.attempts[:-1]),
             effect.tenant,
             call,
+            early,
         )

@@ -24,6 +24,7 @@ from ..._core.workflow import failures
 from ..._core.workflow.outcome import Answer
 from ..._core.workflow.state import Workflow
 from ..._tasks import Tasks
+from ..early_answer import EarlyAnswer
 from ..ports import Call, Code, ExtraWrite, Order
 from ..store import Store
 from ..stream import Draft, Stream
@@ -172,6 +173,7 @@ class Effects:
         workflow: Workflow | None,
         send: bool = True,
         extra: ExtraWrite | None = None,
+        rests_on: EarlyAnswer | None = None,
     ) -> tuple[Effect, bool]:
         """The effect that `enter` joined, and whether its first attempt is ours to make."""
         if extra:
@@ -205,7 +207,8 @@ class Effects:
                 extra.add(draft, stream, effect, is_new)
             return effect, is_new and bool(effect.attempts)
 
-        while isinstance(joined := await self._store.change([stream, *others], decide), str):
+        change = (rests_on or self._store).change
+        while isinstance(joined := await change([stream, *others], decide), str):
             await self.outcome(stream, joined, workflow.id if workflow else None)
         return joined
 
@@ -220,12 +223,13 @@ class Effects:
         mine: bool,
         workflow_id: str | None,
         hidden: Secrets = NONE,
+        early: EarlyAnswer | None = None,
     ) -> Effect:
         """Lends the caller's own objects to the effect, and sees it through to its outcome."""
         if live is not None:
             lend(stream, effect.id, live, hidden)
         if mine:
-            await self._dispatcher.attempt(stream, effect)
+            await self._dispatcher.attempt(stream, effect, early)
         return await self.outcome(stream, effect.id, workflow_id)
 
     async def outcome(self, stream: Stream[Key], effect_id: str, workflow_id: str | None) -> Effect:

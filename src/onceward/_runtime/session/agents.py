@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Awaitable
+from typing import TypeVar
 
 from ..._core.dedup.agent_repeats import WriteRequest
 from ..._core.dedup.conversation_position import Place
@@ -11,10 +12,12 @@ from ..._core.workflow.outcome import Answer
 from ..dedup.conversation import Conversation, Decision, ModelCall
 from ..ports import Caller
 from ..worker import Worker
-from .commands import Commands, command
+from .commands import Commands, Work, command
 from .workflows import Session
 
 __all__ = ["AgentSession", "Conversations", "Decision", "ModelCall"]
+
+T = TypeVar("T")
 
 REMEMBERED = 256
 
@@ -45,8 +48,11 @@ class AgentSession(Commands):
         self, outer: Session, known: Conversations, id: str, block: Opening | None
     ) -> None:
         super().__init__(outer._host)
-        self._around = outer._around
+        self._outer, self._around = outer, outer._around
         self._known, self._id, self._block = known, id, block
+
+    def _in_order(self, work: Work[T]) -> Work[T]:
+        return self._outer._in_order(work)
 
     def _on(self, worker: Worker) -> Conversation:
         return self._known.get(worker, self._id, self._block)

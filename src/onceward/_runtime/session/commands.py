@@ -21,6 +21,9 @@ class Host(Protocol):
 
     def tell(self, work: Work[Any]) -> None: ...
 
+    def answer(self, caller: Caller, value: Any) -> None:
+        """Lets a caller go on before its work has ended. Any thread may call this."""
+
     def post(self, callback: Callable[..., object], *args: Any) -> object:
         """Calls a plain function on that loop."""
 
@@ -51,6 +54,10 @@ class Commands:
     def __init__(self, host: Host) -> None:
         self._host = host
 
+    def _in_order(self, work: Work[T]) -> Work[T]:
+        """Has the work wait for whatever must come before it."""
+        return work
+
 
 S = TypeVar("S", bound=Commands)
 
@@ -66,6 +73,7 @@ def command(
     @functools.wraps(method)
     def make(self: S, /, *args: P.args, **kwargs: P.kwargs) -> Command[T]:
         caller = next((arg for arg in args if isinstance(arg, Caller)), None)
-        return Command(self._host, lambda worker: method(self, worker, *args, **kwargs), caller)
+        work = self._in_order(lambda worker: method(self, worker, *args, **kwargs))
+        return Command(self._host, work, caller)
 
     return make

@@ -106,6 +106,9 @@ class _InTurns:
     def tell(self, work: Work[Any]) -> None:
         self._in_turn(work, Caller()).tell()
 
+    def answer(self, caller: Caller, value: Any) -> None:
+        self.host().answer(caller, value)
+
     def post(self, callback: Callable[..., object], *args: Any) -> object:
         return self.host().post(callback, *args)
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Iterable
-from typing import Any, NoReturn, Unpack
+from typing import Any, NoReturn, TypeVar, Unpack
 
 from ..._core.effect.key import Key
 from ..._core.isolation.profiles import Policy
@@ -23,7 +23,9 @@ from ..worker import Worker
 from ..workflow import asking, dependencies, divergence, mishaps, ordering, parts, staging
 from ..workflow.parts import EnteredPart
 from ..workflow.run import Run, StepError
-from .commands import Command, Commands, Host, command
+from .commands import Command, Commands, Host, Work, command
+
+T = TypeVar("T")
 
 
 class Session(Commands):
@@ -45,11 +47,16 @@ class Session(Commands):
     async def started(self, worker: Worker) -> None:
         """Returns once the worker has."""
 
-    @command
-    def call(self, worker: Worker, call: Call) -> Awaitable[Answer]:
-        """Has an effect happen once, and gives its result."""
-        run = self._around()
-        return asking.ask(run, call) if run else worker.effects.call(call)
+    def call(self, call: Call) -> Command[Answer]:
+        """Has an effect happen once, and gives its result. It can share a write with the last."""
+
+        def work(worker: Worker) -> Awaitable[Answer]:
+            if (run := self._around()) is None:
+                return worker.effects.call(call)
+            call.answer_early = None if run.is_block else self._host.answer
+            return asking.ask(run, call)
+
+        return Command(self._host, work, call)
 
     @command
     def read(self, worker: Worker, call: Call, slot: str = "") -> Awaitable[Answer]:
@@ -120,6 +127,16 @@ class WorkflowSession(Session):
 
     def _around(self) -> Run | None:
         return self._own
+
+    def _in_order(self, work: Work[T]) -> Work[T]:
+        if not (ahead := self._own and self._own.ahead):
+            return work
+
+        async def later(worker: Worker) -> T:
+            await ahead.wait()
+            return await work(worker)
+
+        return later
 
     @property
     def _run(self) -> Run:

@@ -14,6 +14,7 @@ from ..._core.workflow.held import WorkflowHeld
 from ..._core.workflow.outcome import Answer
 from ..._core.workflow.release import confirm_slot
 from ..._core.workflow.state import Staged, WorkflowHold
+from ..early_answer import EarlyAnswer
 from ..ports import Call
 from . import abandoned_work, divergence, ordering, write_conflicts
 from .joining import join
@@ -29,7 +30,7 @@ async def ask(run: Run, call: Call) -> Answer:
             await locate(run, frame, call)
         return await _ask_in_slot(run, call, frame, abandoned)
     finally:
-        run.pending.pop(call).set_result(None)
+        run.answered(call)
 
 
 async def locate(run: Run, frame: Frame, call: Call) -> None:
@@ -151,7 +152,8 @@ async def _ask(
     turn: str,
     abandoned: list["asyncio.Future[None]"],
 ) -> Answer:
-    stream, after, request = run.key(item.name), run.shown, call.request
+    stream, request = run.key(item.name), call.request
+    after = len(run.workflow.asks) if run.ahead else run.shown
     if abandoned and slot not in run.workflow.asks:
         for done in abandoned:
             await asyncio.shield(done)
@@ -167,6 +169,9 @@ async def _ask(
     else:
         if (allowed := _vetted(run, frame, request)) is not request:
             item = item._replace(request=allowed)
+        is_blocked = run.unmet or run.unseen or run.untrusted or frame.outstanding
+        if (is_blocked or turn or run.workflow.parts.all) and (ahead := run.ahead):
+            await ahead.wait()  # since these take writes of their own
         if run.unmet or run.unseen or run.untrusted or frame.outstanding:
             await _clear_the_way(run, frame, call, slot)
         await abandoned_work.clear(run)
@@ -182,7 +187,16 @@ async def _ask(
     if run.step_errors:
         run.aftermath.append((call.strand, slot))
     call.effect_id, call.patience = effect.id, max(call.patience, effect.contract.wait)
-    effect = await run.effects.attend(stream, effect, call.live, mine, run.id, run.secrets)
+    early = None
+    if mine and _can_answer_early(run, call, effect):
+        early = run.early = EarlyAnswer(run.store, call, stream, effect.id, run.pending[call])
+    try:
+        effect = await run.effects.attend(
+            stream, effect, call.live, mine, run.id, run.secrets, early
+        )
+    finally:
+        if early:
+            run.vet(early)
     answer = run.effects.answer(stream, effect)
     if answer.unstorable and not answer.value and not run.is_block:
         own_hold = WorkflowHold("result_lost", effect.id, slot, answer.unstorable)
@@ -193,6 +207,13 @@ async def _ask(
     if effect.approval and not (first and frame.reruns and _was_overruled(run, effect)):
         sharing.require_as_asked(effect, request)
     return answer
+
+
+def _can_answer_early(run: Run, call: Call, effect: Effect) -> bool:
+    """Only a function can be run again, and only its own strand makes one call at a time."""
+    is_own = not (run.is_block or run.over or call.branch or call.frame or run.unmet)
+    is_simple = not (effect.contract.confirm or effect.contract.verify or effect.approval)
+    return is_own and is_simple and call.answer_early is not None
 
 
 def _was_overruled(run: Run, effect: Effect) -> bool:

@@ -8,9 +8,10 @@ from ..._core.errors import Error
 from ..._core.records import on_workflow
 from ..._core.records.types import Json
 from ..._core.workflow.state import Workflow
+from ..ports import Superseded
 from ..stream import Draft
 from . import dependencies, ending
-from .run import Run, Superseded
+from .run import Run
 from .survey import Survey
 
 

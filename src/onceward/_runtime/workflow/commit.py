@@ -13,10 +13,11 @@ from ..._core.workflow.moves import Move
 from ..._core.workflow.outcome import cause_of
 from ..._core.workflow.outstanding import Failure
 from ..._core.workflow.state import WorkflowHold
+from ..ports import Superseded
 from ..stream import Draft
 from . import circle, dependencies, ending, undo
 from .joining import join
-from .run import Run, Superseded
+from .run import Run
 from .survey import Survey, survey
 
 

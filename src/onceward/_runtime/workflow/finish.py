@@ -37,6 +37,11 @@ async def finish(run: Run, ending: Ending | None) -> None:
 
 
 async def _decide(run: Run, ending: Ending) -> None:
+    if ahead := run.ahead:
+        if ending.how == "returned" and _lacks_only_an_outcome(run):
+            run.over, run.root.checking = True, False
+            return await _ask_to_commit(run, ending)
+        await ahead.wait()
     if ending.how == "returned":
         await run.drain(run.root)
     run.over, run.root.checking = True, False
@@ -62,6 +67,13 @@ async def _decide(run: Run, ending: Ending) -> None:
         await _ask_to_commit(run, ending)
 
 
+def _lacks_only_an_outcome(run: Run) -> bool:
+    """Whether asking for the commit is all that is left to do, but for recording that."""
+    workflow = run.stream.state
+    is_whole = len(run.pending) == 1 and not run.unmet and run.asked >= workflow.asks.keys()
+    return is_whole and not (workflow.parts.all or workflow.staged)
+
+
 async def _ask_to_commit(run: Run, ending: Ending) -> None:
     # Excused are: what a re-run no longer asks for, refusals that its code has caught, and those
     # that a block's earlier turns were given.
@@ -76,15 +88,15 @@ async def _ask_to_commit(run: Run, ending: Ending) -> None:
         for slot, staged in run.staged.items():
             if not draft.state(run.stream).parts.dropped(staged.part):
                 draft.add(run.stream, staged.record(slot))
-        asks = workflow.asks.items()
-        missing = {slot for slot, ask in asks if run.effect(ask.effect_id).outcome != "confirmed"}
-        record = on_workflow.COMMITTING("", {**body, "excused": sorted(excused & missing)})
+        asked = ((slot, workflow.asks[slot].effect_id) for slot in excused & workflow.asks.keys())
+        missing = (s for s, id in asked if draft.state(run.key(id))[id].outcome != "confirmed")
+        record = on_workflow.COMMITTING("", {**body, "excused": sorted(missing)})
         at_once = _can_commit_at_once(run, draft, record)
         draft.add(
             run.stream, record._replace(kind=on_workflow.COMMITTED.name) if at_once else record
         )
 
-    await run.store.change([run.stream], decide)
+    await (run.ahead or run.store).change([run.stream], decide)
 
 
 def _can_commit_at_once(run: Run, draft: Draft, committing: Record) -> bool:
@@ -92,10 +104,11 @@ def _can_commit_at_once(run: Run, draft: Draft, committing: Record) -> bool:
     workflow = draft.state(run.stream).copy()
     if workflow.staged or workflow.resources or workflow.parts.all:
         return False
-    if not all(undo.beyond_dispute(run, id) for id in workflow.effect_ids):
-        return False
     workflow.apply(Fact(committing, draft.now.earliest, draft.epoch))
-    return next_move(Snapshot(workflow, run.key_state), Known(draft.now)) == Commit()
+    view = Snapshot(workflow, lambda name: draft.state(run.key(name)))
+    if not all(undo.beyond_dispute(run, view.effect(id)) for id in workflow.effect_ids):
+        return False
+    return next_move(view, Known(draft.now)) == Commit()
 
 
 async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:

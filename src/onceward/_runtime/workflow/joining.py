@@ -48,6 +48,7 @@ async def join(
                 run.stream.state,
                 send,
                 extra,
+                run.ahead,
             )
         except _Unread as unread:
             keeper = run.other(str(unread))

@@ -26,14 +26,11 @@ from ..._core.workflow.mishap import Mishap
 from ..._core.workflow.outcome import Answer, cause_of
 from ..._core.workflow.races import Races
 from ..._core.workflow.state import Staged, Workflow, WorkflowHold
+from ..early_answer import EarlyAnswer
 from ..effect.effects import Effects
-from ..ports import Call, Caller
+from ..ports import Call, Caller, Superseded
 from ..store import Store, Untrusted
 from ..stream import Draft, Stream
-
-
-class Superseded(Unavailable):
-    """Another run has claimed the workflow since."""
 
 
 class StepError(NamedTuple):
@@ -62,6 +59,8 @@ class Run:
     """With no `token` it only replays: it is a block entered again after its commit."""
 
     has_caller = True  # who would be told of an abort
+    early: EarlyAnswer | None = None  # of the latest call that its function has made itself
+    _is_closed = False
 
     def __init__(
         self,
@@ -115,16 +114,36 @@ class Run:
             raise self._superseded()
         return workflow
 
+    @property
+    def ahead(self) -> EarlyAnswer | None:
+        """The result that its function has, and the ledger may lack. Any thread may ask."""
+        return early if (early := self.early) and early.is_given else None
+
     def _superseded(self) -> Superseded:
         message = f"Another worker has taken over the workflow {self.id}, so this run has no say."
         return Superseded(message, workflow_id=self.id)
 
     def close(self) -> None:
         """Its streams refer back to it through their callers' contexts, so it lets go of them."""
-        self.over = True
+        self.over = self._is_closed = True
         if not self.pending:
             self._keys.clear()
             self.staged_live.clear()
+
+    def answered(self, call: Call) -> None:
+        self.pending.pop(call).set_result(None)
+        if self._is_closed:
+            self.close()
+
+    def vet(self, early: EarlyAnswer) -> None:
+        """Stops a function that has gone on with a result which did not become the outcome."""
+        early.close()
+        if early.is_refuted:
+            self.early, self.over = early, True
+            if self.interrupt:
+                self.interrupt()
+        elif self.early is early:
+            self.early = None
 
     def key(self, effect_id: str) -> Stream[Key]:
         name = effect_id[:32]

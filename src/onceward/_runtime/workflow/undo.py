@@ -19,18 +19,19 @@ from . import ending
 from .run import Run
 
 
-def beyond_dispute(run: Run, id: str) -> bool:
+def beyond_dispute(run: Run, effect: Effect) -> bool:
     """Its only attempt was answered, so no reply or lookup is left to contradict that."""
-    effect = run.effect(id)
     answered = len(effect.attempts) == 1 and effect.attempts[0].seen == effect.outcome
-    reopened = effect.dispute or effect.suspicion or run.key(id).fault
+    reopened = effect.dispute or effect.suspicion or run.key(effect.id).fault
     return answered and effect.outcome in ("confirmed", "refused") and not reopened
 
 
 async def resolved(run: Run, ids: list[str], or_parked: bool = False) -> list[Effect]:
     """These effects, as just read and all at rest."""
     while True:
-        await run.store.refresh(run.key(id) for id in ids if not beyond_dispute(run, id))
+        await run.store.refresh(
+            run.key(id) for id in ids if not beyond_dispute(run, run.effect(id))
+        )
         unresolved = [id for id in ids if not run.effect(id).at_rest]
         if or_parked:
             unresolved = [id for id in unresolved if run.effect(id).state != "parked"]
@@ -73,7 +74,7 @@ async def abort_from_outside(
 
 
 async def _doubtful(run: Run, ids: Iterable[str]) -> dict[str, Stream[Key]]:
-    keys = {id: run.key(id) for id in ids if not beyond_dispute(run, id)}
+    keys = {id: run.key(id) for id in ids if not beyond_dispute(run, run.effect(id))}
     if keys:
         await run.store.refresh(keys.values())
     return keys

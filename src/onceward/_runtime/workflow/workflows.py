@@ -19,12 +19,12 @@ from ..._core.workflow.state import Workflow
 from ..._tasks import Tasks, settle
 from ..admin.status_queries import StatusQueries
 from ..effect.effects import Effects
-from ..ports import Caller, Code
+from ..ports import Caller, Code, Superseded
 from ..store import Store, Untrusted
 from ..stream import Draft, Stream
 from ..suspects import Suspects
 from . import finish, mishaps
-from .run import Run, Superseded
+from .run import Run
 from .unstored_arguments import UnstoredArguments
 
 DEFAULT_DEADLINE = 24 * 3600.0

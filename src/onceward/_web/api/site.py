@@ -42,7 +42,7 @@ class Site(Commands):
         self.host = host
         self.effects = ServerSession(host).effects().wait()
         self.url, self.bus, self.within = host.url, host.bus, host.within
-        self.wait, self.tell, self.post = host.wait, host.tell, host.post
+        self.wait, self.tell, self.post, self.answer = host.wait, host.tell, host.post, host.answer
         self.rechecks: dict[str, arrivals.Recheck] = {}  # by the kind of arrival
         self._rates = Rates(rate)
         self._buffered = 0
