@@ -8,6 +8,7 @@ from onceward._core.effect.key import Key
 from onceward._core.effect.state import Effect
 from onceward._core.records import identity
 from onceward._core.records.types import Head
+from onceward._runtime.early_answer import EarlyAnswer
 from onceward._runtime.effect.dispatch import Dispatcher
 from onceward._runtime.effect.invoke import Invocation
 from onceward._runtime.workflow import finish, undo
@@ -28,9 +29,9 @@ def _unfenced(init, call, timeout, _, *more):
     init(call, timeout, always(True), *more)
 
 
-def _as_ended(observe, dispatcher, stream, effect, reply, value, ended):
+def _as_ended(observe, dispatcher, stream, effect, reply, value, ended, *more):
     ended = ended or dispatcher._lease.now().latest
-    return observe(dispatcher, stream, effect, reply, value, ended)
+    return observe(dispatcher, stream, effect, reply, value, ended, *more)
 
 
 def _forgetting_holds(decide, run, ending):
@@ -135,6 +136,9 @@ BUGS = {
         "given up", within(steps._repeat, Effect.revocable.fget, always(True)), "dedupes"
     ),
     "send before the intent is durable": Bug("write first", {Wire.append: _acknowledge_at_once}),
+    "go on before an outcome is durable": Bug(
+        "write first", {EarlyAnswer.change: lambda _, early, *more: early._store.change(*more)}
+    ),
     "send a voided id again": Bug(
         "needless abort", {identity.sent_id: lambda _, effect_id, round: effect_id}, "void"
     ),

@@ -30,6 +30,7 @@ class Database:
     def __init__(self, now):
         self.log = {}
         self.index = {}
+        self.on_append = lambda write: None
         self._now = now
         self._alive = {}  # when each lease that has not ended expires
         self._durable = {}  # the same before the latest renewal, which a crash can lose
@@ -58,6 +59,7 @@ class Database:
         for stream in write.wakes:
             if (line := self.index.get(stream)) and line.owner is None:
                 line.due_at, line.blocked = self._now(), False
+        self.on_append(write)
         return heads
 
     def read(self, heads):

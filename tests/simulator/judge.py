@@ -11,6 +11,8 @@ from onceward._core.workflow.state import FINISHED, Workflow
 from onceward._lab.chaos.provider import operation
 from onceward._lab.checker import check
 
+GOING_ON = ("asked", "step", "entered", "wants", "committing", "committed", "aborting")
+
 
 def _needed_before(job, tool):
     place = next(n for n, step in enumerate(job.steps) if step.tool == tool)
@@ -26,6 +28,9 @@ class Judge:
         self.problems = []
         self._world, self._plan = world, world.plan
         self._keys = {}
+        self._early = {}  # by site and workflow: each run, with an effect and what it was given
+        self._resting = []  # each write, with an effect and the result that it rests on
+        world.database.on_append = self.written
 
     def key(self, stream):
         """As the database has it, which may be less than a worker believes."""
@@ -74,9 +79,31 @@ class Judge:
                 return not then.wanted and (bare or not then.contract.undo)
         return False
 
-    def answered(self, step, effect_id, receipt):
-        effect, entries = self.stored(effect_id), self._world.provider.entries
-        if not effect or effect.outcome != "confirmed":
+    def answered_early(self, site, call, receipt):
+        stream = site.worker.workflows._stream(call.workflow_id)
+        if (run := site.worker.workflows._runs.get(stream)) and call in run.pending:
+            self._early.setdefault((site, stream.name), []).append((run, call.effect_id, receipt))
+            self._world.met.add("answered early")
+
+    def writing(self, site, write):
+        """Notes a write by which a run that was answered early goes on."""
+        for part in write.parts:
+            if any(r.kind in GOING_ON and "by" not in r.body for r in part.records):
+                for run, *given in self._early.get((site, part.stream), ()):
+                    if run.token == run.stream.state.run:
+                        self._resting.append((write, *given))
+
+    def written(self, write):
+        for _, effect_id, receipt in (rests for rests in self._resting if rests[0] is write):
+            effect = self.stored(effect_id)
+            if (effect.outcome, effect.result) != ("confirmed", receipt):
+                self.problems.append(f"write first: a run went on without {effect_id}'s outcome")
+            if any(part.stream == effect_stream(effect_id) for part in write.parts):
+                self._world.met.add("outcome shared a commit")
+
+    def answered(self, step, call, receipt):
+        effect, entries = self.stored(call.effect_id), self._world.provider.entries
+        if not (getattr(call, "is_early", False) or (effect and effect.outcome == "confirmed")):
             self.problems.append(f"write first: {step.tool} returned before it was durable")
         request = entries[receipt - 1].request if receipt else None
         if not request or (request.tool, request.order) != (step.tool, step.order):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from functools import partial
 
 from onceward import Aborted, Conflict, Held, Refused, Unavailable
 from onceward._core.records.identity import Request, workflow_stream
@@ -19,11 +20,26 @@ COME_BACK_IN = 0.7
 
 async def served(work, caller):
     """As in an app, the runtime's work goes on when its caller is cancelled."""
+    caller.waiting = asyncio.Future()
+    asyncio.ensure_future(work).add_done_callback(partial(_pass_on, caller.waiting))
     try:
-        return await asyncio.shield(work)
+        return await caller.waiting
     except asyncio.CancelledError:
         caller.leave()
         raise
+
+
+def _pass_on(waiting, work):
+    error = asyncio.CancelledError() if work.cancelled() else work.exception()
+    if not waiting.done():
+        waiting.set_exception(error) if error else waiting.set_result(work.result())
+
+
+def answer_early(site, call, answer):
+    if not call.waiting.done():
+        call.is_early = True
+        site.world.judge.answered_early(site, call, answer.result)
+        call.waiting.set_result(answer)
 
 
 def request(world, step):
@@ -37,6 +53,7 @@ def _call(site, step):
 
 async def _do(site, run, job, step):
     call = _call(site, step)
+    call.answer_early = None if job.concurrent else partial(answer_early, site)
     caught = [Refused] * step.optional + [Held] * job.swallows
     with contextlib.suppress(*caught):
         try:
@@ -46,7 +63,7 @@ async def _do(site, run, job, step):
                 site.world.grounds.unseen.add((job.id, step))
             raise
         if answer:
-            site.world.judge.answered(step, call.effect_id, answer.result)
+            site.world.judge.answered(step, call, answer.result)
 
 
 async def _body(site, run, job):
@@ -120,7 +137,7 @@ async def _block(site, job):
 async def _bare(site, job):
     call = _call(site, job.steps[0])
     answer = await site.worker.effects.call(call)
-    site.world.judge.answered(job.steps[0], call.effect_id, answer.result)
+    site.world.judge.answered(job.steps[0], call, answer.result)
 
 
 _FORMS = {"function": _function, "started": _started, "block": _block, "bare": _bare}

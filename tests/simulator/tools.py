@@ -4,6 +4,7 @@ import asyncio
 
 from onceward._core.effect.evidence import Reply
 from onceward._lab.chaos.provider import Answer, Fault, Request
+from onceward._runtime.early_answer import COMMIT_DELAY
 
 from .plan import LAG, SEND_AFTER_FREEZE, SETTLES_IN, SLOW_THREAD, TIMEOUT
 
@@ -43,7 +44,12 @@ class Call:
         done, self._done = self._done, None
         if done:
             self._site.calls.pop(self, None)
-            done(reply, reply.result if value is None else value)
+            shortcut, value = self._order.shortcut, reply.result if value is None else value
+            is_early = shortcut and shortcut.claim(reply)
+            done(reply, value)
+            if is_early:  # its function may be too slow to share the outcome's commit
+                delay = self._random.choice([0, 0, 0, COMMIT_DELAY * 4 * self._random.random()])
+                self._site.process.call_later(delay, shortcut.give, reply, value)
 
     def begin(self):
         if not self._order.may_start():

@@ -6,7 +6,6 @@ import logging
 import math
 import traceback
 from collections import Counter
-from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -55,12 +54,16 @@ class Site:
         self.process = world.Process(world.clock, name, world.on_error)
         self.calls = {}  # under way, each with the id that it is about
         self.jobs = []  # whose clients are here
-        on_write = partial(world.faults.for_write, self) if works else None
+        on_write = self._on_write if works else None
         self.wire = world.Wire(self.process, world.database, world.latency, on_write)
         code = self._code() if works else Code({}, {})
         booted = world.clock.now - world.random.uniform(0, 1000)
         self.worker = Worker("shop", self.wire, code, LEASE, lambda: world.clock.now - booted)
         self._started = self.process.create_task(self.worker.start(sweep=works))
+
+    def _on_write(self, write):
+        self.world.judge.writing(self, write)
+        return self.faults.for_write(self, write)
 
     def _code(self):
         tools = {tool: Tool(self, self.world.plan.contract(tool)) for tool in self.world.plan.tools}

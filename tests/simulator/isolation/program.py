@@ -21,7 +21,7 @@ from onceward._core.workflow.outcome import Answer, Ending
 from onceward._runtime.ports import Call, Caller
 from onceward._runtime.session import WorkflowSession
 
-from ..program import COME_BACK_IN, LIVE, served
+from ..program import COME_BACK_IN, LIVE, answer_early, served
 from .plan import (
     LARGE,
     WAIT,
@@ -44,6 +44,7 @@ class Host:
 
     def __init__(self, site):
         self.post = site.process.call_soon
+        self.answer = partial(answer_early, site)
         self._worker = site.worker
 
     def ask(self, work, caller):
@@ -196,7 +197,7 @@ async def _ask(scene, step, base):
         if step.staged or contract.confirm:
             scene.trace["unreleased"].append([step.tool, step.order])
         if answer:
-            world.judge.answered(step, call.effect_id, answer.result)
+            world.judge.answered(step, call, answer.result)
             scene.trace["rests_on"] += world.judge.premises(
                 inside.session._run, step, call.effect_id
             )
@@ -338,7 +339,7 @@ async def _bare(site, job):
     judge.calling(job, step)
     site.world.grounds.calling(job, step)
     answer = await site.worker.effects.call(call)
-    judge.answered(step, call.effect_id, answer.result)
+    judge.answered(step, call, answer.result)
 
 
 _FORMS = {"function": _function, "started": _started, "block": _block, "bare": _bare}

@@ -2,12 +2,13 @@
 
 import asyncio
 from contextvars import Context
+from functools import partial
 
 import onceward
 from onceward._app.execute.runner import serving
 from onceward._runtime.ports import Caller
 
-from ..program import served
+from ..program import answer_early, served
 
 
 def here():
@@ -21,6 +22,7 @@ class Host:
     def __init__(self, site):
         self.mailbox = self.places = self
         self.stopping = False
+        self.answer = partial(answer_early, site)
         self._site = site
 
     def ask(self, work, caller=None):

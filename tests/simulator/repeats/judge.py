@@ -19,6 +19,9 @@ class Judge:
         self._ends = defaultdict(set)  # the wishes that came to each
         self._calm = True  # nothing has gone wrong yet
 
+    def writing(self, site, write):
+        """No workflow function runs here, so nothing is answered early."""
+
     def calling(self, client, calls):
         self._responses[client].append([call.wish.what for call in calls])
         for wish, *_ in calls:
