@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import logging
 import math
+import time
 from collections.abc import Callable, Sequence
 
 from ..._core.errors import Error
@@ -20,7 +21,8 @@ log = logging.getLogger("onceward")
 
 BATCH = 100
 PAUSE = 2.0
-REST = 4  # times as long as a batch has taken, which leaves most of a busy worker to its work
+REST = 4  # after a batch, the process must be idle for so many times as long as that has taken
+LONGEST_REST = 50  # times as long, for a process that is never idle
 MOST_VALUES = 1000  # of one effect or workflow
 MOST_TERMS = 20_000  # of all the generations of one key
 
@@ -44,7 +46,9 @@ class Indexer:
                 log.info("%s", error)
             except Exception:
                 log.exception("Indexing for search failed, and will be tried again.")
-            await asyncio.sleep(max(REST * (clock() - began), 0 if more else PAUSE))
+            await _rest(clock() - began)
+            if not more:
+                await asyncio.sleep(PAUSE)
 
     async def catch_up(
         self, seconds: float = math.inf, progress: Callable[[int], None] = lambda _: None
@@ -78,6 +82,17 @@ class Indexer:
         before = await self._index.secrets([r.stream for r in hiding]) if hiding else {}
         grown = (r for r in hiding if entries[r.stream].secrets > before[r.stream])
         return list(dict.fromkeys(name for reading in grown for name in reading.neighbours))
+
+
+async def _rest(worked: float) -> None:
+    """Keeps indexing to a share of the time that the process can spare."""
+    owed = REST * worked
+    for _ in range(LONGEST_REST // REST):
+        began, used = time.monotonic(), time.process_time()
+        await asyncio.sleep(REST * worked)
+        owed -= max(time.monotonic() - began - (time.process_time() - used), 0)
+        if owed < worked:
+            return
 
 
 async def _entry(reading: Reading, key: HashKey) -> IndexEntry:
