@@ -26,8 +26,7 @@ _SAME = 4  # of the same call, those that are looked at. The latest may be anoth
 
 def concerned(series: Series, new: Arrival) -> dict[str, SeriesEntry]:
     """The earlier writes that bear on a new one, the latest last."""
-    same = [(id, old) for _, id, old in series.left if is_like(new.entry, old)]
-    gone = {id: old._replace(overtaken=True) for id, old in same[-_SAME:]}
+    gone = {id: old._replace(overtaken=True) for id, old in series.left_like(new.entry)[-_SAME:]}
     return gone | dict(series.writes)
 
 

@@ -55,6 +55,7 @@ class Series(Plain):
     shelved = 0  # how often a write in doubt has moved to a stream of its own
     count = 0  # of the records that this process has read. The next is known only to it, too.
     left: tuple[tuple[int, str, SeriesEntry], ...] = ()  # each with the count at which it left
+    _fingerprints: tuple[str, ...] = ()  # of those, which rule most new writes out at a glance
 
     def _on_written(self, body: dict[str, Json], fact: Fact) -> None:
         writes = {id: SeriesEntry(*entry) for id, entry in body["writes"].items()}
@@ -66,6 +67,12 @@ class Series(Plain):
         while start < len(left) and left[start][0] <= self.count - REMEMBERED:
             start += 1
         self.left = left[start:]
+        self._fingerprints = (*self._fingerprints, *(old.fingerprint for *_, old in gone))[start:]
+
+    def left_like(self, new: SeriesEntry) -> list[tuple[str, SeriesEntry]]:
+        if set(_likenesses(new)).isdisjoint(self._fingerprints):
+            return []
+        return [(id, old) for _, id, old in self.left if is_like(new, old)]
 
     def find(self, id: str) -> SeriesEntry | None:
         gone = (old._replace(overtaken=True) for _, i, old in reversed(self.left) if i == id)
@@ -119,8 +126,12 @@ class Gateway(NamedTuple):
 
 
 def is_like(new: SeriesEntry, old: SeriesEntry) -> bool:
+    return old.fingerprint in _likenesses(new)
+
+
+def _likenesses(new: SeriesEntry) -> tuple[str, str]:
     """A stored fingerprint may have been made with the call's idempotency tokens in it."""
-    return old.fingerprint == new.fingerprint or (bool(new.token) and old.fingerprint == new.token)
+    return new.fingerprint, new.token or new.fingerprint
 
 
 def has_token(old: SeriesEntry, new: SeriesEntry) -> bool:
