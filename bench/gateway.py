@@ -15,7 +15,8 @@ from rich.table import Table
 from bench.harness import Report, create_ledger
 from onceward._ledger.embedded import Cluster
 
-TARGETS = {"read": 2.0, "write": 5.0}  # milliseconds added, unless within twice the bare proxy's
+TOOLS = ("read", "write")
+TARGET = 2  # times what the bare proxy adds
 REVISIONS = {"legacy": "2025-11-25", "auto": "2026-07-28"}
 WARM_UP = 50
 TURN = 25  # calls on one path before the next has its turn, so that all meet the same noise
@@ -50,7 +51,7 @@ async def _measure(mode: str, calls: int, env: dict[str, str]) -> dict[str, dict
             clients[path] = await stack.enter_async_context(Client(server, mode=mode))
             await clients[path].list_tools()
         numbers = range(WARM_UP + calls)
-        for tool in TARGETS:
+        for tool in TOOLS:
             times: dict[str, list[float]] = {path: [] for path in clients}
             for start in numbers[::TURN]:
                 for path, client in clients.items():
@@ -78,7 +79,7 @@ def run(cluster: Cluster, options: Namespace) -> Report:
                 revision, tool, *(f"{ms:.2f}" for ms in (median["direct"], proxy, gateway))
             )
             figures.append({"revision": revision, "call": tool, "median_ms": median})
-            if gateway >= TARGETS[tool] and gateway > 2 * proxy:
+            if gateway > TARGET * proxy:
                 misses.append(
                     f"at {revision} the gateway adds {gateway:.2f} ms to a {tool}, "
                     f"and a bare proxy {proxy:.2f} ms"

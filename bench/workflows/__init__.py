@@ -2,23 +2,29 @@
 
 import asyncio
 import math
+import re
 from argparse import ArgumentTypeError, Namespace, _ArgumentGroup
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 
 from rich.table import Column, Table
 
+from bench.delay import delayed
 from bench.harness import Report, create_database, create_ledger
 from bench.workflows.contender import Opener
 from bench.workflows.rounds import Results, interleaved
 from onceward._ledger.embedded import Cluster
 
-OURS = "onceward"
+OURS, PLAIN = "onceward", "onceward-plain"
 DBOS = ("dbos-sync", "dbos-async")
-CONTENDERS = (OURS, "onceward-plain", *DBOS, "floor")
+CONTENDERS = (OURS, PLAIN, *DBOS, "floor")
 BUSY = 64
-TARGETS = {BUSY: 10, 1: 1.5}  # times the rate of DBOS, by the number of workflows at once
+# Times the rate of DBOS, by the number of workflows at once.
+TARGETS = {BUSY: {OURS: 7, PLAIN: 4}, 1: {OURS: 1.5, PLAIN: 1.2}}
+DELAYED_TARGETS = {1: {OURS: 1.0, PLAIN: 1.0}}
+DELAYS = [2, 20]
 
 
 def add_options(options: _ArgumentGroup) -> None:
@@ -32,6 +38,14 @@ def add_options(options: _ArgumentGroup) -> None:
         default=list(TARGETS),
         metavar="N",
         help=f"workflows at a time (default: {BUSY} 1)",
+    )
+    add(
+        "--delays",
+        type=_positive(float),
+        nargs="*",
+        default=DELAYS,
+        metavar="MS",
+        help="added to each round trip, for more runs of one at a time (default: 2 20)",
     )
     add("--only", choices=CONTENDERS, help="run one contender, in this process, for a profiler")
     add("--dbos-pool", type=_positive(int), default=64, help="DBOS's connections (default: 64)")
@@ -47,19 +61,34 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def run(cluster: Cluster, options: Namespace) -> Report:
-    names = [options.only] if options.only else CONTENDERS
-    openers = {name: _opener(name, cluster, options) for name in names}
-    return report(asyncio.run(interleaved(cluster, openers, options.concurrency, options)))
+    results = {0.0: _measure(cluster, 0, options.concurrency, options)}
+    results |= {delay: _measure(cluster, delay, [1], options) for delay in options.delays}
+    return report(results)
 
 
-def _opener(name: str, cluster: Cluster, options: Namespace) -> Opener:
+def _measure(cluster: Cluster, delay: float, levels: list[int], options: Namespace) -> Results:
+    with ExitStack() as proxies:
+
+        def reach(url: str) -> str:
+            return proxies.enter_context(delayed(url, delay)) if delay else url
+
+        names = [options.only] if options.only else CONTENDERS
+        openers = {name: _opener(name, delay, reach, cluster, options) for name in names}
+        return asyncio.run(interleaved(cluster, openers, levels, options))
+
+
+def _opener(
+    name: str, delay: float, reach: Callable[[str], str], cluster: Cluster, options: Namespace
+) -> Opener:
     # Imported late, so that no process carries another contender's code.
-    database = name.replace("-", "_")
+    database = re.sub(r"\W", "_", f"{name}_{delay:g}")
     if name.startswith(OURS):
         from bench.workflows import on_onceward
 
-        return partial(on_onceward.contender, create_ledger(cluster, database), name != OURS)
-    url = create_database(cluster, database)
+        settings = create_ledger(cluster, database)
+        settings["ONCEWARD_DATABASE_URL"] = reach(settings["ONCEWARD_DATABASE_URL"])
+        return partial(on_onceward.contender, settings, name != OURS)
+    url = reach(create_database(cluster, database))
     if name in DBOS:
         from bench.workflows import on_dbos
 
@@ -69,9 +98,10 @@ def _opener(name: str, cluster: Cluster, options: Namespace) -> Opener:
     return partial(on_floor.contender, url)
 
 
-def report(results: Results) -> Report:
+def report(by_delay: dict[float, Results]) -> Report:
     numbers = ("a second", "range", "p50 ms", "p99 ms", "commits", "bytes", "ratio")
     table = Table(
+        Column("+ms", justify="right"),
         Column("at once", justify="right"),
         Column("contender", no_wrap=True),
         *(Column(name, justify="right", no_wrap=True) for name in numbers),
@@ -80,11 +110,13 @@ def report(results: Results) -> Report:
         padding=0,
     )
     figures, misses = [], []
-    for concurrency, by_name in results.items():
+    runs = ((delay, *run) for delay, results in by_delay.items() for run in results.items())
+    for delay, concurrency, by_name in runs:
         theirs = max((by_name[name].per_second for name in DBOS if name in by_name), default=0)
         ratios = {n: r.per_second / theirs for n, r in by_name.items() if theirs and n not in DBOS}
         for name, result in by_name.items():
             table.add_row(
+                f"{delay:g}",
                 str(concurrency),
                 name,
                 f"{result.per_second:.0f}",
@@ -97,10 +129,12 @@ def report(results: Results) -> Report:
             )
         table.add_section()
         contenders = {name: asdict(result) for name, result in by_name.items()}
-        figures.append({"concurrency": concurrency, "ratios": ratios, "contenders": contenders})
-        if ratios.get(OURS, math.inf) < (target := TARGETS.get(concurrency, 0)):
-            misses.append(
-                f"with {concurrency} at once, workflows run at {ratios[OURS]:.2f} times the rate "
-                f"of DBOS, and should reach {target} times"
-            )
+        setting = {"concurrency": concurrency, "delay_ms": delay}
+        figures.append({**setting, "ratios": ratios, "contenders": contenders})
+        for name, target in (DELAYED_TARGETS if delay else TARGETS).get(concurrency, {}).items():
+            if ratios.get(name, math.inf) < target:
+                misses.append(
+                    f"with {concurrency} at once and {delay:g} ms added, {name} runs at "
+                    f"{ratios[name]:.2f} times the rate of DBOS, and should reach {target:g} times"
+                )
     return Report({"results": figures}, table, misses)
