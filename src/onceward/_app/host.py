@@ -8,6 +8,7 @@ import time
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _settings
@@ -109,15 +110,20 @@ class Host:
     def wait(self, work: Work[T], caller: Caller | None = None) -> T:
         """The same for a plain caller."""
         caller = caller or Caller()
-        future: Future[T] = Future()
+        answers: SimpleQueue[tuple[T, BaseException | None]] = SimpleQueue()
         with self.places.blocking():
-            self._submit(work, caller, functools.partial(_deliver, future))
+            self._submit(work, caller, lambda *answer: answers.put(answer))
             try:
-                future.exception()
+                value, error = answers.get()
             except BaseException:
                 self.mailbox.post(caller.leave)
                 raise
-        return future.result()
+        try:
+            if error is not None:
+                raise error
+        finally:
+            del error  # whose traceback has this frame
+        return value
 
     def tell(self, work: Work[Any]) -> None:
         """The same for a caller that will not wait."""
