@@ -46,7 +46,7 @@ class Indexer:
                 log.info("%s", error)
             except Exception:
                 log.exception("Indexing for search failed, and will be tried again.")
-            await _rest(clock() - began)
+            await _rest(min(clock() - began, PAUSE))  # the rest was an outage
             if not more:
                 await asyncio.sleep(PAUSE)
 
