@@ -1,12 +1,16 @@
 """A workflow function goes on with a result while the outcome is on its way to the ledger."""
 
 import asyncio
+import itertools
+import threading
 import time
 
 import pytest
+from support.waiting import reaches, until
 
 import onceward as ow
 from onceward._core.records import on_effect
+from onceward._ledger.postgres import Postgres
 from onceward._runtime import early_answer
 from onceward._runtime.session import Command
 
@@ -147,3 +151,122 @@ async def test_a_result_that_the_ledger_does_not_bear_out_leads_nowhere(app, pat
 
     assert given == ["ours", "theirs"]
     assert passed_on == ["theirs"] * (then in ways)
+
+
+@pytest.fixture
+def flowing(app, monkeypatch):
+    """The ledger takes no write while this is cleared."""
+    flowing, append = threading.Event(), Postgres.append
+
+    async def stalled(ledger, write):
+        while not flowing.is_set():
+            await asyncio.sleep(0.005)
+        return await append(ledger, write)
+
+    monkeypatch.setattr(Postgres, "append", stalled)
+    flowing.set()
+    yield flowing
+    flowing.set()
+
+
+@pytest.mark.parametrize("then", ["step", "staged", "nested", "effect"])
+@pytest.mark.parametrize("behind", ["an outcome", "a busy runtime"])
+async def test_a_call_that_is_given_up_while_it_waits_is_the_same_when_retried(
+    app, flowing, then, behind
+):
+    ids, seen, sent = itertools.count(1), [], []
+
+    @app.tool(key="order")
+    async def charge(order: str) -> None:
+        if behind == "an outcome":
+            flowing.clear()
+
+    @app.tool
+    async def mail(order: str) -> None:
+        sent.append(order)
+
+    @app.step
+    async def new_id(order: str) -> int:
+        return next(ids)
+
+    @app.workflow
+    async def inner(order: str) -> None:
+        await mail(order)
+
+    call = {"step": new_id, "staged": mail.on_commit, "nested": inner, "effect": mail}[then]
+
+    @app.workflow(key="order")
+    async def book(order: str) -> None:
+        await charge(order)
+        if seen:
+            return seen.append(await call(order))
+        if behind == "a busy runtime":
+            await app.holds()
+            flowing.clear()
+            app._host().post(flowing.wait)
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.05):
+                await call(order)
+        flowing.set()
+        seen.append(await call(order))
+        if then != "staged":
+            raise TypeError("so that it is run again")
+
+    await book.start("1")
+    await reaches(app, "book:1", "committed")
+
+    assert len(set(seen)) == 1
+    assert sent == ["1"] * (then != "step")
+
+
+async def test_commands_that_wait_for_an_outcome_keep_their_order(app, flowing):
+    ids, seen = [], []
+
+    @app.tool(key="order")
+    async def charge(order: str) -> None:
+        flowing.clear()
+
+    @app.step
+    async def new_id() -> int:
+        ids.append(len(ids))
+        return ids[-1]
+
+    @app.workflow(key="order")
+    async def book(order: str) -> None:
+        await charge(order)
+        branches = []
+        # They keep coming until the first has run.
+        while len(branches) < (len(seen[0]) if seen else 0 if ids else 300):
+            branches.append(asyncio.create_task(new_id()))
+            await asyncio.sleep(0)
+            time.sleep(0.00002)
+            flowing.set()
+        seen.append(await asyncio.gather(*branches))
+        if len(seen) == 1:
+            raise TypeError("so that it is run again")
+
+    await book.start("1")
+    await reaches(app, "book:1", "committed")
+
+    assert seen[0] == seen[1]
+
+
+async def test_a_workflow_that_acts_as_an_operator_waits_for_the_outcome(app, ledger, patient):
+    @app.tool(key="order", approval=True, wait=0)
+    async def pay_out(order: str) -> None: ...
+
+    @app.tool(key="order")
+    async def charge(order: str) -> None: ...
+
+    @app.workflow(key="order")
+    async def book(order: str, payout: str) -> None:
+        await charge(order)
+        await app.approve(payout, by="book")
+
+    with pytest.raises(ow.Held) as held:
+        await pay_out("1")
+    await book("1", held.value.effect_id)
+    await until(lambda: outcomes(ledger) == 2)
+
+    kinds = ledger.sql("SELECT route_status FROM onceward.log ORDER BY xmin::text::bigint")
+    assert kinds.index(("observed",)) < kinds.index(("approved",))

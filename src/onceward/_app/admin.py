@@ -15,6 +15,7 @@ from .._runtime.session import Status
 from .declare.tool_types import Duration
 from .lifetime import Lifetime
 from .published_types import PublishedTypes
+from .scope import InWorkflow, scope
 from .values.codec import Codec
 
 _NO_RESULT: Any = object()
@@ -25,11 +26,13 @@ class Admin(Lifetime):
 
     async def status(self, workflow_id: str) -> Status:
         """Where a workflow stands. It also takes the id of a message, or of a call outside any."""
-        return await self._operator().status(workflow_id)
+        operator = await self._operator()
+        return await operator.status(workflow_id)
 
     async def holds(self) -> list[Hold]:
         """Everything that waits for proof or for a person, oldest first."""
-        return await self._operator().holds(list(self._inboxes))
+        operator = await self._operator()
+        return await operator.holds(list(self._inboxes))
 
     async def find(self, text: str | int, *, limit: int = 50) -> Found:
         """The app's work with this value as its id, key, tenant or conversation, or in its data."""
@@ -47,11 +50,13 @@ class Admin(Lifetime):
                 raise Invalid("A message has no result.")
         elif result is not _NO_RESULT and (happened or result is not None):
             given.append(await self._stored_result(effect_id, happened, result))
-        await self._operator().resolve(effect_id, happened, given, by)
+        operator = await self._operator()
+        await operator.resolve(effect_id, happened, given, by)
 
     async def _stored_result(self, effect_id: str, happened: bool, result: Any) -> Json:
         """Checked by the tool's code, or by its published types if that is not at hand."""
-        key, id = await self._operator().effect(effect_id)
+        operator = await self._operator()
+        key, id = await operator.effect(effect_id)
         declared = self._tools.get(key[id.removesuffix("u")].contract.tool)
         if declared and id.endswith("u"):
             declared = declared.undo_code
@@ -63,19 +68,23 @@ class Admin(Lifetime):
 
     async def look_again(self, effect_id: str, *, by: str) -> None:
         """Has a worker ask the provider about a held effect now, instead of after its pause."""
-        await self._operator().look_again(effect_id, by)
+        operator = await self._operator()
+        await operator.look_again(effect_id, by)
 
     async def accept_residue(self, effect_id: str, *, by: str, note: str = "") -> None:
         """Records that an effect which could not be undone may stay."""
-        await self._operator().accept(effect_id, by, note)
+        operator = await self._operator()
+        await operator.accept(effect_id, by, note)
 
     async def abort(self, workflow_id: str, *, by: str) -> None:
         """Records a person's decision to give up a workflow, which is undone, or a message."""
-        await self._operator().abort(workflow_id, by)
+        operator = await self._operator()
+        await operator.abort(workflow_id, by)
 
     async def go_on(self, workflow_id: str, *, by: str) -> None:
         """Lets a workflow, or an effect, go on that a bug, a deploy or a crash has held."""
-        await self._operator().go_on(workflow_id, by)
+        operator = await self._operator()
+        await operator.go_on(workflow_id, by)
 
     async def approve(
         self,
@@ -91,7 +100,8 @@ class Admin(Lifetime):
         if args is not None and not isinstance(args, Mapping):
             raise Invalid("args must map the names of arguments to their corrected values.")
         if args:
-            key, id = await self._operator().effect(effect_id)
+            operator = await self._operator()
+            key, id = await operator.effect(effect_id)
             declared = self._tools.get(key[id].contract.tool)
             codec = Codec("A corrected argument", Any, self._max_bytes)
             for name, value in args.items():
@@ -100,15 +110,22 @@ class Admin(Lifetime):
                 )
             if not declared:
                 await PublishedTypes(self._host()).check_args(key, id, changes)
-        await self._operator().approve(effect_id, by, changes, lasts)
+        operator = await self._operator()
+        await operator.approve(effect_id, by, changes, lasts)
 
     async def deny(self, effect_id: str, *, by: str, reason: str = "") -> None:
         """Refuses an effect that waits for approval."""
-        await self._operator().deny(effect_id, by, reason)
+        operator = await self._operator()
+        await operator.deny(effect_id, by, reason)
 
     async def react(self, effect_id: str, *, by: str, note: str = "") -> None:
         """Records that the outsider `by` has acted on an effect, which no undo takes back."""
-        await self._operator().react(effect_id, by, note)
+        operator = await self._operator()
+        await operator.react(effect_id, by, note)
 
-    def _operator(self) -> OperatorSession:
+    async def _operator(self) -> OperatorSession:
+        """A workflow that acts as one may do so on a result which the ledger has yet to get."""
+        inside = scope.get()
+        if isinstance(inside, InWorkflow) and inside.session and inside.session.is_ahead:
+            await inside.session.catch_up()
         return OperatorSession(self._host(), self.name)

@@ -20,7 +20,7 @@ from .stream import Draft, Stream
 
 T = TypeVar("T")
 
-COMMIT_DELAY = 0.001  # the longest that an outcome is kept from a commit of its own
+COMMIT_DELAY = 0.001  # for which the writer keeps an outcome, in case the next write comes
 
 
 class EarlyAnswer:

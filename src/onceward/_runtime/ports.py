@@ -172,6 +172,12 @@ class Caller:
         if self.on_gone:
             self.on_gone()
 
+    def when_gone(self, callback: Callable[[], None]) -> None:
+        """That is at once, if they left while their request was waiting."""
+        self.on_gone = callback
+        if self.gone:
+            callback()
+
     def turn_away(self, why: str) -> Error:
         """What to tell them instead of keeping them waiting."""
         self.turned_away = True

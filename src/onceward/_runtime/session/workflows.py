@@ -123,20 +123,30 @@ class WorkflowSession(Session):
     def __init__(self, host: Host, run: Run | None) -> None:
         super().__init__(host)
         self._own = run
+        self._queue, self._queued = asyncio.Lock(), 0
         self.branches: dict[str, tuple[Any, ...]] = {}  # of a re-run: the first call in each
 
     def _around(self) -> Run | None:
         return self._own
 
     def _in_order(self, work: Work[T]) -> Work[T]:
-        if not (ahead := self._own and self._own.ahead):
-            return work
+        """Commands wait for an outcome that the function is ahead of, and keep their order."""
 
-        async def later(worker: Worker) -> T:
-            await ahead.wait()
+        async def queued(worker: Worker) -> T:
+            self._queued += 1
+            try:
+                async with self._queue:
+                    if ahead := self._run.ahead:
+                        await ahead.wait()
+            finally:
+                self._queued -= 1
             return await work(worker)
 
-        return later
+        return lambda worker: queued(worker) if self._queued or self.is_ahead else work(worker)
+
+    @command
+    async def catch_up(self, worker: Worker) -> None:
+        """Returns once the ledger has all that the function was given."""
 
     @property
     def _run(self) -> Run:
@@ -161,6 +171,10 @@ class WorkflowSession(Session):
     @property
     def is_rerun(self) -> bool:
         return bool((run := self._around()) and run.is_rerun)
+
+    @property
+    def is_ahead(self) -> bool:
+        return bool(self._own and self._own.ahead)
 
     @property
     def is_over(self) -> bool:

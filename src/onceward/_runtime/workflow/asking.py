@@ -78,7 +78,7 @@ async def _ask_in_slot(
         give_back()
         run.caught.pop(slot, None)
 
-    call.on_gone = unsee
+    call.when_gone(unsee)
     try:
         item = Staged(name, call.request, frame.part)
         with ordering.turn(run, frame, item) as turn:

@@ -40,7 +40,7 @@ class EnteredPart(NamedTuple):
 
 def _take(run: Run, caller: Caller, identity: str, formers: Iterable[str]) -> tuple[Frame, str]:
     outer = run.receive(caller)
-    slot, caller.on_gone = run.take_slot(outer, identity, formers, run.workflow.parts.all)
+    slot = run.take_slot(caller, identity, formers, run.workflow.parts.all)
     outer.expected.discard(slot)
     return outer, slot
 

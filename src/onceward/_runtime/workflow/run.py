@@ -365,12 +365,13 @@ class Run:
                     )
 
     def take_slot(
-        self, frame: Frame, identity: str, formers: Iterable[str], recorded: Collection[str]
-    ) -> tuple[str, Callable[[], None]]:
-        """The slot of a step or a part, and a way to give it back.
+        self, caller: Caller, identity: str, formers: Iterable[str], recorded: Collection[str]
+    ) -> str:
+        """The slot of a step or a part, which is given back if its caller leaves.
 
         That is the one of a former identity if an earlier run, of earlier code, has `recorded` it.
         """
+        frame = caller.frame or self.root
         taken = [frame.slots.take(frame.identity(identity))]
         for former in formers if self.is_rerun and taken[0] not in recorded else ():
             if former != identity and frame.slots.peek(frame.identity(former)) in recorded:
@@ -381,14 +382,16 @@ class Run:
             for slot in taken:
                 frame.slots.give_back(slot)
 
-        return taken[-1], give_back
+        caller.when_gone(give_back)
+        return taken[-1]
 
     async def recall(
         self, caller: Caller, identity: str, formers: Iterable[str] = ()
     ) -> tuple[str, Answer | None, Json]:
         """A step's slot, and its value or its failure if an earlier run recorded one."""
-        frame, workflow = self.receive(caller), self.workflow
-        slot, caller.on_gone = self.take_slot(frame, identity, formers, workflow.steps)
+        self.receive(caller)
+        workflow = self.workflow
+        slot = self.take_slot(caller, identity, formers, workflow.steps)
         lost = slot in workflow.let_go and "unstorable" in workflow.failures.get(slot, ())
         if slot not in workflow.steps or lost:
             return slot, None, None

@@ -68,7 +68,7 @@ async def stage(run: Run, call: Call) -> None:
         for one in (slot, *taken):
             frame.slots.give_back(one)
 
-    call.on_gone = give_back
+    call.when_gone(give_back)
     run.pending[call] = asyncio.Future()
     try:
         with run.needing(frame, slot), ordering.turn(run, frame, item) as turn:

@@ -158,9 +158,7 @@ class Workflows:
             await self._loans.collect(run)
         except Untrusted as error:
             await self._carry(run, Ending("raised", error=error))
-        caller.on_gone = step_out
-        if caller.gone:
-            step_out()
+        caller.when_gone(step_out)
         return run
 
     async def leave(self, caller: Caller, run: Run, ending: Ending) -> None:
