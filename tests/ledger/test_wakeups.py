@@ -24,7 +24,7 @@ LISTENERS = """
 @pytest.fixture(autouse=True)
 def no_polling(monkeypatch):
     monkeypatch.setattr(consumer, "POLL", Backoff(NEVER, NEVER))
-    monkeypatch.setattr(watching._Watch, "is_due", lambda watch, now: watch.alarm.done())
+    monkeypatch.setattr(watching._Watch, "is_due", lambda watch, now: False)
     monkeypatch.setattr(waiting, "FIRST_CHECK", NEVER)
 
 

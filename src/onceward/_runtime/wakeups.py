@@ -4,15 +4,18 @@ A wake-up only saves time. Each loop also looks by itself, so one that is lost d
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Protocol
 
 from .._core.records.identity import is_resource
 from .._core.records.plain import BUS
 from .._core.records.types import Write
-from .._tasks import Tasks, settle
+from .._tasks import Tasks, settle, within
 
-REST = 0.025  # between two notices to other processes. Those of that time go out as one.
+# Between two notices to other processes, so that many go out as one. A grant cuts it short.
+REST = 0.025
 
 
 class Channel(Protocol):
@@ -33,6 +36,8 @@ class Wakeups:
         self._alarms: dict[str, asyncio.Future[None]] = {}
         self._unsent: dict[str, None] = {}
         self._sending = self._listening = False
+        self._rested: asyncio.Future[None] | None = None
+        self._here: Counter[str] = Counter()
 
     def alarm(self, topic: str) -> "asyncio.Future[None]":
         """Is done at the topic's next wake-up. Take it before looking, so that none is missed."""
@@ -55,13 +60,26 @@ class Wakeups:
     async def _listen(self, channel: Channel) -> None:
         await channel.listen(self.wake)
 
+    @contextlib.contextmanager
+    def waiting_here(self, workflow: str) -> Iterator[None]:
+        """Meanwhile no other process is told of a grant to the workflow with this stream."""
+        self._here[workflow] += 1
+        try:
+            yield
+        finally:
+            self._here[workflow] -= 1
+            if not self._here[workflow]:
+                del self._here[workflow]
+
     def pass_on(self, write: Write) -> None:
         """Tells other processes of a message that is due, or a resource that has been granted."""
         for stream, _, _, row in write.parts:
             if row.app.startswith(BUS) and row.due_at is not None and row.due_at <= write.at:
                 self._unsent[row.app] = None
-            elif write.wakes and is_resource(stream):
+            elif write.wakes and is_resource(stream) and not self._here.keys() >= {*write.wakes}:
                 self._unsent[stream] = None
+                if self._rested:
+                    settle(self._rested, None)
         if self._unsent and self.channel and not self._sending:
             self._sending = True
             self._tasks.spawn(self._send(self.channel))
@@ -70,7 +88,8 @@ class Wakeups:
         try:
             while self._unsent:
                 topics, self._unsent = list(self._unsent), {}
+                self._rested = asyncio.get_running_loop().create_future()
                 await channel.notify(topics)
-                await asyncio.sleep(REST)
+                await within(REST, self._rested)
         finally:
             self._sending = False

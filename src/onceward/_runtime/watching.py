@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._core.records.identity import is_resource
@@ -18,12 +18,11 @@ SLOWEST_POLL = 0.5
 class _Watch:
     quiet_since: float
     read_at: float
-    alarm: "asyncio.Future[None]"
+    watchers: dict["asyncio.Future[None]", None] = field(default_factory=dict)
 
     def is_due(self, now: float) -> bool:
         """The longer a stream has been quiet, the less often it is read."""
-        pause = min(max((now - self.quiet_since) / 4, POLL), SLOWEST_POLL)
-        return self.alarm.done() or now - self.read_at >= pause
+        return now - self.read_at >= min(max((now - self.quiet_since) / 4, POLL), SLOWEST_POLL)
 
 
 class Watching:
@@ -34,46 +33,64 @@ class Watching:
         self._wakeups = wakeups
         self._tasks = tasks
         self._watches: dict[Stream[Any], _Watch] = {}
+        self._due: dict[Stream[Any], None] = {}
+        self._pause: asyncio.Future[None] | None = None
         self._polling = False
 
     async def changed(self, stream: Stream[Any], timeout: float) -> None:
         loop = asyncio.get_running_loop()
         watcher: asyncio.Future[None] = loop.create_future()
         timer, head = loop.call_later(timeout, settle, watcher, None), stream.head
-        stream.watchers += (watcher,)
-        if stream not in self._watches:
-            self._begin(stream, loop.time())
+        watch = self._watches.get(stream) or self._begin(stream, loop.time())
+        watch.watchers[watcher] = None
         try:
             await watcher
         finally:
             timer.cancel()
-            stream.watchers = tuple(other for other in stream.watchers if other is not watcher)
-            if not stream.watchers:
+            del watch.watchers[watcher]
+            if not watch.watchers:
                 del self._watches[stream]
                 self._wakeups.forget(stream.name)
+                stream.watchers = ()
             elif stream.head != head:
-                self._watches[stream].quiet_since = loop.time()
+                watch.quiet_since = loop.time()
 
-    def _begin(self, stream: Stream[Any], now: float) -> None:
-        self._watches[stream] = _Watch(now, now, self._wakeups.alarm(stream.name))
+    def _begin(self, stream: Stream[Any], now: float) -> _Watch:
+        watch = self._watches[stream] = _Watch(now, now)
+        stream.watchers = watch.watchers
         if is_resource(stream.name):
             self._wakeups.listen()
+            self._set_alarm(stream)
         if not self._polling:
             self._polling = True
             self._tasks.spawn(self._poll())
+        return watch
+
+    def _set_alarm(self, stream: Stream[Any]) -> None:
+        self._wakeups.alarm(stream.name).add_done_callback(lambda _: self._on_alarm(stream))
+
+    def _on_alarm(self, stream: Stream[Any]) -> None:
+        if stream in self._watches:
+            self._set_alarm(stream)
+            self._due[stream] = None
+            if self._pause:
+                settle(self._pause, None)
 
     async def _poll(self) -> None:
         """One query serves all who wait."""
+        loop = asyncio.get_running_loop()
         try:
             while self._watches:
-                await asyncio.sleep(POLL / 2)
-                now, due = asyncio.get_running_loop().time(), []
+                if not self._due:
+                    self._pause = loop.create_future()
+                    timer = loop.call_later(POLL / 2, settle, self._pause, None)
+                    await self._pause
+                    timer.cancel()
+                now, due, self._due = loop.time(), self._due, {}
                 for stream, watch in self._watches.items():
-                    if watch.is_due(now):
-                        watch.read_at = now
-                        due.append(stream)
-                    if watch.alarm.done():
-                        watch.alarm = self._wakeups.alarm(stream.name)
-                await self._read(due)
+                    if stream in due or watch.is_due(now):
+                        watch.read_at, due[stream] = now, None
+                await self._read(list(due))
         finally:
             self._polling = False
+            self._due.clear()
