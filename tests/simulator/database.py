@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pydantic_core import from_json, to_json
 
+from onceward._core.records.restated import LATEST, RESTATED
 from onceward._core.records.types import Fact, Head, Record, Tail
 
 
@@ -24,6 +25,10 @@ class Line:
     blocked: bool
     place: None  # no message is simulated
     topic: str | None
+
+
+def _restated(log):
+    return max((n for n, fact in enumerate(log) if fact.record.kind == RESTATED), default=0)
 
 
 class Database:
@@ -64,7 +69,8 @@ class Database:
 
     def read(self, heads):
         logs = {stream: self.log.get(stream, []) for stream in heads}
-        return {s: Tail(log[heads[s].log_id :], Head(len(log))) for s, log in logs.items()}
+        starts = {s: _restated(logs[s]) if h == LATEST else h.log_id for s, h in heads.items()}
+        return {s: Tail(log[starts[s] :], Head(len(log))) for s, log in logs.items()}
 
     def before_last(self, stream, last):
         return Head(max(len(self.log.get(stream, ())) - last, 0))

@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
-from ..records.types import Fact, Impossible, Row
+from ..records.restated import RESTATED
+from ..records.types import Fact, Impossible, Json, Row
+from .queue import Place, Queue
 
 CALL = "call:"  # starts the party of an effect that is asked for outside any workflow
 LOOK_AGAIN = 0.25
+RESTATE_AFTER = 200  # records
 
 
 class Claim(NamedTuple):
@@ -35,16 +38,18 @@ class Resource:
     version = 0  # counts the holders that wrote, and have let go
     setbacks = 0  # counts those of them that took a write back
     changed = 0.0
+    length = 0  # of its stream
+    restated = 0  # the place of the latest restatement
+    queue = Queue()
+    _joined = queue  # as of its latest newcomer. Whoever comes back before the next keeps its age.
 
     def __init__(self) -> None:
         self.holders: dict[str, Claim] = {}
-        self.queue: dict[str, str | None] = {}  # each party with its group, in order
-        self.began: dict[str, float] = {}
 
     def copy(self) -> "Resource":
         twin = object.__new__(Resource)
         twin.__dict__ = self.__dict__.copy()
-        twin.holders, twin.queue = self.holders.copy(), self.queue.copy()
+        twin.holders = self.holders.copy()
         return twin
 
     def holds(self, party: str, group: str | None) -> bool:
@@ -59,12 +64,15 @@ class Resource:
         return {party: claim for party, claim in self.holders.items() if claim.lingers}
 
     def woken(self, before: "Resource") -> list[str]:
-        granted = (party for party in before.queue if party not in self.queue)
-        runs = filter(None, (workflow_of(party) for party in granted if party in self.holders))
+        granted = (party for party in self.queue.gone_since(before.queue) if party in self.holders)
+        runs = filter(None, map(workflow_of, granted))
         return [f"workflow:{self.app}:{id}" for id, _ in runs]
 
     def apply(self, fact: Fact) -> None:
         kind, effect_id, body = fact.record
+        if kind == RESTATED:
+            return self._restate(body, fact.at)
+        self.length += 1
         party = body["by"]
         claim = self.holders.get(party)
         if kind == "awaited":
@@ -75,9 +83,9 @@ class Resource:
         elif kind == "wrote" and claim:
             self.holders[party] = claim._replace(wrote=(*claim.wrote, effect_id))
         elif kind == "withdrew":
-            self.queue.pop(party, None)
+            self.queue = self.queue.without(party)
         elif kind == "ended" and claim:
-            self.queue.pop(party, None)
+            self.queue = self.queue.without(party)
             self.setbacks += bool(claim.wrote and body.get("setback"))
             self.holders[party] = claim._replace(lingers=tuple(body["lingers"]))
             if not body["lingers"]:
@@ -88,21 +96,62 @@ class Resource:
         self._grant()
 
     def _enqueue(self, party: str, group: str | None, began: float) -> None:
-        self.queue[party] = group if self.queue.get(party, group) == group else None
-        self.began = {other: self.began.get(other, began) for other in self.queue}
+        if place := self.queue.place(party):
+            place = place._replace(group=group if place.group == group else None)
+        else:
+            earlier = self._joined.place(party)
+            place = self._place(self.length, party, group, earlier.began if earlier else began)
+        self.queue = self._joined = self.queue.plus(place)
+
+    def _place(self, serial: int, party: str, group: str | None, began: float) -> Place:
         # A holder that needs the resource to itself goes first: the others wait for it anyway.
-        order = sorted(self.queue, key=lambda p: 0.0 if p in self.holders else self.began[p])
-        self.queue = {party: self.queue[party] for party in order}
+        return Place(0.0 if party in self.holders else began, serial, party, group, began)
 
     def _grant(self) -> None:
-        for party, group in list(self.queue.items()):
+        while place := self.queue.first():
+            party, group = place.party, place.group
             others = (claim for other, claim in self.holders.items() if other != party)
             if not all(_can_share(claim, group) for claim in others):
                 return
-            del self.queue[party]
+            self.queue = self.queue.without(party)
             first = Claim(group, 0, (), (party[len(CALL) :],) if party.startswith(CALL) else ())
             claim = self.holders.get(party, first)
             self.holders[party] = claim._replace(group=group, since=self.version)
+
+    def is_due_to_restate(self) -> bool:
+        """A larger state is restated less often, so that it adds only so much to each record."""
+        if (since := self.length - self.restated) < RESTATE_AFTER:
+            return False
+        return since >= len(self.queue) + sum(1 + len(c.wrote) for c in self.holders.values())
+
+    def stored(self) -> dict[str, Json]:
+        """All that its records add up to."""
+        claims = self.holders.items()
+        return {
+            "app": self.app,
+            "resource": self.name,
+            "length": self.length,
+            "version": self.version,
+            "setbacks": self.setbacks,
+            "holders": [[by, c.group, c.since, [*c.wrote], [*c.lingers]] for by, c in claims],
+            "queue": [[place.party, place.group, place.began] for place in self.queue.places()],
+        }
+
+    def _restate(self, body: dict[str, Json], at: float) -> None:
+        """Whoever has read the records before it checks that they add up to the same."""
+        if self.length == body["length"] and any(body[k] != v for k, v in self.stored().items()):
+            raise Impossible("a restatement that differs from the records before it")
+        self.app, self.name, self.changed = body["app"], body["resource"], at
+        self.version, self.setbacks = body["version"], body["setbacks"]
+        self.length = self.restated = body["length"] + 1
+        self.holders = {
+            party: Claim(group, since, tuple(wrote), tuple(lingers))
+            for party, group, since, wrote, lingers in body["holders"]
+        }
+        queue = Queue()
+        for serial, (party, group, began) in enumerate(body["queue"]):
+            queue = queue.plus(self._place(serial, party, group, began))
+        self.queue = self._joined = queue
 
     def row(self) -> Row:
         """Any worker starts a call whose turn has come, and ends a claim that is in the way."""

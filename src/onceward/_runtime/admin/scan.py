@@ -60,6 +60,13 @@ class Chapter(NamedTuple):
     pruned: int  # streams whose earlier events are only in an archive
 
 
+class _Whole(Store):
+    """Skips no record, whatever a later one restates."""
+
+    def _start(self, stream: Stream[Any]) -> Head:
+        return stream.head
+
+
 class Scan:
     def __init__(self, worker: Worker, catalogue: Catalogue) -> None:
         self._store = worker.store
@@ -89,7 +96,7 @@ class Scan:
 
     async def _read_in_steps(self, names: list[str]) -> list[Stream[Any]]:
         """Into a store of its own, where nothing is taken as verified yet."""
-        store = Store(self._catalogue.stepwise(STEP), self._store.lease, self._tasks)
+        store = _Whole(self._catalogue.stepwise(STEP), self._store.lease, self._tasks)
         unfinished = streams = [store.named(name) for name in names]
         while before := {stream: stream.head.log_id for stream in unfinished}:
             await store.read(before)

@@ -44,7 +44,7 @@ def end(run: Run, draft: Draft, last: Record) -> None:
             clear = {id: steps.frees_resource_at(run.effect(id)) for id in claim.wrote}
             strays = [id for id, at in clear.items() if at is None or at > draft.now.earliest]
             body = {"by": workflow.party, "lingers": strays, "setback": not kept >= {*claim.wrote}}
-            draft.add(stream, Record("ended", "", body))
+            run.effects.resources.add(draft, stream, Record("ended", "", body))
     end_nested(run, draft, workflow.parts.all, committed)
     draft.add(run.stream, last)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..._core.errors import Held, Refused, Stale, Unavailable
 from ..._core.isolation.profiles import vetted
-from ..._core.isolation.resource import Resource, workflow_of
+from ..._core.isolation.resource import workflow_of
 from ..._core.records import on_workflow
 from ..._core.records.identity import digest, given, shorten
 from ..._core.workflow.frame import Frame
@@ -51,18 +51,17 @@ async def acquire(run: Run, call: Call, turn: str, slot: str = "") -> None:
     resources, party = run.effects.resources, run.workflow.party
     stream, part = resources.stream(name), (call.frame or run.root).part
 
+    def shared_with() -> str | None:
+        """A write that rests on a read commutes with nothing."""
+        return contract.commutes if _oldest_read(run, name, part) is None else None
+
     def queue(draft: Draft) -> bool:
         workflow = run.admit(draft, call)
-        # A write that rests on a read commutes with nothing.
-        group = contract.commutes if _oldest_read(run, name, part) is None else None
-        resource = draft.state(stream)
+        resource, group = draft.state(stream), shared_with()
         if not (resource.holds(party, group) or resource.queue.get(party, "") in (None, group)):
             draft.add(run.stream, on_workflow.WANTS("", {"resource": name}))
-            draft.add(stream, resources.queued(name, party, group, workflow.begun))
+            resources.add(draft, stream, resources.queued(name, party, group, workflow.begun))
         return draft.state(stream).holds(party, group)
-
-    def over(resource: Resource) -> bool:
-        return party not in resource.queue
 
     def told() -> tuple[str, str, str]:
         ahead = [(workflow_of(p) or (p,))[0] for p in stream.state.ahead_of(party)]
@@ -76,10 +75,11 @@ async def acquire(run: Run, call: Call, turn: str, slot: str = "") -> None:
     run.waiting[call] = name, part
     try:
         while not await run.store.change([run.stream, stream], queue):
-            await resources.tidy(stream)
-            await waiting.until(
-                run, call, stream, over, contract.wait, told, lambda: resources.tidy(stream)
-            )
+            await waiting.for_turn(run, call, stream, contract.wait, told)
+            if stream.state.holds(party, shared_with()):
+                # Only the workflow's end takes a claim away, and its next write would meet that.
+                run.require_open(run.stream.state, call)
+                break
     finally:
         del run.waiting[call]
     since = stream.state.holders[party].since if party in stream.state.holders else 0

@@ -1,21 +1,20 @@
-"""Waiting for other workflows, and ending the deadlocks that come of it."""
+"""Waiting for a resource, or for another workflow."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..._core.errors import Held
-from ..._core.isolation import deadlock
+from ..._core.isolation.resource import Resource
 from ..._core.records import on_workflow
-from ..._core.records.types import Json
 from ..._core.safety import holds
 from ..._core.workflow.state import Workflow
 from ..ports import Caller
 from ..stream import Stream
+from .deadlocks import break_deadlock
+from .lookout import CHECK_EVERY, Lookout
 from .run import Run
-from .undo import abort_from_outside
 
 FIRST_CHECK = 0.2
-CHECK_EVERY = 1.0
 
 
 class Waiting(Held):
@@ -48,24 +47,61 @@ async def until(
     Whoever closes a cycle looks for one afterwards, and at the latest before being suspended.
     """
     elapsed = run.store.lease.elapsed
-    # Nearly every cycle is closed by a workflow that holds one resource and asks for another.
-    first = 0.0 if len(run.stream.state.resources) > 1 else FIRST_CHECK
-    give_up, check = elapsed() + seconds, elapsed() + first
+    give_up, check = elapsed() + seconds, elapsed() + _first_check(run)
     while not over(stream.state):
         if stream.fault or (now := elapsed()) >= min(check, give_up):
             late = elapsed() >= give_up
-            await run.store.refresh([stream])
-            if nudge:
-                await nudge()
-            while await _break_deadlock(run):
-                pass
-            workflow = run.stream.state
-            run.require_open(workflow, caller) if caller else run.require_claim(workflow)
+            await _check(run, caller, stream, nudge)
             if late and not over(stream.state):
                 raise Waiting(run, stream, over, told())
             check = elapsed() + CHECK_EVERY
         else:
             await run.store.changed(stream, min(check, give_up) - now + 0.001)
+
+
+async def for_turn(
+    run: Run,
+    caller: Caller,
+    stream: Stream[Resource],
+    seconds: float,
+    told: Callable[[], tuple[str, str, str]],
+) -> None:
+    """Like `until`, for leaving a resource's queue. It checks only if the lookout sees a reason."""
+    party, elapsed = run.workflow.party, run.store.lease.elapsed
+
+    def over(resource: Resource) -> bool:
+        return party not in resource.queue
+
+    give_up, first = elapsed() + seconds, 0.0 if stream.state.lingering else _first_check(run)
+    while not over(stream.state):
+        if not stream.fault and (left := give_up - elapsed()) > 0:
+            await Lookout.of(run, stream).wait(run, caller, party, left + 0.001, first)
+        if not over(stream.state):
+            late, first = elapsed() >= give_up, CHECK_EVERY
+            await _check(run, caller, stream, lambda: run.effects.resources.tidy(stream))
+            if late and not over(stream.state):
+                raise Waiting(run, stream, over, told())
+
+
+def _first_check(run: Run) -> float:
+    """Nearly every cycle is closed by a workflow that holds one resource and asks for another."""
+    return 0.0 if len(run.stream.state.resources) > 1 else FIRST_CHECK
+
+
+async def _check(
+    run: Run,
+    caller: Caller | None,
+    stream: Stream[Any],
+    nudge: Callable[[], Awaitable[object]] | None,
+) -> None:
+    """Ends any deadlock that the run is in, and raises if it is to wait no longer."""
+    await run.store.refresh([stream])
+    if nudge:
+        await nudge()
+    while await break_deadlock(run):
+        pass
+    workflow = run.stream.state
+    run.require_open(workflow, caller) if caller else run.require_claim(workflow)
 
 
 async def for_end(
@@ -96,44 +132,3 @@ def told_of(run: Run, other: Workflow, why: str) -> tuple[str, str, str]:
         return "dependency", reason, action
     reason = f"The workflow {run.id} waits for {id} to end, since {why}."
     return "dependency", reason, f"It goes on by itself once {id} has committed or aborted."
-
-
-async def _break_deadlock(run: Run) -> bool:
-    """Aborts one workflow of a deadlock that this one is in. True if it is worth looking again."""
-    store, resource = run.store, run.effects.resources.stream
-    streams: dict[str, Stream[Workflow]] = {}
-
-    def states() -> dict[str, Workflow]:
-        return {id: stream.state for id, stream in streams.items()}
-
-    def waits(ids: list[str]) -> dict[str, list[deadlock.Wait]]:
-        names = (name for id in ids for name in deadlock.wanted(streams[id].state))
-        named = {name: resource(name).state for name in names}
-        return {id: deadlock.waits(streams[id].state, named) for id in ids}
-
-    def resources(ids: list[str]) -> list[Stream[Any]]:
-        return [resource(name) for id in ids for name in deadlock.wanted(streams[id].state)]
-
-    graph: dict[str, list[deadlock.Wait]] = {}
-    new = [run.id]
-    while new:
-        streams |= {id: run.other(id) for id in new}
-        await store.read(streams[id] for id in new)
-        await store.read(resources(new))
-        graph |= waits(new)
-        new = list(dict.fromkeys(w.on for id in new for w in graph[id] if w.on not in graph))
-    if not (members := [wait.waiter for wait in deadlock.find(run.id, graph, states())]):
-        return False
-
-    # Those were several reads. A cycle is real only if a single one shows all of it.
-    await store.read([*(streams[id] for id in members), *resources(members)])
-    if not (cycle := deadlock.cycle(members[0], waits(members), states())):
-        return True
-    victim = streams[deadlock.victim(cycle, states())]
-    head = victim.head
-
-    def cause(_: Workflow) -> Json:
-        return deadlock.cause(cycle) if victim.head == head else None
-
-    await abort_from_outside(store, victim, run.id, cause)
-    return True
