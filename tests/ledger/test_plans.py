@@ -10,9 +10,10 @@ from onceward._ledger.sql import SQL
 FEW = [str(number) for number in range(1000, 10_000, 2000)]
 HEADS = json.dumps({name: [3, "seal"] for name in FEW})
 MOST_PAGES = 100  # of over 3,000
-MORE_PAGES = {"stream_names": 500}
+MORE_PAGES = {"stream_names": 500, "read_restated": 250}
 STATEMENTS = {
     "read": {"heads": json.dumps(dict.fromkeys(FEW, 0)), "most": None},
+    "read_restated": {"heads": json.dumps({**dict.fromkeys(FEW, -1), "long": -1}), "most": None},
     "places": {"heads": json.dumps(dict.fromkeys(FEW, 1))},
     "before_last": {"stream": "9000", "last": 1},
     "has_record": {"stream": "9000", "log_id": 1, "seal": "seal"},
@@ -36,6 +37,13 @@ def large(ledger):
     ledger.sql("""
         INSERT INTO onceward.streams (head, opened_at, blocked, stream, app, code, state)
         SELECT 3, now(), false, n, 'shop', 'charge', 'confirmed' FROM generate_series(1, 20000) n
+    """)
+    ledger.sql("""
+        INSERT INTO onceward.log
+        SELECT place, 1, now(), gen_random_uuid(), 1, 'long', '', 'shop',
+               CASE place % 200 WHEN 190 THEN 'restated' ELSE 'queued' END, 'seal',
+               repeat('x', 300)::bytea
+        FROM generate_series(1, 10000) place
     """)
     return ledger
 

@@ -8,8 +8,10 @@ import traceback
 from collections import Counter
 from random import Random
 from typing import NamedTuple
+from unittest import mock
 
 from onceward import Error
+from onceward._core.isolation import resource
 from onceward._core.records.identity import is_workflow
 from onceward._core.workflow.state import FINISHED
 from onceward._lab.chaos.provider import Provider
@@ -233,7 +235,10 @@ def simulate(seed, tells=False, family=World):
     # What a worker remembers of a stream must not depend on when the collector runs.
     gc.disable()
     try:
-        world.play()
+        with mock.patch.object(
+            resource, "RESTATE_AFTER", 5
+        ):  # no schedule is long enough otherwise
+            world.play()
     finally:
         gc.enable()
         asyncio._set_running_loop(None)
