@@ -1,4 +1,4 @@
-"""Whether work on resources of its own is slowed by workflows that contend for others."""
+"""What contention for resources costs: those who wait, and work on resources of its own."""
 
 import asyncio
 import itertools
@@ -11,9 +11,11 @@ from argparse import Namespace, _ArgumentGroup
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
 
+from rich.console import Group
 from rich.table import Table
 
 import onceward as ow
+from bench import contention
 from bench.harness import Report, create_ledger
 from onceward._ledger.embedded import Cluster
 
@@ -111,4 +113,6 @@ def run(cluster: Cluster, options: Namespace) -> Report:
         table.add_row(name, f"{row['seconds']:.1f}", f"{row['victims']:.0f}", f"{row['p50']:.1f}")
     ratio = results["five shared resources"]["p50"] / results["their own resources"]["p50"]
     misses = [f"others' contention slowed a bystander {ratio:.2f} times"] * (ratio > SLOWDOWN)
-    return Report({"results": results}, table, misses)
+    queue = contention.report(os.environ["ONCEWARD_DATABASE_URL"])
+    figures = {"results": results, **queue.figures}
+    return Report(figures, Group(table, queue.display), misses + queue.misses)
