@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 from support.pooler import pgbouncer
+from support.shop import held
+from support.street import Pause, Street
 from support.waiting import until
 
 import onceward as ow
@@ -11,7 +13,7 @@ from onceward._bus import consumer
 from onceward._core.backoff import Backoff
 from onceward._ledger.channel import Channel
 from onceward._ledger.connection import Line
-from onceward._runtime import watching
+from onceward._runtime import watching, worker
 from onceward._runtime.workflow import waiting
 
 NEVER = 3600
@@ -72,6 +74,25 @@ async def test_the_end_of_a_workflow_wakes_the_next_at_its_resource(app, ledger)
         await waiter
 
     assert paid == ["1", "2"]
+
+
+async def test_the_end_of_a_workflow_resumes_a_suspended_one_at_its_resource(ledger, monkeypatch):
+    monkeypatch.setattr(worker, "SWEEP_PAUSE", NEVER)
+    street, pause = Street(app := ow.App("shop")), Pause()
+    put = street.counters(wait=0.1)[1]
+
+    @app.workflow(key="value")
+    async def write(value: int):
+        await put("a", value)
+        await pause()
+
+    async with app:
+        first = await pause.start(write(1))
+        await held(write(2))
+        pause.end()
+        await first
+
+        await until(lambda: street.acts == ["put a 1", "put a 2"])
 
 
 async def test_a_worker_that_waits_for_nobody_does_not_listen(app, ledger):

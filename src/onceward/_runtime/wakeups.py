@@ -78,6 +78,7 @@ class Wakeups:
                 self._unsent[row.app] = None
             elif write.wakes and is_resource(stream) and not self._here.keys() >= {*write.wakes}:
                 self._unsent[stream] = None
+                self.wake(row.app)  # the sweep resumes one that was suspended meanwhile
                 if self._rested:
                     settle(self._rested, None)
         if self._unsent and self.channel and not self._sending:
