@@ -5,7 +5,8 @@ import json
 from collections import Counter
 
 import pytest
-from support.commands import report
+from support import pruning
+from support.commands import report, run
 from support.shop import held
 from support.street import Pause, Street, aborted
 from support.waiting import reaches, until
@@ -16,6 +17,8 @@ from onceward._core.records.identity import resource_stream
 from onceward._ledger.postgres import Postgres
 from onceward._runtime import watching
 from onceward._runtime.workflow import lookout, waiting
+
+prune = pruning.prune
 
 STREAM = resource_stream("shop", "counter:a")
 RESTATE_AFTER, NEVER = 10, 3600
@@ -213,6 +216,17 @@ async def test_verify_finds_damage_before_the_restatement(ledger, counts):
     ledger.sql(CHANGE.format("payload = payload || ' '"), [STREAM, 2])
 
     assert f"record 2 of {STREAM}" in str(await report("verify", exits=1))
+
+
+async def test_a_restated_ledger_is_exported_checked_and_pruned(ledger, counts, prune):
+    await used(8)
+
+    await run("check", "-", input=(await run("export")).stdout)
+    await prune("--forget-after", "30d")
+    assert prune.pruned()
+    await used(9)
+
+    assert (await report("verify"))["ok"]
 
 
 async def test_a_groups_claims_do_not_pile_up(app, ledger, counts):
