@@ -12,6 +12,7 @@ from pydantic_core import to_json
 
 from .._core.errors import Error, Invalid, Misconfigured, Unavailable
 from .._core.messaging.producer import producer_stream
+from .._core.records import restated
 from .._core.records.envelope import Envelope
 from .._core.records.pruned import PRUNED
 from .._core.records.types import Examination, Head, Part, Record, Row, Tail, Write
@@ -169,17 +170,22 @@ class Postgres:
     async def read(self, heads: Mapping[str, Head]) -> dict[str, Tail]:
         await self._follow_rotation()
         asked = to_json({stream: head.log_id for stream, head in heads.items()}).decode()
-        rows = await self._query(SQL["read"], {"heads": asked, "most": self._most})
+        statement = SQL["read_restated" if restated.LATEST in heads.values() else "read"]
+        rows = await self._query(statement, {"heads": asked, "most": self._most})
         tails, stretches = {}, []
         for stream, group in itertools.groupby(rows, lambda row: row[0]):
             found = list(group)
             head, seal = heads[stream], found[0][2]
+            if head == restated.LATEST:
+                head = Head() if seal == "" else Head(found[0][5] - 1, seal or "")
             if seal == head.seal or (seal is None and found[0][10] == PRUNED):
                 stretches.append(as_stretch(stream, head, found, self._most))
             else:
                 fault = f"record {head.log_id} of {stream} is missing, or no longer the same"
                 tails[stream] = Tail([], head, fault)
         for stretch, tail in zip(stretches, await self._seals.verify(stretches), strict=True):
+            if heads[stretch.stream] == restated.LATEST:
+                tail = restated.vetted(stretch.stream, stretch.head, tail, self.id)
             tails[stretch.stream] = tail
         return tails
 

@@ -8,6 +8,18 @@ FROM onceward.ledger WHERE id = %(ledger)s::uuid
 -- name: read
 SELECT * FROM onceward.read(%(heads)s::jsonb, %(most)s::bigint)
 
+-- name: read_restated
+-- The same, where a place of -1 stands for the one before the stream's latest restatement.
+SELECT * FROM onceward.read((
+    SELECT jsonb_object_agg(key, CASE WHEN value::bigint >= 0 THEN value::bigint ELSE coalesce((
+        SELECT log_id - 1 FROM onceward.log
+        -- An expression, so that no plan expects few of them, and sorts the whole stream.
+        WHERE destination = key AND CASE route_status WHEN 'restated' THEN true END
+        ORDER BY log_id DESC LIMIT 1
+    ), 0) END)
+    FROM jsonb_each(%(heads)s::jsonb)
+), %(most)s::bigint)
+
 -- name: before_last
 SELECT log_id, payload_digest FROM onceward.log WHERE destination = %(stream)s
 ORDER BY log_id DESC OFFSET %(last)s LIMIT 1

@@ -22,6 +22,7 @@ from .._core.messaging.producer import Producer
 from .._core.records.envelope import VAULT_AWAY, VAULT_REFUSES
 from .._core.records.identity import effect_stream, is_workflow
 from .._core.records.plain import Plain
+from .._core.records.restated import LATEST
 from .._core.records.types import Head, Impossible, Part, Tail, Write
 from .._core.safety import holds
 from .._core.safety.brakes import BRAKES, Brakes
@@ -265,7 +266,7 @@ class Store:
         more = [stream for stream in asked if stream.fault != ABANDONED]
         while more:
             heads = {stream: stream.head for stream in (*heads, *more)}
-            tails = await self.ledger.read({stream.name: head for stream, head in heads.items()})
+            tails = await self.ledger.read({stream.name: self._start(stream) for stream in heads})
             # A read can overtake the reply to our own write, and must not show only a part of it.
             moved = {stream for stream in heads if tails[stream.name].facts}
             writes = (d.states for d in self._unanswered if not moved.isdisjoint(d.states))
@@ -276,6 +277,10 @@ class Store:
         faults = [await self.distrust(s, s.fault) for s in asked if s.fault]
         if faults:
             raise faults[0]
+
+    def _start(self, stream: Stream[Any]) -> Head:
+        """Where to read from."""
+        return LATEST if type(stream.state) is Resource and not stream.head.log_id else stream.head
 
     async def abandon_faulty(self) -> None:
         """Reads all that it remembers, and forgets what the ledger no longer bears out.

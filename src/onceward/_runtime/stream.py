@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Collection
 from typing import Any, Generic, TypeVar
 
 from .._core.effect import steps
@@ -30,7 +31,7 @@ class Stream(Generic[S]):
         self.local: Any = None  # objects of this process that belong to its latest effect
         # None unless a change is under way; then those who wait for their turn.
         self.queue: deque[asyncio.Future[None]] | tuple[()] | None = None
-        self.watchers: tuple[asyncio.Future[None], ...] = ()
+        self.watchers: Collection[asyncio.Future[None]] = ()
 
     def notify(self) -> None:
         for watcher in self.watchers:
