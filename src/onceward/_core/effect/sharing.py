@@ -65,6 +65,11 @@ def join(
     return on_effect.INTENT(f"{name}-{len(key.effects) + 1}", intent)
 
 
+def is_plain(joining: Record) -> bool:
+    """Whether it says nothing but that one more wants the effect."""
+    return joining.kind == "joined" and joining.body.keys() == {"by"}
+
+
 def caller_note(key: Key, member: str, kind: Kind[By]) -> Record | None:
     """Says that a keyless call's caller has `missed` the outcome or `heard` it, if that is news."""
     effect = key.latest

@@ -317,6 +317,7 @@ def row(key: Key, now: Now) -> Row:
     for member in latest.members:
         if member.startswith(BARE):
             label = latest.id
+            break
     state = bare_state(latest) if label else ""
     return Row(key.app, label, "tool:" + latest.contract.tool, state, owner, due, held, topic=topic)
 

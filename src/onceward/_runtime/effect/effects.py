@@ -8,6 +8,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ..._core.effect import evidence, sharing, steps
 from ..._core.effect.evidence import Reply
@@ -51,6 +52,8 @@ class Effects:
         self._serial = itertools.count(1)
         # Like calls with no key share one ever longer stream, which is costly to read again.
         self._recent: deque[Stream[Key]] = deque(maxlen=32)
+        self._joining: set[str] = set()  # our calls that may yet take their share back
+        self._lines: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     def has_tool(self, tool: str) -> bool:
         return tool in self._code.tools
@@ -96,6 +99,8 @@ class Effects:
                     return effect.id
             elif call.request.resource:
                 record = self.resources.queue_call(draft, call.request, record)
+            elif effect and sharing.is_plain(record) and self._stands_for_others(effect):
+                return effect.id
             call.drafted = True
             draft.add(stream, record)
             return record.effect_id
@@ -105,12 +110,16 @@ class Effects:
 
         if keyless:
             call.on_gone = miss
-        effect, mine = await self.join(
-            stream, name, call.request, member, resources, enter, None, extra=call.extra
-        )
-        if call.turned_away:
-            await self._take_back(stream, effect, member, mine)
-            raise Unavailable("The caller was told that nothing was sent.")
+        self._joining.add(member)
+        try:
+            effect, mine = await self.join(
+                stream, name, call.request, member, resources, enter, None, extra=call.extra
+            )
+            if call.turned_away:
+                await self._take_back(stream, effect, member, mine)
+                raise Unavailable("The caller was told that nothing was sent.")
+        finally:
+            self._joining.remove(member)
         call.effect_id, call.patience = effect.id, max(call.patience, effect.contract.wait)
         if resources and None in effect.members.values():
             await self.resources.tidy(resources[0])
@@ -129,6 +138,15 @@ class Effects:
         answer = self.answer(stream, effect)
         sharing.require_as_asked(effect, call.request)
         return answer
+
+    def _stands_for_others(self, effect: Effect) -> bool:
+        """Whether an earlier call wants the effect for good, so that one more needs no record.
+
+        Only of its own calls can a worker know that they will not be taken back.
+        """
+        ours = f"{BARE}{self._lease.epoch}."
+        wanting = (member for member, wants in effect.members.items() if wants)
+        return any(member.startswith(ours) and member not in self._joining for member in wanting)
 
     async def _note_caller(self, stream: Stream[Key], member: str, kind: Kind[By]) -> None:
         """A keyless call whose caller has `missed` the outcome is joined by the next like it."""
@@ -236,7 +254,19 @@ class Effects:
         """The effect once it is at rest. Raises `Held` when waiting is over, or is pointless."""
         if not stream.fault and (effect := stream.state[effect_id]).resolved:
             return effect
-        asked, checked = self._lease.now().earliest, False
+        asked = self._lease.now().earliest
+        # Whatever ends one caller's wait also ends that of all who came before it. So they stand
+        # in line, and a record wakes only the first. A workflow's wait can end sooner than a call's.
+        line = self._lines.setdefault((stream, effect_id, workflow_id is None), asyncio.Lock())
+        if line.locked() and not (stream.fault or self._dispatcher.awaits_reply(effect)):
+            self._dispatcher.drive(stream)  # this caller may have lent what the effect lacked
+        async with line:
+            return await self._await_outcome(stream, effect_id, workflow_id, asked)
+
+    async def _await_outcome(
+        self, stream: Stream[Key], effect_id: str, workflow_id: str | None, asked: float
+    ) -> Effect:
+        checked = False
         while True:
             if stream.fault:
                 await self._store.refresh([stream])
