@@ -1,5 +1,6 @@
 """When a workflow commits, put to the rule itself."""
 
+import random
 from collections import defaultdict
 
 import pytest
@@ -16,6 +17,7 @@ from onceward._core.workflow import moves, release
 from onceward._core.workflow.commit import Known, next_move
 from onceward._core.workflow.outlook import Outlook
 from onceward._core.workflow.state import Staged, Workflow
+from onceward._core.workflow.streak import Streak
 from onceward._core.workflow.view import Snapshot
 
 UNDO = Contract("undo")
@@ -25,6 +27,7 @@ TOOLS = {
     "mail": Contract("mail", visible=True),
     "seat": Contract("seat", expires_in=100, undo=UNDO, confirm=Contract("seat.confirm")),
 }
+KINDS = list(TOOLS)
 OTHER = Dependency("other", 1, (), "it depends on that", 60)
 LOST = {"type": "Conflict", "message": "it rests on other, which aborted", "effect_id": None}
 ALL_READ = [*map(digest, TOOLS)]
@@ -54,6 +57,16 @@ class Order:
         self._ask(tool, self._item(tool), seen)
         return self
 
+    def made(self, move, seen):
+        """The effect of that release."""
+        key = self.keys[move.item.name]
+        if move.slot not in self.workflow.asks:
+            self._ask(move.slot, move.item, seen)
+            return key.latest
+        self.then(move.slot, "joined", by="order").then(move.slot, "attempt", until=1)
+        key.apply(Fact(evidence.observed(key.latest, 1, Reply(seen), 0), 0, 1))
+        return key.latest
+
     def then(self, tool, kind, **body):
         key = self.keys[digest(tool)]
         key.apply(Fact(Record(kind, key.latest.id, body), 0, 1))
@@ -76,7 +89,8 @@ class Order:
 
     def _item(self, tool):
         approval = "it needs one" if tool in self._approval else None
-        return Staged(digest(tool), Request(TOOLS[tool], "7", {"amount": 1}, approval=approval))
+        contract = TOOLS[tool.rstrip("0123456789")]
+        return Staged(digest(tool), Request(contract, "7", {"amount": 1}, approval=approval))
 
     def _add(self, kind, effect_id="", **body):
         self.workflow.apply(Fact(Record(kind, effect_id, body), 0, 1))
@@ -237,3 +251,36 @@ def test_a_circle_aborts_only_before_any_members_point_of_no_return(past_return,
     order = Order(staged=["ship"], depends=True).released("ship", "refused")
 
     assert decide(order, outlook=Outlook(partners=PARTNERS, past_return=past_return)) == move
+
+
+def test_a_streak_gives_only_what_the_rule_itself_would():
+    chance, followed = random.Random(1), 0
+    for _ in range(500):
+        tools = [f"{chance.choice(KINDS)}{number}" for number in range(chance.randrange(2, 9))]
+        called = {tool: "confirmed" for tool in tools if chance.random() < 0.2}
+        approval = [tool for tool in tools if tool not in called and chance.random() < 0.2]
+        order = Order(called, [tool for tool in tools if tool not in called], approval=approval)
+        for tool in approval:
+            until = chance.choice((50, 1000))
+            order.released(tool, "parked").then(tool, "approved", by="ops", until=until)
+        now, streak, effect = Now(1, 1), None, None
+        while True:
+            move = next_move(order.view, Known(now, release_started=True))
+            if streak and (following := streak.after(effect, now)):
+                assert following == move
+                followed += 1
+            elif isinstance(move, moves.Release):
+                streak = Streak(order.view, Outlook())
+            else:
+                break
+            effect = order.made(move, chance.choice(["confirmed"] * 15 + ["refused", "unknown"]))
+            now = Now(*[now.latest + chance.choice((0, 0, 0, 1, 45))] * 2)
+
+    assert followed > 200
+
+
+def test_a_member_of_a_circle_has_no_streak():
+    order = Order(staged=["ship1", "ship2"], depends=True)
+
+    assert Streak(order.view, Outlook()).has_more
+    assert not Streak(order.view, Outlook(partners=PARTNERS)).has_more

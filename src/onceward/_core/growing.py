@@ -24,6 +24,9 @@ class _Layers(Mapping[str, V]):
     def __len__(self) -> int:
         return len(self.older) + len(self.newer)
 
+    def __contains__(self, key: object) -> bool:
+        return key in self.newer or key in self.older
+
 
 def plus(mapping: Mapping[str, V], key: str, value: V) -> Mapping[str, V]:
     """Equal to `{**mapping, key: value}`, and in the same order."""

@@ -120,9 +120,10 @@ def shown_workflow(workflow: Workflow, others: Secrets = NONE) -> Workflow:
 
     twin.args, twin.result = args_of(workflow, found), found.value(plain(workflow.result))
     twin.cause, twin.steps = cause(workflow.cause), {}
-    for slot, item in workflow.staged.items():
-        request = item.request._replace(args=args_of(item.request, found))
-        twin.staged[slot] = item._replace(request=request)
+    twin.staged = {
+        slot: item._replace(request=item.request._replace(args=args_of(item.request, found)))
+        for slot, item in workflow.staged.items()
+    }
     parts = {
         name: part._replace(result=found.value(plain(part.result)), cause=cause(part.cause))
         for name, part in workflow.parts.all.items()

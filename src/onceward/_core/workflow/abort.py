@@ -21,8 +21,8 @@ def aborting(cause: Json, undecided: bool) -> Record:
 
 def is_kept(workflow: Workflow, effect_id: str) -> bool:
     """Whether a part that stays has asked for the effect too."""
-    kept = workflow.kept().values()
-    return not workflow.cause and any(ask.effect_id == effect_id for ask in kept)
+    asks = (ask for ask in workflow.asks.values() if ask.effect_id == effect_id)
+    return not workflow.cause and any(not workflow.parts.dropped(ask.part) for ask in asks)
 
 
 def asked_in(workflow: Workflow, part: str) -> list[str]:

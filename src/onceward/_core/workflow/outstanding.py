@@ -92,14 +92,15 @@ def unreleased(view: View) -> dict[str, Staged]:
         for slot, effect in reservations(view).items()
         if effect.contract.confirm
     }
-    items = workflow.staged | confirms
+    items = {**workflow.staged, **confirms}
+    return {s: items[s] for s in release.in_order(workflow.staged, confirms) if is_due(view, s)}
 
-    def is_due(slot: str) -> bool:
-        ask = workflow.asks.get(slot)
-        waits = ask is None or view.effect(ask.effect_id).state == "parked"
-        return waits and slot not in workflow.excused
 
-    return {s: items[s] for s in release.in_order(workflow.staged, confirms) if is_due(s)}
+def is_due(view: View, slot: str) -> bool:
+    """Whether the staged effect or the confirm in that slot has yet to go out."""
+    ask = view.workflow.asks.get(slot)
+    waits = ask is None or view.effect(ask.effect_id).state == "parked"
+    return waits and slot not in view.workflow.excused
 
 
 def conflict(view: View, due: Mapping[str, Staged]) -> Failure | None:

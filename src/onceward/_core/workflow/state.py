@@ -157,6 +157,8 @@ class Workflow:
     parent_run = 0
     parts = Parts()
     asks: Mapping[str, Ask] = {}
+    staged: Mapping[str, Staged] = {}
+    replaced: tuple[str, ...] = ()  # refused effects whose slot was asked for anew
     steps: Mapping[str, Json] = {}
     refusals: Mapping[str, str] = {}  # the steps that were reads which their provider refused
     failures: Mapping[str, Json] = {}  # the steps that raised, or whose value could not be kept
@@ -174,14 +176,9 @@ class Workflow:
     pruned: Pruned | None = None  # only its outcome and the ids of its effects are left
     waived: frozenset[str] = frozenset()  # slots whose expiry or residue a person has accepted
 
-    def __init__(self) -> None:
-        self.staged: dict[str, Staged] = {}
-        self.replaced: tuple[str, ...] = ()  # refused effects whose slot was asked for anew
-
     def copy(self) -> "Workflow":
         twin = object.__new__(Workflow)
         twin.__dict__ = self.__dict__.copy()
-        twin.staged = self.staged.copy()
         return twin
 
     @property
@@ -274,9 +271,10 @@ class Workflow:
                         s: how for s, how in self.failures.items() if s != body["slot"]
                     }
             case "unstaged":
-                del self.staged[body["slot"]]
+                self.staged = rest = dict(self.staged)
+                del rest[body["slot"]]
             case "staged":
-                self.staged[body["slot"]] = Staged.read(body)
+                self.staged = plus(self.staged, body["slot"], Staged.read(body))
             case "begun":
                 self._begin(body, fact)
             case "claimed":
@@ -390,7 +388,7 @@ class Workflow:
     def _begin(self, body: dict[str, Json], fact: Fact) -> None:
         number, born = self.number + 1, self.born or fact.at
         follows = self.follows + 1 if self.undecided else 0
-        self.__dict__ = Workflow().__dict__
+        self.__dict__ = {}
         self.number, self.born, self.follows = number, born, follows
         self.parent = body.get("parent")
         self.parent_run, self.keyed = body.get("parent_run", 0), body.get("keyed", True)
@@ -404,7 +402,7 @@ class Workflow:
 
     def _restore(self, body: dict[str, Json], fact: Fact) -> None:
         """In any phase, since a worker may have last read the stream before it finished."""
-        self.__dict__ = Workflow().__dict__ | {n: body[n] for n in REMAINING if n in body}
+        self.__dict__ = {n: body[n] for n in REMAINING if n in body}
         self.born, self.pruned = body.get("born", self.begun), Pruned.of(fact)
         self.number, self.secret = body.get("number", 1), tuple(body.get("secret", ()))
         self.policy = Policy(tuple(body.get("require", ())))

@@ -6,6 +6,7 @@ from typing import NoReturn, assert_never
 
 from ..._core.errors import Conflict
 from ..._core.records import on_effect, on_workflow
+from ..._core.records.types import Head
 from ..._core.workflow import moves, release
 from ..._core.workflow.commit import Known, after_failure, next_move
 from ..._core.workflow.held import WorkflowHeld
@@ -13,6 +14,7 @@ from ..._core.workflow.moves import Move
 from ..._core.workflow.outcome import cause_of
 from ..._core.workflow.outstanding import Failure
 from ..._core.workflow.state import WorkflowHold
+from ..._core.workflow.streak import Streak
 from ..ports import Superseded
 from ..stream import Draft
 from . import circle, dependencies, ending, undo
@@ -107,20 +109,41 @@ class _Driver:
     def _after(self, slot: str, conflict: Conflict) -> Move:
         return after_failure(self._run, self._survey.outlook, Failure(slot, cause_of(conflict)))
 
-    async def _release(self, move: moves.Release) -> Move | None:
-        run, slot, item = self._run, move.slot, move.item
-        live, for_good = run.staged_live.get(slot), not item.request.contract.undo
-        admit = partial(circle.go_ahead, run, self._survey) if for_good else run.own
-        try:
-            effect, mine = await join(
-                run, slot, item, admit, live is not None, send_by=move.send_by
-            )
-        except Conflict as conflict:
-            return self._after(slot, conflict)
-        if effect.contract.confirm:
-            run.staged_live[release.confirm_slot(effect)] = live
-        await run.effects.attend(run.key(effect.id), effect, live, mine, run.id)
+    async def _release(self, first: moves.Release) -> Move | None:
+        """Makes this release, and then those of its streak."""
+        run, store = self._run, self._run.store
+        streak, footing = Streak(run, self._survey.outlook), store.footing
+        watched = self._liable_to_change(run.workflow.effect_ids)
+        move: moves.Release | None = first
+        while move:
+            slot, item = move.slot, move.item
+            live, for_good = run.staged_live.get(slot), not item.request.contract.undo
+            admit = partial(circle.go_ahead, run, self._survey) if for_good else run.own
+            try:
+                effect, mine = await join(
+                    run, slot, item, admit, live is not None, send_by=move.send_by
+                )
+            except Conflict as conflict:
+                return self._after(slot, conflict)
+            if effect.contract.confirm:
+                run.staged_live[release.confirm_slot(effect)] = live
+            await run.effects.attend(run.key(effect.id), effect, live, mine, run.id)
+            if not streak.has_more:
+                break
+            watched.pop(effect.id, None)
+            watched |= self._liable_to_change([effect.id])
+            await store.refresh(map(run.key, watched))
+            if any(run.key(id).head != head for id, head in watched.items()):
+                break
+            if (store.footing, store.quarantine_seen) != (footing, self._quarantine):
+                break
+            move = streak.after(run.effect(effect.id), store.lease.now())
         return None
+
+    def _liable_to_change(self, ids: list[str]) -> dict[str, Head]:
+        """Of any other effect, only a dispute can change the outcome, and that takes the claim."""
+        run = self._run
+        return {id: run.key(id).head for id in ids if not undo.beyond_dispute(run, run.effect(id))}
 
     async def _hold(self, hold: WorkflowHold) -> NoReturn:
         run, id = self._run, hold.effect_id

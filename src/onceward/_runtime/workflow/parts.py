@@ -50,7 +50,7 @@ def _enter(run: Run, frame: Frame) -> Frame:
     workflow = run.workflow
     inner = workflow.parts.within(frame.part)
     run.asked -= {slot for slot, ask in workflow.asks.items() if ask.part in inner}
-    for slot, item in (workflow.staged | run.staged).items():
+    for slot, item in {**workflow.staged, **run.staged}.items():
         if item.part in inner:
             run.staged.pop(slot, None)
             run.staged_live.pop(slot, None)

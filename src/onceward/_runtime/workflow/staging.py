@@ -145,7 +145,7 @@ async def unreleased(run: Run, caller: Caller) -> list[Unreleased] | None:
                 request = Request(effect.contract, effect.key, effect.args)
                 live = run.staged_live.get(confirm_slot(effect))
                 found[effect.id[:32]] = Unreleased(request, live, Answer(effect.result))
-    for slot, item in (workflow.staged | run.staged).items():
+    for slot, item in {**workflow.staged, **run.staged}.items():
         if counts(item.part):
             found.setdefault(item.name, Unreleased(item.request, run.staged_live.get(slot)))
     frame.checked = digest(canonical([[name, item.request.args] for name, item in found.items()]))

@@ -14,7 +14,7 @@ class _Readers:
     def __init__(self, run: Run, name: str) -> None:
         workflow = run.workflow
         self._parts = parts = workflow.parts
-        staged = (workflow.staged | run.staged).values()
+        staged = {**workflow.staged, **run.staged}.values()
         writers = {
             a.part for a in workflow.asks.values() if run.effect(a.effect_id).resource == name
         }
@@ -67,7 +67,7 @@ def require_no_hidden_write(run: Run, item: Staged, staging: bool = False) -> No
     """A staged write is seen by no read, and goes out in an order of the commit's choosing."""
     contract, name, parts = item.request.contract, item.request.resource or "", run.workflow.parts
     mark, alike = _bases(run, name, item.part)
-    for earlier in (run.workflow.staged | run.staged).values():
+    for earlier in {**run.workflow.staged, **run.staged}.values():
         theirs = earlier.request.contract
         if earlier.request.resource != name or earlier.name == item.name:
             continue
