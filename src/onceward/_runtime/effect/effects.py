@@ -32,6 +32,7 @@ from ..stream import Draft, Stream
 from .dispatch import Dispatcher, lend, local
 from .invoke import Invocation
 from .resources import Resources
+from .shared_keys import SharedKeys
 from .stream_names import Names
 
 READ_TRIES = 3
@@ -52,6 +53,7 @@ class Effects:
         self._serial = itertools.count(1)
         # Like calls with no key share one ever longer stream, which is costly to read again.
         self._recent: deque[Stream[Key]] = deque(maxlen=32)
+        self._shared = SharedKeys()
         self._joining: set[str] = set()  # our calls that may yet take their share back
         self._lines: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
@@ -228,6 +230,8 @@ class Effects:
         change = (rests_on or self._store).change
         while isinstance(joined := await change([stream, *others], decide), str):
             await self.outcome(stream, joined, workflow.id if workflow else None)
+        if workflow:
+            self._shared.joined(stream)
         return joined
 
     def _is_paused(self, request: Request) -> bool:
