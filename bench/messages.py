@@ -159,10 +159,10 @@ def _report(times: dict[str, list[Times]], count: int) -> Report:
         ratio = fmean(map(sum, times[THEIRS])) / (sending + handling)
         figures[name] = dict(zip(columns, (*rates, ratio), strict=True))
         table.add_row(name, *(f"{rate:.0f}" for rate in rates), f"{ratio:.2f}")
-    misses = []
-    if (ratio := figures[OURS]["ratio"]) < TARGET_RATIO:
-        misses.append(
-            f"messages go at {ratio:.2f} times the rate of Procrastinate's jobs, and should go at "
-            f"least at {TARGET_RATIO} times"
-        )
+    misses = [
+        f"{name}: messages go at {ratio:.2f} times the rate of Procrastinate's jobs, and should go "
+        f"at least at {TARGET_RATIO} times"
+        for name in (OURS, OURS_WITH_TX)
+        if (ratio := figures[name]["ratio"]) < TARGET_RATIO
+    ]
     return Report({"results": figures}, table, misses)

@@ -77,6 +77,65 @@ async def test_a_handler_cannot_commit_after_a_rollback_of_its_own(app, bank):
     assert bank.keys == []
 
 
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+async def test_a_handler_that_tries_to_end_its_transaction_is_refused(app, bank, ending):
+    @app.inbox("billing", concurrency=1, tries=1)
+    async def handle(message, tx):
+        await bank.book(message, tx)
+        with pytest.raises(psycopg.ProgrammingError):
+            await getattr(tx, ending)()
+
+    for key in "12":
+        await reaches(app, await app.send("billing", PAY, key=key), "done")
+
+    assert bank.keys == ["1", "2"]
+
+
+async def test_a_savepoint_that_is_open_when_its_handler_returns_fails_the_try(app, bank):
+    @app.inbox("billing", tries=1)
+    async def handle(message, tx):
+        await psycopg.AsyncTransaction(tx).__aenter__()
+        await bank.book(message, tx)
+
+    status = await reaches(app, await app.send("billing", PAY), "held")
+
+    assert "block was open" in status.cause
+    assert bank.keys == []
+
+
+async def test_a_constraint_that_fails_at_the_commit_costs_that_message_alone_a_try(app, ledger):
+    ledger.sql("CREATE TABLE seats (seat int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+    ledger.sql("GRANT ALL ON seats TO PUBLIC")
+
+    @app.inbox("seats", concurrency=1, tries=1)
+    async def handle(message, tx):
+        await tx.execute("INSERT INTO seats VALUES (%s)", [message.payload])
+
+    for key, seat, state in (("a", 1, "done"), ("b", 1, "held"), ("c", 2, "done")):
+        await reaches(app, await app.send("seats", seat, key=key), state)
+
+    assert ledger.sql("SELECT seat FROM seats ORDER BY seat") == [(1,), (2,)]
+
+
+async def test_a_transaction_takes_two_round_trips_beside_the_handlers_own(app, monkeypatch):
+    trips, wait = [], psycopg.AsyncConnection.wait
+
+    @app.inbox("billing", concurrency=1)
+    async def handle(message, tx):
+        def counted(*args, **kwargs):
+            trips.append(message.key)
+            return wait(tx, *args, **kwargs)
+
+        if message.key == "first":
+            monkeypatch.setattr(tx, "wait", counted)
+
+    await reaches(app, await app.send("billing", PAY, key="first"), "done")
+    trips.clear()
+    await reaches(app, await app.send("billing", PAY, key="it's 100% \\ done"), "done")
+
+    assert len(trips) == 2
+
+
 async def test_a_send_that_is_under_way_when_its_handler_returns_fails_the_try(app, ledger):
     tasks = []
 

@@ -173,19 +173,23 @@ class Handling:
 
     def _open(self) -> Script[None]:
         try:
-            self.tx, self._block = yield from self._lender.begin()
+            self.tx = yield from self._lender.begin()
         except Unavailable as error:
             raise _Lost(str(error)) from error
 
     def _commit(self) -> Script[None]:
-        yield from self._lender.unguard(self.tx)
+        from .._ledger.last_write import LEFT_OUT
+
+        self._lender.require_whole(self.tx)
         try:
-            done = yield from through(self.tx, BusSession(self.host).completing(self.claim))
+            done = yield BusSession(self.host).completion(self.claim)
+            yield from self._lender.commit(self.tx, *done)
         except Unavailable as error:
             raise _Lost(str(error)) from error
-        if not done:
-            raise _Lost("its claim had run out")
-        yield from self._lender.commit(self.tx, self._block)
+        except Exception as error:
+            if getattr(error, "sqlstate", None) == LEFT_OUT:
+                raise _Lost("its claim had run out") from error
+            raise
 
 
 def handling_of(app: object, what: str, is_async: bool, tx: Any) -> Handling | None:
