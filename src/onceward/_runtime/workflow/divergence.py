@@ -1,6 +1,7 @@
 """Holds a re-run that goes another way than earlier runs did, before it sends or undoes a thing."""
 
 import asyncio
+import itertools
 from collections.abc import Collection
 
 from ..._core.effect import sharing
@@ -50,9 +51,11 @@ def _is_twin(effect: Effect, request: Request) -> bool:
 
 def earlier_staging(run: Run, frame: Frame, request: Request) -> str | None:
     """The same for a call with no key that a block has staged in a turn that was cut short."""
-    for slot, (_, earlier, part) in run.workflow.staged.items():
+    staged = run.workflow.staged
+    for slot in itertools.filterfalse(frame.slots.used.__contains__, staged):
+        _, earlier, part = staged[slot]
         alike = (earlier.contract.tool, earlier.key) == (request.contract.tool, None)
-        free = part == frame.part and slot not in frame.slots.used and frame.owns(slot)
+        free = part == frame.part and frame.owns(slot)
         ours = alike and free and earlier.tenant in (None, request.tenant)
         if ours and not secrets.changes(earlier.args, request.args, request.defaulted, (), None):
             return slot
