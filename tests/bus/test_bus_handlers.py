@@ -91,18 +91,6 @@ async def test_a_handler_that_tries_to_end_its_transaction_is_refused(app, bank,
     assert bank.keys == ["1", "2"]
 
 
-async def test_a_savepoint_that_is_open_when_its_handler_returns_fails_the_try(app, bank):
-    @app.inbox("billing", tries=1)
-    async def handle(message, tx):
-        await psycopg.AsyncTransaction(tx).__aenter__()
-        await bank.book(message, tx)
-
-    status = await reaches(app, await app.send("billing", PAY), "held")
-
-    assert "block was open" in status.cause
-    assert bank.keys == []
-
-
 async def test_a_constraint_that_fails_at_the_commit_costs_that_message_alone_a_try(app, ledger):
     ledger.sql("CREATE TABLE seats (seat int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
     ledger.sql("GRANT ALL ON seats TO PUBLIC")
@@ -115,25 +103,6 @@ async def test_a_constraint_that_fails_at_the_commit_costs_that_message_alone_a_
         await reaches(app, await app.send("seats", seat, key=key), state)
 
     assert ledger.sql("SELECT seat FROM seats ORDER BY seat") == [(1,), (2,)]
-
-
-async def test_a_transaction_takes_two_round_trips_beside_the_handlers_own(app, monkeypatch):
-    trips, wait = [], psycopg.AsyncConnection.wait
-
-    @app.inbox("billing", concurrency=1)
-    async def handle(message, tx):
-        def counted(*args, **kwargs):
-            trips.append(message.key)
-            return wait(tx, *args, **kwargs)
-
-        if message.key == "first":
-            monkeypatch.setattr(tx, "wait", counted)
-
-    await reaches(app, await app.send("billing", PAY, key="first"), "done")
-    trips.clear()
-    await reaches(app, await app.send("billing", PAY, key="it's 100% \\ done"), "done")
-
-    assert len(trips) == 2
 
 
 async def test_a_send_that_is_under_way_when_its_handler_returns_fails_the_try(app, ledger):

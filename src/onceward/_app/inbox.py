@@ -173,23 +173,19 @@ class Handling:
 
     def _open(self) -> Script[None]:
         try:
-            self.tx = yield from self._lender.begin()
+            self.tx, self._block = yield from self._lender.begin()
         except Unavailable as error:
             raise _Lost(str(error)) from error
 
     def _commit(self) -> Script[None]:
-        from .._ledger.last_write import LEFT_OUT
-
-        self._lender.require_whole(self.tx)
+        yield from self._lender.unguard(self.tx)
         try:
-            done = yield BusSession(self.host).completion(self.claim)
-            yield from self._lender.commit(self.tx, *done)
+            done = yield from through(self.tx, BusSession(self.host).completing(self.claim))
         except Unavailable as error:
             raise _Lost(str(error)) from error
-        except Exception as error:
-            if getattr(error, "sqlstate", None) == LEFT_OUT:
-                raise _Lost("its claim had run out") from error
-            raise
+        if not done:
+            raise _Lost("its claim had run out")
+        yield from self._lender.commit(self.tx, self._block)
 
 
 def handling_of(app: object, what: str, is_async: bool, tx: Any) -> Handling | None:

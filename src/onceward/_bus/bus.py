@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._core.errors import Error
@@ -13,7 +13,6 @@ from .._core.messaging.message import Letter, Link, Message, message_stream
 from .._core.messaging.producer import REMOTE, Producer, producer_stream
 from .._core.records.plain import BUS
 from .._core.records.types import Fact, Head, Json, Part, Record, Write
-from .._ledger import last_write
 from .._ledger.postgres import Postgres
 from .._runtime.store import Store
 from .._runtime.stream import Draft, Stream
@@ -172,17 +171,11 @@ class Bus:
         part = Part(claim.stream, claim.head, [record], after.row())
         return Write([part], [], now, claim.epoch, fenced=True)
 
-    def _done(self, claim: Claim, receipt: Json = None) -> Write:
-        body = {} if receipt is None else {"receipt": receipt}
-        return self.ending(claim, Record("done", claim.message.id, body))
-
-    async def complete(self, claim: Claim, receipt: Json = None) -> bool:
-        """False if the claim is lost."""
-        return not isinstance(await self.store.ledger.append(self._done(claim, receipt)), str)
-
-    async def completion(self, claim: Claim) -> tuple[bytes, Mapping[str, Any]]:
-        """The same as a statement for a handler's transaction. It fails if the claim is lost."""
-        return await last_write.statement(self.ledger, self._done(claim))
+    async def complete(self, claim: Claim, receipt: Json = None, own: Store | None = None) -> bool:
+        """False if the claim is lost, when the transaction of `own` must be rolled back."""
+        record = Record("done", claim.message.id, {} if receipt is None else {"receipt": receipt})
+        ledger = (own or self.store).ledger
+        return not isinstance(await ledger.append(self.ending(claim, record)), str)
 
     async def fail(self, claim: Claim, note: str, tries: int) -> bool:
         record = rules.failed(claim.message, note, tries, self.lease.now())

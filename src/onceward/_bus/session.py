@@ -121,9 +121,8 @@ class BusSession(BusCommands):
     def starting(self, opening: Opening) -> Errand[None]:
         return Errand(self._host, lambda worker, store: worker.workflows.start_in(store, opening))
 
-    @command
-    async def completion(self, worker: Worker, claim: "Claim") -> Statement:
-        return await self._bus.completion(claim)
+    def completing(self, claim: "Claim") -> Errand[bool]:
+        return Errand(self._host, lambda _, store: self._bus.complete(claim, None, store))
 
     def reporting(self, id: str, round: int, reply: Reply, message: Message) -> Errand[None]:
         """Records what a webhook says of an effect."""

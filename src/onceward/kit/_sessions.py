@@ -15,7 +15,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from .._app.execute.calling import Do, Script, play, play_async
-from .._app.execute.connections import UNGUARD, Connections, require_transaction
+from .._app.execute.handler_pool import HandlerPool
 from .._core.errors import Invalid, NotSent, Unavailable
 from ._table import Table
 
@@ -94,8 +94,7 @@ class Session(Table):
                 value.close()
                 raise Invalid("The handler returned a coroutine. Declare it with async def.")
             finished = finish(value)
-            require_transaction(self.tx)
-            yield Do(lambda: self.tx.execute(UNGUARD))
+            yield from self._lender.unguard(self.tx)
             yield from self.run(_HAND_BACK + self._lender.limits)
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, NotSent) or self._is_cancelled():
@@ -137,9 +136,9 @@ def _cut_off_after(seconds: float, tx: Any) -> Iterator[None]:
             timer.join()
 
 
-class Sessions(Connections):
+class Sessions(HandlerPool):
     def __init__(self, url: str, is_async: bool, timeout: float, retention: float) -> None:
-        super().__init__(make_conninfo("", **_LIVENESS | conninfo_to_dict(url)), is_async)
+        super().__init__(make_conninfo("", **_LIVENESS | conninfo_to_dict(url)), is_async, timeout)
         self.limits = _LIMITS % ((int(timeout * 1000) + 500,) * 2)
         self._guard = f"SET TRANSACTION READ WRITE; {self.limits}".encode()
         self._retention = retention
@@ -155,7 +154,7 @@ class Sessions(Connections):
         return await anyio.to_thread.run_sync(play, self._script(work), limiter=unlimited)
 
     def _script(self, work: Callable[[Session], Script[T]]) -> Script[T]:
-        tx, block = yield from self._lend(self._begin)
+        tx, block = yield from self.begin()
         try:
             result = yield from work(Session(tx, self._retention, self))
         except Exception as error:
@@ -168,7 +167,7 @@ class Sessions(Connections):
             tx.pgconn.finish()
             raise
         try:
-            yield from self._commit(tx, block)
+            yield from self.commit(tx, block)
         except BaseException as error:
             tx.pgconn.finish()
             if getattr(error, "sqlstate", None) in _CONTENTION:
@@ -177,16 +176,6 @@ class Sessions(Connections):
                 raise Unconfirmed from error
             raise
         return result
-
-    def _begin(self, tx: Any) -> Script[tuple[Any, Any]]:
-        block = tx.transaction()
-        yield Do(block.__aenter__ if self.is_async else block.__enter__)
-        yield Do(lambda: tx.execute(self._guard))
-        return tx, block
-
-    def _commit(self, tx: Any, block: Any) -> Script[None]:
-        yield Do(lambda: (block.__aexit__ if self.is_async else block.__exit__)(None, None, None))
-        self._idle.append(tx)
 
     def _roll_back(self, tx: Any, block: Any) -> Script[None]:
         leave = block.__aexit__ if self.is_async else block.__exit__

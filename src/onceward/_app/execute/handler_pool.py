@@ -1,77 +1,83 @@
-"""The transactions of an inbox's handlers: one round trip to begin, and one to commit."""
+"""The connections of an inbox's handlers, each lent inside a transaction that cannot end early."""
 
-from collections.abc import Mapping
+import contextlib
 from typing import Any
 
-from ..._core.errors import Invalid
+from ..._core.errors import Invalid, Unavailable
 from .calling import Do, Script
-from .connections import UNGUARD, Connections, require_transaction
 
 # A cursor WITH HOLD is read at COMMIT, so until it is closed, nothing can commit. The timeouts
 # free the locks of a handler that hangs, or whose process is frozen.
-_BEGIN = b"""
-    BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE;
+_GUARD = b"""
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED, READ WRITE;
     DECLARE onceward_guard CURSOR WITH HOLD FOR SELECT onceward.refuse_commit();
     SET LOCAL statement_timeout = %d; SET LOCAL idle_in_transaction_session_timeout = %d
 """
 
 
-class HandlerPool(Connections):
+class HandlerPool:
     def __init__(self, url: str, is_async: bool, timeout: float) -> None:
-        super().__init__(url, is_async)
-        self._begin = _BEGIN % ((int(timeout * 1000) + 1000,) * 2)
+        self._url = url
+        self._is_async = is_async
+        self._guard = _GUARD % ((int(timeout * 1000) + 1000,) * 2)
+        self._idle: list[Any] = []
 
-    def begin(self) -> Script[Any]:
-        """A connection in a transaction. Raises `Unavailable`."""
-        return self._lend(self._guarded)
+    def begin(self) -> Script[tuple[Any, Any]]:
+        """A connection, and its transaction block. Raises `Unavailable`."""
+        import psycopg
+
+        while True:
+            tx = None
+            with contextlib.suppress(IndexError):
+                tx = self._idle.pop()
+            kept = tx is not None
+            try:
+                if kept and _status(tx) != "IDLE":
+                    raise psycopg.OperationalError("it was used after its handler had ended")
+                tx = tx or (yield from self._connect())
+                block = tx.transaction()
+                yield Do(block.__aenter__ if self._is_async else block.__enter__)
+                yield from _execute(tx, self._guard)
+                return tx, block
+            except BaseException as error:
+                if tx:
+                    yield Do(tx.close)
+                if not isinstance(error, psycopg.OperationalError):
+                    raise
+                if not kept:
+                    raise Unavailable(f"A handler got no connection: {error}") from error
 
     def _connect(self) -> Script[Any]:
         import psycopg
 
-        tx = yield from super()._connect()
-        try:
-            # In a block, psycopg refuses commit(), rollback() and autocommit. This one never ends.
-            if self._is_async:
-                yield Do(psycopg.AsyncTransaction(tx).__aenter__)
-            else:
-                yield Do(psycopg.Transaction(tx).__enter__)
-            yield from self._send(tx, b"ROLLBACK")
-        except BaseException:
-            tx.pgconn.finish()
-            raise
+        from ..._ledger.connection import options
+
+        kind: Any = psycopg.AsyncConnection if self._is_async else psycopg.Connection
+        tx = yield Do(lambda: kind.connect(**options(self._url) | {"autocommit": False}))
+        # So any transaction but the guarded one, such as after a ROLLBACK, can write nothing.
+        yield Do(lambda: tx.set_read_only(True))
         return tx
 
-    def _guarded(self, tx: Any) -> Script[Any]:
-        yield from self._send(tx, self._begin)
-        return tx
+    def unguard(self, tx: Any) -> Script[None]:
+        if _status(tx) != "INTRANS":
+            raise Invalid(
+                "The handler returned although its transaction had failed or ended. Let the error "
+                "out, or catch it outside a `with tx.transaction():` block."
+            )
+        yield from _execute(tx, b"CLOSE onceward_guard")
 
-    def _send(self, tx: Any, statements: bytes) -> Script[None]:
-        """Unlike `execute`, it spends no round trip on a BEGIN of psycopg's own."""
-        from psycopg import errors, generators, pq
-
-        def exchange() -> Any:
-            tx.pgconn.send_query(statements)
-            return (yield from generators.execute(tx.pgconn))
-
-        yield Do(tx.lock.acquire)
-        try:
-            results = yield Do(lambda: tx.wait(exchange()))
-        finally:
-            tx.lock.release()
-        if results[-1].status != pq.ExecStatus.COMMAND_OK:
-            raise errors.error_from_result(results[-1], tx.info.encoding)
-
-    def require_whole(self, tx: Any) -> None:
-        """Raises unless the handler has left its transaction fit to commit."""
-        require_transaction(tx)
-        if getattr(tx, "_num_transactions", 1) != 1:
-            raise Invalid("The handler returned while a `tx.transaction()` block was open.")
-
-    def commit(self, tx: Any, last: bytes, values: Mapping[str, Any]) -> Script[None]:
-        """Commits unless the `last` statement raises."""
-        from psycopg import AsyncClientCursor, ClientCursor
-
-        self.require_whole(tx)
-        kind: Any = AsyncClientCursor if self._is_async else ClientCursor
-        yield Do(lambda: kind(tx).execute(b"%b; %b; COMMIT" % (UNGUARD, last), values))
+    def commit(self, tx: Any, block: Any) -> Script[None]:
+        yield Do(lambda: (block.__aexit__ if self._is_async else block.__exit__)(None, None, None))
         self._idle.append(tx)
+
+    def close(self) -> None:
+        for tx in self._idle:
+            tx.pgconn.finish()
+
+
+def _execute(tx: Any, statement: bytes) -> Script[None]:
+    yield Do(lambda: tx.execute(statement))
+
+
+def _status(tx: Any) -> str:
+    return str(tx.info.transaction_status.name)
