@@ -1,6 +1,8 @@
 """The verdicts behind `onceward explain`, against what happens in schedules."""
 
 from dataclasses import replace
+from functools import partial
+from random import Random
 
 import pytest
 from support.guarantee_cases import CASES
@@ -9,7 +11,7 @@ from onceward._core.isolation import guarantees, recourse
 from onceward._core.isolation.guarantees import BY_HOLDING, EXCLUDED, NOT_EXCLUDED
 from simulator.isolation import promises
 from simulator.plan import SETTLES_IN, TIMEOUT
-from simulator.planting import Bug, always, planted
+from simulator.planting import Bug, always, assert_caught, planted
 from simulator.world import simulate
 
 ANOMALIES = [f"A{n}" for n in range(1, 9)]
@@ -30,11 +32,14 @@ def test_what_is_excluded_never_occurs():
 
 @pytest.mark.parametrize("seed", [14407, 16429], ids=["a short window", "a confirm"])
 def test_a_verdict_names_that_no_person_aborts_the_release(seed):
+    class Retimed(promises.World):
+        """One plan, whose release a person aborts under some timings."""
+
+        make_plan = staticmethod(lambda *_: promises.plan(seed, Random(seed)))
+
     unnamed = Bug("", {guarantees._whole_release: always(())})
 
-    with planted(unnamed):
-        assert play(seed).problems
-    assert play(seed).problems == []
+    assert_caught(unnamed, partial(simulate, family=Retimed), range(300, 1300))
 
 
 WRONG_VERDICTS = {

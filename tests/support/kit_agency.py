@@ -36,11 +36,13 @@ def main(url, ledger):
     async def mail(order: str) -> None:
         act("mail", order)
 
+    lay_table = app.step(fault)
+
     @app.workflow(key="order")
     async def book(order: str) -> dict[str, int]:
         """Books a table."""
         table = await reserve(order)
-        await fault(order)
+        await lay_table(order)
         await asyncio.sleep(order == "slow")
         if order == "residue":
             await mail(order)

@@ -24,13 +24,13 @@ BUGS = {
         seed=28,
     ),
     "take a new idempotency_key for a new call": Bug(
-        "duplicate", {dedup.without_tokens: lambda _, args: (args, [])}, seed=18
+        "duplicate", {dedup.without_tokens: lambda _, args: (args, [])}, seed=1
     ),
     "overlook that a client runs its task again": Bug(
         "duplicate", within(admission._facts, doubts.tasks, always([])), seed=16
     ),
     "trust a success that has no receipt": Bug(
-        "duplicate", within(receipts.unsure, receipts.lacks_receipt, always(False)), seed=158
+        "duplicate", within(receipts.unsure, receipts.lacks_receipt, always(False)), seed=716
     ),
     "take a model to have heard what it has not": Bug(
         "duplicate", {Past._as_alike: giving(lambda old: old._replace(missed=False))}, seed=141
