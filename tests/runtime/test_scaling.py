@@ -1,6 +1,7 @@
 """What many callers, sharers or staged effects cost, counted in records, wake-ups and reads."""
 
 import asyncio
+import gc
 
 import pytest
 from support.shop import Provider, held, tool
@@ -154,3 +155,23 @@ async def test_an_effect_that_took_two_attempts_is_read_before_each_later_releas
     error = await held(staging(app, mail, "abcde")("all"))
 
     assert (error.kind, mails.acts) == ("bad_seal", ["a", "b", "c"])
+
+
+async def test_a_suspended_workflow_leaves_nothing_in_memory(app):
+    @app.tool(key="order", wait=0)
+    async def mail(order: int) -> None:
+        raise TimeoutError("no reply")
+
+    @app.workflow(key="order")
+    async def book(order: int) -> None:
+        await mail(order)
+
+    for order in range(5):
+        with pytest.raises(ow.Held):
+            await book(order)
+
+    def is_forgotten():
+        gc.collect()
+        return len(app._host().bus.store._streams) < 5
+
+    await until(is_forgotten)

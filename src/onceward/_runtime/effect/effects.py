@@ -261,7 +261,7 @@ class Effects:
         asked = self._lease.now().earliest
         # Whatever ends one caller's wait also ends that of all who came before it. So they stand
         # in line, and a record wakes only the first. Workflows and calls wait for other things.
-        line = self._lines.setdefault((stream, effect_id, workflow_id is None), asyncio.Lock())
+        line = self._lines.setdefault((effect_id, workflow_id is None), asyncio.Lock())
         if line.locked() and not (stream.fault or self._dispatcher.awaits_reply(effect)):
             self._dispatcher.drive(stream)  # this caller may have lent what the effect lacked
         async with line:
