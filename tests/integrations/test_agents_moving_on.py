@@ -137,6 +137,24 @@ async def test_a_new_token_is_no_conflict_under_a_business_key(app, framework, w
 
 
 @each
+@pytest.mark.parametrize("workflow", [False, True])
+async def test_other_arguments_under_a_key_pause_the_run_while_its_outcome_is_unknown(
+    app, framework, workflow
+):
+    pay, paid = payer(TimeoutError())
+    agent = driver(framework)(
+        app, [pay], lambda text: [[call("pay", invoice="A", memo=text)]], KEY, workflow=workflow
+    )
+    await agent.say("Pay")
+    paused = await agent.say("Again")
+    assert paused.paused and not paused.told
+    (hold,) = await app.holds()
+    await app.resolve(hold.effect_id, happened=True, by="operator")
+    done = await agent.resume(paused)
+    assert paid == ["A"] and "That request happened" in done.told[-1]
+
+
+@each
 async def test_a_new_token_joins_a_keyed_call_that_waits_for_approval(app, framework):
     pay, paid = payer()
     contracts = {"pay": {"key": "invoice", "approval": True}}

@@ -180,6 +180,20 @@ async def test_a_key_outlasts_the_window_and_other_writes(front, counter):
     assert counter.acts == ["add a 1", "mail bo x", "add a 1"]
 
 
+async def test_other_arguments_under_a_key_are_held_while_its_outcome_is_unknown(
+    front, counter, operator
+):
+    call = await front({"mail": {"key": ["to"]}})
+    counter.faults["mail"].append("lose")
+    first, reworded = await call("mail", to="bo", ref="x"), await call("mail", to="bo", ref="y")
+    assert state(reworded) == "held" and effect_id(reworded) == effect_id(first)
+    await call("mail", to="al", ref="x")
+    await operator.resolve(effect_id(first), happened=True, by="operator")
+    told = await call("mail", to="bo", ref="y")
+    assert state(told) == "conflict" and "has succeeded" in text(told)
+    assert counter.acts == ["mail bo x", "mail al x"]
+
+
 @pytest.mark.parametrize("key", ["", "x" * 513, "a\0", True, 1.5, ["a"]])
 async def test_a_bad_key_sends_nothing(front, counter, key):
     call = await front()

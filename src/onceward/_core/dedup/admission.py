@@ -144,7 +144,9 @@ def _repeats(new: Arrival, old: SeriesEntry, effect: Effect) -> bool:
 def _resembles(new: Arrival, old: SeriesEntry, effect: Effect, here: Gateway) -> bool:
     """Whether it could be a retry in other words."""
     entry = new.entry
-    told_by_keys = new.contract_key is None or dedup.is_business_key(effect.key)
+    # Under its own key it gets a `Conflict`, but not before there is an outcome to tell it of.
+    rewords = new.contract_key == effect.key and not (effect.resolved or is_like(entry, old))
+    told_by_keys = new.contract_key is None or (dedup.is_business_key(effect.key) and not rewords)
     if (new.identity == "key" and told_by_keys) or (new.identity == "again" and effect.resolved):
         return False
     same_caller = old.tool == entry.tool and old.client in (entry.client, None)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ..effect import sharing
 from ..effect.state import Effect
-from ..records.identity import canonical, digest
+from ..records.identity import Request, canonical, digest
 from . import conversation_position, dedup
 from .call_bindings import CallBinding, How
 from .conversation_position import Place
@@ -31,7 +32,7 @@ class WriteRequest(NamedTuple):
     place: Place
     tool: str
     fingerprint: str  # of its arguments, without defaults and idempotency tokens
-    keyed: bool = False
+    keyed: Request | None = None  # the request, if it has a business key
     nature: Nature = Nature()
     former: Collection[str] = ()  # the fingerprints that it had under earlier code
     tenant: str = ""
@@ -129,13 +130,20 @@ class Past:
 
     def _reworded(self, effects: Effects) -> list[Earlier]:
         alike = (effects[m.effect_id] for m in self._alike)
-        return [self._as_alike(effect) for effect in alike if not self._keys_tell(effect)]
+        return [self._as_alike(e) for e in alike if not self._keys_tell(e) or self._rewords(e)]
+
+    def _rewords(self, effect: Effect) -> bool:
+        """Whether it has this key and no outcome yet, which a `Conflict` would be there to tell."""
+        request = self._wish.keyed
+        if not request or effect.key != request.key or effect.resolved:
+            return False
+        return bool(sharing.differences(effect, dedup.with_tokens_of(effect, request)))
 
     def _keys_tell(self, effect: Effect) -> bool:
         """Whether both have a business key. One from before its contract had a key has none."""
         first = self._first.get(effect.id)
         is_made_up = first and not first.request and _OLD_KEY.fullmatch(effect.key or "")
-        return self._wish.keyed and dedup.is_business_key(effect.key) and not is_made_up
+        return bool(self._wish.keyed) and dedup.is_business_key(effect.key) and not is_made_up
 
     def _repeated(self, effects: Effects) -> Effect | None:
         """The effect that the call is the same as. A token names its own, if that has succeeded."""
@@ -242,7 +250,7 @@ class Past:
         own = [m for m in self._own if m.effect_id == id]
         hearings = self._hearings.get(id, [])
         rerun = (
-            wish.keyed
+            bool(wish.keyed)
             or id == wish.twin
             or any(m.token and m.token == wish.token for m in own)
             or any(self._is_in_doubt(effects[other]) for other in self._of_its_task(id))

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from ..effect.state import Effect
 from ..errors import Error
-from ..records.identity import digest
+from ..records.identity import Request, canonical, digest
 from ..records.types import Json
 
 Action = Literal["go", "full", "wait", "warn", "tell", "hold", "decline", "doubt", "join"]
@@ -198,3 +198,14 @@ def _with_tokens(value: Json, replace: Callable[[Json], Json]) -> Json:
         elif item not in (None, "") and (new := replace(item)) is not None:
             kept[name] = new
     return {name: kept[name] for name in value if name in kept}
+
+
+def with_tokens_of(effect: Effect, request: Request) -> Request:
+    """A call that joins an effect goes by that one's idempotency tokens."""
+    first = (effect.approval and effect.approval.replaced) or effect.args
+    args = dict(request.args)
+    for name in {*first, *args}:
+        theirs, ours = ({name: one[name]} if name in one else {} for one in (first, args))
+        if canonical(without_tokens(theirs)[0]) == canonical(without_tokens(ours)[0]):
+            args = args | theirs if theirs else {n: v for n, v in args.items() if n != name}
+    return request._replace(args=args)

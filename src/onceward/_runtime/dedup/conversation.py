@@ -91,7 +91,7 @@ class Conversation:
                 await self.worker.dispatcher.inquire(self._keys[id], id)
                 continue
             if verdict.action == "join":
-                call.request = _with_tokens_of(self._effect(verdict.effect_id), call.request)
+                call.request = dedup.with_tokens_of(self._effect(verdict.effect_id), call.request)
             if decision and (subject := await self._decided_on(wish, verdict)):
                 await self._decide(subject, decision, wish.place, call)
                 if verdict.action != "join" and self._effect(subject).state != "refused":
@@ -128,7 +128,7 @@ class Conversation:
             return False
         await self._load([conflict.effect_id])
         asked = call.request
-        call.request = _with_tokens_of(self._effect(conflict.effect_id), asked)
+        call.request = dedup.with_tokens_of(self._effect(conflict.effect_id), asked)
         return canonical(call.request.args) != canonical(asked.args)
 
     async def _carry_approval(self, call: Call, wish: WriteRequest) -> bool:
@@ -162,7 +162,7 @@ class Conversation:
             latest = key.state.latest
             if not latest or sharing.is_free(key.state) or _is_undecided(latest):
                 if latest and not sharing.is_free(key.state):
-                    call.request = _with_tokens_of(latest, call.request)
+                    call.request = dedup.with_tokens_of(latest, call.request)
                 with contextlib.suppress(Overtaken, Held):
                     await self._enter(call, wish, verdict, run, False)
                 verdict = await self._verdict(wish)
@@ -467,14 +467,3 @@ def _given(request: Request) -> dict[str, Json]:
     """Its arguments, less the defaults, which a deploy may have added since."""
     unpassed = Defaults(request.defaulted).unpassed
     return {name: value for name, value in request.args.items() if name not in unpassed}
-
-
-def _with_tokens_of(effect: Effect, request: Request) -> Request:
-    """A call that joins an effect goes by that one's idempotency tokens."""
-    first = (effect.approval and effect.approval.replaced) or effect.args
-    args = dict(request.args)
-    for name in {*first, *args}:
-        theirs, ours = ({name: one[name]} if name in one else {} for one in (first, args))
-        if canonical(dedup.without_tokens(theirs)[0]) == canonical(dedup.without_tokens(ours)[0]):
-            args = args | theirs if theirs else {n: v for n, v in args.items() if n != name}
-    return request._replace(args=args)

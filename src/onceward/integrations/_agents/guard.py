@@ -251,7 +251,7 @@ class Guard:
             use.place,
             tool,
             digest(tool, given(request.args if keyed else bare, request.defaulted)),
-            keyed,
+            request if keyed else None,
             Nature(harmless, hints.closed_world),
             _former_fingerprints(request, bare),
             request.tenant or "",
