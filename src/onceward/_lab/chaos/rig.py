@@ -16,6 +16,7 @@ from .client import Client
 from .cycle import Cycle
 from .database import Database
 from .judge import Result
+from .mishaps import commands
 from .models import round
 from .parts import NEEDS, WORKFLOWS
 
@@ -34,7 +35,7 @@ def main() -> None:
     setup = Setup(*json.loads(sys.argv[1]))
     logging.getLogger("onceward").addHandler(logging.NullHandler())
     modules = [name for part in setup.parts if part in NEEDS for name in NEEDS[part].preload]
-    crew.forks.set_forkserver_preload([*modules, worker.__name__])
+    crew.forks.set_forkserver_preload([*modules, *commands.PRELOAD, worker.__name__])
     database = Database(Path(setup.folder), setup.power_cuts, setup.durable)
     # Plain retries use no database, and making one is most of the cost of a short run.
     with server.running() as provider, contextlib.nullcontext() if setup.plain else database:

@@ -6,10 +6,8 @@ A command that is missing from a hold's advice, or is refused while the hold sta
 """
 
 import asyncio
-import os
 import re
 import shlex
-import sys
 import time
 from typing import NamedTuple
 
@@ -17,11 +15,12 @@ from ...._core.records.identity import effect_id_in
 from ...._core.safety.holds import Hold
 from ..client import Client
 from ..reader import Reader
-from . import plan
+from . import commands, plan
 from .marks import GO, STRUCK, Marks
 from .plan import Job, Mishap, Release
 
 _PRINTED = re.compile(r"`(onceward [^`]+)`")
+_BETWEEN_ROUNDS = 0.8  # seconds; listing the holds reads and verifies all that is held
 _MISFIT = '"it went through"'  # where a receipt is a number
 _MISCORRECTION = '{"parcel": {"grams": "heavy"}}'
 
@@ -48,10 +47,14 @@ class Operator:
         self.deployed: Release | None = None
         self._jobs = {job.workflow_id: job for job in jobs}
         self._reader, self._provider, self._marks = reader, provider, marks
-        self._environment = os.environ | {"ONCEWARD_DATABASE_URL": url}
+        self._url = url
+        self._next_round = 0.0
 
     async def answer(self) -> None:
-        """Goes through the holds once."""
+        """Goes through the holds once, unless they have only just done so."""
+        if time.monotonic() < self._next_round:
+            return
+        self._next_round = time.monotonic() + _BETWEEN_ROUNDS
         async with asyncio.TaskGroup() as group:
             for hold in await self._holds():
                 if job := self._jobs.get(_workflow_of(hold)):
@@ -117,22 +120,10 @@ class Operator:
     ) -> None:
         """Runs the command in the hold's advice that has this word."""
         command = [*printed(hold, having), *more]
-        at, pipe = time.monotonic(), asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", *command),
-            stdin=pipe,
-            stdout=pipe,
-            stderr=asyncio.subprocess.STDOUT,
-            env=self._environment,
-        )
-        try:
-            output, _ = await process.communicate(typed.encode())
-        finally:
-            if process.returncode is None:
-                process.kill()
-        code = await process.wait()
+        at = time.monotonic()
+        code, output = await commands.run(command, self._url, typed)
         about = _workflow_of(hold), hold.kind, command, at, bool(careless)
-        self.words.append(Word(*about, code, output.decode()))
+        self.words.append(Word(*about, code, output))
         if careless:
             self._marks.set(careless, STRUCK)
         elif code and hold in await self._holds():  # or else the hold had ended meanwhile
