@@ -61,6 +61,23 @@ async def test_a_listing_that_fails_shows_no_secret_however_old(app, caplog, sec
     assert ("raised in records (test_reconcile_hooks.py" in caplog.text) is bool(secret)
 
 
+async def test_a_listing_that_fails_shows_no_secret_that_only_a_step_was_given(app, caplog):
+    charge = Books().tool(app)
+
+    @app.step(secret="password")
+    def sign_in(password: str) -> None:
+        pass
+
+    @charge.records(every=0.1)
+    def records(since):
+        raise ValueError("cannot read the row of correct horse")
+
+    await charge("1")
+    await until(lambda: "were not listed" in caplog.text)
+
+    assert "not listed: ValueError" in caplog.text and "horse" not in caplog.text
+
+
 async def test_a_listing_that_fails_shows_no_secret_of_an_effects_workflow(app, caplog):
     charge = Books().tool(app)
 

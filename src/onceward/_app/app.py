@@ -142,6 +142,8 @@ class App(Admin):
         name = checked_name("a step", name or getattr(function, "__name__", ""))
         signature = Signature(name, function, None, omit, self._max_bytes, secret)
         self._version.add(function)
+        if signature.secret:
+            self._steps_with_secrets.add(name)
         return step.declare(self, function, signature)
 
     def begin(

@@ -36,6 +36,7 @@ class Lifetime:
         self._workflows: dict[str, workflow.Declared] = {}
         self._inboxes: dict[str, Inbox] = {}
         self._version = Version()
+        self._steps_with_secrets: set[str] = set()
         self._lock = threading.Lock()
         self._running: Host | None = None
         self._health: Health | None = None  # of the latest worker, also while that drains
@@ -73,7 +74,9 @@ class Lifetime:
             with self._lock:
                 host = self._running
                 if host is None or host.failure:
-                    code = Code(self._tools, self._workflows, self._version)
+                    code = Code(
+                        self._tools, self._workflows, self._version, self._steps_with_secrets
+                    )
                     host = Host(
                         self.name,
                         self._url,

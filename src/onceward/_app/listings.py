@@ -167,7 +167,8 @@ class Listing:
 
 def _has_secrets(code: Code) -> bool:
     tools, workflows = list(code.tools.values()), list(code.workflows.values())
-    return any(tool.contract.secret for tool in tools) or any(flow.secret for flow in workflows)
+    marks = (*(tool.contract.secret for tool in tools), *(flow.secret for flow in workflows))
+    return any(marks) or bool(code.steps_with_secrets)
 
 
 def _reach(effects: list[Effect], start: float, is_first: bool) -> float:

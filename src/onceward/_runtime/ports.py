@@ -1,6 +1,6 @@
 """What the runtime needs from outside: a ledger below it, and the user's code beside it."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .._core.effect.contract import Contract
@@ -151,6 +151,7 @@ class Code(NamedTuple):
     tools: Mapping[str, ToolCode]
     workflows: Mapping[str, WorkflowCode]
     version: Callable[[], str] = str  # changes with a deploy; empty if none of it runs here
+    steps_with_secrets: Collection[str] = ()
 
 
 class Caller:

@@ -51,9 +51,9 @@ class Plot:
         return self._fault
 
     def around(self, code: Code, worker: Mortal) -> Code:
-        return Code(
-            {name: _Tool(tool, self, worker) for name, tool in code.tools.items()},
-            {name: _Workflow(workflow, worker) for name, workflow in code.workflows.items()},
+        return code._replace(
+            tools={name: _Tool(tool, self, worker) for name, tool in code.tools.items()},
+            workflows={name: _Workflow(flow, worker) for name, flow in code.workflows.items()},
         )
 
 

@@ -136,7 +136,8 @@ class TrialHost(StandIn):
         self._frozen: set[object] = set()
         self._thawed: Future[None] = Future()
         self._thawed.set_running_or_notify_cancel()  # so that no waiter can cancel it
-        code = plot.around(Code(app._tools, app._workflows), self)
+        own = Code(app._tools, app._workflows, steps_with_secrets=app._steps_with_secrets)
+        code = plot.around(own, self)
         places = TrialPlaces(self, home, before.places if before else None)
         url, loop = database.url, _Loop(database)
         super().__init__(app.name, url, False, app._lease, code, places=places, loop=loop)
