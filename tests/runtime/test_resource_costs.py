@@ -15,6 +15,7 @@ import onceward as ow
 from onceward._core.isolation import resource
 from onceward._core.records.identity import resource_stream
 from onceward._ledger.postgres import Postgres
+from onceward._ops.prune import rules
 from onceward._runtime import watching
 from onceward._runtime.workflow import lookout, waiting
 
@@ -226,6 +227,48 @@ async def test_a_restated_ledger_is_exported_checked_and_pruned(ledger, counts, 
     assert prune.pruned()
     await used(9)
 
+    assert (await report("verify"))["ok"]
+
+
+async def test_a_prune_leaves_one_record_of_a_resource(ledger, counts, prune, monkeypatch):
+    await used(8)
+    checkpoint = prune.folder.parent / "checkpoint.json"
+    await run("checkpoint", str(checkpoint))
+    assert (await prune(older_than="30d"))["resources"] == 0
+    monkeypatch.setattr(rules, "QUIET", 0)
+    before = records(ledger)
+
+    counted = await prune("--dry-run", older_than="30d")
+    done = await prune("--forget-after", "30d", older_than="30d")
+
+    assert records(ledger) == [len(before) + 1] and prune.pruned() == {STREAM}
+    assert {place for _, place in prune.archived()} == set(before)
+    for totals in (counted, done):
+        assert (totals["resources"], totals["records"]) == (1, len(before))
+    await run("verify", "--archive", done["archive"])
+    await used(9)
+    assert records(ledger, "restated") == [len(before) + 3]
+    assert (await prune.forgetting())["resources"] == 1
+    await used(10)
+    assert (await report("verify", "--checkpoint", str(checkpoint)))["ok"]
+
+
+async def test_a_pruned_resource_keeps_its_holder_and_its_queue(app, ledger, prune):
+    site = Site(app, wait=NEVER)
+    first, tasks = await line_up(ledger, site, 3)
+
+    assert (await prune())["resources"] == 1
+    async with ow.App("shop") as other:
+        late = Street(other).counters(wait=0.1)[1]
+        with pytest.raises(ow.Held, match="held by occupy"):
+            async with other.begin("late"):
+                await late("a", 99)
+        await other.abort("late", by="operator")
+    assert site.street.acts == ["put a -1"]
+    site.pause.end()
+    await asyncio.gather(first, *tasks)
+
+    assert sorted(site.street.acts) == [f"put a {number}" for number in range(-1, 3)]
     assert (await report("verify"))["ok"]
 
 

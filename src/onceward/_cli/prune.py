@@ -129,6 +129,8 @@ def _print(totals: "Totals", forgetting: bool) -> None:
     if totals.dry_run:
         pruned, forgot, removed = "Would prune", "Would forget", "Would remove"
     say(f"{pruned} {_some(totals.pruned)}: {count(totals.records, 'record')}.")
+    if totals.resources:
+        say(f"Among those are the records of {count(totals.resources, 'resource')}.")
     if forgetting:
         say(f"{forgot} {_some(totals.forgotten)}.")
     if totals.leases:

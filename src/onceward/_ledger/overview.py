@@ -138,7 +138,8 @@ def _traffic(rows: list[Any], start: float, period: int, whole: bool) -> Traffic
             if kind == _FORGOTTEN:
                 forgotten.append(at)
             elif kind == PRUNED:
-                if payload.decode(stored)["changed"] >= start:
+                body = payload.decode(stored)
+                if body["changed"] >= start and "holders" not in body:  # a resource has no attempts
                     pruned.append(at)
             elif app is not None:
                 body = payload.decode(stored)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..records.pruned import PRUNED, Pruned
 from ..records.restated import RESTATED
 from ..records.types import Fact, Impossible, Json, Row
 from .queue import Place, Queue
@@ -40,6 +41,7 @@ class Resource:
     changed = 0.0
     length = 0  # of its stream
     restated = 0  # the place of the latest restatement
+    pruned: Pruned | None = None
     queue = Queue()
     _joined = queue  # as of its latest newcomer. Whoever comes back before the next keeps its age.
 
@@ -72,6 +74,11 @@ class Resource:
         kind, effect_id, body = fact.record
         if kind == RESTATED:
             return self._restate(body, fact.at)
+        if kind == PRUNED:
+            self._restate(body, body["changed"])
+            # A remainder grows with what it replaces, so new readers are soon spared it.
+            self.pruned, self.restated = Pruned.of(fact), 0
+            return
         self.length += 1
         party = body["by"]
         claim = self.holders.get(party)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..._core.effect import remainder
 from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
+from ..._core.isolation.resource import Resource
 from ..._core.messaging.message import Message
 from ..._core.records.identity import canonical, is_stand_in, plain, stand_in
 from ..._core.records.pruned import PRUNED, heading
@@ -31,6 +32,8 @@ def record(
         return Record(PRUNED, latest.id, body)
     if isinstance(state, Workflow):
         return Record(PRUNED, "", _of_workflow(state, secrets.of(state) | nearby) | body)
+    if isinstance(state, Resource):
+        return Record(PRUNED, "", state.stored() | body)
     return Record(PRUNED, state.id, _of_message(state) | body)
 
 

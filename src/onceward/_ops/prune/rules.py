@@ -17,6 +17,9 @@ from ..._core.records.types import Head
 from ..._core.workflow.state import Workflow
 
 MOST_GENERATIONS = 1000  # that one remainder holds
+QUIET = (
+    300.0  # after so long a resource's records may go, since its remainder says all that they do
+)
 
 # Why a stream is left as it is.
 UNTRUSTED, UNFINISHED, UNSETTLED = "bad_seal", "unfinished", "unsettled"
@@ -43,11 +46,13 @@ class Found(NamedTuple):
         return self.first > 1 and self.stored == 1
 
 
-def objection(found: Found, cutoff: float) -> str | None:
+def objection(found: Found, cutoff: float, now: float) -> str | None:
     """Why a stream must stay as it is, for all that it says itself."""
     state = found.state
     if found.fault or not found.head.log_id:
         return UNTRUSTED
+    if isinstance(state, Resource):
+        return RECENT if found.changed > max(cutoff, now - QUIET) else None
     if isinstance(state, Key):
         if why := next(filter(None, (trouble(e, cutoff) for e in state.effects.values())), None):
             return why
@@ -117,6 +122,8 @@ def mentions(state: Any) -> Iterator[str]:
 
 def may_forget(found: Found, now: float, age: float) -> bool:
     """A forgotten key sends its first id again, so the provider must have forgotten that too."""
+    if isinstance(found.state, Resource):
+        return False  # a workflow that has read from it compares its count of writes
     effects = found.state.effects.values() if isinstance(found.state, Key) else ()
     return found.changed + max([age, *map(_remembered_for, effects)]) <= now
 

@@ -30,7 +30,7 @@ from .plan import Plan
 from .rules import NEEDED, RECENT, UNFINISHED, UNTRUSTED, Found
 from .session import PruneSession
 
-WORKFLOW, KEY, MESSAGE = "workflow:", "effect:", "message:"
+WORKFLOW, KEY, MESSAGE, RESOURCE = "workflow:", "effect:", "message:", "resource:"
 NOUNS = {WORKFLOW: "workflows", KEY: "keys", MESSAGE: "messages"}
 
 
@@ -45,8 +45,15 @@ class Totals:
     records: int = 0  # that went from the ledger to the archive
     pruned: dict[str, int] = field(default_factory=_none)
     forgotten: dict[str, int] = field(default_factory=_none)
+    resources: int = 0  # whose records were replaced; they are never forgotten
     leases: int = 0
     left: dict[str, int] = field(default_factory=dict)  # streams, by the reason
+
+    def count_pruned(self, kind: str, streams: int) -> None:
+        if kind == RESOURCE:
+            self.resources += streams
+        else:
+            self.pruned[NOUNS[kind]] += streams
 
 
 def prune(
@@ -100,17 +107,18 @@ class _Prune:
         chosen = self._chosen()
         if folder is None:
             for found in (found for page in chosen for found in page):
-                noun = NOUNS[found.name.partition(":")[0] + ":"]
+                kind = found.name.partition(":")[0] + ":"
                 totals.records += 0 if found.bare else found.stored
-                totals.pruned[noun] += not found.bare
-                totals.forgotten[noun] += self._may_forget(found)
+                totals.count_pruned(kind, not found.bare)
+                if self._may_forget(found):
+                    totals.forgotten[NOUNS[kind]] += 1
         elif first := next(chosen, None):
             self._owner.outwait_appends()
             totals.archive = str(path := folder / f"{self._name}{archive.SUFFIX}")
             self._archive(path, first, chosen)
             archived(path)
             # Workflows first, so that the effects of one which has moved on stay with it.
-            for kind in (WORKFLOW, KEY, MESSAGE):
+            for kind in (WORKFLOW, KEY, MESSAGE, RESOURCE):
                 self._replace(kind, totals)
             for kind in (KEY, MESSAGE, WORKFLOW) if self._forget_after is not None else ():
                 self._forget(kind, totals)
@@ -142,7 +150,7 @@ class _Prune:
         return {id: None if k.fault else k.state.find(id) for k in keys for id in wanted[k.name]}
 
     def _objection(self, found: Found, effects: dict[str, Effect | None]) -> str | None:
-        if why := rules.objection(found, self._cutoff):
+        if why := rules.objection(found, self._cutoff, self._now):
             return why
         if isinstance(found.state, Key):
             whys = map(self._plan.why_left, rules.members(found.state))
@@ -164,7 +172,8 @@ class _Prune:
         for kind in (WORKFLOW, MESSAGE):
             for names in self._session.names(kind):
                 page = self._read(names, "Looking for unfinished work")
-                effects = self._effects(f for f in page if not rules.objection(f, self._cutoff))
+                old = (f for f in page if not rules.objection(f, self._cutoff, self._now))
+                effects = self._effects(old)
                 for found in page:
                     if why := self._objection(found, effects):
                         self._leave(found, why)
@@ -172,7 +181,7 @@ class _Prune:
         while names := self._plan.unfollowed():
             for found in self._read(names, "Following what that needs"):
                 self._leave(found, NEEDED)
-        for kind in ("resource:", "series:", "lane:") if self._forget_after is not None else ():
+        for kind in (RESOURCE, "series:", "lane:") if self._forget_after is not None else ():
             for names in self._session.names(kind):
                 for found in self._read(names, "Looking for what must be remembered"):
                     self._mind(found)
@@ -189,7 +198,7 @@ class _Prune:
 
     def _chosen(self) -> Iterator[list[Found]]:
         """Keys first, since a workflow is remembered for as long as any of its keys."""
-        for kind in (KEY, MESSAGE, WORKFLOW):
+        for kind in (KEY, MESSAGE, WORKFLOW, RESOURCE):
             for names in self._session.names(kind):
                 chosen = []
                 for found in self._read(names, "Archiving"):
@@ -263,7 +272,7 @@ class _Prune:
                 else:
                     self._spare(found, RECENT)
             totals.records += self._owner.delete_behind(heads)
-            totals.pruned[NOUNS[kind]] += len(heads)
+            totals.count_pruned(kind, len(heads))
 
     def _forget(self, kind: str, totals: Totals) -> None:
         for page in self._unmoved(kind, forgetting=True):
