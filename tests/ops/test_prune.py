@@ -15,7 +15,7 @@ from support.shop import Provider, held, tool
 from support.waiting import reaches, until
 
 import onceward as ow
-from onceward._core.effect import remainder
+from onceward._core.effect import remainder, restatement
 from onceward._core.effect.state import Effect
 
 
@@ -429,5 +429,6 @@ def test_every_field_of_an_effect_is_kept_or_known_to_be_over():
     kept = {*remainder.PLAIN, "attempts", "look", "reports", "reactions", "approval", "undo"}
     over = {"dispute", "partial", "troubled", "prompted", "send_by", "suspicion", "deferred"}
     over |= {"code", "losses", "reprieved", "waiting", "completions"}
+    assert over | {"pruned"} == set(restatement.REST)
     plain = (name for name, value in vars(Effect).items() if not hasattr(value, "__get__"))
     assert {name for name in plain if name[0] != "_"} == kept | over | {"pruned"}

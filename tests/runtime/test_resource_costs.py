@@ -16,6 +16,7 @@ from onceward._core.isolation import resource
 from onceward._core.records.identity import resource_stream
 from onceward._ledger.postgres import Postgres
 from onceward._ops.prune import rules
+from onceward._ops.prune.owner import Owner
 from onceward._runtime import watching
 from onceward._runtime.workflow import lookout, waiting
 
@@ -251,6 +252,19 @@ async def test_a_prune_leaves_one_record_of_a_resource(ledger, counts, prune, mo
     assert (await prune.forgetting())["resources"] == 1
     await used(10)
     assert (await report("verify", "--checkpoint", str(checkpoint)))["ok"]
+
+
+async def test_a_prune_that_stops_before_it_deletes_holds_nothing(
+    ledger, counts, prune, monkeypatch
+):
+    await used(8)
+    monkeypatch.setattr(Owner, "delete_behind", lambda *_: 0)
+    await prune()
+    assert records(ledger, "restated")[-1] < records(ledger, "pruned")[0]
+
+    await used(9)
+
+    assert (await report("verify"))["ok"]
 
 
 async def test_a_pruned_resource_keeps_its_holder_and_its_queue(app, ledger, prune):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from onceward import Error
+from onceward._core.effect import sharers
 from onceward._core.isolation import resource
 from onceward._core.records.identity import is_workflow
 from onceward._core.workflow.state import FINISHED
@@ -235,9 +236,10 @@ def simulate(seed, tells=False, family=World):
     # What a worker remembers of a stream must not depend on when the collector runs.
     gc.disable()
     try:
-        with mock.patch.object(
-            resource, "RESTATE_AFTER", 5
-        ):  # no schedule is long enough otherwise
+        with (  # no schedule is long enough otherwise
+            mock.patch.object(resource, "RESTATE_AFTER", 5),
+            mock.patch.multiple(sharers, RESTATE_AFTER=2, LISTED=1),
+        ):
             world.play()
     finally:
         gc.enable()

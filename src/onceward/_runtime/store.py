@@ -280,7 +280,8 @@ class Store:
 
     def _start(self, stream: Stream[Any]) -> Head:
         """Where to read from."""
-        return LATEST if type(stream.state) is Resource and not stream.head.log_id else stream.head
+        is_unread = not stream.head.log_id and type(stream.state) in (Key, Resource)
+        return LATEST if is_unread else stream.head
 
     async def abandon_faulty(self) -> None:
         """Reads all that it remembers, and forgets what the ledger no longer bears out.

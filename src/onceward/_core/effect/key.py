@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import cast
 
 from ..records.on_effect import Intent
-from ..records.pruned import PRUNED
+from ..records.pruned import PRUNED, Pruned
+from ..records.restated import RESTATED
 from ..records.types import Fact, Impossible
-from . import changes, remainder
+from . import changes, remainder, restatement
 from .contract import Contract
 from .state import Effect
 
@@ -24,6 +25,7 @@ class Key:
         "latest",
         "paused",
         "residue",
+        "restate_at",
         "unsettled",
         "waiters",
     )
@@ -38,6 +40,7 @@ class Key:
         # Each with the effect that it has asked for, and whether it is told of a decision on that.
         self.conversations: tuple[tuple[str, str, bool], ...] = ()
         self.paused: tuple[tuple[str, str], ...] = ()  # those that wait to be told, and of which
+        self.restate_at = 0  # the length of its stream at which that is due again
         self._busy: tuple[str, ...] = ()
 
     def copy(self) -> "Key":
@@ -45,7 +48,7 @@ class Key:
         twin.app, twin.latest, twin.unsettled = self.app, self.latest, self.unsettled
         twin.effects, twin.waiters, twin._busy = self.effects.copy(), self.waiters, self._busy
         twin.residue, twin.conversations = self.residue, self.conversations
-        twin.paused = self.paused
+        twin.paused, twin.restate_at = self.paused, self.restate_at
         return twin
 
     def find(self, effect_id: str) -> Effect | None:
@@ -99,7 +102,12 @@ class Key:
             self.latest = effect if old is self.latest else self.latest
             change(effect if id == effect_id else effect.undo or self[effect_id], body, fact)
         elif kind == PRUNED:
-            return self._restart(id, fact)
+            return self._restart(id, body["app"], remainder.effects(fact, Pruned.of(fact)))
+        elif kind == RESTATED:
+            self._restart(id, body["app"], restatement.effects(fact))
+            self.residue, self.restate_at = body["residue"], body["next"]
+            self.conversations = tuple(map(tuple, body["conversations"]))
+            return
         else:
             raise Impossible(f"a record of the unknown kind {kind!r}")
         if "conversation" in body:
@@ -124,9 +132,9 @@ class Key:
         if self.waiters:
             self.waiters = {w: id for w, id in self.waiters.items() if not self[id].at_rest}
 
-    def _restart(self, latest: str, fact: Fact) -> None:
+    def _restart(self, latest: str, app: str, effects: dict[str, Effect]) -> None:
         Key.__init__(self)
-        self.app, self.effects = fact.record.body["app"], remainder.effects(fact)
+        self.app, self.effects = app, effects
         self.latest = self.effects[latest]
         undos = (effect.undo for effect in self.effects.values())
         self.unsettled = tuple(undo for undo in undos if undo and undo.outcome and undo.doubts)

@@ -43,14 +43,14 @@ def _trimmed(attempt: Attempt) -> list[Json]:
     return values
 
 
-def effects(fact: Fact) -> dict[str, Effect]:
+def effects(fact: Fact, pruned: Pruned | None) -> dict[str, Effect]:
     """Every generation, by id. The record's own effect id is that of the latest."""
     _, latest, body = fact.record
     found = ((latest[:32] + ending, one) for ending, one in body["effects"].items())
-    return {id: _read(id, body["key"], one, Pruned.of(fact)) for id, one in found}
+    return {id: _read(id, body["key"], one, pruned) for id, one in found}
 
 
-def _read(id: str, key: str | None, body: dict[str, Json], pruned: Pruned) -> Effect:
+def _read(id: str, key: str | None, body: dict[str, Json], pruned: Pruned | None) -> Effect:
     sender = body.get("sender") or next(iter(body["members"]))
     contract = Contract.read(body["contract"])
     effect = Effect(id, contract, key, body["args"], sender, body["created"])

@@ -53,7 +53,7 @@ class Effects:
         self._serial = itertools.count(1)
         # Like calls with no key share one ever longer stream, which is costly to read again.
         self._recent: deque[Stream[Key]] = deque(maxlen=32)
-        self._shared = SharedKeys()
+        self._shared = SharedKeys(store, tasks)
         self._joining: set[str] = set()  # our calls that may yet take their share back
         self._lines: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
