@@ -7,10 +7,12 @@ import subprocess
 import psycopg
 import pytest
 from conftest import ROLE
+from support.pruning import Pruner
 from support.restoring import Shop, brakes, cause, command
 from support.shop import held
 from support.waiting import until
 
+from onceward._cli import prune as prune_command
 from onceward._ledger import lineage
 from onceward._ledger.embedded import Cluster
 
@@ -169,6 +171,21 @@ async def test_a_crash_and_a_rewritten_table_are_no_loss(private_ledger):
     async with shop.app() as app:
         assert await cause(app) is None
     assert shop.mails.acts == ["7", "8", "9"]
+
+
+async def test_a_workers_last_write_that_was_pruned_is_no_loss(
+    private_ledger, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(lineage, "SURELY_KEPT_AFTER", 3600)  # as for a worker that was frozen
+    monkeypatch.setattr(prune_command, "YOUNGEST", 0)
+    shop = Shop()
+    async with shop.app() as app:
+        await shop.mail("7")
+        assert (await Pruner(private_ledger, tmp_path)())["pruned"]["keys"] == 1
+        private_ledger.cluster.kill()
+        private_ledger.cluster.start()
+        await shop.mail("8")
+        assert await cause(app) is None
 
 
 @pytest.mark.parametrize("survives", [True, False])

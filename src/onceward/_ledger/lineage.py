@@ -9,8 +9,10 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
+from .._core.records.pruned import marks_in, passed
 from .._core.records.types import Examination, Head
 from .connection import Line
+from .payload import decode
 from .sql import SQL
 
 # A renewal does not wait for the disk, so a mere crash can lose those of the last moments.
@@ -131,11 +133,17 @@ class Lineage:
 
     async def _writes_are_there(self, server: str) -> bool:
         for other, (_, stream, head) in list(self._written.items()):
-            if other != server:
-                values = {"stream": stream, "log_id": head.log_id, "seal": head.seal}
-                if not await self._line.patiently(SQL["has_record"], values):
-                    return False
+            if other != server and not await self._has(stream, head):
+                return False
         return True
+
+    async def _has(self, stream: str, head: Head) -> bool:
+        """Whether the record is there, or was until a prune took it."""
+        values = {"stream": stream, "log_id": head.log_id, "seal": head.seal}
+        if await self._line.patiently(SQL["has_record"], values):
+            return True
+        remainders = await self._line.patiently(SQL["remainder"], values)
+        return any(passed(marks_in(decode(payload)), head) for (payload,) in remainders)
 
     async def adopt(self, examination: Examination) -> None:
         """Takes the database as it was examined, once any loss is on record."""

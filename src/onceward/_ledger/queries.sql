@@ -63,6 +63,10 @@ SET place = excluded.place, timeline = excluded.timeline, synchronous = excluded
 SELECT 1 FROM onceward.log
 WHERE destination = %(stream)s AND log_id = %(log_id)s AND payload_digest = %(seal)s
 
+-- name: remainder
+SELECT payload FROM onceward.log
+WHERE destination = %(stream)s AND route_status = 'pruned' ORDER BY log_id DESC LIMIT 1
+
 -- name: unfinished
 SELECT stream FROM onceward.streams
 WHERE stream > %(after)s AND CASE
