@@ -1,5 +1,6 @@
 """A key that many workflows share is restated, and means the same afterwards."""
 
+import asyncio
 import json
 
 import pytest
@@ -15,6 +16,7 @@ from onceward._core.effect.key import Key
 from onceward._core.effect.state import Effect
 from onceward._core.records.identity import effect_stream
 from onceward._ledger.postgres import Postgres
+from onceward._runtime.effect import shared_keys
 
 prune = pruning.prune
 
@@ -90,6 +92,21 @@ async def test_a_new_process_reads_only_from_the_latest_restatement(ledger, monk
     assert (site.accounts.acts, site.closings.acts) == (["acme"], [])
     assert (await report("verify"))["ok"]
     await run("check", "-", input=(await run("export")).stdout)
+
+
+async def test_a_script_that_ends_at_once_restates_what_was_never_restated(ledger, monkeypatch):
+    with monkeypatch.context() as released:
+        released.setattr(sharers, "RESTATE_AFTER", 1000)
+        async with ow.App("shop") as app:
+            site = Site(app, ledger)
+            await asyncio.gather(*(site.order(str(number)) for number in range(40)))
+    monkeypatch.setattr(shared_keys, "READ_AT_ONCE", 1)
+    monkeypatch.setattr("onceward._runtime.worker.FIRST_PATIENCE", 60)
+
+    async with ow.App("shop") as app:
+        await Site(app, ledger, site.accounts).order("last")
+
+    assert len(site.restatements()) == 1
 
 
 async def test_the_abort_of_every_earlier_sharer_undoes_nothing(app, ledger):

@@ -115,6 +115,9 @@ class Worker:
         contracts = [tool.contract for tool in list(self.code.tools.values())]
         timeouts = [c.timeout for c in (*contracts, *(c.undo for c in contracts)) if c]
         began = self.lease.elapsed()
+        # Or else a key that only short scripts share would never be restated.
+        while self.effects.shared.restating and self.lease.elapsed() - began < FIRST_PATIENCE:
+            await asyncio.sleep(0.01)
         while (self.store.writing and self.lease.elapsed() - began < FIRST_PATIENCE) or (
             self.dispatcher.in_flight
             and self.lease.elapsed() - began < max(timeouts, default=0) + self.lease.seconds

@@ -145,7 +145,7 @@ def _resembles(new: Arrival, old: SeriesEntry, effect: Effect, here: Gateway) ->
     """Whether it could be a retry in other words."""
     entry = new.entry
     # Under its own key it gets a `Conflict`, but not before there is an outcome to tell it of.
-    rewords = new.contract_key == effect.key and not (effect.resolved or is_like(entry, old))
+    rewords = new.contract_key == effect.key and not (effect.at_rest or is_like(entry, old))
     told_by_keys = new.contract_key is None or (dedup.is_business_key(effect.key) and not rewords)
     if (new.identity == "key" and told_by_keys) or (new.identity == "again" and effect.resolved):
         return False

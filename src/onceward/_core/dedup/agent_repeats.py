@@ -135,7 +135,7 @@ class Past:
     def _rewords(self, effect: Effect) -> bool:
         """Whether it has this key and no outcome yet, which a `Conflict` would be there to tell."""
         request = self._wish.keyed
-        if not request or effect.key != request.key or effect.resolved:
+        if not request or effect.key != request.key or effect.at_rest:
             return False
         return bool(sharing.differences(effect, dedup.with_tokens_of(effect, request)))
 

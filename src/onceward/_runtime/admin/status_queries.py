@@ -23,7 +23,7 @@ from ..._core.safety import holds, secrets
 from ..._core.safety.holds import Hold
 from ..._core.workflow.state import Workflow
 from ..effect.dispatch import Dispatcher
-from ..store import Store
+from ..store import Store, Untrusted
 from ..stream import Draft, Stream
 from .nearby_secrets import Nearby
 
@@ -173,6 +173,8 @@ class StatusQueries:
     async def held_on(self, key: Stream[Key], effect_id: str) -> list[Stream[Workflow]]:
         """The effect's records name each workflow that can be held on it, even one that left."""
         (tail,) = (await self._store.ledger.read({key.name: Head()})).values()
+        if tail.fault:  # which may lie before the restatement that the key was read from
+            raise Untrusted(key, tail.fault)
         named = {
             body.get("by", BARE)
             for (kind, id, body), *_ in tail.facts

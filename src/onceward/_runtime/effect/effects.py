@@ -53,7 +53,7 @@ class Effects:
         self._serial = itertools.count(1)
         # Like calls with no key share one ever longer stream, which is costly to read again.
         self._recent: deque[Stream[Key]] = deque(maxlen=32)
-        self._shared = SharedKeys(store, tasks)
+        self.shared = SharedKeys(store, tasks)
         self._joining: set[str] = set()  # our calls that may yet take their share back
         self._lines: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
@@ -231,7 +231,7 @@ class Effects:
         while isinstance(joined := await change([stream, *others], decide), str):
             await self.outcome(stream, joined, workflow.id if workflow else None)
         if workflow:
-            self._shared.joined(stream)
+            self.shared.joined(stream)
         return joined
 
     def _is_paused(self, request: Request) -> bool:

@@ -19,7 +19,7 @@ class SharedKeys:
     def __init__(self, store: Store, tasks: Tasks) -> None:
         self._store, self._tasks = store, tasks
         self._kept: dict[Stream[Key], asyncio.TimerHandle] = {}
-        self._restating: set[Stream[Key]] = set()
+        self.restating: set[Stream[Key]] = set()
 
     def joined(self, stream: Stream[Key]) -> None:
         """A workflow has just recorded its share in the key's latest effect."""
@@ -31,10 +31,10 @@ class SharedKeys:
             self._kept[stream] = asyncio.get_running_loop().call_later(
                 KEPT_FOR, self._kept.pop, stream, context=Context()
             )
-        if sharers.is_due(stream.state, stream.head.log_id) and stream not in self._restating:
-            self._restating.add(stream)
+        if sharers.is_due(stream.state, stream.head.log_id) and stream not in self.restating:
+            self.restating.add(stream)
             task = self._tasks.spawn(self._restate(stream, effect.id))
-            task.add_done_callback(lambda _: self._restating.remove(stream))
+            task.add_done_callback(lambda _: self.restating.remove(stream))
 
     async def _restate(self, stream: Stream[Key], effect_id: str) -> None:
         store, quarantine = self._store, self._store.quarantine_seen
