@@ -109,6 +109,18 @@ async def test_a_script_that_ends_at_once_restates_what_was_never_restated(ledge
     assert len(site.restatements()) == 1
 
 
+async def test_show_counts_the_sharers_that_it_does_not_list(app, ledger):
+    site = Site(app, ledger)
+    await site.order_until_restated(3)
+    orders = len(ledger.sql("SELECT 1 FROM onceward.log WHERE route_status = 'committed'"))
+
+    (effect,) = (await report("show", site.accounts.requests[0]))["effects"]
+    text = (await run("show", site.accounts.requests[0])).stdout
+
+    assert 0 < effect["unlisted"] == orders - len(effect["workflow_ids"])
+    assert f"and {orders - text.count(' order:')} more" in text
+
+
 async def test_the_abort_of_every_earlier_sharer_undoes_nothing(app, ledger):
     site = Site(app, ledger)
     names = [f"order:{name}" for name in "abc"]
@@ -151,7 +163,8 @@ async def test_a_restatement_changes_nothing_but_the_list_of_sharers(app, ledger
         names = (name for name, default in vars(Effect).items() if not hasattr(default, "__get__"))
         own = ("id", "contract", "key", "args", "created", "sender")
         found = {name: getattr(effect, name) for name in (*names, *own) if name[0] != "_"}
-        return found | {"undo": effect.undo and fields(effect.undo)}
+        sharers = len(effect.members) + found.pop("unlisted")
+        return found | {"undo": effect.undo and fields(effect.undo), "sharers": sharers}
 
     def checked(key, fact):
         before = key.copy()

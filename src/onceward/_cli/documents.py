@@ -119,6 +119,7 @@ def _effect(found: Account, effect: Effect, runs: list[Run]) -> Document:
         "trusted": found.trusts(effect),
         "runs": [run.workflow.number for run in runs],
         "workflow_ids": [member for member in members if not member.startswith(BARE)],
+        "unlisted": effect.unlisted,
         "parts": runs[-1].outline.parts_with(effect.id) if runs else [],
         "args": effect.args,
         "result": effect.result,

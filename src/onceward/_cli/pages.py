@@ -9,7 +9,7 @@ from .documents import Document
 from .terminal import prose, say
 
 LONGEST_VALUE = 2000
-MOST_PARTIES = 5  # of a resource's holders, and of its queue
+MOST_PARTIES = 5  # of a resource's holders, of its queue, and of an effect's workflows
 
 _PROOFS = {
     "absent": "a lookup proved it absent",
@@ -180,8 +180,11 @@ def _effect(
         _field("arguments", _value(effect["args"], whole=bool(effect["approval"])))
         _field("part", ", ".join(effect["parts"]))
         _field("resource", effect["resource"])
-    for workflow_id in effect["workflow_ids"] if workflows else ():
-        _field("workflow", workflow_id)
+    if workflows:
+        for workflow_id in (shown := effect["workflow_ids"][:MOST_PARTIES]):
+            _field("workflow", workflow_id)
+        if more := len(effect["workflow_ids"]) + effect["unlisted"] - len(shown):
+            _field("", f"and {more:,} more")
     _contract(effect["contract"])
     if effect["approval"]:
         _approval(effect["approval"], effect["trusted"])

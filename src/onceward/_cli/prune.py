@@ -60,12 +60,14 @@ def prune(
 
     Needs the role of the database's owner. Exits with 1 if it meets a bad seal.
 
-    An age is a number with s, m, h or d, and at least a minute. --dry-run needs no folder.
+    An age is a number with s, m, h or d, and at least a minute. A resource's records go once it
+    has been left alone for five minutes, whatever the age. --dry-run needs no folder.
 
     JSON: dry_run, archive (its path, or null), records, pruned and forgotten (workflows, keys,
-    messages), leases (ended ones that were removed), and left. That counts the streams that stay,
-    by reason: recent, unfinished, needed, residue, unsettled, too_long and bad_seal. Like calls
-    with no key, outside any workflow, count as generations of one key.
+    messages), resources (that were pruned), leases (ended ones that were removed), and left. That
+    counts the streams that stay, by reason: recent, unfinished, needed, residue, unsettled,
+    too_long and bad_seal. Like calls with no key, outside any workflow, count as generations of
+    one key.
     """
     from .._ops.prune import run
 
@@ -120,17 +122,16 @@ def _owner(stack: contextlib.ExitStack, url: str | None) -> str:
 
 
 def _some(counts: dict[str, int]) -> str:
-    workflows, keys, messages = (count(n, noun.removesuffix("s")) for noun, n in counts.items())
-    return f"{workflows}, {keys} and {messages}"
+    *others, last = (count(n, noun.removesuffix("s")) for noun, n in counts.items())
+    return f"{', '.join(others)} and {last}"
 
 
 def _print(totals: "Totals", forgetting: bool) -> None:
     pruned, forgot, removed = "Pruned", "Forgot", "Removed"
     if totals.dry_run:
         pruned, forgot, removed = "Would prune", "Would forget", "Would remove"
-    say(f"{pruned} {_some(totals.pruned)}: {count(totals.records, 'record')}.")
-    if totals.resources:
-        say(f"Among those are the records of {count(totals.resources, 'resource')}.")
+    streams = totals.pruned | ({"resources": totals.resources} if totals.resources else {})
+    say(f"{pruned} {_some(streams)}: {count(totals.records, 'record')}.")
     if forgetting:
         say(f"{forgot} {_some(totals.forgotten)}.")
     if totals.leases:

@@ -150,6 +150,7 @@ def show(
                   gateway's tool answered with an error), dropped, undone or, for
                   an undo, verifying
       trusted     false if one of its records is bad; its state is then unknown
+      unlisted    how many committed workflows share it beyond its workflow_ids
       attempts    what was seen, any later proof, and whether it completes a
                   half-applied attempt
       events      its other records: at, record, text, by and note

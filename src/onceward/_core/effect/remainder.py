@@ -9,7 +9,7 @@ from .traces import Approval, Attempt, Look, Report
 PLAIN = (
     *("outcome", "result", "unstorable", "refusal", "error", "round", "barred", "decided_by"),
     *("resource", "confirmed_at", "verified", "lapsed", "accepted_by"),
-    *("vouched", "tenant", "defaulted", "missed", "retried", "listed"),
+    *("vouched", "tenant", "defaulted", "missed", "retried", "listed", "unlisted"),
 )
 
 

@@ -43,6 +43,7 @@ def record(
     latest = key.latest.copy()
     for member in [member for member in of_latest(key) if member in keepers][LISTED:]:
         del latest.members[member]
+        latest.unlisted += 1
     latest.send_by = {m: at for m, at in latest.send_by.items() if m in latest.members}
     # A larger state is restated less often, so that it adds only so much to each record.
     size = len(latest.members) + len(key.effects) + len(key.conversations)

@@ -53,6 +53,7 @@ class Effect:
     code = ""  # the version of the code that made the last attempt, unless that was the first
     losses: tuple[str, ...] = ()  # the same for each attempt in a row whose worker died
     reprieved = False  # it may have one more attempt all the same
+    unlisted = 0  # committed workflows that share it, and that restatements have left out
 
     def __init__(
         self, id: str, contract: Contract, key: str | None, args: Json, member: str, at: float
