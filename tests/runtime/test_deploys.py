@@ -229,11 +229,17 @@ async def test_a_result_that_no_longer_fits_its_type_holds(ledger):
 
         return book
 
+    suspensions = "SELECT count(*) FROM onceward.log WHERE route_status = 'suspended'"
     async with deployed(declare, Old, Old(id="a")) as (_, book):
         error = await held(book("7"))
     async with deployed(declare, New, None) as (app, _):
         await app.approve(error.effect_id, by="al")
-        await hold_of(app, "result_lost")
+        since = (await hold_of(app, "result_lost")).since
+    async with deployed(declare, New, None) as (app, book):
+        before = ledger.sql(suspensions)
+        await held(book("7"))
+        await until(lambda: ledger.sql(suspensions) > before)
+        assert (await hold_of(app, "result_lost")).since == since
     async with deployed(declare, Old, None) as (app, _):
         await reaches(app, "book:7", "committed")
 

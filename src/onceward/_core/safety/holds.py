@@ -296,7 +296,7 @@ def of_own_hold(workflow: Workflow, own_hold: WorkflowHold, effect: Effect) -> H
         action = supply(effect.id)
     else:
         assert_never(own_hold.kind)
-    since = moment(workflow.changed)
+    since = moment(workflow.held_since(own_hold, workflow.changed))
     hold = Hold(
         effect.id, own_hold.kind, effect.contract.tool, reason, action, (workflow.id,), since
     )

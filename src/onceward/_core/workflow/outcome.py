@@ -51,7 +51,7 @@ def aborted(
         error = _CAUSES.get(kind, Error)(text, effect_id=stored["effect_id"])
     left = "Nothing that it alone did still stands."
     if residue:
-        left = f"It left residue, which a person must see to: {'; '.join(map(str, residue))}."
+        left = f"It left residue, which nothing will take back: {'; '.join(map(str, residue))}."
     if exposed:
         left += f" Some of it was undone, but exposed: {'; '.join(map(str, exposed))}."
     made = Aborted(

@@ -130,6 +130,7 @@ class Workflow:
     run: str | None = None  # names the claim, so that a run can tell whether it is still its own
     waits_for: str | None = None
     own_hold: WorkflowHold | None = None
+    _first_held: tuple[str, str, float] | None = None  # its kind and effect, and the time
     fault: str | None = None  # why a stream that it needs cannot be trusted
     resume_at: float | None = None
     cut_short: tuple[str, ...] = ()  # why the last few runs in a row ended for no lasting reason
@@ -224,6 +225,11 @@ class Workflow:
     def party(self) -> str:
         """Its name to a resource."""
         return f"{self.number}:{self.id}"
+
+    def held_since(self, hold: WorkflowHold, otherwise: float) -> float:
+        """A re-run that ends in the same hold does not make that a new one."""
+        first = self._first_held
+        return first[2] if first and first[:2] == (hold.kind, hold.effect_id) else otherwise
 
     def woken(self, before: "Workflow") -> list[str]:
         return [waiter for waiter in before.waiters if waiter not in self.waiters]
@@ -335,6 +341,8 @@ class Workflow:
             self.waiters = ()
 
     def _suspend_for(self, body: dict[str, Json], fact: Fact) -> None:
+        hold = self.own_hold
+        self._first_held = hold and (hold.kind, hold.effect_id, self.held_since(hold, fact.at))
         before, stored = self.mishap, body.get("mishap")
         since = before.since if before and stored and before.kind == stored["kind"] else fact.at
         self.mishap = stored and Mishap.read(stored, since)
@@ -427,7 +435,7 @@ class Workflow:
         elif body["then"] == "ask_again" and (ask := self.asks.get(body["slot"])):
             self.asks = {slot: other for slot, other in self.asks.items() if slot != body["slot"]}
             self.replaced += (ask.effect_id,)
-        self.own_hold, self.resume_at = None, fact.at
+        self.own_hold, self._first_held, self.resume_at = None, None, fact.at
 
     def row(self) -> Row:
         if self.finished or self.parent:
@@ -440,7 +448,8 @@ class Workflow:
             return Row(self.app, self.id, code, self.phase, self.owner, None, held_at, topic=topic)
         times = (self.resume_at, self.deadline if self.phase == "open" else None)
         due = min((time for time in times if time is not None), default=None)
-        held_at = held_at or (self.changed if self._held else None)
+        since = self.held_since(self.own_hold, self.changed) if self.own_hold else self.changed
+        held_at = held_at or (since if self._held else None)
         return Row(
             self.app, self.id, code, self.phase, None, due, held_at, self.blocked, None, topic
         )

@@ -169,10 +169,9 @@ async def _ask(
     else:
         if (allowed := _vetted(run, frame, request)) is not request:
             item = item._replace(request=allowed)
-        is_blocked = run.unmet or run.unseen or run.untrusted or frame.outstanding
-        if (is_blocked or turn or run.workflow.parts.all) and (ahead := run.ahead):
+        if (ahead := run.ahead) and (_is_blocked(run, frame) or turn or run.workflow.parts.all):
             await ahead.wait()  # since these take writes of their own
-        if run.unmet or run.unseen or run.untrusted or frame.outstanding:
+        if _is_blocked(run, frame):
             await _clear_the_way(run, frame, call, slot)
         await abandoned_work.clear(run)
         if turn:
@@ -237,6 +236,10 @@ def doubted(run: Run, request: Request) -> Request:
         approval=f"the workflow {namesake} has this one's {OWNERLESS} the same "
         f"work. Approve this only if that one is not {run.workflow.tenant}'s"
     )
+
+
+def _is_blocked(run: Run, frame: Frame) -> bool:
+    return bool(run.unmet or run.unseen or run.untrusted or frame.outstanding)
 
 
 async def _clear_the_way(run: Run, frame: Frame, call: Call, slot: str) -> None:
