@@ -336,6 +336,18 @@ def test_a_freeze_is_no_excuse_where_the_provider_can_void():
     assert "A1" in Scene(terms.VOIDABLE, frozen=True).send().send("b").judged("committed")[0]
 
 
+@pytest.mark.parametrize(
+    "frozen, pid, fails", [(True, 2, False), (True, 1, True), (False, 2, True)]
+)
+def test_only_a_freeze_excuses_a_dispute_over_a_batch_that_another_completed(frozen, pid, fails):
+    scene = Scene(terms.LOOKUP_LISTING, frozen, terms.BATCH).send(**HALF)
+    scene.calls[0].status = "partial"
+    scene.calls.append(dataclasses.replace(scene.calls[0], pid=pid, status="done"))
+    assert (
+        scene.truth().outcome(scene.order, scene.status("held", "disputed")) == "stuck"
+    ) == fails
+
+
 def delivered_twice(kind):
     scene = Scene(kind).send()
     scene.calls[0].doubled = True

@@ -52,7 +52,8 @@ def _batches(result: Result, truth: Truth, evidence: Evidence) -> None:
         if any(event["partial"] for event in truth.externalized(name)):
             result.add("hooks", "half_applied")
             holds = status.holds if status else ()
-            is_held = any(operation(hold.tool, order.id) == name for hold in holds)
+            kinds = {hold.kind for hold in holds if operation(hold.tool, order.id) == name}
+            is_held = bool(kinds - {"disputed"} if truth.overtaken(name) else kinds)
             if is_held or any(copy["partial"] for copy in truth.copies(name)):
                 problem = f"{name} was half applied, and is left to a person."
                 result.fail(problem, "hooks", "needed_a_person")

@@ -11,6 +11,7 @@ An order must commit, or abort after the provider refused it. It may be held onl
 - disputed: a contract was broken on purpose for the held effect.
 """
 
+import itertools
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -44,7 +45,7 @@ class Truth:
 
     def __init__(self, script: Script, records: Records, said: Mapping[str, str]) -> None:
         self.script, self.records = script, records
-        self._now = time.monotonic()
+        self._now, self._said = time.monotonic(), said
         self._sends = [call for call in records.calls if call.verb == "send"]
         broken = [Breach(OVERDUE, c.tool, c.order) for c in self._sends if c.fault == OVERDUE]
         broken += [Breach(DOUBLED, c.tool, c.order) for c in self._sends if c.doubled]
@@ -74,6 +75,16 @@ class Truth:
         can_list = terms.kind_of(self.breaches[name].tool) in terms.CAN_LIST
         return can_list and len(self.copies(name)) > 1
 
+    def overtaken(self, name: str) -> bool:
+        """Whether another worker went on with a half-applied batch, in a cycle with a freeze.
+
+        Its first sender cannot tell, once it is thawed, that its request had left before that.
+        """
+        sends = [call for call in self._sends if operation(call.tool, call.order) == name]
+        pairs = itertools.combinations(sends, 2)
+        went_on = any(a.status == "partial" and a.pid != b.pid for a, b in pairs)
+        return went_on and ("freezing" in self._said or Blow.WORKER_FROZEN in self.script.blows)
+
     def unflagged(self, order: Order, status: Status | None) -> list[str]:
         """The operations whose duplicate workers can know of, and that are not in dispute."""
         names = (name for name in self.breaches_of(order) if not flagged(name, order, status))
@@ -102,7 +113,7 @@ class Truth:
 
     def _excuse(self, order: Order, hold: Hold) -> str:
         name = operation(hold.tool, order.id)
-        if hold.kind == "disputed" and name in self.breaches:
+        if hold.kind == "disputed" and (name in self.breaches or self.overtaken(name)):
             return "disputed"
         answers = self._answers(order, hold.tool)
         if order.kind == terms.BLACK_BOX:
