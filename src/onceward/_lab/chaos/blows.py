@@ -16,6 +16,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
+from ..._core.records.identity import effect_stream
 from . import appends, terms
 from .client import Client
 from .crew import Crew, until
@@ -169,5 +170,19 @@ class Dealer:
         if order.kind != terms.BLACK_BOX:
             await until(overtaken, LONGEST_FREEZE, pause=0.2)
         await asyncio.sleep(self._dice.uniform(0, 0.3))
+        before = set(self._crew.acknowledged)
         member.thaw()
         await until(lambda: "late reply" in member.said, LONGEST_FREEZE)
+        if before:  # plain retries record nothing
+            await self._await_record(order, member.said["freezing"], before)
+
+    async def _await_record(self, order: Order, tool: str, before: set[appends.Written]) -> None:
+        """Or the deploy that follows could kill the worker before it has recorded its reply."""
+        calls = self._provider.records().calls
+        streams = {effect_stream(c.id) for c in calls if (c.tool, c.order) == (tool, order.id)}
+
+        def is_recorded() -> bool:
+            new = self._crew.acknowledged - before
+            return any(record.kind == "observed" and record.stream in streams for record in new)
+
+        await until(is_recorded, LONGEST_FREEZE, pause=0.1)
