@@ -5,7 +5,7 @@ import json
 
 import pytest
 from support import pruning
-from support.commands import report, run
+from support.commands import report, run, spoil
 from support.shop import Provider, held, tool
 from support.street import Pause, aborted
 from support.waiting import until
@@ -119,6 +119,20 @@ async def test_show_counts_the_sharers_that_it_does_not_list(app, ledger):
 
     assert 0 < effect["unlisted"] == orders - len(effect["workflow_ids"])
     assert f"and {orders - text.count(' order:')} more" in text
+
+
+async def test_damage_before_the_restatement_stops_a_decision_and_no_work(ledger):
+    async with ow.App("shop") as app:
+        site = Site(app, ledger)
+        await site.order_until_restated(2)
+    spoil(ledger, site.stream, 3)
+
+    async with ow.App("shop") as app:
+        assert await Site(app, ledger, site.accounts).order("last") == {"receipt": 1}
+        with pytest.raises(ow.Held, match="record 3 of"):
+            await app.resolve(site.accounts.requests[0], happened=True, by="al")
+
+    assert f"record 3 of {site.stream}" in str(await report("verify", exits=1))
 
 
 async def test_the_abort_of_every_earlier_sharer_undoes_nothing(app, ledger):

@@ -170,10 +170,12 @@ class StatusQueries:
         find = self._own_holds if is_workflow(stream.name) else self._holds_in
         return await find(stream, nearby)
 
-    async def held_on(self, key: Stream[Key], effect_id: str) -> list[Stream[Workflow]]:
+    async def held_on(
+        self, key: Stream[Key], effect_id: str, *, whole: bool = True
+    ) -> list[Stream[Workflow]]:
         """The effect's records name each workflow that can be held on it, even one that left."""
         (tail,) = (await self._store.ledger.read({key.name: Head()})).values()
-        if tail.fault:  # which may lie before the restatement that the key was read from
+        if tail.fault and whole:  # which may lie before the restatement that the key was read from
             raise Untrusted(key, tail.fault)
         named = {
             body.get("by", BARE)

@@ -140,7 +140,7 @@ class InboxSession(BusCommands):
         if effect_id := effect_id_in(id):
             key = worker.store.key(effect_id)
             await worker.store.read([key])
-            held_on = await worker.desk.held_on(key, effect_id)
+            held_on = await worker.desk.held_on(key, effect_id, whole=False)
             return await self._items(worker, [key.name, *(stream.name for stream in held_on)])
         if is_message_id(id) or is_arrival_id(id):
             return await self._items(worker, [message_stream(id) if is_message_id(id) else id])
