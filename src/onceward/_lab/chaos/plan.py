@@ -11,8 +11,8 @@ UNTIL_EXPIRY = "500 until the key expires"
 OVERDUE = "commit later than settles_in"
 DOUBLED = "request delivered twice"
 
-# Of one batch. After a longer run of bad luck, the pause before the next try outlasts the cycle.
-FRAGILE_SENDS = 5
+# Of one operation. After a longer run of bad luck, the pause before the next outlasts the cycle.
+UNLUCKY_SENDS = 5
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Plan:
 
     def halves(self, tool: str, order: str, nth: int) -> bool:
         dice = random.Random(f"halves:{self.seed}:{tool}:{order}:{nth}")
-        return nth <= FRAGILE_SENDS and dice.random() < self.fragile.get(tool, 0.0)
+        return nth <= UNLUCKY_SENDS and dice.random() < self.fragile.get(tool, 0.0)
 
     def draw(self, tool: str, order: str, nth: int) -> tuple[Fault | None, float, bool]:
         """The fault of an operation's nth send, how late it commits, and whether it is silent."""
         dice = random.Random(f"{self.seed}:{tool}:{order}:{nth}")
         throw, late, silent = dice.random(), dice.random(), dice.random() < self.silent
-        for fault in Fault:
+        for fault in Fault if nth <= UNLUCKY_SENDS else ():
             throw -= self.rates.get(fault, 0.0)
             if throw < 0:
                 if fault is Fault.HALF_APPLIED and tool not in self.batches:
