@@ -41,6 +41,7 @@ from ._core.errors import (
     Unsafe,
 )
 from ._core.safety.holds import Hold
+from ._core.workflow.schedule import Cron
 from ._ops.find.found import Found, Match
 from ._runtime.admin.status_queries import Status
 
@@ -54,6 +55,7 @@ __all__ = [
     "Attempt",
     "Block",
     "Conflict",
+    "Cron",
     "Decision",
     "Error",
     "Found",

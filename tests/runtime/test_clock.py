@@ -8,7 +8,10 @@ from support import forked
 from support.shop import Provider, tool
 
 import onceward as ow
+from onceward._core.records.types import Head
+from onceward._core.workflow.opening import Opening
 from onceward._runtime.lease import Lease
+from onceward._runtime.ports import Caller
 
 SLOW_OPENING = """
 CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql
@@ -45,3 +48,17 @@ async def test_what_follows_from_a_record_is_not_dated_before_it():
         lease.passed(time_of_record)
 
     assert lease.now() == (100.5, 101)
+
+
+async def test_a_writer_remembers_the_very_times_that_others_read(app):
+    ids = [f"order {number}" for number in range(20)]
+
+    async def compare(worker):
+        streams = [worker.store.workflow(f"workflow:shop:{id}") for id in ids]
+        for id in ids:
+            await worker.workflows.start(Caller(), Opening(id, "absent"))
+        tails = await worker.store.ledger.read({stream.name: Head() for stream in streams})
+        return [s.state.begun for s in streams], [tails[s.name].facts[0].at for s in streams]
+
+    remembered, read = await app._host().ask(compare)
+    assert remembered == read

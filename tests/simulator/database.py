@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pydantic_core import from_json, to_json
 
+from onceward._core.effect.limits import QUEUED
 from onceward._core.records.restated import LATEST, RESTATED
 from onceward._core.records.types import Fact, Head, Record, Tail
 
@@ -108,6 +109,25 @@ class Database:
         for stream in taken:
             self.index[stream].due_at = now + seconds
         return taken
+
+    def _queued(self, tool):
+        return [
+            (stream, line.topic.removeprefix(QUEUED))
+            for stream, line in self.index.items()
+            if line.code == f"tool:{tool}" and line.due_at is None
+            if (line.topic or "").startswith(QUEUED)
+        ]
+
+    def backlog(self, app, tools):
+        return [], [tool for tool in tools if self._queued(tool)]
+
+    def dequeue(self, app, tool, last, served, seconds, most):
+        rows = [
+            r for r in self._queued(tool) if r[1] not in served and (last is None or r[1] > last)
+        ]
+        for stream, _ in rows[:most]:
+            self.index[stream].due_at = self._now() + seconds
+        return rows[:most]
 
     def postpone(self, stream, due_at, fault):
         if fault:

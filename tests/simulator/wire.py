@@ -58,6 +58,16 @@ class Wire:
     async def retry_mishaps(self, app, codes):
         """Where no code changes, they come due by themselves."""
 
+    async def backlog(self, app, tools):
+        return self._database.backlog(app, tools)
+
+    async def cool(self, app, tool, tenant, until):
+        """Each worker learns of a Retry-After by itself."""
+
+    async def sweep_fairly(self, app, codes, last, seconds, most):
+        return []
+
+    dequeue = partialmethod(_patiently, "dequeue")
     read = partialmethod(_patiently, "read")
     before_last = partialmethod(_patiently, "before_last")
     expiry = partialmethod(_patiently, "expiry")

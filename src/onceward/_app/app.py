@@ -10,8 +10,9 @@ from .._core.errors import Invalid
 from .._core.messaging.message import checked_destination
 from .._core.records.identity import checked_name, workflow_stream
 from .._core.workflow.opening import Opening
+from .._core.workflow.schedule import Cron
 from .._ops.monitoring import notices
-from . import nesting, sending, settling, step, tool, workflow
+from . import nesting, sending, settling, signalling, step, tool, waiting, workflow
 from .admin import Admin
 from .block import Block
 from .checks import Check, Staged, name_of
@@ -24,6 +25,7 @@ from .inbox import Inbox, Message, is_function_of
 from .scope import require_inside, scope
 from .tenants import Tenancy, TenantSpec, ambient
 from .values.codec import DEFAULT_MAX_BYTES, Codec
+from .waiting import When
 from .workflow import Workflow
 
 P = ParamSpec("P")
@@ -64,6 +66,7 @@ class App(Admin):
             raise Invalid(f"max_bytes must be a whole number from 1 to {LARGEST_MAX_BYTES:,}.")
         self._max_bytes = max_bytes
         self._payloads = Codec("The payload", Any, max_bytes, replayed=False)
+        self._signals = Codec("The payload", Any, max_bytes)
 
     @overload
     def tool(self, function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
@@ -96,6 +99,8 @@ class App(Admin):
         name: str | None = None,
         secret: Names = (),
         tenant: TenantSpec = None,
+        version: int = 1,
+        schedule: str | Cron | None = None,
         **policy: Unpack[PolicyOptions],
     ) -> Callable[[Callable[P, R]], Workflow[P, R]]: ...
     def workflow(
@@ -107,18 +112,23 @@ class App(Admin):
         name: str | None = None,
         secret: Names = (),
         tenant: TenantSpec = None,
+        version: int = 1,
+        schedule: str | Cron | None = None,
         **policy: Unpack[PolicyOptions],
     ) -> Any:
         """Declares a function whose effects commit or abort together. It may be run again."""
         if function is None:
-            return functools.partial(
-                self.workflow, key=key, name=name, secret=secret, tenant=tenant, **policy
-            )
+            declare = functools.partial(self.workflow, key=key, name=name, secret=secret, **policy)
+            return functools.partial(declare, tenant=tenant, version=version, schedule=schedule)
         name = checked_name("a workflow", name or getattr(function, "__name__", ""))
         signature = Signature(name, function, key, (), self._max_bytes, secret)
         rules, tenancy = policy_of(self, name, policy), Tenancy(signature, tenant, False)
-        declared = workflow.Declared(self, function, signature, rules, tenancy)
+        declared = workflow.Declared(self, function, signature, rules, tenancy, version)
+        cron = schedule if schedule is None or isinstance(schedule, Cron) else Cron(schedule)
+        scheduled = cron and declared.scheduled(cron)
         _register(self._workflows, "workflow", name, declared)
+        if scheduled:
+            self._schedules[name] = scheduled
         return declared.public()
 
     @overload
@@ -248,6 +258,61 @@ class App(Admin):
     ) -> str:
         """`send` for plain code."""
         return play(sending.send(self, destination, payload, key, ordered, tx, False))
+
+    async def sleep(self, when: When, /) -> None:
+        """Waits in a workflow function, for a duration or until a time, by the database's clock."""
+        await play_async(waiting.sleep(self, when, True))
+
+    def sleep_sync(self, when: When, /) -> None:
+        """`sleep` for a plain function."""
+        play(waiting.sleep(self, when, False))
+
+    async def receive(self, name: str, timeout: When | None = None) -> Any:
+        """Waits in a workflow function for a signal. Gives its payload, or raises TimeoutError."""
+        return await play_async(waiting.receive(self, name, timeout, True))
+
+    def receive_sync(self, name: str, timeout: When | None = None) -> Any:
+        """`receive` for a plain function."""
+        return play(waiting.receive(self, name, timeout, False))
+
+    async def signal(
+        self,
+        workflow_id: str,
+        name: str,
+        payload: Any = None,
+        key: str | int | None = None,
+        *,
+        tx: Any = None,
+    ) -> None:
+        """Sends a signal, once for each key. It is kept until the workflow receives it.
+
+        It is a part of `tx`, a psycopg connection, or of the handler that it is in.
+        """
+        await play_async(signalling.signal(self, workflow_id, name, payload, key, tx, True))
+
+    def signal_sync(
+        self,
+        workflow_id: str,
+        name: str,
+        payload: Any = None,
+        key: str | int | None = None,
+        *,
+        tx: Any = None,
+    ) -> None:
+        """`signal` for plain code."""
+        play(signalling.signal(self, workflow_id, name, payload, key, tx, False))
+
+    async def result(self, workflow_id: str, timeout: Duration | None = None) -> Any:
+        """Waits for a workflow's end, through any hold. Gives its result, or raises `Aborted`."""
+        return await play_async(waiting.result(self, workflow_id, timeout, True))
+
+    def result_sync(self, workflow_id: str, timeout: Duration | None = None) -> Any:
+        """`result` for plain code."""
+        return play(waiting.result(self, workflow_id, timeout, False))
+
+    def version(self) -> int:
+        """The `version=` that the calling workflow function had when this work began."""
+        return waiting.version(self)
 
     async def settle(
         self, effect_id: str | None, *, result: Any = settling.NOTHING, refused: str | None = None

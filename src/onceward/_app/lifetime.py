@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from .._runtime.ports import Code
+from .._runtime.ports import Code, Scheduled
 from .._runtime.session import Session
 from . import tool, workflow
 from .declare.version import Version
@@ -34,6 +34,7 @@ class Lifetime:
         self._lease = lease
         self._tools: dict[str, tool.Declared] = {}
         self._workflows: dict[str, workflow.Declared] = {}
+        self._schedules: dict[str, Scheduled] = {}
         self._inboxes: dict[str, Inbox] = {}
         self._version = Version()
         self._steps_with_secrets: set[str] = set()
@@ -74,15 +75,12 @@ class Lifetime:
             with self._lock:
                 host = self._running
                 if host is None or host.failure:
-                    code = Code(
-                        self._tools, self._workflows, self._version, self._steps_with_secrets
-                    )
                     host = Host(
                         self.name,
                         self._url,
                         self._embedded,
                         self._lease,
-                        code,
+                        self._code(),
                         inboxes=self._inboxes,
                     )
                     self._running, self._health = host, host.health
@@ -91,6 +89,10 @@ class Lifetime:
                     for meter in self._meters:
                         host.listen(meter)
         return host
+
+    def _code(self) -> Code:
+        steps = self._steps_with_secrets
+        return Code(self._tools, self._workflows, self._version, steps, self._schedules)
 
     def _session(self) -> Session:
         return Session(self._host())

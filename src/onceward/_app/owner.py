@@ -13,10 +13,14 @@ class Owner(Protocol):
     name: str
     _max_bytes: int
     _payloads: Codec
+    _signals: Codec
     _version: Version
 
     @property
     def _tools(self) -> Mapping[str, Any]: ...
+
+    @property
+    def _workflows(self) -> Mapping[str, Any]: ...
 
     def _add_tool(self, declared: Any) -> None: ...
 

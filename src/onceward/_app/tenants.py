@@ -79,6 +79,9 @@ class Tenancy:
             )
         signature.require_open(f"the {what}", self._rule or self.takes)
 
+    def is_set(self, ambient: str | None) -> bool:
+        return self._option is not SHARED and bool(self._option or ambient)
+
     def of(self, values: dict[str, Any]) -> str | None:
         what = f"The tenant of {self._name}"
         if self._rule:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Coroutine
+import weakref
+from collections.abc import Callable, Collection, Coroutine
 from contextlib import nullcontext
+from datetime import datetime
 from functools import partial
 from types import CoroutineType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
@@ -18,14 +20,16 @@ from .._core.records.types import Json
 from .._core.safety import secrets
 from .._core.workflow.opening import Opening
 from .._core.workflow.outcome import Answer, Ending
+from .._core.workflow.schedule import Cron
 from .._ops.monitoring import spans
-from .._runtime.ports import Caller, Cancel
+from .._runtime.ports import Caller, Cancel, Scheduled
 from .._runtime.session import Run, Session, WorkflowSession
 from . import checks, nesting, tenants, within
 from .checks import Check
 from .declare.signature import Fit, Signature
 from .execute.calling import Do, Script, like, play, play_async
 from .execute.executors import Job, Origin
+from .execute.idleness import Question
 from .execute.runner import serving
 from .inbox import handling_of
 from .owner import Owner
@@ -34,6 +38,8 @@ from .scope import InWorkflow, require_outside, scope, strand, workflow_of
 from .tenants import Tenancy
 from .tool import Live
 from .transaction import require_connection, through
+from .values.codec import Codec
+from .waiting import When, moment
 
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -62,6 +68,18 @@ class Workflow(Protocol[P, R_co]):
     @overload
     def start(self, *args: Any, tx: Any = None, **kwargs: Any) -> Any: ...
 
+    @overload
+    def start_after(
+        self: Workflow[P, Coroutine[Any, Any, Any]],
+        when: When,
+        /,
+        *args: Any,
+        tx: Any = None,
+        **kwargs: Any,
+    ) -> Coroutine[Any, Any, str]: ...
+    @overload
+    def start_after(self, when: When, /, *args: Any, tx: Any = None, **kwargs: Any) -> Any: ...
+
 
 class Declared:
     def __init__(
@@ -71,7 +89,10 @@ class Declared:
         signature: Signature,
         policy: Policy,
         tenancy: Tenancy,
+        version: int,
     ) -> None:
+        if type(version) is not int or not 0 < version < 1 << 31:
+            raise Invalid(f"The version of {signature.name} must be a whole number from 1.")
         if signature.omitted:
             raise Invalid(
                 f"The workflow {signature.name} cannot be a method: any worker must be able to "
@@ -87,6 +108,7 @@ class Declared:
         self._signature = signature
         self._fit = Fit(signature.name, function, signature)
         self._tenancy = tenancy
+        self.version, self.needs_thread = version, not self._fit.is_async
         self._missed: dict[str, str] = {}  # runs with no key whose callers never got the outcome
         app._version.add(function)
 
@@ -94,12 +116,37 @@ class Declared:
         function = like(self._fit.function, lambda *a, **k: self._call(a, k, retry=False))
         function.retry = like(self._fit.function, lambda *a, **k: self._call(a, k, retry=True))
         function.start = like(self._fit.function, self._start)
+        function.start_after = like(self._fit.function, self._start_after)
         function.check, function._declared = self.check, self
         return function
 
     def check(self, function: F, /) -> F:
         self._checks.append(Fit(f"A check of {self.name}", function, self._signature, 1, "staged"))
         return function
+
+    @property
+    def result(self) -> Codec:
+        return self._signature.result
+
+    def has_tenant(self, ambient: str | None) -> bool:
+        """Whether a run that is begun here would have one."""
+        return self._tenancy.is_set(ambient)
+
+    def scheduled(self, cron: Cron) -> Scheduled:
+        """Each run has its time for a key, and is given that if it takes an argument."""
+        takes = [p for p in self._signature.parameters.values() if p.default is p.empty]
+        if self._signature.keyed or self.has_tenant(None) or len(takes) > 1:
+            raise Invalid(
+                f"{self.name} has a schedule, so it can have no key and no tenant, and needs at "
+                "most one argument, the time. Have it call another workflow for those."
+            )
+
+        def opening(time: datetime) -> Opening:
+            by_name = {p.name: time for p in takes if p.kind is p.KEYWORD_ONLY}
+            made, _ = self._opening((time,) if takes and not by_name else (), by_name)
+            return made._replace(id=f"{self.name}:{time:%Y-%m-%dT%H:%M:%SZ}", keyed=True)
+
+        return Scheduled(cron, opening)
 
     def tools(self) -> list[tuple[Contract, bool]]:
         """Those that it may use, each with whether it has a key."""
@@ -140,6 +187,7 @@ class Declared:
             tenant=tenant,
             former_ids=[type(former)(start + former) for former in former_keys],
             ownerless_ids=ownerless,
+            version=self.version,
         )
         return opening, values
 
@@ -191,9 +239,18 @@ class Declared:
             raise
         return answer
 
-    def _start(self, *args: Any, tx: Any = None, **kwargs: Any) -> Script[str]:
+    def _start(self, /, *args: Any, tx: Any = None, **kwargs: Any) -> Script[str]:
+        return self._leave(self._opening(args, kwargs)[0], tx)
+
+    def _start_after(self, when: When, /, *args: Any, tx: Any = None, **kwargs: Any) -> Script[str]:
+        delay, time = moment(f"{self.name}.start_after()", when)
+        return self._leave(
+            self._opening(args, kwargs)[0]._replace(delay=delay, not_before=time), tx
+        )
+
+    def _leave(self, opening: Opening, tx: Any) -> Script[str]:
+        """Leaves it for any worker."""
         is_async = self._fit.is_async
-        opening, _ = self._opening(args, kwargs)
         handling = handling_of(self._app, f"{self.name}.start()", is_async, tx)
         if not handling:
             require_outside(self.name)
@@ -213,14 +270,28 @@ class Declared:
     ) -> Cancel:
         host = serving.host
         session = WorkflowSession(host, run)
-        session.adopt(self.policy, secrets.in_args(args, self._signature.secret))
         span: spans.Span | None = None
+        root = None
+
+        def probe(waiting: Collection[object], answer: Callable[[bool], None]) -> None:
+            def reply(idle: bool) -> None:
+                host.mailbox.post(answer, idle and not session.jobs)
+
+            if job.mailbox is None:
+                return reply(root in waiting)
+            tasks = {ref() for ref in waiting if isinstance(ref, weakref.ref)}
+            if not job.mailbox.post(
+                job.mailbox.probe.ask, Question(session, job.task, tasks, reply)
+            ):
+                reply(False)
+
+        session.adopt(self.policy, secrets.in_args(args, self._signature.secret), probe)
 
         def work() -> Any:
-            nonlocal span
+            nonlocal span, root
             if live is None:  # else its caller's span covers it
                 span = spans.of_workflow(self._app.name, self.name, session.id)
-            scope.set(inside := InWorkflow(self._app, session, strand()))
+            scope.set(inside := InWorkflow(self._app, session, root := strand()))
             tenants.ambient.set(session.tenant)
             values = self._signature.values(args, live.values if live else None)
             arguments, keywords = self._fit.arguments(values)

@@ -10,6 +10,7 @@ from .._core.errors import Conflict, Error, Unavailable
 from .._core.messaging.message import Letter, Message
 from .._core.records.identity import same
 from .._core.workflow.opening import Opening
+from .._core.workflow.signals import Sending
 from .._runtime.effect import disputes
 from .._runtime.ports import Caller
 from .._runtime.session import Command, Host
@@ -17,6 +18,7 @@ from .._runtime.session.commands import Commands, command
 from .._runtime.store import Store
 from .._runtime.stream import Draft
 from .._runtime.worker import Worker
+from .._runtime.workflow import signals
 from .._tasks import settle
 
 if TYPE_CHECKING:  # a program that only declares its tools loads no database driver
@@ -52,11 +54,14 @@ class BusCommands(Commands):
 
 
 class _Sender(Caller):
+    def __init__(self, what: str) -> None:
+        self._what = what
+
     def turn_away(self, why: str) -> Error:
         super().turn_away(why)
         return Unavailable(
-            f"{why.removesuffix('.')}. The message may yet be recorded. A repeat under the same "
-            "key is safe either way."
+            f"{why.removesuffix('.')}. The {self._what} may yet be recorded. A repeat under the "
+            "same key is safe either way."
         )
 
 
@@ -98,7 +103,7 @@ class Errand(BusCommands, Generic[T]):
 
 class BusSession(BusCommands):
     def send(self, letter: Letter) -> Command[str]:
-        return Command(self._host, lambda _: self._bus.send(letter), _Sender())
+        return Command(self._host, lambda _: self._bus.send(letter), _Sender("message"))
 
     @command
     async def rekeyed(self, worker: Worker, letter: Letter, key: str, tenant: str | None) -> Letter:
@@ -120,6 +125,14 @@ class BusSession(BusCommands):
 
     def starting(self, opening: Opening) -> Errand[None]:
         return Errand(self._host, lambda worker, store: worker.workflows.start_in(store, opening))
+
+    def signal(self, sending: Sending) -> Command[bool]:
+        """False if it is a repeat."""
+        sender = _Sender("signal")
+        return Command(self._host, lambda w: signals.send(w.store, w.app, sending), sender)
+
+    def signalling(self, sending: Sending) -> Errand[bool]:
+        return Errand(self._host, lambda worker, store: signals.send(store, worker.app, sending))
 
     def completing(self, claim: "Claim") -> Errand[bool]:
         return Errand(self._host, lambda _, store: self._bus.complete(claim, None, store))

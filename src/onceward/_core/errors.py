@@ -81,6 +81,10 @@ class Conflict(Error):
     """The request contradicts what the ledger already holds. Nothing was sent for it."""
 
 
+class SignalTimeout(Error, TimeoutError):
+    """No signal came in time for a `receive`. Like any deadline, it aborts if it is not caught."""
+
+
 class Stale(Error):
     """The write rests on a read that is out of date. Nothing was sent: read again, then write."""
 

@@ -41,6 +41,7 @@ _OF_WORKFLOWS = {
 _STEPS = {
     "lapsed": "The reservation ran out",
     "deferred": "Put off, since its tool is paused",
+    "queued": "Queued for its turn",
     "suspected": "Quarantined, since the ledger may have lost records",
     "misfit": "A worker could not use the result that was given",
 }

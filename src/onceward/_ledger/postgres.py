@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import json
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, Self
 
 from pydantic_core import to_json
 
+from .._core.effect.limits import PermitRequest
 from .._core.errors import Error, Invalid, Misconfigured, Unavailable
 from .._core.messaging.producer import producer_stream
 from .._core.records import restated
@@ -241,6 +243,36 @@ class Postgres:
         await self._follow_rotation()
         values = {"app": app, "codes": list(codes), "seconds": seconds, "most": most}
         return [stream for (stream,) in await self._reads.patiently(SQL["sweep"], values)]
+
+    async def sweep_fairly(
+        self, app: str, codes: Sequence[str], last: str, seconds: float, most: int
+    ) -> list[tuple[str, str]]:
+        values = {"app": app, "codes": list(codes), "last": last, "seconds": seconds, "most": most}
+        return await self._reads.patiently(SQL["sweep_fairly"], values)
+
+    async def permit(self, request: PermitRequest) -> tuple[list[int], float]:
+        fields = request._asdict() | request.limits._asdict()
+        del fields["limits"], fields["per_worker"]
+        ((granted, pause),) = await self._reads.once(SQL["permit"], {"request": json.dumps(fields)})
+        return granted, pause
+
+    async def cool(self, app: str, tool: str, tenant: str, until: float) -> None:
+        values = {"app": app, "tool": tool, "tenant": tenant, "until": until}
+        await self._aside.patiently(SQL["cool"], values)
+
+    async def backlog(
+        self, app: str, tools: Sequence[str]
+    ) -> tuple[list[tuple[str, str, float]], list[str]]:
+        rows = await self._reads.patiently(SQL["backlog"], {"app": app, "tools": list(tools)})
+        return [row for row in rows if row[2]], [row[0] for row in rows if not row[2]]
+
+    async def dequeue(
+        self, app: str, tool: str, last: str | None, served: list[str], seconds: float, most: int
+    ) -> list[tuple[str, str]]:
+        values = {"app": app, "tool": tool, "last": last, "served": served}
+        return await self._reads.patiently(
+            SQL["dequeue"], values | {"seconds": seconds, "most": most}
+        )
 
     async def advertise(self, epoch: int, app: str, codes: Sequence[str]) -> None:
         values = {"epoch": epoch, "app": app, "codes": list(codes)}

@@ -71,7 +71,7 @@ WHERE destination = %(stream)s AND route_status = 'pruned' ORDER BY log_id DESC 
 SELECT stream FROM onceward.streams
 WHERE stream > %(after)s AND CASE
     WHEN stream LIKE 'workflow:%%' THEN state NOT IN ('committed', 'aborted', 'residue')
-    ELSE stream LIKE 'effect:%%' AND num_nonnulls(owner, due_at, held_at) > 0
+    ELSE stream LIKE 'effect:%%' AND (num_nonnulls(owner, due_at, held_at) > 0 OR topic ^@ 'queued:')
 END
 ORDER BY stream LIMIT %(most)s
 

@@ -46,7 +46,7 @@ class Envelopes:
     ) -> list[tuple[Any, ...]]:
         """Envelopes behind their `tag`, as plain tuples, which are far quicker to make."""
         log_id, previous = after[0], after[1] or self._ledger_id
-        issued_at, envelopes = int(write.at * 1e6), []
+        issued_at, envelopes = round(write.at * 1e6), []
         for kind, effect_id, body in records:
             log_id += 1
             self._count += 1

@@ -1,15 +1,19 @@
 """What the runtime needs from outside: a ledger below it, and the user's code beside it."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
 from .._core.effect.contract import Contract
 from .._core.effect.evidence import Reply
+from .._core.effect.limits import PermitRequest
 from .._core.effect.state import Effect
 from .._core.errors import Error, Held, Unavailable
 from .._core.records.identity import Request
 from .._core.records.types import Examination, Head, Json, Tail, Write
+from .._core.workflow.opening import Opening
 from .._core.workflow.outcome import Answer, Ending
+from .._core.workflow.schedule import Cron
 
 FIRST_PATIENCE = 3.0
 
@@ -19,7 +23,7 @@ class Superseded(Unavailable):
 
 
 class Ledger(Protocol):
-    """Only `renew` and `end_lease` fail when the database is away; the others wait for it."""
+    """Only `renew`, `end_lease` and `permit` fail when the database is away. Others wait."""
 
     @property
     def id(self) -> str: ...
@@ -59,6 +63,26 @@ class Ledger(Protocol):
     async def sweep(
         self, app: str, codes: Sequence[str], seconds: float, most: int
     ) -> list[str]: ...
+
+    async def sweep_fairly(
+        self, app: str, codes: Sequence[str], last: str, seconds: float, most: int
+    ) -> list[tuple[str, str]]:
+        """Due workflows, each with its function and tenant, alike for all those after `last`."""
+
+    async def permit(self, request: PermitRequest) -> tuple[list[int], float]:
+        """The numbers granted, and for how long to ask for no more."""
+
+    async def cool(self, app: str, tool: str, tenant: str, until: float) -> None: ...
+
+    async def backlog(
+        self, app: str, tools: Sequence[str]
+    ) -> tuple[list[tuple[str, str, float]], list[str]]:
+        """Each cooldown's tool, tenant and end; and those of the tools with queued effects."""
+
+    async def dequeue(
+        self, app: str, tool: str, last: str | None, served: list[str], seconds: float, most: int
+    ) -> list[tuple[str, str]]:
+        """Queued effects with their tenants, alike for all after `last` that are not `served`."""
 
     async def advertise(self, epoch: int, app: str, codes: Sequence[str]) -> None:
         """Notes on a lease what its worker has the code for. Only reports read that."""
@@ -137,12 +161,27 @@ class ToolCode(Protocol):
         """Calls `done` once the call has really ended, with the object returned or raised."""
 
 
+# Finds out whether code can do nothing while these tasks or threads wait, and calls back.
+Probe = Callable[[Collection[object], Callable[[bool], None]], None]
+
+
 class WorkflowCode(Protocol):
+    @property
+    def version(self) -> int: ...
+
+    @property
+    def needs_thread(self) -> bool: ...
+
     @property
     def secret(self) -> tuple[str, ...]:
         """The places in its arguments that are never shown."""
 
     def start(self, run: Any, args: Json, live: Any, done: Callable[[Ending], None]) -> Cancel: ...
+
+
+class Scheduled(NamedTuple):
+    cron: Cron
+    opening: Callable[[datetime], Opening]  # of the run for that time
 
 
 class Code(NamedTuple):
@@ -152,6 +191,7 @@ class Code(NamedTuple):
     workflows: Mapping[str, WorkflowCode]
     version: Callable[[], str] = str  # changes with a deploy; empty if none of it runs here
     steps_with_secrets: Collection[str] = ()
+    schedules: Mapping[str, Scheduled] = {}
 
 
 class Caller:

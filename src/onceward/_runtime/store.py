@@ -27,6 +27,7 @@ from .._core.records.types import Head, Impossible, Part, Tail, Write
 from .._core.safety import holds
 from .._core.safety.brakes import BRAKES, Brakes
 from .._core.safety.holds import ABANDONED
+from .._core.workflow.schedule import SCHEDULE, Schedule
 from .._core.workflow.state import Workflow
 from .._tasks import Tasks, settle
 from .lease import Lease
@@ -51,6 +52,7 @@ _KINDS = {
     OPEN_BLOCKS: OpenBlocks,
     SERVERS: Servers,
     "forgotten": Forgotten,
+    SCHEDULE: Schedule,
 }
 
 

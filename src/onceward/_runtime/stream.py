@@ -41,10 +41,13 @@ class Stream(Generic[S]):
 class Draft:
     """A write in the making. It shows each stream as it would be afterwards."""
 
-    __slots__ = ("epoch", "now", "records", "states")
+    __slots__ = ("at", "epoch", "now", "records", "states")
 
     def __init__(self, now: Now, epoch: int) -> None:
         self.now = now
+        # In whole microseconds, as it is sealed, so that its writer has the state that others read.
+        micros = round(now[0] * 1e6)
+        self.at = (micros - (micros / 1e6 > now[0])) / 1e6
         self.epoch = epoch
         self.states: dict[Stream[Any], Any] = {}
         self.records: dict[Stream[Any], list[Record]] = {}
@@ -61,7 +64,7 @@ class Draft:
         else:
             state = self.states[stream] = stream.state.copy()
             self.records[stream] = [record]
-        state.apply(Fact(record, self.now[0], self.epoch))
+        state.apply(Fact(record, self.at, self.epoch))
 
     def write(self, fenced: bool, footing: str | None = None) -> Write:
         parts, wakes = [], []
@@ -72,7 +75,7 @@ class Draft:
             if type(state) is Workflow and stream.state.asleep and state.asleep:
                 wakes.append(stream.name)  # its new row would forget that it had been woken
             parts.append(Part(stream.name, stream.head, records, row_of(state, self.now)))
-        return Write(parts, wakes, self.now[0], self.epoch, fenced, footing)
+        return Write(parts, wakes, self.at, self.epoch, fenced, footing)
 
 
 def row_of(state: Key | Workflow | Resource | Plain, now: Now) -> Row:

@@ -10,11 +10,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Protocol
 
 from .._core.records.identity import is_resource
+from .._core.records.on_workflow import SIGNALLED
 from .._core.records.plain import BUS
 from .._core.records.types import Write
 from .._tasks import Tasks, settle, within
 
-# Between two notices to other processes, so that many go out as one. A grant cuts it short.
+# Between two notices to other processes, so that many go out as one. A grant or a signal ends it.
 REST = 0.025
 
 
@@ -72,18 +73,23 @@ class Wakeups:
                 del self._here[workflow]
 
     def pass_on(self, write: Write) -> None:
-        """Tells other processes of a message that is due, or a resource that has been granted."""
-        for stream, _, _, row in write.parts:
+        """Tells other processes of a message or a signal that is due, or a resource's grant."""
+        for stream, _, records, row in write.parts:
             if row.app.startswith(BUS) and row.due_at is not None and row.due_at <= write.at:
                 self._unsent[row.app] = None
             elif write.wakes and is_resource(stream) and not self._here.keys() >= {*write.wakes}:
-                self._unsent[stream] = None
-                self.wake(row.app)  # the sweep resumes one that was suspended meanwhile
-                if self._rested:
-                    settle(self._rested, None)
+                self._tell_now(stream, row.app)  # the sweep resumes one that is suspended by now
+            elif row.due_at is not None and records and records[-1].kind == SIGNALLED.name:
+                self._tell_now(row.app, row.app)
         if self._unsent and self.channel and not self._sending:
             self._sending = True
             self._tasks.spawn(self._send(self.channel))
+
+    def _tell_now(self, topic: str, app: str) -> None:
+        self._unsent[topic] = None
+        self.wake(app)
+        if self._rested:
+            settle(self._rested, None)
 
     async def _send(self, channel: Channel) -> None:
         try:

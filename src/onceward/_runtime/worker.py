@@ -14,14 +14,16 @@ from .effect.effects import Effects
 from .lease import Lease
 from .ports import FIRST_PATIENCE, Code, Ledger, ToolCode
 from .quarantine import Watch
+from .room import Room
 from .store import Store
+from .workflow.schedules import Schedules
 from .workflow.workflows import Workflows
 
 log = logging.getLogger("onceward")
 
 SWEEP_PAUSE = 0.25
 SWEEP_SIZE = 100
-MOST_RESUMED = 500  # workflows, and as many effects, that one worker takes on at a time
+MOST_DRIVEN = 500  # effects that one worker takes on at a time
 # Old workers can hold work for as long as a deploy takes. So a worker has such holds tried again
 # after so many leases, and then whenever its age has doubled, until a deploy is surely over.
 FIRST_RETRY_IN = 4
@@ -39,16 +41,19 @@ class Worker:
         self.lease = Lease(ledger, lease, elapsed)
         self.store = Store(ledger, self.lease, self.tasks)
         self.watch = Watch(self.store, self.tasks)
-        self.dispatcher = Dispatcher(self.store, code, self.tasks)
+        self.dispatcher = Dispatcher(app, self.store, code, self.tasks)
         self.effects = Effects(app, self.store, code, self.dispatcher, self.tasks)
         self.desk = StatusQueries(self.store, self.dispatcher)
         self.decisions = Decisions(self.store, self.dispatcher, self.desk)
         self.workflows = Workflows(
             self.store, self.effects, self.desk, code, self.tasks, self.dispatcher.suspects
         )
+        self.schedules = Schedules(app, self.store, code.schedules)
         self._ledger = ledger
         self.code = code
-        self._resumed = Tasks()
+        self._room = Room(code, self.hurry, self.workflows.resting)
+        self._is_behind = False  # the last sweep left work that is due
+        self._last_share = ""
         self._revisited: set[str] = set()
         self._retried: set[str] = set()
         self._born, self._retry_at = elapsed(), FIRST_RETRY_IN * lease
@@ -60,7 +65,9 @@ class Worker:
         if sweep and self.lease.footing:
             self.tasks.spawn(self.watch.begin())
         if sweep:
+            await self.dispatcher.backlog.poll()  # so that its first call keeps to a Retry-After
             self.tasks.spawn(self._keep_sweeping())
+            self.tasks.spawn(self.dispatcher.backlog.keep(lambda: self.dispatcher.stopping))
 
     def hurry(self) -> None:
         """Something has just come due."""
@@ -70,13 +77,16 @@ class Worker:
         while not self.dispatcher.stopping:
             alarm = self.store.wakeups.alarm(self.app)
             try:
-                if await self._sweep() >= SWEEP_SIZE:
+                if await self._sweep():
                     self.hurry()
             except Exception:
                 log.exception("A sweep failed, and will be tried again.")
             await within(SWEEP_PAUSE, alarm)
+            if self.code.workflows and self.lease.elapsed() - self._born > SWEEP_PAUSE:
+                self.store.wakeups.listen()  # for signals, unless it is a short script
 
-    async def _sweep(self) -> int:
+    async def _sweep(self) -> bool:
+        """Whether more is due."""
         await self.lease.held()
         tools = dict(self.code.tools)
         if new := sorted({n for n, t in tools.items() if _ends_holds(t)} - self._revisited):
@@ -95,17 +105,28 @@ class Worker:
         if self._retry_at <= age and self.code.version():
             await self._ledger.retry_mishaps(self.app, sorted(self._retried))
             self._retry_at = 2 * age if age < LONGEST_DEPLOY else math.inf
-        codes = of_effects if len(self.dispatcher.driven) < MOST_RESUMED else []
-        codes += of_workflows if len(self._resumed) < MOST_RESUMED else []
-        due = await self._ledger.sweep(self.app, codes, self.lease.seconds, SWEEP_SIZE)
+        await self.schedules.start_due()
+        codes, most = self._room.offer(SWEEP_SIZE)
+        due = await self._shares(codes, most // 2) if self._is_behind else []
+        if len(self.dispatcher.driven) - self.dispatcher.limiter.waiting < MOST_DRIVEN:
+            codes = of_effects + codes
+        due += await self._ledger.sweep(self.app, codes, self.lease.seconds, most - len(due))
+        self._is_behind = len(due) >= most or (self._is_behind and self._room.is_full)
         for name in due:
             if is_resource(name):
                 self.tasks.spawn(self.effects.resources.tend(self.store.named(name)))
             elif not is_workflow(name):
                 self.dispatcher.drive(self.store.named(name), swept=True)
             elif not self.dispatcher.stopping:
-                self._resumed.spawn(self.workflows.resume(name))
-        return len(due)
+                self._room.take(name, self.workflows.resume(name))
+        return len(due) >= most
+
+    async def _shares(self, codes: list[str], most: int) -> list[str]:
+        """Half of a backlog's sweep goes to each tenant in turn, so that none is starved."""
+        last, seconds = self._last_share, self.lease.seconds
+        rows = await self._ledger.sweep_fairly(self.app, codes, last, seconds, most)
+        self._last_share = rows[-1][1] if rows else ""
+        return [name for name, _ in rows]
 
     async def drain(self) -> None:
         """Starts nothing more, and gives calls in flight their timeout to end and be recorded."""
@@ -122,6 +143,9 @@ class Worker:
             self.dispatcher.in_flight
             and self.lease.elapsed() - began < max(timeouts, default=0) + self.lease.seconds
         ):
+            await asyncio.sleep(0.01)
+        began = self.lease.elapsed()
+        while self.dispatcher.limiter.has_news and self.lease.elapsed() - began < FIRST_PATIENCE:
             await asyncio.sleep(0.01)
         if self.dispatcher.in_flight:
             log.error("Stopping with outcomes that could not be recorded. They will be unknown.")

@@ -103,7 +103,7 @@ class _Workflow:
     def __init__(self, code: WorkflowCode, worker: Mortal) -> None:
         self._code = code
         self._worker = worker
-        self.secret = code.secret
+        self.secret, self.version, self.needs_thread = code.secret, code.version, code.needs_thread
 
     def start(self, run: Any, args: Any, live: Any, done: Callable[[Ending], None]) -> Cancel:
         if self._worker.dead:

@@ -17,6 +17,7 @@ from ..._core.records.identity import (
 )
 from ..._core.safety import secrets
 from ..tenants import Tenancy
+from .limit_options import limits_of
 from .signature import Bound, Fit, Signature, is_async
 
 
@@ -50,7 +51,7 @@ def contract_of(function: Callable[..., Any], options: Any, allowed: Any) -> Con
         if not (approval is True or callable(approval)):
             raise Invalid(f"approval of {name} must be True, False or a function.")
         terms["approval"] = "always" if approval is True else "by rule"
-    return Contract(name, **terms).checked()
+    return Contract(name, limits=limits_of(name, options), **terms).checked()
 
 
 class CallTerms:

@@ -12,6 +12,7 @@ R_co = TypeVar("R_co", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
 Code: TypeAlias = Callable[..., Any]
 Duration: TypeAlias = float | timedelta
+Rate: TypeAlias = float | tuple[int, Duration]
 
 
 class UndoOptions(TypedDict, total=False):
@@ -22,6 +23,10 @@ class UndoOptions(TypedDict, total=False):
     idempotent: bool
     settles_in: Duration | None
     pause_after: int | None
+    concurrency: int | None
+    rate: Rate | None
+    tenant_concurrency: int | None
+    tenant_rate: Rate | None
 
 
 class ToolOptions(UndoOptions, total=False):

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
+from .idleness import Probe
+
 log = logging.getLogger("onceward")
 
 
@@ -15,6 +17,7 @@ class Mailbox:
         self.loop = loop
         self._letters: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._woken = False
+        self.probe = Probe()
 
     def post(self, callback: Callable[..., object], *args: Any) -> bool:
         """False if the loop is closed."""

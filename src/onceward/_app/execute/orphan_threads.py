@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import Any, NamedTuple
 
+from ..scope import InWorkflow, scope
 from . import housekeepers
 
 
@@ -101,7 +102,7 @@ class OrphanThreads:
             self._remove(task)
 
         for task in asyncio.all_tasks(loop) - {asyncio.current_task(loop)}:
-            is_ours = _context_of(task).get(of_call) is self
+            is_ours = context_of(task).get(of_call) is self
             if is_ours and task not in self._running and not housekeepers.has_task(task):
                 self._running[task] = _Work(f"the task {task.get_name()}", False, loop.is_closed)
                 task.add_done_callback(ended, context=Context())
@@ -114,15 +115,21 @@ def add(
     name: str, *, is_job: bool = False, is_over: Callable[[], bool] | None = None
 ) -> Callable[..., None]:
     """Enters work with the call that is starting it, if there is one."""
-    call = of_call.get()
-    return call.add(name, is_job=is_job, is_over=is_over) if call else lambda *_: None
+    if call := of_call.get():
+        return call.add(name, is_job=is_job, is_over=is_over)
+    inside = scope.get()
+    if not (is_job and isinstance(inside, InWorkflow) and inside.session):
+        return lambda *_: None
+    jobs, key = inside.session.jobs, object()  # a run is not suspended while it has any
+    jobs.add(key)
+    return lambda *_: jobs.discard(key)
 
 
 def _is_task_of(loop: asyncio.AbstractEventLoop) -> Callable[[object], bool]:
     return lambda key: asyncio.isfuture(key) and key.get_loop() is loop
 
 
-def _context_of(task: "asyncio.Task[Any]") -> Context:
+def context_of(task: "asyncio.Task[Any]") -> Context:
     if sys.version_info >= (3, 12):
         return task.get_context()
     # Python 3.11 has no accessor. A task refers to its own context before those of its callbacks.

@@ -95,6 +95,8 @@ def _on_observed(effect: Effect, body: on_effect.Observed, fact: Fact) -> None:
     seen = (body["seen"], fact.at, body.get("ended"), body.get("note", ""))
     new = Attempt(*old[:5], *seen, body.get("retry_after", 0.0), old.proof)
     effect.attempts = (*earlier, new, *later)
+    if effect.queued:
+        effect.queued = False
     if "lost" in body:
         effect.losses = (*effect.losses, effect.code) if old.seen is None else ()
     elif effect.losses and not later and new.seen != "not_sent":
@@ -263,12 +265,17 @@ def _on_reacted(effect: Effect, body: on_effect.Remark, fact: Fact) -> None:
 
 
 def _on_deferred(effect: Effect, body: Empty, fact: Fact) -> None:
-    effect.deferred = True
+    effect.deferred, effect.queued = True, False
+
+
+def _on_queued(effect: Effect, body: Empty, fact: Fact) -> None:
+    effect.deferred, effect.queued = False, True
 
 
 def _on_suspected(effect: Effect, body: on_effect.Suspected, fact: Fact) -> None:
     since = min(body["since"], effect.suspicion.since) if effect.suspicion else body["since"]
     effect.suspicion = Suspicion(body["began"], since, body["until"], body["blind"])
+    effect.queued = False
 
 
 def _on_surveyed(effect: Effect, body: on_effect.Surveyed, fact: Fact) -> None:
@@ -348,6 +355,7 @@ CHANGES: Mapping[str, Callable[[Effect, Any, Fact], None]] = dict(
         on_effect.VERIFIED.read_by(_on_verified),
         on_effect.REACTED.read_by(_on_reacted),
         on_effect.DEFERRED.read_by(_on_deferred),
+        on_effect.QUEUED.read_by(_on_queued),
         on_effect.SUSPECTED.read_by(_on_suspected),
         on_effect.SURVEYED.read_by(_on_surveyed),
         on_effect.NOTED.read_by(_on_noted),

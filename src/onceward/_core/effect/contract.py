@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 from functools import cached_property, lru_cache
 from typing import Literal, Self
@@ -11,6 +11,7 @@ from pydantic_core import from_json, to_json
 
 from ..errors import Invalid
 from ..records.types import Json
+from .limits import NONE, Limits
 
 Basis = Literal["established", "assumed", "unknown"]
 
@@ -50,6 +51,8 @@ class Contract:
     pause_after: int | None = 10  # so many unknown outcomes in a row pause the tool
     secret: tuple[str, ...] = ()  # the places in its arguments that are never shown
     needs_run: bool = False  # it is sent only while an agent's run is at its call
+    # Those of today's code count, also for earlier effects, so they are not stored.
+    limits: Limits = field(default=Limits(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         """An undo takes its tool's arguments, and a confirm has them under `args`."""
@@ -124,9 +127,9 @@ class Contract:
     def stored(self) -> dict[str, Json]:
         """The stored form. It leaves out defaults, which therefore can never change."""
         body = {
-            field.name: value
-            for field in fields(self)
-            if (value := getattr(self, field.name)) != field.default
+            term.name: value
+            for term in fields(self)
+            if term.compare and (value := getattr(self, term.name)) != term.default
         }
         return body | {name: body[name].stored for name in ("undo", "confirm") if name in body}
 
@@ -135,7 +138,9 @@ class Contract:
         return _read(to_json(stored))
 
 
-POST = Contract("onceward:send", dedupes_for=LONGEST)  # what releases a workflow's messages
+POST = Contract("onceward:send", dedupes_for=LONGEST, limits=NONE)  # sends a workflow's messages
+SIGNAL = Contract("onceward:signal", dedupes_for=LONGEST, limits=NONE)  # and its signals
+BUILT_IN = (POST.tool, SIGNAL.tool)  # their provider is the ledger itself
 
 
 @lru_cache(maxsize=1024)

@@ -100,7 +100,11 @@ class Key:
             old = self[id]
             effect = old.copy()
             self.latest = effect if old is self.latest else self.latest
-            change(effect if id == effect_id else effect.undo or self[effect_id], body, fact)
+            changed = effect if id == effect_id else effect.undo or self[effect_id]
+            was_queued = changed.queued
+            change(changed, body, fact)
+            if was_queued and not changed.queued:  # those who waited their turn may now be held
+                self.waiters = {w: id for w, id in self.waiters.items() if id != effect_id}
         elif kind == PRUNED:
             return self._restart(id, body["app"], remainder.effects(fact, Pruned.of(fact)))
         elif kind == RESTATED:

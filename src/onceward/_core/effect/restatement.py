@@ -11,7 +11,7 @@ from .traces import Suspicion
 
 # Each with the way to read it.
 REST: dict[str, Callable[[Json], Any]] = {
-    **dict.fromkeys(("partial", "deferred", "reprieved"), bool),
+    **dict.fromkeys(("partial", "deferred", "queued", "reprieved"), bool),
     **dict.fromkeys(("troubled", "prompted"), float),
     **dict.fromkeys(("dispute", "code"), str),
     **dict.fromkeys(("send_by", "waiting"), dict),

@@ -41,6 +41,7 @@ class Effect:
     lapsed: float | None = None  # when a reservation that could not be cancelled had run out
     suspicion: Suspicion | None = None
     deferred = False  # its next attempt waits for its tool, which is paused
+    queued = False  # its first attempt has had to wait for its turn, and has no reply yet
     pruned: Pruned | None = None  # its arguments are gone, so it is never sent or undone
     prompted: float = 0.0  # when a person last asked for another look
     accepted_by: str | None = None  # who has accepted it as residue
@@ -95,6 +96,10 @@ class Effect:
             if attempt.erred:
                 return attempt
         return None
+
+    @property
+    def in_queue(self) -> bool:
+        return self.queued and not self.attempts and self.state == "ready"
 
     @property
     def crashed(self) -> bool:

@@ -8,6 +8,7 @@ from ..records.types import Now, Row
 from ..workflow.mishap import TOPIC
 from .contract import Contract
 from .key import Key
+from .limits import QUEUED
 from .state import BARE, Effect
 from .traces import Attempt, Look
 
@@ -260,6 +261,8 @@ def held_at(effect: Effect, step: Step) -> float:
     """When the effect counts as a hold, unless it has an outcome by then."""
     if step is HOLD or is_left_half_done(effect):
         return effect.troubled or effect.created
+    if effect.in_queue:
+        return math.inf
     if effect.suspicion and effect.quarantined:
         return max(effect.suspicion.began, effect.created) + effect.contract.wait
     if effect.verifying:
@@ -302,18 +305,24 @@ def row(key: Key, now: Now) -> Row:
     latest = key.latest
     if latest is None:
         raise ValueError("an empty stream has no row")
-    owner = due = held = label = topic = None
+    owner = due = held = label = topic = queued = None
     for effect in key if key.busy else ():
         for attempt in effect.attempts:
             if attempt.ended is None:
                 owner = attempt.epoch
         if step := next_step(key, effect, now):
-            at = held_at(effect, step)
+            if (at := held_at(effect, step)) == math.inf:
+                queued = effect
+                continue
             held = at if held is None or at < held else held
             due = step.at if step.at < (math.inf if due is None else due) else due
             topic = topic or _topic(effect, now)
     if held is None and key.residue:
         held, topic = min(key.residue.values()), "residue"
+    if queued and topic:
+        due = queued.created  # its row has no room to say so, and the sweep takes it instead
+    elif queued:
+        topic = QUEUED + (queued.tenant or "")
     for member in latest.members:
         if member.startswith(BARE):
             label = latest.id

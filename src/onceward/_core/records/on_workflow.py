@@ -14,6 +14,7 @@ class Start(TypedDict, total=False):
     deadline: float
     parent: str
     parent_run: int
+    not_before: float
 
 
 class Begun(Start, total=False):
@@ -27,6 +28,7 @@ class Begun(Start, total=False):
     secret: list[str]
     tenant: str
     namesake: str
+    version: int
 
 
 class Claimed(TypedDict, total=False):
@@ -47,6 +49,8 @@ class Suspended(TypedDict, total=False):
     mishap: Json
     forget: list[str]
     let_go: list[str]
+    waits: list[str]  # the slots of those that its code is in
+    queued: bool  # the effect that it names only waits for its turn
 
 
 class Slot(TypedDict):
@@ -83,6 +87,29 @@ class Failure(TypedDict, total=False):
 
 class Step(Slot, Failure):
     value: Json
+
+
+class Waits(Slot, total=False):
+    name: str  # of a signal
+    until: float
+    span: float
+    part: str
+    in_branch: bool
+    within: list[str]
+
+
+class Woke(Slot, total=False):
+    signal: int  # the number of the one that it takes
+
+
+class Signalled(By, total=False):
+    name: Required[str]
+    key: Required[str]
+    payload: Required[Json]
+    app: str  # with the id, if the workflow has not begun
+    id: str
+    to: str
+    at: float
 
 
 class Wants(TypedDict):
@@ -122,6 +149,8 @@ class Part(TypedDict):
 class Entered(Part):
     parent: str
     id: NotRequired[str]
+    name: NotRequired[str]
+    version: NotRequired[int]
 
 
 class Outcome(TypedDict, total=False):
@@ -181,6 +210,12 @@ ENTERED = Kind[Entered]("entered")
 RETURNED = Kind[Returned]("returned")
 DISCARDING = Kind[Discarding]("discarding")
 DISCARDED = Kind[Part]("discarded")
+
+# What it waits for.
+WAITS = Kind[Waits]("waits")
+WOKE = Kind[Woke]("woke")
+UNWAITED = Kind[Slot]("unwaited")
+SIGNALLED = Kind[Signalled]("signalled")
 
 # What it rests on.
 READ = Kind[Read]("read")

@@ -131,6 +131,10 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
         subject, kind = stray, "unsettled"
         reason = f"{describe(effect)} waits, since an attempt at {describe(stray)} may still land."
         action = _vouch(stray.id)
+    elif effect.in_queue:
+        kind = "queued"
+        reason = f"{describe(effect)} has not been sent: it waits for its turn at its tool."
+        action = "It goes out by itself, as the tool's limits and any Retry-After allow."
     elif effect.deferred:
         kind = "paused"
         reason = f"{describe(effect)} has not been sent: its tool is paused after unknown outcomes."

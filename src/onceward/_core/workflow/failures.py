@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Literal
 
-from ..errors import Error, Held, Invalid, Misconfigured, NotSent, Unavailable
+from ..errors import Error, Held, Invalid, Misconfigured, NotSent, SignalTimeout, Unavailable
 
 Nature = Literal["deliberate", "bug", "passing"]
 
@@ -61,6 +61,8 @@ def nature(error: BaseException) -> Nature:
         return "bug" if "bug" in natures else "passing" if "passing" in natures else "deliberate"
     if isinstance(error, ReadFailed):
         return error.nature
+    if isinstance(error, SignalTimeout):
+        return "deliberate"
     if not isinstance(error, Exception) or _is_passing(error):
         return "passing"
     if isinstance(error, Error):

@@ -27,6 +27,9 @@ class Opening(NamedTuple):
     former_ids: Sequence[str] = ()  # under which earlier code may have begun this very work
     ownerless_ids: Sequence[str] = ()  # the same, for code that knew no tenants
     namesake: str | None = None  # one of those that has turned out to exist
+    version: int = 1
+    delay: float | None = None  # before it starts, in seconds from now
+    not_before: float | None = None  # or else as a time
 
 
 def begun(
@@ -59,6 +62,8 @@ def begun(
         body["tenant"] = opening.tenant
     if opening.namesake:
         body["namesake"] = opening.namesake
+    if opening.version > 1:
+        body["version"] = opening.version
     return on_workflow.BEGUN("", body)
 
 

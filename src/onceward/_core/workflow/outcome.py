@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ..errors import Aborted, Conflict, Error, Exposure, Refused, Residue, Stale, Unsafe
 from ..records import on_workflow
-from ..records.identity import shorten
+from ..records.identity import plain, shorten
 from ..records.types import Json
 from .state import Workflow
 
@@ -23,7 +23,7 @@ class Answer(NamedTuple):
 class Ending(NamedTuple):
     """How a workflow function or a block ended."""
 
-    how: str  # returned, raised, suspended, interrupted, or idle if nobody was inside
+    how: str  # returned, raised, suspended, waiting, interrupted, or idle if nobody was inside
     answer: Answer = Answer(None)
     error: BaseException | None = None
 
@@ -32,9 +32,27 @@ def outcome(workflow: Workflow, ending: Ending | None) -> Answer:
     """A finished workflow's result, or its abort raised. `ending` is that of its last run."""
     if workflow.phase == "committed":
         return ending.answer if ending else Answer(workflow.result, workflow.unstorable)
-    residue = [Residue(**item) for item in workflow.residue]
-    exposed = [Exposure(**i | {"reactions": tuple(i["reactions"])}) for i in workflow.exposed]
-    raise aborted(workflow.id, workflow.cause, ending.error if ending else None, residue, exposed)
+    raise _abort(workflow.id, end_of(workflow), ending.error if ending else None)
+
+
+def end_of(workflow: Workflow) -> Json:
+    """A finished workflow's outcome, in a form that another workflow can record."""
+    fields = ("name", "phase", "result", "unstorable", "cause")
+    left = {"residue": list(workflow.residue), "exposed": list(workflow.exposed)}
+    return {name: getattr(workflow, name) for name in fields} | left
+
+
+def of_end(id: str, end: Json, typed: bool) -> Answer:
+    """`outcome` from that form. The result is plain JSON unless its type is at hand."""
+    if end["phase"] != "committed":
+        raise _abort(id, end, None)
+    return Answer(end["result"] if typed else plain(end["result"]), end["unstorable"])
+
+
+def _abort(id: str, end: Json, error: BaseException | None) -> Aborted:
+    residue = [Residue(**item) for item in end["residue"]]
+    exposed = [Exposure(**i | {"reactions": tuple(i["reactions"])}) for i in end["exposed"]]
+    return aborted(id, end["cause"], error, residue, exposed)
 
 
 def aborted(

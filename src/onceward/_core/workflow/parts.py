@@ -18,6 +18,8 @@ class Part(NamedTuple):
     unstorable: str | None = None
     cause: Json = None
     checked: str | None = None  # a digest of what its checks have passed
+    name: str | None = None  # of a nested workflow, if on record
+    version: int = 1
 
 
 class Parts(NamedTuple):
@@ -28,12 +30,14 @@ class Parts(NamedTuple):
     def after(self, kind: str, body: dict[str, Json]) -> "Parts":
         parts, name = dict(self.all), body["part"]
         if kind == "entered":
-            parts[name] = Part(body["parent"], body.get("id"))
+            parts[name] = Part(body["parent"], body.get("id"))._replace(
+                name=body.get("name"), version=body.get("version", 1)
+            )
         elif kind == "returned" and self.dropped(name):
             pass  # its caller had left, and it was discarded meanwhile
         elif kind == "returned":
-            outcome = {field: body.get(field) for field in ("result", "unstorable", "checked")}
-            parts[name] = Part(parts[name].parent, parts[name].id, kind, **outcome)
+            outcome: Json = {name: body.get(name) for name in ("result", "unstorable", "checked")}
+            parts[name] = parts[name]._replace(state=kind, **outcome)
         elif kind == "discarding":
             for inner in self.within(name):
                 if not self.dropped(inner):
@@ -50,6 +54,13 @@ class Parts(NamedTuple):
         while name:
             yield name
             name = self.all[name].parent
+
+    def version_in(self, name: str) -> int | None:
+        """That of the innermost nested workflow, if the part is in one."""
+        for part in self.path(name):
+            if "/" not in part and f"{part}/0" not in self.all:  # no branch, nor a speculation
+                return self.all[part].version
+        return None
 
     def within(self, name: str) -> list[str]:
         return [inner for inner in self.all if name in self.path(inner)]

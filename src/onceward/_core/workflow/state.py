@@ -1,5 +1,6 @@
 """What is known of a workflow: the state that the records of its stream add up to."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
@@ -13,6 +14,7 @@ from ..records.pruned import PRUNED, Pruned
 from ..records.types import Fact, Impossible, Json, Record, Row
 from .mishap import TOPIC, Mishap
 from .parts import UNFINISHED, Parts
+from .waits import START, Wait, Waits
 
 _ALWAYS = ("claimed", "suspended", "awaited", "withdrew", "left", "marked")
 _UNTIL_ABORT = ("cleared", "asked", "behind", "discarded", "disputed")
@@ -20,13 +22,16 @@ _WHILE_RUNNING = (
     *("step", "staged", "read", "wants", "stale", "depends"),
     *("entered", "returned", "discarding", "checked", "unstaged", "continued", "stopping"),
 )
-_PROGRESS = frozenset(("asked", "step", "continued", "committing", "committed", "aborting"))
+_OF_WAITS = ("waits", "woke", "unwaited", "signalled")
+_PROGRESS = frozenset(
+    ("asked", "step", "waits", "woke", "continued", "committing", "committed", "aborting")
+)
 
 # For each phase, the records that may follow it, and the phase to which each leads.
 TRANSITIONS: dict[str, dict[str, str]] = {
-    "new": {"begun": "open"},
+    "new": {"begun": "open", "signalled": "new"},
     "open": {
-        **dict.fromkeys((*_ALWAYS, *_UNTIL_ABORT, *_WHILE_RUNNING), "open"),
+        **dict.fromkeys((*_ALWAYS, *_UNTIL_ABORT, *_WHILE_RUNNING, *_OF_WAITS), "open"),
         "committing": "committing",
         "committed": "committed",
         "aborting": "aborting",
@@ -176,6 +181,10 @@ class Workflow:
     waiters: tuple[str, ...] = ()  # the streams of workflows that are suspended until it ends
     pruned: Pruned | None = None  # only its outcome and the ids of its effects are left
     waived: frozenset[str] = frozenset()  # slots whose expiry or residue a person has accepted
+    version = 1  # that its function declared when it began
+    waits = Waits()
+    dormant: tuple[str, ...] = ()  # the waits that it is suspended in
+    queued = False  # the effect that it waits for only waits for its turn
 
     def copy(self) -> "Workflow":
         twin = object.__new__(Workflow)
@@ -204,7 +213,30 @@ class Workflow:
 
     @property
     def blocked(self) -> bool:
-        return bool(self.waits_for or self._held)
+        return bool((self.waits_for and not self.queued) or self._held)
+
+    @property
+    def wakes_at(self) -> float:
+        """When it has something to do again, if it is dormant. Otherwise 0."""
+        return min(map(self.waits.ready_at, self.dormant), default=0.0)
+
+    @property
+    def shown_phase(self) -> str:
+        if self.phase == "new":
+            return "unstarted"
+        return "waiting" if self.phase == "open" and (self.dormant or self.queued) else self.phase
+
+    @property
+    def done(self) -> int:
+        """How much its runs have done. A re-run counts likewise, to tell when it has caught up."""
+        return len(self.asks) + len(self.steps) + len(self.waits.all) + self.waits.ended
+
+    @property
+    def versions(self) -> list[tuple[str | None, int]]:
+        """Its function and the nested ones that a re-run would run, each with its version."""
+        parts = self.parts
+        nested = (p for name, p in parts.all.items() if p.name and not parts.dropped(name))
+        return [(self.name, self.version), *((part.name, part.version) for part in nested)]
 
     @property
     def asleep(self) -> bool:
@@ -295,7 +327,8 @@ class Workflow:
                 self.owner, self.run, self.waits_for = None, None, effect_id or None
                 self.own_hold = WorkflowHold(*body["snag"]) if "snag" in body else None
                 self.resume_at, self.fault = body.get("resume_at"), body.get("fault")
-                self.waiting = body.get("waiting")
+                self.waiting, self.queued = body.get("waiting"), body.get("queued", False)
+                self.dormant = tuple(body.get("waits", ()))
                 self.seen |= frozenset(body.get("seen", ()))
                 self.spent = self.seen if body.get("turn_over") else self.spent
                 again = (*self.cut_short, body["cut_short"]) if "cut_short" in body else ()
@@ -330,6 +363,13 @@ class Workflow:
             case "marked":
                 self.secret += tuple(body["secret"])
                 return
+            case "signalled":
+                self.app, self.id = body.get("app", self.app), body.get("id", self.id)
+                waits = self.waits.after(fact, self.done)
+                self.waits = waits.handed_on() if self.parent else waits
+                return
+            case "waits" | "woke" | "unwaited":
+                self.waits = self.waits.after(fact, self.done)
             case "entered" | "returned" | "discarding" | "discarded":
                 self._apply_to_parts(kind, body)
             case _:
@@ -396,9 +436,12 @@ class Workflow:
     def _begin(self, body: dict[str, Json], fact: Fact) -> None:
         number, born = self.number + 1, self.born or fact.at
         follows = self.follows + 1 if self.undecided else 0
+        waits = self.waits
         self.__dict__ = {}
         self.number, self.born, self.follows = number, born, follows
-        self.parent = body.get("parent")
+        self.parent, self.version = body.get("parent"), body.get("version", 1)
+        if waits.payloads:
+            self.waits = waits.anew().handed_on() if self.parent else waits.anew()
         self.parent_run, self.keyed = body.get("parent_run", 0), body.get("keyed", True)
         if "policy" in body:
             self.policy = Policy.read(body["policy"])
@@ -407,6 +450,9 @@ class Workflow:
         self.secret, self.defaulted = tuple(body.get("secret", ())), body.get("defaulted")
         self.tenant, self.namesake = body.get("tenant"), body.get("namesake")
         self._resume(body["run"], fact)
+        if "not_before" in body:
+            self.waits = self.waits._replace(all={START: Wait(None, body["not_before"], fact.at)})
+            self.dormant, self.resume_at = (START,), None
 
     def _restore(self, body: dict[str, Json], fact: Fact) -> None:
         """In any phase, since a worker may have last read the stream before it finished."""
@@ -417,12 +463,17 @@ class Workflow:
         self.asks = {id: Ask(id, False) for id in body["effects"]}
         self.replaced = tuple(body.get("dropped", ()))
         self.excused = frozenset(body.get("excused", ()))
+        self.waits = Waits(payloads=dict.fromkeys(body.get("signals", ()), ""))
 
     def _resume(self, run: str | None, fact: Fact) -> None:
         if self.behind and run != self.run:
             self.behind = ()
         self.run, self.owner, self.resume_at = run, fact.epoch if run else None, fact.at
         self.waits_for = self.own_hold = self.fault = self.waiting = None
+        if self.dormant or self.queued:
+            if self.dormant == (START,):
+                self.waits = self.waits.anew()
+            self.dormant, self.queued = (), False
 
     def _clear(self, body: dict[str, Json], fact: Fact) -> None:
         """A person has dealt with its own hold."""
@@ -438,8 +489,8 @@ class Workflow:
         self.own_hold, self._first_held, self.resume_at = None, None, fact.at
 
     def row(self) -> Row:
-        if self.finished or self.parent:
-            return Row(self.app, self.id, "", self.phase)
+        if self.finished or self.parent or self.phase == "new":
+            return Row(self.app, self.id, "", self.shown_phase)
         # Only running the function needs its code: any worker can commit or undo.
         code = f"workflow:{self.name}" if self.name and self.phase == "open" else ""
         held_at = self.mishap and self.mishap.since
@@ -448,8 +499,9 @@ class Workflow:
             return Row(self.app, self.id, code, self.phase, self.owner, None, held_at, topic=topic)
         times = (self.resume_at, self.deadline if self.phase == "open" else None)
         due = min((time for time in times if time is not None), default=None)
+        if self.dormant and self.wakes_at < math.inf:
+            due = self.wakes_at
         since = self.held_since(self.own_hold, self.changed) if self.own_hold else self.changed
         held_at = held_at or (since if self._held else None)
-        return Row(
-            self.app, self.id, code, self.phase, None, due, held_at, self.blocked, None, topic
-        )
+        state = self.shown_phase
+        return Row(self.app, self.id, code, state, None, due, held_at, self.blocked, None, topic)

@@ -99,6 +99,7 @@ def _of_workflow(workflow: Workflow, hidden: secrets.Secrets) -> dict[str, Json]
         "born": workflow.number > 1 and workflow.born,
         "secret": tuple(map(secrets.path, secret)),
         "require": workflow.policy.require,
+        "signals": list(workflow.waits.payloads),
         "dropped": [id for id in workflow.effect_ids if id not in kept],
         "excused": [id for id in kept if id not in required],
     }

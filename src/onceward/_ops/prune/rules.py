@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..._core.dedup.call_bindings import CallBindings
 from ..._core.dedup.series import Series
 from ..._core.effect import steps
-from ..._core.effect.contract import POST, Contract
+from ..._core.effect.contract import BUILT_IN, Contract
 from ..._core.effect.key import Key
 from ..._core.effect.state import BARE, Effect
 from ..._core.isolation.resource import Resource
@@ -17,9 +17,7 @@ from ..._core.records.types import Head
 from ..._core.workflow.state import Workflow
 
 MOST_GENERATIONS = 1000  # that one remainder holds
-QUIET = (
-    300.0  # after so long a resource's records may go, since its remainder says all that they do
-)
+QUIET = 300.0  # after so long a resource's records may go: its remainder says all that they do
 
 # Why a stream is left as it is.
 UNTRUSTED, UNFINISHED, UNSETTLED = "bad_seal", "unfinished", "unsettled"
@@ -136,8 +134,8 @@ def _remembered_for(effect: Effect) -> float:
 
 
 def _window(contract: Contract) -> float:
-    if contract.tool == POST.tool:
-        return 0.0  # its provider is the message's own stream
+    if contract.tool in BUILT_IN:
+        return 0.0
     if contract.void or (contract.lookup and not contract.retained_for):
         return math.inf
     longest = max(contract.dedupes_for or 0.0, contract.retained_for or 0.0)

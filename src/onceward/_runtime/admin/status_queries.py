@@ -235,7 +235,7 @@ class StatusQueries:
         for hold in await self._own_holds(stream, nearby):
             merge(found, hold, None)
 
-        state, residue = workflow.phase, [Residue(**item) for item in workflow.residue]
+        state, residue = workflow.shown_phase, [Residue(**item) for item in workflow.residue]
         effects = [effect for id in workflow.effect_ids if (effect := keys[id].state.find(id))]
         if state == "committed":  # a person has accepted what a discarded part left
             residue += filter(None, map(sharing.residue, effects))

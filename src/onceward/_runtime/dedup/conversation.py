@@ -374,7 +374,7 @@ class Conversation:
         await self._note(wish.mention(id, "asked"))
         stream, effect = self._keys[id], self._effect(id)
         call.effect_id, call.patience = id, max(call.patience, effect.contract.wait)
-        effect = await self._effects.attend(stream, effect, call.live, False, None)
+        effect = await self._effects.attend(stream, effect, call.live, None, None)
         answer = self._effects.answer(stream, effect)
         sharing.require_as_asked(effect, call.request)
         return answer

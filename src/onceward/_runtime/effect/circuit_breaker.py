@@ -6,6 +6,7 @@ from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
 from ..._core.errors import Conflict
 from ..._core.records import on_effect
+from ..._core.records.types import Now
 from ..._core.safety import brakes
 from ..._core.safety.brakes import Pause
 from ..store import Store
@@ -63,6 +64,10 @@ class CircuitBreaker:
         if await self._store.change([stream], decide, fenced=False):
             log.info("%s is no longer paused.", tool, extra={"tool": tool})
             await self._store.ledger.wake_deferred(app)
+
+    def holds_back(self, app: str, effect: Effect, now: Now) -> bool:
+        pause = self._store.brakes.state.paused.get((app, effect.contract.tool))
+        return pause is not None and not effect.doubts and pause.trial_at > now.earliest
 
     def admit(self, draft: Draft, stream: Stream[Key], effect: Effect) -> float | None:
         """None if the effect may be sent, perhaps as the trial. Else when to ask again.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Awaitable
@@ -29,12 +30,16 @@ from ..store import Store
 from ..stream import Draft, Stream
 from ..suspects import Suspects
 from . import disputes
+from .backlog import Backlog
 from .circuit_breaker import CircuitBreaker
+from .gate import Permit
 from .invoke import Invocation, Timeouts
+from .limiter import IN_MEMORY, Limiter
 
 log = logging.getLogger("onceward")
 
 NEAR = 1.0  # a step that is further off is left to whichever worker sweeps it up
+AFTER_UNKNOWN = 1.0  # for which such a call keeps its permit, so that a pause comes first
 
 
 class Local:
@@ -69,12 +74,15 @@ def _masked(stream: Stream[Key], effect_id: str, reply: Reply) -> Reply:
 
 
 class Dispatcher:
-    def __init__(self, store: Store, code: Code, tasks: Tasks) -> None:
+    def __init__(self, app: str, store: Store, code: Code, tasks: Tasks) -> None:
         self.stopping = False
         self.in_flight = 0  # attempts that are under way, or whose reply is yet to be written
         self.driven: set[Stream[Key]] = set()
         self.timeouts = Timeouts()
         self.pauses = CircuitBreaker(store)
+        self.limiter = Limiter(app, store, tasks)
+        take_up = functools.partial(self.drive, swept=True)
+        self.backlog = Backlog(app, store, code, self.limiter, take_up, self.driven.__contains__)
         self.suspects = Suspects(store.lease.seconds)
         self._store = store
         self._lease = store.lease
@@ -118,7 +126,7 @@ class Dispatcher:
             if not plan:
                 break
             effect, step = min(plan, key=lambda planned: planned[1].at)
-            code = self._code_for(stream.state, effect)
+            code = self.code_for(stream.state, effect)
             if code and effect.contract.under(code.contract) != effect.contract:
                 await self._amend(stream, effect.id, code)
                 continue
@@ -143,7 +151,9 @@ class Dispatcher:
                     break
             elif step.action == "send":
                 async with self._turn_of(effect):
-                    later = await self._send(stream, effect.id)
+                    later = await self._send(stream, effect, code)
+                if later == math.inf:
+                    break
                 if later is not None:
                     await self._store.ledger.postpone(stream.name, later, None)
                     return None
@@ -163,7 +173,7 @@ class Dispatcher:
         """Code that it has not taken down yet gets one try, which no other worker may use."""
         return effect.crashed and not is_deadly(self._code.version(), effect.losses)
 
-    def _code_for(self, key: Key, effect: Effect) -> ToolCode | None:
+    def code_for(self, key: Key, effect: Effect) -> ToolCode | None:
         original = key.undone_by(effect)
         code = self._code.tools.get((original or effect).contract.tool)
         return code.undo_code if code and original else code
@@ -216,12 +226,33 @@ class Dispatcher:
     def draft_marks(self, draft: Draft, stream: Stream[Key]) -> None:
         """What this process's code marks as secret is hidden in earlier effects too."""
         for effect in list(draft.state(stream)):
-            code, old = self._code_for(stream.state, effect), effect.contract
+            code, old = self.code_for(stream.state, effect), effect.contract
             if code and (new := old.hiding(code.contract.secret)) is not old:
                 draft.add(stream, on_effect.AMENDED(effect.id, {"contract": new.stored}))
 
-    async def _send(self, stream: Stream[Key], effect_id: str) -> float | None:
-        """Returns when to try again, if its tool is paused."""
+    async def _send(self, stream: Stream[Key], effect: Effect, code: ToolCode) -> float | None:
+        """Returns when to try again, if its tool is paused or busy: never, if it is queued."""
+        permit = None
+        if not self.pauses.holds_back(stream.state.app, effect, self._lease.now()):
+            patience = min(IN_MEMORY, effect.contract.wait / 2)  # lest it count as a hold
+            patience = self._lease.seconds / 2 if effect.queued or effect.doubts else patience
+            patience = patience if code.can("send", None) else math.inf  # nobody else could send it
+            urgent = bool(effect.doubts)
+            permit = await self.limiter.acquire(code.contract, effect.tenant, patience, urgent)
+        try:
+            decided = None if self.stopping else await self._begin(stream, effect.id, bool(permit))
+            if permit and isinstance(decided, Effect):
+                granted, permit = permit, None
+                await self.attempt(stream, decided, granted)
+        finally:
+            if permit:
+                permit.release()
+        return None if isinstance(decided, Effect) else decided
+
+    async def _begin(
+        self, stream: Stream[Key], effect_id: str, permitted: bool
+    ) -> Effect | float | None:
+        """Records the next attempt, if that is due. Otherwise as `_send`."""
         brakes = self._store.brakes
 
         def decide(draft: Draft) -> Effect | float | None:
@@ -233,12 +264,14 @@ class Dispatcher:
             step = steps.next_step(key, key[effect_id], draft.now, self._is_new_to(key[effect_id]))
             if not step or step.action != "send" or step.at > draft.now.earliest:
                 return None
+            if not (permitted or self.pauses.holds_back(key.app, key[effect_id], draft.now)):
+                return self.put_off(draft, stream, key[effect_id])
             if (later := self.pauses.admit(draft, stream, key[effect_id])) is not None:
                 return later
             until = min(step.by, self.until(draft.now, key[effect_id].contract.timeout))
             body: on_effect.Attempt = {"until": until}
             if key[effect_id].partial:
-                code = self._code_for(key, key[effect_id])
+                code = self.code_for(key, key[effect_id])
                 if not (code and self._can(stream, key[effect_id], code, "complete")):
                     return None
                 body["completes"] = True
@@ -250,14 +283,18 @@ class Dispatcher:
             return draft.state(stream)[effect_id]
 
         streams: list[Stream[Any]] = [stream, brakes] if brakes.state.paused else [stream]
-        decided = await self._store.change(streams, decide)
-        if not isinstance(decided, Effect):
-            return decided
-        await self.attempt(stream, decided)
-        return None
+        return await self._store.change(streams, decide)
+
+    def put_off(self, draft: Draft, stream: Stream[Key], effect: Effect) -> float:
+        """For an effect with no permit. One that has been tried backs off instead of queueing."""
+        if not effect.attempts:
+            draft.add(stream, None if effect.queued else on_effect.QUEUED(effect.id, {}))
+            return math.inf
+        now, cooling = draft.now.earliest, self.limiter.cooling(effect.contract.tool, effect.tenant)
+        return now + (cooling or steps.BACKOFF.lasting(now - (effect.troubled or now)))
 
     async def attempt(
-        self, stream: Stream[Key], effect: Effect, early: EarlyAnswer | None = None
+        self, stream: Stream[Key], effect: Effect, permit: Permit, early: EarlyAnswer | None = None
     ) -> None:
         """Makes the effect's last attempt, which this process has just made durable.
 
@@ -266,33 +303,43 @@ class Dispatcher:
         self._unrecorded.add((effect.id, len(effect.attempts)))
         self.in_flight += 1
         try:
-            await self._attempt(stream, effect, early)
+            await self._attempt(stream, effect, permit, early)
+        except BaseException:
+            permit.release()
+            raise
         finally:
             self.in_flight -= 1
 
     async def _attempt(
-        self, stream: Stream[Key], effect: Effect, early: EarlyAnswer | None
+        self, stream: Stream[Key], effect: Effect, permit: Permit, early: EarlyAnswer | None
     ) -> None:
         attempt, lease = effect.attempts[-1], self._lease
         start_by = attempt.until - effect.contract.timeout
 
         def allowed() -> bool:
-            return not self.stopping and lease.holds(attempt.epoch) and lease.now()[1] <= start_by
+            in_time = lease.holds(attempt.epoch) and lease.now()[1] <= start_by
+            return in_time and not self.stopping and permit.start()
 
         def extend(seconds: float, idle: bool) -> Awaitable[bool]:
             return self._extend(stream, effect.id, attempt.number, seconds, idle)
 
         call = Invocation(effect.contract.timeout, allowed, extend)
-        code = self._code_for(stream.state, effect)
+        code = self.code_for(stream.state, effect)
         if code is None:
             raise LookupError(f"an attempt at {effect.id} was begun without its tool")
         hook = "complete" if attempt.number in effect.completions else "send"
         order = self._order(stream, effect, hook, call, early)
         reply, value = await call.first(code, order, self.timeouts)
         ended = lease.now().latest if call.last else None
+        if reply.retry_after:
+            self.limiter.cool(code.contract, effect.tenant, reply.retry_after)
+        if reply.seen != "unknown":
+            permit.release()
         await self._observe(stream, effect, reply, value, ended, early)
         if ended is None:
-            self._tasks.spawn(self._late(stream, effect, call, early))
+            self._tasks.spawn(self._late(stream, effect, call, permit, early))
+        if reply.seen == "unknown" and not (ended is None and permit.epoch):
+            call.loop.call_later(AFTER_UNKNOWN, permit.release)
 
     async def _extend(
         self, stream: Stream[Key], effect_id: str, number: int, seconds: float, idle: bool
@@ -318,9 +365,15 @@ class Dispatcher:
             return False
 
     async def _late(
-        self, stream: Stream[Key], effect: Effect, call: Invocation, early: EarlyAnswer | None
+        self,
+        stream: Stream[Key],
+        effect: Effect,
+        call: Invocation,
+        permit: Permit,
+        early: EarlyAnswer | None,
     ) -> None:
         reply, value = await call.end()
+        permit.release()
         await self._observe(stream, effect, reply, value, self._lease.now().latest, early)
 
     def _keep(self, stream: Stream[Key], effect: Effect, reply: Reply, value: Any) -> None:
@@ -398,7 +451,7 @@ class Dispatcher:
     async def inquire(self, stream: Stream[Key], effect_id: str) -> Effect:
         """Asks the lookup, if there is one, whether a tool had acted before its own error."""
         effect = stream.state[effect_id]
-        code, give_up = self._code_for(stream.state, effect), self._lease.now().earliest
+        code, give_up = self.code_for(stream.state, effect), self._lease.now().earliest
         give_up += effect.contract.wait
         while code and effect.contract.lookup and not effect.pruned and (erred := effect.erred):
             if not self._can(stream, effect, code, "lookup"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,24 +27,30 @@ from ..._core.workflow.outcome import Answer
 from ..._core.workflow.state import Workflow
 from ..._tasks import Tasks
 from ..early_answer import EarlyAnswer
-from ..ports import Call, Code, ExtraWrite, Order
+from ..ports import Call, Code, ExtraWrite, Order, ToolCode
 from ..store import Store
 from ..stream import Draft, Stream
 from .dispatch import Dispatcher, lend, local
+from .gate import Permit
 from .invoke import Invocation
+from .limiter import IN_MEMORY
 from .resources import Resources
 from .shared_keys import SharedKeys
 from .stream_names import Names
 
 READ_TRIES = 3
+RECHECK = 0.1  # of a workflow that waits for its turn, and may come to be suspended
 
 
 class Effects:
+    # Whether the run of that workflow, which has waited so long for its turn, is to be suspended.
+    may_leave: Callable[[str, float], bool]
+
     def __init__(
         self, app: str, store: Store, code: Code, dispatcher: Dispatcher, tasks: Tasks
     ) -> None:
         self.app = app
-        self._tasks = tasks
+        self.tasks = tasks
         self._store = store
         self._lease = store.lease
         self._code = code
@@ -108,7 +115,7 @@ class Effects:
             return record.effect_id
 
         def miss() -> None:
-            self._tasks.spawn(self._note_caller(stream, member, on_effect.MISSED))
+            self.tasks.spawn(self._note_caller(stream, member, on_effect.MISSED))
 
         if keyless:
             call.on_gone = miss
@@ -170,8 +177,11 @@ class Effects:
             await self._store.change([stream], decide, fenced=False)
 
     async def _take_back(
-        self, stream: Stream[Key], effect: Effect, member: str, mine: bool
+        self, stream: Stream[Key], effect: Effect, member: str, mine: Permit | None
     ) -> None:
+        if mine:
+            mine.release()
+
         def decide(draft: Draft) -> None:
             current = draft.state(stream)[effect.id]
             if mine:
@@ -194,8 +204,8 @@ class Effects:
         send: bool = True,
         extra: ExtraWrite | None = None,
         rests_on: EarlyAnswer | None = None,
-    ) -> tuple[Effect, bool]:
-        """The effect that `enter` joined, and whether its first attempt is ours to make."""
+    ) -> tuple[Effect, Permit | None]:
+        """The effect that `enter` joined, and a permit if its first attempt is ours to make."""
         if extra:
             others = [*others, extra.stream]
 
@@ -206,12 +216,12 @@ class Effects:
             known = len(key.effects)
             if obstacle := sharing.obstacle(key):
                 return obstacle.id
-            until = self._dispatcher.until(draft.now, request.contract.timeout) if send else None
+            until = self._dispatcher.until(draft.now, request.contract.timeout) if permit else None
             brakes = self._store.brakes.state
             doubt = brakes.latest and (
                 brakes.over(workflow.begun) if workflow else brakes.quarantine
             )
-            if doubt or (brakes.paused and self._is_paused(request)):
+            if braked := doubt or (brakes.paused and self._is_paused(request)):
                 until = None
 
             def joining() -> Record:
@@ -222,17 +232,52 @@ class Effects:
             is_new = len(draft.state(stream).effects) > known
             if is_new and doubt:
                 draft.add(stream, quarantine.of_new(doubt, draft.state(stream)[id], workflow))
+            elif is_new and can_queue and not (permit or braked):
+                key = draft.state(stream)
+                step = steps.next_step(key, key[id], draft.now)
+                if step and step.action == "send" and step.at <= draft.now.earliest:
+                    self._dispatcher.put_off(draft, stream, key[id])
             effect = draft.state(stream)[id]
             if extra:
                 extra.add(draft, stream, effect, is_new)
             return effect, is_new and bool(effect.attempts)
 
         change = (rests_on or self._store).change
-        while isinstance(joined := await change([stream, *others], decide), str):
+        code = self._code.tools.get(request.contract.tool) if send else None
+        while True:
+            limiter = self._dispatcher.limiter
+            permit = limiter.at_once(code.contract, request.tenant) if code else None
+            can_queue = False
+            if code and not permit:
+                can_queue = code.can("send", None)
+                permit = await self._await_turn(code, request.tenant, can_queue)
+            joined: tuple[Effect, bool] | str = ""
+            try:
+                joined = await change([stream, *others], decide)
+            finally:
+                if permit and (isinstance(joined, str) or not joined[1]):
+                    permit.release()
+            if not isinstance(joined, str):
+                break
             await self.outcome(stream, joined, workflow.id if workflow else None)
         if workflow:
             self.shared.joined(stream)
-        return joined
+        return joined[0], permit if joined[1] else None
+
+    async def _await_turn(
+        self, code: ToolCode, tenant: str | None, can_queue: bool
+    ) -> Permit | None:
+        """What only its caller can send must not be left in a queue, so it waits here instead."""
+        if self._dispatcher.backlog.has(code.contract.tool, tenant):
+            return None
+        patient = not can_queue and self._is_only_busy(code, tenant)
+        limiter = self._dispatcher.limiter
+        return await limiter.acquire(code.contract, tenant, math.inf if patient else IN_MEMORY)
+
+    def _is_only_busy(self, code: ToolCode, tenant: str | None) -> bool:
+        """Whether it is the default limit that stands in the way. That never fails a caller."""
+        cooling = self._dispatcher.limiter.cooling(code.contract.tool, tenant)
+        return not (cooling or code.contract.limits.are_shared)
 
     def _is_paused(self, request: Request) -> bool:
         return (self.app, request.contract.tool) in self._store.brakes.state.paused
@@ -242,7 +287,7 @@ class Effects:
         stream: Stream[Key],
         effect: Effect,
         live: Any,
-        mine: bool,
+        mine: Permit | None,
         workflow_id: str | None,
         hidden: Secrets = NONE,
         early: EarlyAnswer | None = None,
@@ -251,7 +296,7 @@ class Effects:
         if live is not None:
             lend(stream, effect.id, live, hidden)
         if mine:
-            await self._dispatcher.attempt(stream, effect, early)
+            await self._dispatcher.attempt(stream, effect, mine, early)
         return await self.outcome(stream, effect.id, workflow_id)
 
     async def outcome(self, stream: Stream[Key], effect_id: str, workflow_id: str | None) -> Effect:
@@ -293,10 +338,20 @@ class Effects:
                 lent = local(stream, effect_id)
                 if not (lent and lent.live):  # only a run that is at its call can send it
                     give_up = steps.held_at(effect, step)
+            pause, in_queue = give_up - now.earliest + 0.001, give_up == math.inf
+            if in_queue or effect.deferred:
+                code, waited = self._dispatcher.code_for(key, effect), now.earliest - asked
+                ours = ours or in_queue  # the backlog takes it when its turn is near
+                if in_queue and not (code and self._is_only_busy(code, effect.tenant)):
+                    give_up = asked + effect.contract.wait
+                is_anyones = not code or code.can("send", None)
+                if is_anyones and workflow_id and self.may_leave(workflow_id, waited):
+                    give_up = asked
+                pause = min(give_up - now.earliest + 0.001, max(waited, RECHECK))
             if now.earliest < give_up:
                 if not ours:
                     self._dispatcher.drive(stream)
-                await self._store.changed(stream, give_up - now.earliest + 0.001)
+                await self._store.changed(stream, pause)
                 checked = False
             elif checked:
                 held = holds.as_error(holds.of_effect(key, effect, now), workflow_id)
@@ -343,10 +398,8 @@ class Effects:
         call.patience = float("inf")
         code, id = self._code.tools[contract.tool], self.name(call.request, self.token())
         for number in itertools.count(1):
-            invocation = Invocation(contract.timeout, lambda: True)
-            order = Order(hook, id, number, key, args, None, call.live, invocation.may_start)
-            order = order._replace(tenant=call.request.tenant)
-            reply, value = await invocation.first(code, order, self._dispatcher.timeouts)
+            order = Order(hook, id, number, key, args, None, call.live, bool)
+            reply, value = await self._read_once(code, order._replace(tenant=call.request.tenant))
             if reply.seen == "confirmed":
                 return Answer(reply.result, reply.unstorable, (value,))
             raised = isinstance(value, BaseException)
@@ -364,3 +417,23 @@ class Effects:
         )
         error.nature = nature
         raise error from (value if isinstance(value, Exception) and not reply.masked else None)
+
+    async def _read_once(self, code: ToolCode, order: Order) -> tuple[Reply, Any]:
+        limiter, contract, permit = self._dispatcher.limiter, code.contract, None
+        if order.hook == "send":
+            if (cooling := limiter.cooling(contract.tool, order.tenant)) > contract.wait:
+                note = f"its provider has asked for no requests for {cooling:.0f} seconds"
+                return Reply("not_sent", note, retry_after=cooling), None
+            permit = await limiter.acquire(contract, order.tenant, math.inf)
+        invocation = Invocation(contract.timeout, permit.start if permit else lambda: True)
+        order = order._replace(may_start=invocation.may_start)
+        try:
+            reply, value = await invocation.first(code, order, self._dispatcher.timeouts)
+            if reply.retry_after:
+                limiter.cool(contract, order.tenant, reply.retry_after)
+        finally:
+            if permit and invocation.last:
+                permit.release()
+            elif permit:
+                self.tasks.spawn(invocation.end()).add_done_callback(lambda _: permit.release())
+        return reply, value

@@ -9,6 +9,7 @@ from ..admin.status_queries import Status
 from ..workflow.parts import EnteredPart
 from ..workflow.run import Run
 from ..workflow.staging import Unreleased
+from ..workflow.waits import Wanted
 from .commands import Command, Host, Work
 from .workflows import Session, WorkflowSession
 
@@ -22,6 +23,7 @@ __all__ = [
     "Session",
     "Status",
     "Unreleased",
+    "Wanted",
     "Work",
     "WorkflowSession",
 ]

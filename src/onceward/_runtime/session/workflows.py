@@ -17,12 +17,24 @@ from ..._core.workflow.frame import Frame
 from ..._core.workflow.opening import Opening
 from ..._core.workflow.outcome import Answer, Ending
 from ..._core.workflow.state import Workflow
+from ..._core.workflow.waits import Wait
 from ..admin.status_queries import Status
-from ..ports import Call, Caller, Extension
+from ..ports import Call, Caller, Extension, Probe
 from ..worker import Worker
-from ..workflow import asking, dependencies, divergence, mishaps, ordering, parts, staging
+from ..workflow import (
+    asking,
+    dependencies,
+    divergence,
+    mishaps,
+    ordering,
+    outcomes,
+    parts,
+    staging,
+    waits,
+)
 from ..workflow.parts import EnteredPart
 from ..workflow.run import Run, StepError
+from ..workflow.waits import Wanted
 from .commands import Command, Commands, Host, Work, command
 
 T = TypeVar("T")
@@ -101,6 +113,13 @@ class Session(Commands):
         return WorkflowSession(self._host, await worker.workflows.enter(caller, opening))
 
     @command
+    def end_within(
+        self, worker: Worker, caller: Caller, id: str, seconds: float
+    ) -> Awaitable[Json]:
+        """Waits for a workflow's outcome."""
+        return outcomes.within(worker.store, worker.desk, worker.app, caller, id, seconds)
+
+    @command
     def status(self, worker: Worker, id: str) -> Awaitable[Status]:
         return worker.desk.status(worker.app, id)
 
@@ -125,6 +144,7 @@ class WorkflowSession(Session):
         self._own = run
         self._queue, self._queued = asyncio.Lock(), 0
         self.branches: dict[str, tuple[Any, ...]] = {}  # of a re-run: the first call in each
+        self.jobs: set[object] = set()  # that its code has given to pools of threads or processes
 
     def _around(self) -> Run | None:
         return self._own
@@ -167,6 +187,17 @@ class WorkflowSession(Session):
     @property
     def is_block(self) -> bool:
         return self._run.is_block
+
+    @property
+    def is_function(self) -> bool:
+        return self._own is not None and not self._own.is_block
+
+    def version(self, frame: Frame | None) -> int:
+        """That under which the innermost function around the frame began."""
+        if (run := self._around()) is None:
+            return 1
+        workflow = run.stream.state
+        return workflow.parts.version_in(frame.part if frame else "") or workflow.version
 
     @property
     def is_rerun(self) -> bool:
@@ -212,9 +243,9 @@ class WorkflowSession(Session):
         if run := self._around():
             self._host.post(mishaps.note_dropped_call, run, frame or run.root, what)
 
-    def adopt(self, policy: Policy, secrets: Secrets) -> None:
+    def adopt(self, policy: Policy, secrets: Secrets, probe: Probe) -> None:
         """Takes on what the function declares. For the runtime's loop, before that is run."""
-        self._run.root.policies = (policy,)
+        self._run.root.policies, self._run.probe = (policy,), probe
         self._run.learn(secrets)
 
     # Effects that wait for the commit.
@@ -294,6 +325,25 @@ class WorkflowSession(Session):
         caller = Caller()
         caller.patience = math.inf
         return Command(self._host, lambda _: asyncio.sleep(seconds), caller)
+
+    # Waits.
+
+    @command
+    def wait(self, worker: Worker, caller: Caller, wanted: Wanted) -> Awaitable[Wait | None]:
+        """A sleep or a receive as it has ended; None if the run is over instead."""
+        return waits.wait(self._run, caller, wanted)
+
+    @command
+    async def reject_signal(self, worker: Worker, caller: Caller, name: str, why: str) -> NoReturn:
+        """Holds a run whose code cannot read a payload."""
+        run = self._run
+        with run.needing(run.receive(caller), f"signal:{name}"):
+            raise divergence.of_signal(run, name, why)
+
+    @command
+    def end_of(self, worker: Worker, caller: Caller, id: str) -> Awaitable[Json]:
+        """Waits for the outcome of another workflow."""
+        return outcomes.for_run(self._run, caller, id)
 
     # Parts: nested workflows, and the branches of a speculation.
 

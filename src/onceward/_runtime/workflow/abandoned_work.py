@@ -7,12 +7,14 @@ from ..._core.workflow.frame import Frame
 from ..._core.workflow.held import WorkflowHeld
 from ..._core.workflow.parts import CANCELLED, UNFINISHED
 from ..._core.workflow.state import WorkflowHold
-from . import ending, undo
+from . import divergence, ending, undo
 from .run import Run
 
 
 async def settle(run: Run, frame: Frame) -> set[str]:
     """Drops what can be dropped, and raises a hold for the rest. Returns the slots to excuse."""
+    if frame.expected and (diverged := divergence.before_return(run, frame)):
+        raise diverged
     records = [await _unfinished(run, part) for part in _parts(run, frame)]
     excused = await _unasked(run, frame) if frame.reruns else set()
     for slot, item in run.workflow.staged.items() if frame.reruns else ():

@@ -158,7 +158,7 @@ async def _ask(
         for done in abandoned:
             await asyncio.shield(done)
     if ask := run.workflow.asks.get(slot):
-        effect, mine = run.effect(ask.effect_id), False
+        effect, mine = run.effect(ask.effect_id), None
         if frame.reruns and slot not in run.asked:
             divergence.require_same(run, slot, effect, request)
         elif slot not in run.workflow.let_go:

@@ -117,11 +117,37 @@ async def before_new(run: Run, frame: Frame, request: Request, in_branch: bool) 
     changes = like and sharing.differences(like, request)
     how = f"where {changes}" if changes else "instead"
     reason = (
-        f"{start} {_named(earlier)}, and this run asks for {tool} {how}. Nothing new was sent. "
-        "Record values that vary with @app.step."
+        f"{start} {_missing(run, missing)}, and this run asks for {tool} {how}. Nothing new was "
+        "sent. Record values that vary with @app.step."
     )
     then = f"{tool} is sent too, on top of what has already happened"
     return run.diverged(Mishap("diverged", reason, then, slots))
+
+
+async def before_wait(run: Run, frame: Frame, signal: str | None) -> Error | None:
+    """The same for a sleep or a receive, which may come before what a branch asks for."""
+    apart = {slot for slot, ask in _asks(run, frame.outstanding).items() if ask.in_branch}
+    if not frame.outstanding - apart or not (
+        missing := await catch_up(run, frame, REORDERING) - apart
+    ):
+        return None
+    reason = (
+        f"An earlier run of {run.id} asked for {_missing(run, missing)}, and this run first asks "
+        f"for {_wait(signal)}. Nothing new was sent. Give changed code a new version=."
+    )
+    return run.diverged(Mishap("diverged", reason, "it waits too", tuple(sorted(missing))))
+
+
+def before_return(run: Run, frame: Frame) -> Error | None:
+    """Code that no longer waits where it did would release what it has staged before its time."""
+    waits = run.workflow.waits.all
+    if not (slots := sorted(s for s in frame.expected if s in waits and not waits[s].ended)):
+        return None
+    reason = (
+        f"An earlier run of {run.id} asked for {_missing(run, slots)}, and this run returns "
+        "without. Nothing new was sent. Give changed code a new version=."
+    )
+    return run.diverged(Mishap("diverged", reason, "it ends without waiting", tuple(slots)))
 
 
 async def before_abort(run: Run, frame: Frame, told: str, replayed: bool) -> Mishap | None:
@@ -130,14 +156,15 @@ async def before_abort(run: Run, frame: Frame, told: str, replayed: bool) -> Mis
     A branch that meets an outcome which was `replayed` may well get there before the others.
     """
     asks = _asks(run, frame.expected).values()
-    if asks and all(ask.in_branch for ask in asks):
+    waited = not frame.expected.isdisjoint(run.workflow.waits.all)
+    if asks and all(ask.in_branch for ask in asks) and not waited:
         if replayed:
             return None
         await catch_up(run, frame, REORDERING)
     if not frame.expected:
         return None
     reason = (
-        f"An earlier run of {run.id} asked for {_named(_effects(run, frame.expected))}, and this "
+        f"An earlier run of {run.id} asked for {_missing(run, frame.expected)}, and this "
         f"run raised {told} before it got there. Nothing was undone."
     )
     then = "the exception counts, so that the work is undone"
@@ -156,6 +183,11 @@ def of_step(run: Run, slot: str, name: str, why: str) -> Error:
     return run.diverged(Mishap("diverged", reason, then, slots))
 
 
+def of_signal(run: Run, name: str, why: str) -> Error:
+    reason = f"This code of {run.id} cannot read the signal {name}: {why.removesuffix('.')}."
+    return run.diverged(Mishap("bug", reason))
+
+
 def _asks(run: Run, slots: Collection[str]) -> dict[str, Ask]:
     """Those in these slots, or in the parts that they stand for."""
     parts = run.workflow.parts
@@ -168,6 +200,15 @@ def _asks(run: Run, slots: Collection[str]) -> dict[str, Ask]:
 
 def _effects(run: Run, slots: Collection[str]) -> list[Effect]:
     return [run.effect(ask.effect_id) for ask in _asks(run, slots).values()]
+
+
+def _missing(run: Run, slots: Collection[str]) -> str:
+    waits = (_wait(wait.name) for slot, wait in run.workflow.waits.all.items() if slot in slots)
+    return ", ".join(filter(None, (_named(_effects(run, slots)), *dict.fromkeys(waits))))
+
+
+def _wait(signal: str | None) -> str:
+    return f"the signal {signal}" if signal else "a sleep"
 
 
 def _named(effects: list[Effect]) -> str:

@@ -111,6 +111,13 @@ def _can_commit_at_once(run: Run, draft: Draft, committing: Record) -> bool:
     return next_move(view, Known(draft.now)) == Commit()
 
 
+async def go_dormant(run: Run) -> None:
+    """Gives up the claim until one of the waits that its code is in can end."""
+    if run.unmet:
+        raise next(iter(run.unmet.values()))
+    await run.record(None, on_workflow.SUSPENDED("", {"waits": list(run.waiter.slots)}))
+
+
 async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
     """Gives up the claim until `why` is over. True if it is over already.
 
@@ -160,6 +167,8 @@ async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
             draft.add(behind.stream, on_workflow.AWAITED("", {"by": run.stream.name}))
         elif awaited and not behind and all(_is_awaited(run, draft, id) for id in watched):
             on = awaited
+            if not idle and draft.state(run.key(on))[on].queued:
+                until = {"queued": True}
             for id in watched:
                 draft.add(run.key(id), on_effect.AWAITED(id, {"by": run.stream.name}))
         elif not idle:

@@ -10,6 +10,7 @@ from ..._core.effect.state import Effect
 from ..._core.records import on_effect, on_workflow
 from ..._core.records.types import Record
 from ..._core.workflow.state import Staged, Workflow
+from ..effect.gate import Permit
 from ..ports import ExtraWrite
 from ..stream import Draft, Stream
 from .run import Run
@@ -26,7 +27,7 @@ async def join(
     send_by: float | None = None,
     extra: ExtraWrite | None = None,
     in_branch: bool = False,
-) -> tuple[Effect, bool]:
+) -> tuple[Effect, Permit | None]:
     """Records the request in the workflow, its effect and its resource, in one write."""
     name, request, _ = item
     joining = _Joining(run, slot, item, admit, park, after, send_by)

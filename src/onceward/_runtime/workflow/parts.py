@@ -14,6 +14,7 @@ from ..._core.isolation.profiles import Policy
 from ..._core.records import on_workflow
 from ..._core.records.types import Json, Record
 from ..._core.safety import secrets
+from ..._core.workflow import signals
 from ..._core.workflow.failures import pause_in
 from ..._core.workflow.frame import Frame
 from ..._core.workflow.opening import Opening, begun
@@ -85,9 +86,7 @@ async def nest(
         await abandoned_work.clear(run, but=slot)
         if slot not in run.workflow.parts.all:
             if not opening.keyed:
-                await run.record(
-                    caller, on_workflow.ENTERED("", {"part": slot, "parent": outer.part})
-                )
+                await run.record(caller, _entered(outer, slot, opening))
             elif answer := await _take_id(run, caller, outer, slot, opening):
                 return answer
         if not _is_played(run, slot):
@@ -95,6 +94,15 @@ async def nest(
     home = opening.id if opening.keyed else None
     frame = outer.inner(slot, outer.at_home(identity, slot), policy, home)
     return EnteredPart(outer, slot, [_enter(run, frame)])
+
+
+def _entered(outer: Frame, slot: str, opening: Opening) -> Record:
+    body: on_workflow.Entered = {"part": slot, "parent": outer.part, "name": opening.name or ""}
+    if opening.keyed:
+        body["id"] = opening.id
+    if opening.version > 1:
+        body["version"] = opening.version
+    return on_workflow.ENTERED("", body)
 
 
 async def _take_id(
@@ -110,9 +118,10 @@ async def _take_id(
         record = begun(run.effects.app, nested, opening, run=None, parent=run.id, parent_run=number)
         if record:
             run.admit(draft, caller)
+            for signal in signals.kept_for(nested):
+                draft.add(run.stream, signal)
             draft.add(stream, record)
-            body: on_workflow.Entered = {"part": slot, "parent": outer.part, "id": opening.id}
-            draft.add(run.stream, on_workflow.ENTERED("", body))
+            draft.add(run.stream, _entered(outer, slot, opening))
         return record is not None
 
     while not await run.store.change([run.stream, stream], decide):

@@ -23,12 +23,12 @@ from ..._core.workflow.failures import Nature
 from ..._core.workflow.frame import Frame
 from ..._core.workflow.held import MishapHold, WorkflowHeld
 from ..._core.workflow.mishap import Mishap
-from ..._core.workflow.outcome import Answer, cause_of
+from ..._core.workflow.outcome import Answer, Ending, cause_of
 from ..._core.workflow.races import Races
 from ..._core.workflow.state import Staged, Workflow, WorkflowHold
 from ..early_answer import EarlyAnswer
 from ..effect.effects import Effects
-from ..ports import Call, Caller, Superseded
+from ..ports import Call, Caller, Probe, Superseded
 from ..store import Store, Untrusted
 from ..stream import Draft, Stream
 
@@ -60,6 +60,9 @@ class Run:
 
     has_caller = True  # who would be told of an abort
     early: EarlyAnswer | None = None  # of the latest call that its function has made itself
+    is_swept = False  # a worker has taken it up with nobody waiting
+    waiter: Any = None  # its `Waiter`, from its first sleep or receive on
+    probe: Probe  # of its function, once that has started
     _is_closed = False
 
     def __init__(
@@ -80,12 +83,15 @@ class Run:
         self._number = workflow.number
         self.is_block = workflow.name is None
         self.over = False  # it takes no more requests
-        self.interrupt: Callable[[], None] | None = None  # stops its function
+        self.stop: Callable[[Ending], None] | None = None  # ends its function
         spent = workflow.spent if token else ()
         self.root = Frame("", self.id, (workflow.policy,), not self.is_block, spent=spent)
         self.frames: dict[str, Frame] = {}  # of the parts that it has entered
         self.clearing = asyncio.Lock()  # of the parts that were walked away from
         self.asked: set[str] = set()
+        self.recalled: set[str] = set()  # the slots of its steps
+        self.steps: set[str] = set()  # those that are being run
+        self.done_before = workflow.done
         self.caught: dict[str, Call] = {}  # slots whose refusal reached the caller
         self.unmet: dict[str, Error] = {}  # slots whose caller got no outcome, and why
         self.pending: dict[Call, asyncio.Future[None]] = {}
@@ -126,6 +132,8 @@ class Run:
     def close(self) -> None:
         """Its streams refer back to it through their callers' contexts, so it lets go of them."""
         self.over = self._is_closed = True
+        if self.waiter:
+            self.waiter.close()
         if not self.pending:
             self._keys.clear()
             self.staged_live.clear()
@@ -135,13 +143,16 @@ class Run:
         if self._is_closed:
             self.close()
 
+    def interrupt(self) -> None:
+        if self.stop:
+            self.stop(Ending("interrupted"))
+
     def vet(self, early: EarlyAnswer) -> None:
         """Stops a function that has gone on with a result which did not become the outcome."""
         early.close()
         if early.is_refuted:
             self.early, self.over = early, True
-            if self.interrupt:
-                self.interrupt()
+            self.interrupt()
         elif self.early is early:
             self.early = None
 
@@ -173,7 +184,7 @@ class Run:
             if stream.state.find(id) is None:
                 raise await self.store.distrust(stream, f"{stream.name} lacks the effect {id}")
         self.unseen = {id: None for id in ids if not self.effect(id).resolved}
-        if ids:
+        if ids or self.stream.state.waits.all:
             self.learn(secrets.of(*map(self.effect, ids)))
             self.expect(self.root)
 
@@ -196,6 +207,9 @@ class Run:
             else:
                 path = parts.path(ask.part)
                 frame.expected.update(p for p in path if parts.all[p].parent == frame.part)
+        for slot, wait in workflow.waits.all.items():
+            if wait.part == frame.part and not wait.in_branch:
+                frame.expected.add(slot)
         frame.expected -= workflow.let_go
         if self._retries and frame is self.root:
             frame.expected = self._retries.narrow(self, frame.expected)
@@ -381,6 +395,7 @@ class Run:
         def give_back() -> None:
             for slot in taken:
                 frame.slots.give_back(slot)
+                self.steps.discard(slot)
 
         caller.when_gone(give_back)
         return taken[-1]
@@ -393,7 +408,10 @@ class Run:
         workflow = self.workflow
         slot = self.take_slot(caller, identity, formers, workflow.steps)
         lost = slot in workflow.let_go and "unstorable" in workflow.failures.get(slot, ())
+        self.recalled.add(slot)
         if slot not in workflow.steps or lost:
+            if not caller.gone:
+                self.steps.add(slot)
             return slot, None, None
         for read in workflow.read_in.get(slot, ()):
             self.replayed = self.replayed.after(read, workflow.parts)
@@ -411,3 +429,4 @@ class Run:
         self.receive(caller)
         if self.token:
             await self.record(caller, on_workflow.STEP("", {"slot": slot, "value": value, **more}))
+        self.steps.discard(slot)

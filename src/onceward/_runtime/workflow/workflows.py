@@ -19,17 +19,19 @@ from ..._core.workflow.state import Workflow
 from ..._tasks import Tasks, settle
 from ..admin.status_queries import StatusQueries
 from ..effect.effects import Effects
-from ..ports import Caller, Code, Superseded
+from ..ports import Caller, Cancel, Code, Superseded
 from ..store import Store, Untrusted
 from ..stream import Draft, Stream
 from ..suspects import Suspects
-from . import finish, mishaps
+from . import finish, mishaps, versions
 from .run import Run
 from .unstored_arguments import UnstoredArguments
+from .waits import NEAR
 
 DEFAULT_DEADLINE = 24 * 3600.0
 PATIENCE = 60.0  # for a database that is away, or for another turn to leave a block
 RECHECK = 0.25
+REPLAY = 0.05  # for each request so far, a run stays in memory that long before it leaves a queue
 
 
 class Workflows:
@@ -50,7 +52,22 @@ class Workflows:
         self._suspects = suspects
         self._queued: set[Stream[Workflow]] = set()  # suspects that wait for their turn
         self._runs: dict[Stream[Workflow], Run] = {}
+        self._waiting: dict[Run, Cancel] = {}  # those that are about to go dormant
         self._loans = UnstoredArguments(effects, code)
+        effects.may_leave = self._may_leave
+
+    def resting(self) -> int:
+        """How many of the runs that it has taken up stay in memory only to wait."""
+        return sum(bool(r.waiter and r.waiter.lingers and r.is_swept) for r in self._runs.values())
+
+    def _may_leave(self, id: str, waited: float) -> bool:
+        """Whether a run is better suspended, since all that it does is to wait for its turn."""
+        run = self._runs.get(self._stream(id))
+        if not (run and run.is_swept) or run.steps or waited < len(run.stream.state.asks) * REPLAY:
+            return False
+        ids = (call.effect_id for call in run.pending)
+        effects = (id and run.key(id).state.find(id) for id in ids)
+        return all(effect and (effect.in_queue or effect.deferred) for effect in effects)
 
     def _stream(self, workflow_id: str) -> Stream[Workflow]:
         return self._store.workflow(workflow_stream(self._effects.app, workflow_id))
@@ -90,6 +107,8 @@ class Workflows:
                 await self._store.changed(stream, RECHECK)
                 if stream.fault or await self._is_free(stream):
                     break
+            if not await self._outlast_wait(stream, caller):
+                return Answer(None)
             if stream.state.parent:
                 await self._outlast_parent(stream)
             if stream.state.finished and not (
@@ -98,6 +117,22 @@ class Workflows:
                 return outcome(stream.state, ending)
             if waited and stream.state.blocked and (held := await self._desk.held(stream)):
                 raise held
+
+    async def _outlast_wait(self, stream: Stream[Workflow], caller: Caller) -> bool:
+        """Waits until a run here could go on. False if the caller leaves, which it may well."""
+        while not stream.fault and (left := self._rest_of(stream.state)) > 0:
+            if caller.gone:
+                return False
+            await self._store.changed(stream, min(left + 0.001, RECHECK * 4))
+        return True
+
+    def _rest_of(self, workflow: Workflow) -> float:
+        """For how long it has nothing to do in this process."""
+        if not (workflow.dormant or workflow.version > 1 or workflow.parts.all):
+            return 0.0
+        now = self._store.lease.now().earliest
+        is_ours = not versions.is_for_others(self._code, workflow, now)
+        return workflow.wakes_at - now if is_ours else math.inf
 
     async def _outlast_parent(self, stream: Stream[Workflow]) -> None:
         """Waits for a workflow that another runs as one of its parts."""
@@ -192,15 +227,26 @@ class Workflows:
         if self._is_ours(stream):
             return
         unknown = workflow.name is not None and workflow.name not in self._code.workflows
-        if workflow.finished or workflow.parent or (unknown and workflow.phase == "open"):
+        if (
+            workflow.finished
+            or workflow.parent
+            or (unknown and workflow.phase == "open")
+            or workflow.wakes_at > (soon := self._store.lease.now().earliest + NEAR)
+        ):
             await self._store.reindex(stream)
+        elif self._rest_of(workflow) == math.inf:
+            # With jitter, or this worker's sweep might always be the next to come.
+            await self._store.ledger.postpone(name, soon + soon * 1000 % 1, None)
         elif workflow.phase != "new" and stream not in self._queued:
+            while 0 < (left := self._rest_of(stream.state)) <= NEAR:
+                await asyncio.sleep(left + 0.001)  # it knows the time only within bounds
             async with contextlib.AsyncExitStack() as turn:
                 if self._is_suspect(workflow):
                     self._queued.add(stream)
                     await turn.enter_async_context(self._suspects.alone("run", [workflow.id]))
                     self._queued.discard(stream)
                 if run := await self._claim(stream):
+                    run.is_swept = True
                     await self._carry(run)
 
     def _is_suspect(self, workflow: Workflow) -> bool:
@@ -224,7 +270,7 @@ class Workflows:
     def _is_ours(self, stream: Stream[Workflow]) -> bool:
         """Whether a run in this process has the workflow. One that has lost it is stopped."""
         run = self._runs.get(stream)
-        if run and run.token != stream.state.run and run.interrupt:
+        if run and run.token != stream.state.run:
             run.interrupt()
         return run is not None and run.token == stream.state.run
 
@@ -249,7 +295,7 @@ class Workflows:
                 return True
             workflow = draft.state(stream)
             taken = workflow.parent or workflow.owner not in (None, gone)
-            if workflow.finished or taken or self._is_ours(stream):
+            if workflow.finished or taken or self._is_ours(stream) or self._rest_of(workflow) > 0:
                 return False
             body: on_workflow.Claimed = {"run": token}
             if workflow.name and (workflow.run or workflow.lost):
@@ -276,6 +322,10 @@ class Workflows:
         if not opening.name:
             after = DEFAULT_DEADLINE if opening.deadline is None else opening.deadline
             more["deadline"] = draft.now.latest + after
+        if opening.delay is not None:
+            more["not_before"] = draft.now.latest + opening.delay
+        elif opening.not_before is not None:
+            more["not_before"] = opening.not_before
         record = begun(self._effects.app, draft.state(stream), opening, **more)
         if token is None and (nested := draft.state(stream)).parent and not nested.finished:
             raise Conflict(
@@ -296,7 +346,10 @@ class Workflows:
         try:
             try:
                 ending = ending or await self._play(run, live)
-                if ending and ending.how in ("suspended", "idle"):
+                if ending and ending.how == "waiting":
+                    await finish.go_dormant(run)
+                    ending = None
+                elif ending and ending.how in ("suspended", "idle"):
                     await finish.suspend(run, None, turn_over=ending.how == "suspended")
                 else:
                     await finish.finish(run, ending)
@@ -312,6 +365,8 @@ class Workflows:
 
     def _release(self, run: Run) -> None:
         self._loans.keep(run)
+        if cancel := self._waiting.pop(run, None):
+            cancel()  # only now, so that nothing in its `finally` blocks can be recorded
         run.close()
         workflow = run.stream.state
         if self._runs.get(run.stream) is run:
@@ -333,18 +388,21 @@ class Workflows:
             if self._overdue(workflow):
                 return Ending("raised", error=Error("nobody came back to it before its deadline"))
             return Ending("idle")
+        versions.require(self._code, workflow)
         mishaps.require_no_crash_loop(run, self._code.version())
         run.has_caller = live is not None
         ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         done = functools.partial(settle, ended)
         cancel = self._code.workflows[workflow.name].start(run, workflow.args, live, done)
-        run.interrupt = lambda: done(Ending("interrupted"))
+        run.stop = done
         try:
             return await ended
         finally:
-            run.interrupt = None
+            run.stop = None
             if ended.cancelled() or not ended.done() or ended.result().how == "interrupted":
                 cancel()
+            elif ended.result().how == "waiting":
+                self._waiting[run] = cancel
 
 
 def _is_same(id: str, workflow: Workflow, opening: Opening) -> bool:

@@ -1,0 +1,28 @@
+-- name: permit
+SELECT granted, pause FROM onceward.permit(%(request)s::jsonb)
+
+-- name: cool
+INSERT INTO onceward.cooldowns VALUES (to_timestamp(%(until)s), %(app)s, %(tool)s, %(tenant)s)
+ON CONFLICT (app, tool, tenant) DO UPDATE SET until = greatest(cooldowns.until, excluded.until)
+
+-- name: backlog
+-- The cooldowns, and then those of the tools that have queued effects.
+SELECT tool, tenant, extract(epoch FROM until)::float8 FROM onceward.cooldowns
+WHERE app = %(app)s AND until > now()
+UNION ALL
+SELECT tool, NULL, NULL FROM unnest(%(tools)s::text[]) tool, LATERAL (
+    SELECT FROM onceward.streams
+    WHERE app = %(app)s AND code = 'tool:' || tool AND topic ^@ 'queued:' AND due_at IS NULL
+    ORDER BY topic COLLATE "C" LIMIT 1
+) queued
+
+-- name: dequeue
+SELECT * FROM onceward.dequeue(
+    %(app)s, 'tool:' || %(tool)s, %(last)s, %(served)s::text[], %(seconds)s * interval '1 second',
+    %(most)s::integer
+)
+
+-- name: sweep_fairly
+SELECT * FROM onceward.sweep_fairly(
+    %(app)s, %(codes)s, %(last)s, %(seconds)s * interval '1 second', %(most)s::integer
+)

@@ -1,0 +1,185 @@
+"""A tool's calls keep within its limits across workers, and a backlog waits in the ledger."""
+
+import asyncio
+import threading
+import time
+from collections import Counter
+from datetime import timedelta
+
+import pytest
+from support.deploys import deployed
+from support.shop import held
+from support.waiting import reaches, until
+
+import onceward as ow
+
+
+class Gauge:
+    """A provider that counts its requests, and answers while it is open."""
+
+    def __init__(self, is_open=True):
+        self.calls, self.running, self.peak = [], Counter(), Counter()
+        self.is_open, self.error = is_open, None
+
+    async def serve(self, order):
+        tenant = ow.current().tenant
+        self.calls.append((time.monotonic(), tenant, order))
+        for whose in {tenant, None}:
+            self.running[whose] += 1
+            self.peak[whose] = max(self.peak[whose], self.running[whose])
+        try:
+            await asyncio.sleep(0.03)
+            await until(lambda: self.is_open)
+        finally:
+            self.running.subtract({tenant, None})
+        if self.error:
+            raise self.error
+
+    def most_within(self, seconds, tenant=None):
+        times = [at for at, whose, _ in self.calls if tenant in (None, whose)]
+        return max(sum(first <= at < first + seconds for at in times) for first in times)
+
+
+def declare(app, gauge, **options):
+    @app.tool(key="order", **options)
+    async def mail(order: int) -> None:
+        await gauge.serve(order)
+
+    @app.workflow(key="order")
+    async def job(order: int):
+        await mail(order)
+
+    return mail, job
+
+
+async def of(tenant, call, order):
+    with ow.tenant(tenant):
+        return await call(order)
+
+
+def count(ledger, where):
+    return ledger.sql(f"SELECT count(*) FROM onceward.streams WHERE {where}")[0][0]
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+async def test_concurrency_holds_across_workers_and_for_each_tenant(ledger, read_only):
+    gauge = Gauge(is_open=False)
+    options = {"concurrency": 3, "tenant_concurrency": 2, "read_only": read_only}
+    async with (
+        deployed(declare, gauge, **options) as (_, (one, _)),
+        deployed(declare, gauge, **options) as (_, (other, _)),
+    ):
+        calls = asyncio.gather(*(of("ab"[n % 4 // 2], (one, other)[n % 2], n) for n in range(24)))
+        await until(lambda: gauge.running[None] == 3)
+        await until(lambda: read_only or count(ledger, "topic ^@ 'queued:'") == 21)
+        gauge.is_open = True
+        await calls
+    assert sorted(order for *_, order in gauge.calls) == list(range(24))
+    assert (gauge.peak[None], max(gauge.peak["a"], gauge.peak["b"])) == (3, 2)
+    assert ledger.sql("SELECT * FROM onceward.permits") == []
+
+
+async def test_a_rate_holds_across_workers_and_for_each_tenant(ledger):
+    gauge, options = Gauge(), {"rate": (6, timedelta(seconds=2)), "tenant_rate": (4, 2)}
+    async with (
+        deployed(declare, gauge, **options) as (app, (_, job)),
+        deployed(declare, gauge, **options),
+    ):
+        ids = [await of("ab"[n // 10], job.start, n) for n in range(14)]
+        await asyncio.gather(*map(app.result, ids))
+    assert len(gauge.calls) == 14
+    assert gauge.most_within(2) <= 6
+    assert gauge.most_within(2, "a") <= 4
+
+
+async def test_a_backlog_waits_in_the_ledger_is_no_hold_and_starves_no_tenant(ledger):
+    gauge = Gauge(is_open=False)
+    async with deployed(declare, gauge, concurrency=2, wait=0.5) as (app, (mail, job)):
+        ids = [await of("busy", job.start, order) for order in range(150)]
+        await until(lambda: count(ledger, "state = 'waiting'") == 148)
+        ids.append(await of("quiet", job.start, 0))
+        await reaches(app, ids[-1], "waiting")
+        assert (await held(of("busy", mail, 150))).kind == "queued"
+        assert (await app.holds(), count(ledger, "owner IS NOT NULL")) == ([], 4)
+        await app.abort(ids.pop(100), by="al")
+        gauge.is_open = True
+        await asyncio.gather(*map(app.result, ids))
+        await until(lambda: len(gauge.calls) == 151)
+    served = [(tenant, order) for _, tenant, order in gauge.calls]
+    assert served.index(("quiet", 0)) < 100
+    assert len(set(served)) == 151 and ("busy", 100) not in served
+
+
+async def test_by_default_a_provider_that_hangs_leaves_few_holds(app, ledger):
+    gauge = Gauge(is_open=False)
+    _, job = declare(app, gauge)
+    await asyncio.gather(*(job.start(order) for order in range(200)))
+    await until(lambda: count(ledger, "state = 'waiting'") == 200 - 64)
+    gauge.error, gauge.is_open = TimeoutError(), True
+    await until(lambda: count(ledger, "topic ^@ 'queued:'") == 0)
+    assert gauge.peak[None] == 64
+    assert len(gauge.calls) <= 100
+
+
+async def test_the_default_keeps_a_caller_waiting_and_never_fails_it(app):
+    gauge = Gauge(is_open=False)
+
+    @app.tool(key="order", omit="client", wait=0.1)
+    async def text(client: Gauge, order: int) -> None:
+        await client.serve(order)
+
+    mail, _ = declare(app, gauge, wait=0.1)
+    calls = asyncio.gather(*map(mail, range(70)), *(text(gauge, order) for order in range(70)))
+    await until(lambda: gauge.running[None] == 128)
+    await asyncio.sleep(1.5)
+    gauge.is_open = True
+    await calls
+    assert (len(gauge.calls), gauge.peak[None]) == (140, 128)
+
+
+async def test_one_retry_after_slows_every_effect_in_every_worker(ledger):
+    gauge = Gauge()
+    gauge.error = ow.NotSent("429", retry_after=3)
+    async with deployed(declare, gauge, wait=0.1) as (_, (mail, _)):
+        await held(mail(0))
+    gauge.error = None
+    async with deployed(declare, gauge) as (_, (mail, _)):
+        await asyncio.gather(*map(mail, range(1, 5)))
+        await until(lambda: len(gauge.calls) == 6)
+    first, *others = (at for at, *_ in gauge.calls)
+    assert min(others) - first >= 3
+
+
+async def test_a_backlog_of_plain_functions_takes_few_threads_and_starves_no_tenant(ledger):
+    began, gate = [], threading.Semaphore(0)
+
+    def declare(app):
+        @app.workflow(key="order")
+        def slow(order: int):
+            began.append(order)
+            gate.acquire()
+
+        return slow
+
+    async with deployed(declare) as (_, slow):
+        try:
+            for tenant, orders in (("busy", range(300)), ("quiet", [-1])):
+                with ow.tenant(tenant):
+                    await asyncio.to_thread(list, map(slow.start, orders))
+            await until(lambda: len(began) > 90)
+            for most in range(100, 250, 10):
+                assert len(began) <= most
+                gate.release(10)
+                await until(lambda: len(began) > most)  # noqa: B023
+            assert -1 in began
+        finally:
+            gate.release(301)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"concurrency": 0}, {"rate": "10/s"}, {"tenant_rate": (5, 0)}, {"rate": True}, {"rate": 1e9}],
+)
+def test_a_limit_that_cannot_be_kept_is_refused(options):
+    with pytest.raises(ow.Invalid, match=f"{next(iter(options))} of mail must be"):
+        declare(ow.App("shop"), None, **options)

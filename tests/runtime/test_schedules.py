@@ -1,0 +1,57 @@
+"""Scheduled workflows run once for each time, however many workers there are."""
+
+import asyncio
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from support.deploys import deployed
+from support.shop import Provider, tool
+from support.waiting import until
+
+import onceward as ow
+
+
+def declare(app, provider, schedule="* * * * * *"):
+    mail = tool(app, "mail", provider, key=None)
+
+    @app.workflow(schedule=schedule)
+    async def report(time: datetime):
+        await mail(time.isoformat())
+
+
+def at(time):
+    return f"{time.second} {time.minute} {time.hour} * * *"
+
+
+async def test_each_time_is_run_once_across_workers_and_no_earlier(ledger):
+    provider = Provider()
+    async with deployed(declare, provider), deployed(declare, provider) as (app, _):
+        await until(lambda: len(provider.acts) >= 3)
+        assert max(map(datetime.fromisoformat, provider.acts)) <= datetime.now(UTC)
+        await app.result(f"report:{provider.acts[0].replace('+00:00', 'Z')}")
+    assert len(set(provider.acts)) == len(provider.acts)
+
+
+async def test_of_the_times_that_were_missed_the_last_is_run(ledger):
+    provider, runs = Provider(), "SELECT label FROM onceward.streams WHERE label ^@ 'report:'"
+    async with deployed(declare, provider):
+        await until(lambda: provider.acts)
+    before = set(ledger.sql(runs))
+    await asyncio.sleep(3)
+    back = f"report:{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+    async with deployed(declare, provider):
+        new = await until(lambda: set(ledger.sql(runs)) - before)
+    assert min(new) >= (back,)
+
+
+async def test_a_schedule_that_is_new_or_changed_has_missed_nothing(ledger):
+    provider, noted = Provider(), "SELECT 1 FROM onceward.log WHERE route_status = 'scheduled'"
+    for count, ago in enumerate((timedelta(hours=1), timedelta(seconds=0)), 1):
+        async with deployed(declare, provider, at(datetime.now(UTC) - ago - timedelta(seconds=1))):
+            await until(lambda: len(ledger.sql(noted)) == count)  # noqa: B023
+    assert ledger.sql("SELECT label FROM onceward.streams WHERE label IS NOT NULL") == []
+
+
+def test_a_scheduled_workflow_takes_only_the_time():
+    with pytest.raises(ow.Invalid, match="at most one argument"):
+        ow.App("shop").workflow(name="report", schedule="0 9 * * *")(lambda time, order: None)
