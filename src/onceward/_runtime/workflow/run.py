@@ -62,7 +62,7 @@ class Run:
     early: EarlyAnswer | None = None  # of the latest call that its function has made itself
     is_swept = False  # a worker has taken it up with nobody waiting
     waiter: Any = None  # its `Waiter`, from its first sleep or receive on
-    probe: Probe  # of its function, once that has started
+    probe: Probe | None = None  # of its function, while that runs
     _is_closed = False
 
     def __init__(
@@ -134,6 +134,7 @@ class Run:
         self.over = self._is_closed = True
         if self.waiter:
             self.waiter.close()
+        self.waiter = self.probe = None
         if not self.pending:
             self._keys.clear()
             self.staged_live.clear()

@@ -62,10 +62,9 @@ class UnstoredArguments:
         cancel = code.start(replay, workflow.args, None, functools.partial(settle, ended))
         if not await within(LONGEST_REPLAY, ended):
             cancel()
-        replay.over = True
-        if replay.waiter:
-            replay.waiter.close()
-        return replay.staged_live
+        lent = dict(replay.staged_live)
+        replay.close()
+        return lent
 
 
 def _has_paused(workflow: Workflow) -> bool:

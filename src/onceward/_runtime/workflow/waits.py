@@ -213,6 +213,8 @@ class Waiter:
         """Whether the code can do nothing until a wait ends. It has a few turns first."""
         run, seen = self._run, self._progress()
         await asyncio.sleep(0)  # so that the last answer is ahead of the question
+        if run.probe is None:
+            return False
         answer: asyncio.Future[bool] = asyncio.Future()
         strands = [waiter.caller.strand for waiter in self._waiters.values()]
         run.probe(strands, functools.partial(settle, answer))
