@@ -1,19 +1,24 @@
 """What a person can ask of the runtime, through any door: where things stand, and decisions."""
 
+import uuid
 from collections.abc import Awaitable, Collection
 from typing import TYPE_CHECKING
 
 from .._bus.session import BusCommands, BusHost
 from .._core.dedup.servers import Servers, stream_of
 from .._core.effect.key import Key
-from .._core.errors import Conflict
-from .._core.messaging.message import is_on_bus
+from .._core.errors import Conflict, Invalid
+from .._core.messaging.message import checked_key, is_on_bus
+from .._core.records.identity import checked_name, normal_text, shorten, workflow_stream
 from .._core.records.types import Json
+from .._core.safety.authorship import require_name
 from .._core.safety.holds import Hold
+from .._core.workflow.signals import Sending
 from .._runtime.session import Seen, Status
 from .._runtime.session.commands import command
 from .._runtime.stream import Stream
 from .._runtime.worker import Worker
+from .._runtime.workflow import signals
 
 if TYPE_CHECKING:  # a program that only declares its tools loads no database driver
     from .._bus.admin import MessageAdmin
@@ -94,6 +99,36 @@ class OperatorSession(BusCommands):
         await _hurrying(worker, worker.decisions.abort(app, id, by, self._seen))
 
     abort_work = command(_abort_work)
+
+    @command
+    async def signal(
+        self,
+        worker: Worker,
+        id: str,
+        name: str,
+        payload: Json,
+        key: str | None,
+        by: str,
+        *,
+        early: bool = False,
+    ) -> bool:
+        """False if it is a repeat. A workflow that has not begun gets it only if it is `early`."""
+        from .._runtime.admin.accounts import Accounts
+
+        require_name(by)
+        workflow_stream("", id)
+        name = checked_name("a signal", name)
+        key = uuid.uuid4().hex if key is None else normal_text(checked_key(key))
+        accounts = Accounts(worker, self._ledger)
+        app = await accounts.app_of(id, self._app) or await accounts.app_of(normal_text(id), None)
+        if app is None:
+            hint = "Name its app with --app." if early else "Nothing was sent."
+            raise Invalid(f"There is no workflow with the id {shorten(id)!r}. {hint}")
+        too_early = None if early else "nothing was sent. With --early, it is kept until one does"
+        sending = Sending(id, name, key, payload, by, too_early)
+        is_new = await signals.send(worker.store, app, sending)
+        worker.hurry()
+        return is_new
 
     @command
     def look_again(self, worker: Worker, id: str, by: str) -> Awaitable[None]:
