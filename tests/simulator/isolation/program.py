@@ -280,6 +280,8 @@ async def _body(site, run, job):
 
 
 class Function:
+    version, needs_thread = 1, False
+
     def __init__(self, site):
         self._site = site
 
