@@ -41,6 +41,7 @@ from ._core.errors import (
     Unsafe,
 )
 from ._core.safety.holds import Hold
+from ._core.workflow.awaited import Signal, Wait
 from ._core.workflow.schedule import Cron
 from ._ops.find.found import Found, Match
 from ._runtime.admin.status_queries import Status
@@ -68,12 +69,14 @@ __all__ = [
     "Misconfigured",
     "NotSent",
     "Refused",
+    "Signal",
     "Staged",
     "Stale",
     "Status",
     "Tool",
     "Unavailable",
     "Unsafe",
+    "Wait",
     "Workflow",
     "current",
     "tenant",

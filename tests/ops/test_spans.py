@@ -9,7 +9,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from support.waiting import reaches
+from support.waiting import reaches, until
 
 import onceward as ow
 
@@ -124,3 +124,37 @@ def test_a_program_that_asks_for_no_signals_loads_none_of_their_libraries(ledger
 
     assert "onceward._ops.monitoring.spans" in loaded
     assert not {"opentelemetry", "prometheus_client"} & set(loaded)
+
+
+async def test_a_run_that_is_suspended_for_a_wait_or_a_turn_is_no_error(app, exporter):
+    free = asyncio.Event()
+
+    @app.tool(key="order", concurrency=1)
+    async def mail(order: str) -> None:
+        await until(free.is_set)
+
+    @app.workflow(key="order")
+    async def send(order: str) -> None:
+        await mail(order)
+
+    @app.workflow(key="order")
+    async def ask(order: str) -> None:
+        await app.receive("reply")
+
+    @app.workflow(key="order")
+    def nap(order: str) -> None:
+        app.sleep_sync(3600)
+
+    def ended():
+        found = [s for s in exporter.get_finished_spans() if s.name.startswith("workflow")]
+        return len({span.name for span in found}) == 3 and found
+
+    await asyncio.gather(
+        send.start("1"), send.start("2"), ask.start("3"), asyncio.to_thread(nap.start, "4")
+    )
+    suspended = await until(ended)
+    free.set()
+    assert {s.name for s in suspended} == {"workflow send", "workflow ask", "workflow nap"}
+    for one in suspended:
+        assert one.attributes["onceward.outcome"] == "waiting"
+        assert one.status.is_ok and "error.type" not in one.attributes

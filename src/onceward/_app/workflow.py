@@ -271,6 +271,7 @@ class Declared:
         host = serving.host
         session = WorkflowSession(host, run)
         span: spans.Span | None = None
+        is_dormant = False
         root = None
 
         def probe(waiting: Collection[object], answer: Callable[[bool], None]) -> None:
@@ -315,13 +316,18 @@ class Declared:
                 ending = Ending("interrupted", error=error)
             try:
                 if span:
-                    span.end(ending.how, error)
+                    span.end(spans.WAITING if is_dormant else ending.how, error)
             finally:
                 host.mailbox.post(done, ending)
 
+        def cancel() -> None:
+            nonlocal is_dormant
+            is_dormant = bool(run.stream.state.dormant)
+            job.cancel()
+
         job = Job(work, ended, repeatable=True)
         host.places.start(job, self._fit.is_async, live.origin if live else None)
-        return job.cancel
+        return cancel
 
     def _answer(self, value: Any) -> Answer:
         """Its effects are done, so a result that cannot be kept is no reason to undo them.

@@ -1,18 +1,19 @@
 """What `show --json` prints. The text is drawn from the same document, so the two agree."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
 from .._core.effect.contract import Contract
 from .._core.effect.state import BARE, Effect
 from .._core.effect.steps import awaits_approval
-from .._core.events import Event
+from .._core.events import Event, signalling
 from .._core.records.identity import canonical, sent_id
 from .._core.records.pruned import Pruned
 from .._core.records.types import Now
 from .._core.safety.holds import moment
-from .._core.workflow import release
+from .._core.workflow import awaited, release
 from .._core.workflow.outline import Outline
 from .._core.workflow.state import Workflow
 from .._ops.ledger import Account, Queue, Run
@@ -35,6 +36,10 @@ def account(found: Account) -> Document:
         "args": found.args,
         "result": status.result,
         "cause": status.cause,
+        "version": awaited.version(workflow),
+        "schedule": found.schedule and found.schedule.text,
+        "waits": waits(status.waits),
+        "signals": [asdict(signal) for signal in status.signals],
         "require": list(workflow.policy.require),
         "part_of": workflow.parent,
         "pruned": pruned(workflow.pruned),
@@ -66,6 +71,10 @@ def account(found: Account) -> Document:
     }
 
 
+def waits(found: Iterable[awaited.Wait]) -> list[Document]:
+    return [asdict(wait) | {"text": str(wait)} for wait in found]
+
+
 def pruned(found: Pruned | None) -> Document | None:
     return {"at": moment(found.at), "archive": found.archive} if found else None
 
@@ -95,6 +104,7 @@ def _run(run: Run) -> Document:
         "residue": [asdict(item) for item in run.residue],
         "parts": _parts(run.outline),
         "effect_ids": run.outline.effect_ids,
+        "taken": [asdict(signal) for signal in run.taken],
         "events": events(run.events),
     }
 
@@ -122,6 +132,7 @@ def _effect(found: Account, effect: Effect, runs: list[Run]) -> Document:
         "unlisted": effect.unlisted,
         "parts": runs[-1].outline.parts_with(effect.id) if runs else [],
         "args": effect.args,
+        "signal": (sent := signalling(effect)) and sent._asdict(),
         "result": effect.result,
         "unstorable": effect.unstorable,
         "refusal": effect.refusal or None,

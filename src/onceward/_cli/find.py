@@ -9,6 +9,7 @@ from .._core.errors import Invalid
 from .._ops.find.found import Match
 from . import ledger, terminal
 from .options import AsJson, DatabaseUrl, OnlyApp
+from .pages import MOST_WAITS
 from .report import brief, fields
 
 commands = typer.Typer()
@@ -30,13 +31,13 @@ def find(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find work by its id, key, tenant or conversation, or a value in its arguments or result.
+    """Find work by its id, key, tenant or conversation, or a value in its data or signals.
 
     With --wait or --rebuild, TEXT can be left out. A rebuild can be stopped, and workers finish it.
     Put -- before a text that begins with a hyphen.
 
     JSON: matches, more, complete, unsearched, unverified and partial. A match has kind, app, id,
-    state, started, tool, key, tenant, args, workflow_ids and matched.
+    state, started, tool, key, tenant, args, workflow_ids, matched, waits, signals and version.
     """
     from .._ops.find.finder import Finder, caveats
 
@@ -73,6 +74,7 @@ def _show(match: Match) -> None:
         ("key", match.key),
         ("tenant", match.tenant),
         ("arguments", brief(match.args)),
+        *(("waits for", str(wait)) for wait in match.waits[:MOST_WAITS]),
         *(("part of", id) for id in match.workflow_ids),
     )
     fields(known)

@@ -9,6 +9,7 @@ from .documents import Document
 from .terminal import prose, say
 
 LONGEST_VALUE = 2000
+MOST_WAITS = 20  # and as many signals
 MOST_PARTIES = 5  # of a resource's holders, of its queue, and of an effect's workflows
 
 _PROOFS = {
@@ -18,6 +19,7 @@ _PROOFS = {
     "stored": "the provider has a refusal on record",
     "found": "it turned out to have happened",
 }
+_TOLD = ("listed", "queued", "waits", "woke", "unwaited")
 _VERIFIED = {True: "what it undoes is gone", False: "what it undoes still stands"}
 
 
@@ -29,9 +31,12 @@ def account(found: Document) -> None:
         _field("arguments", _value(found["args"]))
         _field("result", _value(found["result"]))
         _field("cause", found["cause"])
+        _field("version", str(found["version"]) if (found["version"] or 1) > 1 else None)
+        _field("schedule", found["schedule"])
         _field("requires", ", ".join(found["require"]))
         _field("part of", found["part_of"])
         pruned(found["pruned"])
+    _waits(found)
     retried = any(run["run"] > 1 for run in found["runs"])
     left_by = {item["effect_id"]: run["run"] for run in found["runs"] for item in run["residue"]}
     for item in found["residue"]:
@@ -67,6 +72,25 @@ def account(found: Document) -> None:
     for item in found["holds"]:
         say()
         hold(item)
+
+
+def _waits(found: Document) -> None:
+    if found["state"] == "unstarted":
+        note("", "No workflow with this id has begun. Its signals are kept until one does.")
+    for wait in found["waits"][:MOST_WAITS]:
+        _field("waits for", _seen(wait["text"], wait["effect_id"]))
+    _more(found["waits"])
+    for signal in found["signals"][:MOST_WAITS]:
+        to = f" for {signal['to']}" if signal["to"] not in (None, found["id"]) else ""
+        sent = f"from {signal['by']}{to} at {terminal.when(signal['sent'])}"
+        _field("not taken", f"the signal {signal['name']}, {sent}")
+        _field("", _value(signal["payload"]))
+    _more(found["signals"])
+
+
+def _more(items: list[Document]) -> None:
+    if more := len(items[MOST_WAITS:]):
+        _field("", f"and {more:,} more, which --json lists")
 
 
 def _unsent(found: Document) -> None:
@@ -109,9 +133,9 @@ def note(name: str, text: str) -> None:
 
 
 def events(found: list[Document], every: bool = False) -> None:
-    """Unless `every` one is wanted, those that no other field tells: people's, and listings."""
+    """Unless `every` one is wanted, those that no other field tells, such as people's."""
     for event in found:
-        if every or event["by"] or event["record"] == "listed":
+        if every or event["by"] or event["record"] in _TOLD:
             told = _seen(event["text"], event["note"])
             note(event["record"], f"{terminal.when(event['at'])} {told}")
 
@@ -173,6 +197,11 @@ def _effect(
     _field("run", ", ".join(map(str, effect["runs"])) if runs else None)
     if undoes:
         _field("undoes", f"{undoes['tool']} {undoes['id']}")
+    elif signal := effect["signal"]:
+        _field("signal", f"{signal['name']}, to {signal['to']}")
+        _field("key", signal["key"])
+        _field("payload", _value(signal["payload"]))
+        _field("part", ", ".join(effect["parts"]))
     else:
         _field("key", effect["key"])
         _field("tenant", effect["tenant"])
@@ -185,7 +214,8 @@ def _effect(
             _field("workflow", workflow_id)
         if more := len(effect["workflow_ids"]) + effect["unlisted"] - len(shown):
             _field("", f"and {more:,} more")
-    _contract(effect["contract"])
+    if not effect["signal"]:  # its provider is the ledger
+        _contract(effect["contract"])
     if effect["approval"]:
         _approval(effect["approval"], effect["trusted"])
     for attempt in effect["attempts"]:

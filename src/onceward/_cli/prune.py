@@ -27,7 +27,7 @@ YOUNGEST = 60
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _REASONS = {
     "recent": "changed too recently",
-    "unfinished": "open or held",
+    "unfinished": "open, waiting or held",
     "needed": "needed by work that stays",
     "residue": "with residue that nobody has accepted",
     "unsettled": "with an attempt that may still land",

@@ -19,11 +19,15 @@ commands = typer.Typer()
 MOST_LISTED = 1_000_000
 LONGEST_ARGS = 200
 
+_SUMMED_UP = ("tool", "key", "tenant", "args", "version")
+
 Limit = Annotated[int, typer.Option(metavar="N", min=1, max=MOST_LISTED, help="At most this many.")]
 
 
 class State(StrEnum):
+    unstarted = "unstarted"
     open = "open"
+    waiting = "waiting"
     held = "held"
     committing = "committing"
     committed = "committed"
@@ -48,8 +52,8 @@ def list_(
     under its own id. The state comes from the index, and the rest from verified records. The text
     shortens arguments over 200 characters.
 
-    JSON: an array of app, id, state, started, verified, tool, key, tenant and args. The last four
-    are null unless it is verified.
+    JSON: an array of app, id, state, started, verified, tool, key, tenant, args, version, waits and
+    signals. Those after verified are null unless it is. The last three are as in `onceward show`.
     """
     from .._ops.find.finder import Finder
 
@@ -65,7 +69,11 @@ def list_(
             "started": moment(started),
             "verified": bool(summary),
         }
-        | {name: getattr(summary, name, None) for name in ("tool", "key", "tenant", "args")}
+        | {name: getattr(summary, name, None) for name in _SUMMED_UP}
+        | {
+            "waits": summary and documents.waits(summary.waits),
+            "signals": summary and [asdict(signal) for signal in summary.signals],
+        }
         for (app, id, state, started, _), summary in zip(found, summaries, strict=False)
     ]
     if as_json:
@@ -79,7 +87,9 @@ def list_(
 
 
 def _table(rows: list[dict[str, Any]]) -> None:
-    names = ["app", "id", "tool", "key", *["tenant"] * any(row["tenant"] for row in rows)]
+    rows = [row | _cells(row) for row in rows]
+    sparse = ("tenant", "version", "waits for", "untaken")
+    names = ["app", "id", "tool", "key", *(n for n in sparse if any(row[n] for row in rows))]
     terminal.table(
         ("STARTED", "STATE", *map(str.upper, names), "ARGUMENTS"),
         [
@@ -92,6 +102,17 @@ def _table(rows: list[dict[str, Any]]) -> None:
             for row in rows
         ],
     )
+
+
+def _cells(row: dict[str, Any]) -> dict[str, str | None]:
+    """Version 1 goes without saying."""
+    waits, signals = row["waits"] or [], row["signals"] or []
+    more = f", and {len(waits) - 1:,} more" if waits[1:] else ""
+    return {
+        "version": str(row["version"]) if (row["version"] or 1) > 1 else None,
+        "waits for": waits[0]["text"] + more if waits else None,
+        "untaken": terminal.count(len(signals), "signal") if signals else None,
+    }
 
 
 def fields(values: Iterable[tuple[str, str | None]]) -> None:
@@ -124,10 +145,15 @@ def show(
 
     \b
     JSON: kind, id, app, state, args, result, cause, and:
+      version     of its function, when it began; null for a block, or if pruned
+      schedule    in words, the one that started it
+      waits       kind (sleep, signal, start or turn), name, since, until,
+                  effect_id and text
+      signals     those that it has not taken: name, key, payload, sent, by, to
       require     the profiles that it requires
       residue     what stands despite an abort, from earlier runs too
       runs        the first run and each retry: run, state, begun, args, cause,
-                  part_of, residue, parts, effect_ids and events
+                  part_of, residue, parts, effect_ids, taken (signals) and events
       exposed     what was undone but may have been seen: seconds, reactions
       part_of     the outermost workflow, whose holds a nested one shares
       parts       the last run's speculations, branches and nested workflows,
@@ -149,6 +175,7 @@ def show(
                   unknown, quarantined, disputed, confirmed, refused, uncertain (a
                   gateway's tool answered with an error), dropped, undone or, for
                   an undo, verifying
+      signal      if it sends one: to, name, key and payload
       trusted     false if one of its records is bad; its state is then unknown
       unlisted    how many committed workflows share it beyond its workflow_ids
       attempts    what was seen, any later proof, and whether it completes a

@@ -1,17 +1,22 @@
 """Records in plain words, for a workflow's page and for `show`. Notes are masked."""
 
+import json
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from .effect.contract import SIGNAL
 from .effect.state import Effect
 from .effect.traces import Attempt
-from .records.identity import sent_id
+from .records.identity import plain, sent_id, shorten
 from .records.masking import Secrets
 from .records.pruned import PRUNED
 from .records.types import Fact, Json
+from .safety.holds import moment
+from .workflow.awaited import clock
 
 RECORDS = "records"  # the hook that lists the provider's records
 COMPLETES = "to complete what was partly done"
+LONGEST_PAYLOAD = 200  # in a note
 
 _PROOFS = {
     "absent": "proved absent",
@@ -80,15 +85,50 @@ class Event(NamedTuple):
     attempt: Attempt | None = None
 
 
+class Signalling(NamedTuple):
+    """What an effect of the built-in tool for signals sends."""
+
+    to: str
+    name: str
+    key: str | None
+    payload: Json
+
+
+def signalling(effect: Effect) -> Signalling | None:
+    if effect.contract.tool != SIGNAL.tool:
+        return None
+    return Signalling(*(effect.args[name] for name in ("workflow_id", "name", "key", "payload")))
+
+
 def of_workflow(facts: Iterable[Fact], hidden: Secrets) -> list[Event]:
+    app, awaited = "", dict[str, str]()  # the name of the signal for each slot, empty for a sleep
+
     def told(fact: Fact) -> Event | None:
+        nonlocal app
         kind, _, body = fact.record
+        app = body.get("app", app)
+        if kind == "signalled":
+            return _signalled(body, app, hidden)
+        if kind == "waits":
+            awaited[body["slot"]] = hidden.text(body.get("name", ""))
+        if kind in ("waits", "woke", "unwaited"):
+            return Event("step", _of_wait(kind, body, awaited.get(body["slot"], "")))
+        if kind == "suspended" and (body.get("waits") or body.get("queued")):
+            return Event("step", "Suspended while it waits")
         if not (text := _OF_WORKFLOWS.get(kind)):
             return None
+        if "not_before" in body:
+            text += f", to start at {_time(body['not_before'])}"
         by = body.get("by")
         return Event("person", f"{text} by {by}", kind, by) if by else Event("step", text, kind)
 
     return _in_order(facts, told, hidden)
+
+
+def of_schedule(fact: Fact) -> Event:
+    kind, _, body = fact.record
+    last = f"last run for {_time(body['last'])}" if body["last"] else "not run yet"
+    return Event("step", f"{body['cron']}, {last}", at=fact.at, record=kind)
 
 
 def of_message(facts: Iterable[Fact], hidden: Secrets) -> list[Event]:
@@ -134,6 +174,30 @@ def _in_order(
             note = event.note or hidden.text("; ".join(filter(None, notes)))
             events.append(event._replace(at=at, record=kind, note=note))
     return events
+
+
+def _time(time: float) -> str:
+    return clock(moment(time))
+
+
+def _of_wait(kind: str, body: dict[str, Json], name: str) -> str:
+    if kind == "waits":
+        until = f" until {_time(body['until'])}" if "until" in body else ""
+        return (f"Began to wait for the signal {name}" if name else "Began to sleep") + until
+    if kind == "unwaited":
+        return f"Stopped waiting for the signal {name}" if name else "Stopped sleeping"
+    if "signal" in body:
+        return f"Took the signal {name}"
+    return f"No signal {name} came in time" if name else "Woke up"
+
+
+def _signalled(body: dict[str, Json], app: str, hidden: Secrets) -> Event:
+    by, to = body["by"], f" to {body['to']}" if body.get("to") else ""
+    text = f"{by} sent the signal {hidden.text(body['name'])}{to}"
+    note = f"key {shorten(hidden.text(body['key']), 80)}"
+    if (payload := hidden.value(plain(body["payload"]))) is not None:
+        note = f"{shorten(json.dumps(payload, ensure_ascii=False), LONGEST_PAYLOAD)}; {note}"
+    return Event("observation" if by == app else "person", text, by=by, note=note)
 
 
 def _attempt(effect: Effect, attempt: Attempt, whole: bool) -> Event:

@@ -104,15 +104,16 @@ WITH workers AS (
 ), waiting AS (
     SELECT app, CASE WHEN code = 'loss' THEN '' ELSE code END AS code,
            count(*) FILTER (WHERE held_at <= now()) AS held,
-           count(*) FILTER (WHERE held_at IS NULL OR held_at > now()) AS due
-    FROM onceward.streams
-    WHERE (held_at <= now() OR due_at <= now() OR owner IS NOT NULL AND owner NOT IN (
+           count(*) FILTER (WHERE (held_at IS NULL OR held_at > now()) AND NOT queued) AS due,
+           count(*) FILTER (WHERE queued) AS queued
+    FROM onceward.streams, LATERAL (SELECT coalesce(topic ^@ 'queued:', false)) its (queued)
+    WHERE (held_at <= now() OR due_at <= now() OR queued OR owner IS NOT NULL AND owner NOT IN (
         SELECT epoch FROM onceward.leases WHERE NOT ended AND expires_at > now()
     )) AND NOT app ^@ 'bus:' AND NOT app ^@ %(remote)s
       AND topic IS DISTINCT FROM 'residue'
     GROUP BY 1, 2
 )
-SELECT app, code, held, due, (SELECT count(*) FROM workers WHERE app = waiting.app)
+SELECT app, code, held, due, queued, (SELECT count(*) FROM workers WHERE app = waiting.app)
 FROM waiting
 WHERE NOT EXISTS (SELECT FROM workers WHERE app = waiting.app AND (code = '' OR code = ANY (codes)))
 ORDER BY 1, 2

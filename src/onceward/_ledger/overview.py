@@ -53,6 +53,12 @@ class Holds(NamedTuple):
     stream: str | None = None  # if this stands for one that is to be read
 
 
+class Queued(NamedTuple):
+    app: str
+    tool: str
+    number: int
+
+
 class Place(NamedTuple):
     """In the order of the streams' first records."""
 
@@ -100,6 +106,10 @@ class Overview:
     async def holds(self, ages: Sequence[float], named: int = MOST_NAMED) -> list[Holds]:
         values = {"ages": list(ages), "most": MOST_HOLDS, "named": named}
         return [Holds(*row) for row in await self._line.once(SQL["holds_by_tool"], values)]
+
+    async def queued(self) -> list[Queued]:
+        rows = await self._line.once(SQL["queued_figures"], {"apps": None})
+        return [Queued(*row) for row in rows]
 
     async def begun(
         self, before: Place, app: str | None, state: str | None, most: int

@@ -60,7 +60,8 @@ FROM (
 ) first, LATERAL (
     SELECT app, label,
            CASE WHEN blocked OR held_at <= now() AND topic IS DISTINCT FROM 'residue'
-                THEN 'held' ELSE state END AS state
+                THEN 'held'
+                WHEN state = 'open' AND topic ^@ 'queued:' THEN 'waiting' ELSE state END AS state
     FROM onceward.streams WHERE stream = destination AND label IS NOT NULL OFFSET 0
 ) listed
 WHERE (%(app)s::text IS NULL OR app = %(app)s) AND (%(state)s::text IS NULL OR state = %(state)s)

@@ -144,7 +144,8 @@ ORDER BY stream || '' LIMIT %(most)s
 SELECT * FROM (
     SELECT app, label,
            CASE WHEN blocked OR held_at <= clock_timestamp() AND topic IS DISTINCT FROM 'residue'
-                THEN 'held' ELSE state END AS state,
+                THEN 'held'
+                WHEN state = 'open' AND topic ^@ 'queued:' THEN 'waiting' ELSE state END AS state,
            extract(epoch FROM opened_at)::float8 AS opened, stream
     FROM onceward.streams
     WHERE label IS NOT NULL AND (%(app)s::text IS NULL OR app = %(app)s)

@@ -44,7 +44,9 @@ FROM unnest(%(streams)s::text[], %(again)s::float8[]) seen (name, again)
 WHERE stream = seen.name AND ledger_notice_at = %(mark)s
 
 -- name: hold_figures
-SELECT app, CASE WHEN app LIKE 'bus:%%' THEN '' ELSE code END, topic, count(*),
+-- A stream can have both a hold and a queued effect, and its topic then names a tenant.
+SELECT app, CASE WHEN app LIKE 'bus:%%' THEN '' ELSE code END,
+       CASE WHEN NOT topic ^@ 'queued:' THEN topic END, count(*),
        extract(epoch FROM now() - min(held_at))::float8
 FROM onceward.streams
 WHERE held_at <= now() AND (%(apps)s::text[] IS NULL OR app = ANY (%(apps)s))
@@ -55,3 +57,14 @@ SELECT app, count(*), extract(epoch FROM now() - min(due_at))::float8
 FROM onceward.streams
 WHERE due_at <= now() AND place IS NULL AND (%(apps)s::text[] IS NULL OR app = ANY (%(apps)s))
 GROUP BY 1 ORDER BY 2 DESC
+
+-- name: queued_figures
+-- One that a worker has taken out is due within its lease. The bound passes over most sleeps.
+SELECT app, substr(code, length('tool:') + 1), count(*) FROM (
+    SELECT app, code FROM onceward.streams WHERE topic ^@ 'queued:' AND due_at IS NULL
+    UNION ALL
+    SELECT app, code FROM onceward.streams
+    WHERE due_at <= now() + interval '1 hour' AND place IS NULL AND topic ^@ 'queued:'
+) queued
+WHERE %(apps)s::text[] IS NULL OR app = ANY (%(apps)s)
+GROUP BY 1, 2 ORDER BY 3 DESC

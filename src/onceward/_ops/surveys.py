@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from .._bus.session import BusCommands, BusHost
 from .._core.safety.holds import moment
 from .._ledger.connection import Line
-from .._ledger.overview import Begun, Holds, Overview, Place, Traffic
+from .._ledger.overview import Begun, Holds, Overview, Place, Queued, Traffic
 from .._runtime.session.commands import command
 from .._runtime.worker import Worker
 
@@ -30,10 +30,10 @@ class Surveys(BusCommands):
     @command
     async def figures(
         self, worker: Worker, period: int, ages: Sequence[float]
-    ) -> tuple[Traffic, list[Holds]]:
+    ) -> tuple[Traffic, list[Holds], list[Queued]]:
         async with self._overview() as overview:
             traffic = await overview.traffic(worker.lease.now().latest, period)
-            return traffic, await overview.holds(ages)
+            return traffic, await overview.holds(ages), await overview.queued()
 
     @contextlib.asynccontextmanager
     async def _overview(self) -> AsyncIterator[Overview]:

@@ -54,12 +54,13 @@ async def _keyring(visit: Visit) -> Keyring:
 
 async def code(visit: Visit) -> Findings:
     rows = await visit.ask("doctor_codeless", remote=REMOTE)
-    for app, needed, held, due, workers in rows:
+    for app, needed, held, due, queued, workers in rows:
+        counts = f"{held:,} held, {due:,} due" + (f", {queued:,} queued" if queued else "")
         what = f"the {needed.replace(':', ' ', 1)} of {app}" if needed else app
         why = "no worker has its code" if workers else f"no worker of {app} is running"
         yield Finding(
             "fault",
-            f"Work waits for {what} ({held:,} held, {due:,} due), and {why}.",
+            f"Work waits for {what} ({counts}), and {why}.",
             "Run `onceward worker MODULE:APP` with code that has it. If it was renamed, give it "
             "its old name with name=.",
         )

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from ..._core.workflow.awaited import Signal, Wait
+
 
 @dataclass(frozen=True, slots=True)
 class Match:
@@ -24,6 +26,11 @@ class Match:
     """The workflows that it is a part of."""
     matched: tuple[str, ...] = ()
     """Where it has the value, such as `key` or `result.card.id`."""
+    waits: tuple[Wait, ...] = ()
+    signals: tuple[Signal, ...] = ()
+    """Those that it has not taken."""
+    version: int | None = None
+    """Of a workflow function, when this work began."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..._core import events
 from ..._core.effect.key import Key
 from ..._core.errors import Unavailable
 from ..._core.records.identity import effect_stream, is_workflow, workflow_stream
@@ -14,6 +15,7 @@ from ..._ledger.postgres import Postgres
 from ..._runtime.admin.nearby_secrets import Nearby, all_runs
 from ..._runtime.admin.scan import PAGE, require_vault
 from ..._runtime.admin.snapshot import Snapshot
+from ..._runtime.admin.status_queries import awaited_by
 from ..._runtime.stream import Stream
 from ..._runtime.worker import Worker
 from . import subjects
@@ -74,20 +76,24 @@ class Reader:
             elif isinstance(state, Key):
                 found.append(self._of_key(stream, state))
             else:
-                found.append(_of_workflow(stream, state, runs[stream.name]))
+                found.append(await _of_workflow(store, stream, state, runs[stream.name]))
             await asyncio.sleep(0)  # this is the loop that sends and records
         return found
 
     def _of_key(self, stream: Stream[Key], key: Key) -> Reading:
         found = subjects.of_key(key, self._worker.lease.now())
-        ids = (id for subject in found for id in subject.summary.workflow_ids)
+        ids = [id for subject in found for id in subject.summary.workflow_ids]
+        sent = (events.signalling(effect) for effect in key.effects.values())
+        ids += (signal.to for signal in sent if signal)
         workflows = [workflow_stream(key.app, id) for id in ids]
         return Reading(stream.name, stream.head.log_id, found, workflows)
 
 
-def _of_workflow(stream: Stream[Workflow], informed: Workflow, runs: list[Workflow]) -> Reading:
+async def _of_workflow(
+    store: Snapshot, stream: Stream[Workflow], informed: Workflow, runs: list[Workflow]
+) -> Reading:
     ids = [id for run in runs for id in (run.parent, *(p.id for p in run.parts.all.values())) if id]
     neighbours = [workflow_stream(informed.app, id) for id in ids]
     neighbours += (effect_stream(id) for run in runs for id in run.effect_ids)
-    subject = subjects.of_workflow(runs, secrets.of(informed))
+    subject = subjects.of_workflow(runs, secrets.of(informed), *await awaited_by(store, informed))
     return Reading(stream.name, stream.head.log_id, [subject], neighbours)

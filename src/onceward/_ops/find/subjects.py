@@ -6,6 +6,7 @@ tell anything that a page would not show.
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..._core.dedup.dedup import is_business_key
@@ -17,6 +18,8 @@ from ..._core.records.masking import MASKS
 from ..._core.records.types import Json, Now
 from ..._core.safety import holds, secrets
 from ..._core.safety.secrets import Secrets
+from ..._core.workflow import awaited
+from ..._core.workflow.awaited import Awaited, Wait
 from ..._core.workflow.state import Workflow
 from . import terms
 from .found import Match
@@ -60,9 +63,10 @@ def _of_effect(key: Key, effect: Effect, held: bool) -> Subject:
     name = holds.shown_key(effect)
     askers = dict.fromkeys((effect.sender, *effect.members))
     workflows = tuple(id for id in askers if not id.startswith(BARE))
-    state = "held" if held else effect.state if workflows else steps.bare_state(effect)
+    state = "held" if held else effect.state if workflows else awaited.call_state(effect)
     known = (effect.contract.tool, name, effect.tenant, shown.args, workflows)
     summary = Match("effect", key.app, effect.id, state, holds.moment(effect.created), *known)
+    summary = replace(summary, waits=awaited.turns([effect]))
     conversations = (name for name, id, _ in key.conversations if id == effect.id)
     data = [
         *_keys(name),
@@ -77,16 +81,29 @@ def _of_effect(key: Key, effect: Effect, held: bool) -> Subject:
     return Subject(summary, data, hidden)
 
 
-def of_workflow(runs: list[Workflow], hidden: Secrets) -> Subject:
+def of_workflow(
+    runs: list[Workflow], hidden: Secrets, own: Awaited, waits: tuple[Wait, ...]
+) -> Subject:
     """`runs` are oldest first, and `hidden` has the secrets of all of them and of those nearby."""
     last, *earlier = (secrets.shown_workflow(run, hidden) for run in reversed(runs))
-    name, state = hidden.value(last.key), "held" if last.blocked else last.phase
+    name, state = hidden.value(last.key), "held" if last.blocked else own.phase(waits)
     known = (last.name, name, last.tenant, last.args, (last.parent,) if last.parent else ())
-    summary = Match("workflow", last.app, last.id, state, holds.moment(last.born), *known)
+    untaken = awaited.masked_signals(own.untaken(), hidden)
+    started = untaken[0].sent if last.phase == "new" else holds.moment(last.born)
+    summary = Match(
+        *("workflow", last.app, last.id, state, started, *known),
+        waits=awaited.masked_waits(waits, hidden),
+        signals=untaken,
+        version=awaited.version(last),
+    )
     id = hidden.text(last.id)
     data = [("id", id), *_keys(name if last.name else id), ("tenant", last.tenant), *_of_run(last)]
     for run in earlier:
         data += ((f"run {run.number}: {place}", value) for place, value in _of_run(run))
+    taken = [*own.taken(), *(signal for run in earlier for signal in Awaited(run, run).taken())]
+    for signal in (*untaken, *awaited.masked_signals(taken, hidden)):
+        data += ((f"signal {signal.name}: {place}", part) for place, part in _keys(signal.key))
+        data.append((f"signal {signal.name}: payload", signal.payload))
     return Subject(summary, data, hidden)
 
 

@@ -24,6 +24,7 @@ TIMEOUT = 5.0
 class Figures(NamedTuple):
     holds: list[tuple[str, str, str | None, int, float]]  # app, code, topic, count, oldest's age
     due: list[tuple[str, int, float]]  # app, count, and for how long the first has been due
+    queued: list[tuple[str, str, int]]  # app, tool and count
     brakes: Brakes
 
 
@@ -51,6 +52,7 @@ async def _ask(health: Health, worker: Worker) -> Figures:
     try:
         holds = await line.once(SQL["hold_figures"], values)
         due = await line.once(SQL["due_figures"], values)
-        return Figures(holds, due, await worker.watch.brakes())
+        queued = await line.once(SQL["queued_figures"], values)
+        return Figures(holds, due, queued, await worker.watch.brakes())
     finally:
         await line.close()

@@ -35,6 +35,7 @@ _GAUGES = {
     "oldest_hold_seconds": ("The age of the oldest hold.", _PILE),
     "due": ("Work that is due, and that no worker has taken.", ("app",)),
     "oldest_due_seconds": ("For how long the first of it has been due.", ("app",)),
+    "queued": ("Effects that wait for their turn at a tool.", ("app", "tool")),
     "paused": ("1 for each tool that is paused.", ("app", "tool")),
     "quarantine": ("1 while the ledger is in quarantine.", ()),
 }
@@ -123,10 +124,14 @@ def _gauges(figures: Figures, apps: list[str] | None) -> Gauges:
     """The largest piles keep their names."""
     found: Gauges = {name: {} for name in _GAUGES}
 
-    def add(number: str, age: str, labels: tuple[str, ...], count: int, seconds: float) -> None:
+    def tally(number: str, labels: tuple[str, ...], count: int) -> tuple[str, ...]:
         if labels not in found[number] and len(found[number]) >= MOST_NAMES:
             labels = (OTHER,) * len(labels)
         found[number][labels] = found[number].get(labels, 0) + count
+        return labels
+
+    def add(number: str, age: str, labels: tuple[str, ...], count: int, seconds: float) -> None:
+        labels = tally(number, labels, count)
         found[age][labels] = max(found[age].get(labels, 0), seconds)
 
     for app, code, topic, count, seconds in figures.holds:
@@ -135,6 +140,8 @@ def _gauges(figures: Figures, apps: list[str] | None) -> Gauges:
         add("holds", "oldest_hold_seconds", (app, tool, topic), count, seconds)
     for app, count, seconds in figures.due:
         add("due", "oldest_due_seconds", (app,), count, seconds)
+    for app, tool, count in figures.queued:
+        tally("queued", (app, tool), count)
     paused = [tool for tool in figures.brakes.paused if apps is None or tool[0] in apps]
     found["paused"] = dict.fromkeys(paused[:MOST_NAMES], 1)
     found["quarantine"] = {(): figures.brakes.quarantine is not None}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..._core.errors import Aborted, Held
 from ..._core.records.identity import effect_id_in
+from ..._core.workflow.failures import pause_in
 from ..._runtime.ports import Order
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+WAITING = "waiting"  # for a time, a signal or a turn, which is no error
 _FAILURES = ("unknown", "uncertain", "partial", "not_sent", "raised", "held", "aborted", "residue")
 
 
@@ -30,8 +32,10 @@ class Span:
     def end(self, outcome: str, error: BaseException | None) -> None:
         from opentelemetry.trace import StatusCode
 
+        if error is not None and getattr(pause_in(error), "kind", None) == "queued":
+            outcome = WAITING
         self._span.set_attribute("onceward.outcome", outcome)
-        if error is not None:
+        if error is not None and outcome != WAITING:
             self._span.set_attribute("error.type", type(error).__name__)
         if outcome in _FAILURES:
             self._span.set_status(StatusCode.ERROR)

@@ -12,6 +12,7 @@ from ..._core.records.identity import canonical, is_stand_in, plain, stand_in
 from ..._core.records.pruned import PRUNED, heading
 from ..._core.records.types import Json, Record
 from ..._core.safety import secrets
+from ..._core.workflow import waits
 from ..._core.workflow.state import REMAINING, Workflow
 from .rules import Found
 
@@ -99,11 +100,18 @@ def _of_workflow(workflow: Workflow, hidden: secrets.Secrets) -> dict[str, Json]
         "born": workflow.number > 1 and workflow.born,
         "secret": tuple(map(secrets.path, secret)),
         "require": workflow.policy.require,
-        "signals": list(workflow.waits.payloads),
+        "signals": _signals(workflow),
         "dropped": [id for id in workflow.effect_ids if id not in kept],
         "excused": [id for id in kept if id not in required],
     }
     return body | {"effects": list(kept)} | {name: value for name, value in more.items() if value}
+
+
+def _signals(workflow: Workflow) -> list[str]:
+    """Their keys go on refusing repeats. One that a retry would have taken can be sent anew."""
+    untaken = () if workflow.phase == "committed" else workflow.waits.untaken
+    lost = {waits.identity(signal.name, signal.key) for signal in untaken if not signal.to}
+    return [known for known in workflow.waits.payloads if known not in lost]
 
 
 def _of_message(message: Message) -> dict[str, Json]:

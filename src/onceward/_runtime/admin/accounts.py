@@ -1,5 +1,6 @@
 """All that the ledger knows of one workflow or effect, for a person to read."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -12,18 +13,23 @@ from ..._core.errors import Invalid, Residue
 from ..._core.events import Event
 from ..._core.isolation.resource import CALL, Resource, workflow_of
 from ..._core.records.identity import effect_id_in, resource_stream, shorten, workflow_stream
-from ..._core.records.types import Head, Now, Tail
+from ..._core.records.types import Fact, Head, Now, Tail
 from ..._core.safety import holds, secrets
 from ..._core.safety.secrets import Secrets
-from ..._core.workflow import runs
+from ..._core.workflow import awaited, runs
+from ..._core.workflow.awaited import Awaited, Signal
 from ..._core.workflow.outline import UNKNOWN, Outline
+from ..._core.workflow.schedule import schedule_stream
 from ..._core.workflow.state import Workflow
 from ..store import Store
-from ..stream import Stream
+from ..stream import Draft, Stream
 from ..worker import Worker
 from .nearby_secrets import Nearby, all_runs
 from .scan import Catalogue, faults_in
+from .seen import Seen
 from .status_queries import Status
+
+_SCHEDULED = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ")  # the key of such a run
 
 
 class Queue(NamedTuple):
@@ -43,6 +49,7 @@ class Run(NamedTuple):
     outline: Outline
     events: list[Event]
     residue: list[Residue]  # that it has left, and that still stands
+    taken: tuple[Signal, ...] = ()
 
     @property
     def cause(self) -> str | None:
@@ -78,6 +85,8 @@ class Account:
     records: dict[str, int]  # how many verify, in each stream of the workflow and its effects
     now: Now
     runs: list[Run] = field(default_factory=list)  # oldest first
+    seen: Seen | None = None  # of a workflow, for a decision that rests on this account
+    schedule: Event | None = None  # the latest record of the one that started it
 
     @property
     def workflow(self) -> Workflow | None:
@@ -143,11 +152,12 @@ class Accounts:
         effect = key.state[id]
         if not status.holds and not any(member.startswith(BARE) for member in effect.members):
             # Only a call outside any workflow commits or aborts by itself.
-            status = Status(id, effect.state, status.result, status.cause)
+            status = Status(id, effect.state, status.result, status.cause, waits=status.waits)
         status = replace(status, exposed=tuple(filter(None, [sharing.exposure(effect)])))
         return await self._account(key.state.app, status, {id: key})
 
     async def _of_workflow(self, app: str, id: str, stream: Stream[Workflow]) -> Account:
+        seen = Seen.of(Draft(self._store.lease.now(), 0), [stream], "")
         placed, parents = await self._placed(app, stream)
         asked = [Outline(run.outer, run.part).effect_ids for run in placed]
         keys = {id: self._store.key(id) for ids in asked for id in ids}
@@ -161,7 +171,15 @@ class Accounts:
             if effect and effect.busy and not (keys[earlier].fault or effect.members):
                 found += (await self._desk.status(None, earlier)).holds
         status = replace(status, holds=tuple(found))
-        return await self._account(app, status, keys, placed, [stream, *parents])
+        account = await self._account(app, status, keys, placed, [stream, *parents])
+        return replace(account, seen=seen, schedule=await self._schedule(workflow))
+
+    async def _schedule(self, workflow: Workflow) -> Event | None:
+        if not (workflow.name and _SCHEDULED.fullmatch(workflow.key or "")):
+            return None
+        ledger, name = self._store.ledger, schedule_stream(workflow.app, workflow.name)
+        tail = (await ledger.read({name: await ledger.before_last(name, 1)}))[name]
+        return events.of_schedule(tail.facts[-1]) if tail.facts and not tail.fault else None
 
     async def _placed(
         self, app: str, stream: Stream[Workflow]
@@ -262,7 +280,7 @@ def _is_whole(run: Workflow, stream: Stream[Workflow]) -> bool:
 
 
 def _with_runs(account: Account, placed: Sequence[_Placed], tail: Tail, hidden: Secrets) -> Account:
-    status, facts = account.status, runs.split(tail.facts)
+    status, facts = account.status, _by_run(tail.facts)
     standing = {
         effect.id: left
         for effect in account.effects
@@ -277,11 +295,20 @@ def _with_runs(account: Account, placed: Sequence[_Placed], tail: Tail, hidden: 
         else:
             state = own.phase
             residue = [standing[id] for id in outline.effect_ids if id in standing]
-        found.append(Run(secrets.shown_workflow(own, hidden), state, outline, told, residue))
+        taken = awaited.masked_signals(Awaited(own, outer, part).taken(), hidden)
+        found.append(Run(secrets.shown_workflow(own, hidden), state, outline, told, residue, taken))
     by_id = {item.effect_id: item for run in found for item in run.residue}
     status = replace(status, residue=tuple(by_id.values()))
     args = found[-1].workflow.args
     return replace(account, kind="workflow", status=status, args=args, runs=found)
+
+
+def _by_run(facts: Sequence[Fact]) -> list[list[Fact]]:
+    """Signals that came before the first run belong to it."""
+    found = runs.split(facts)
+    if found[1:] and found[0][0].record.kind == "signalled":
+        found[:2] = [found[0] + found[1]]
+    return found
 
 
 def _shown_status(status: Status, hidden: Secrets) -> Status:
@@ -292,6 +319,8 @@ def _shown_status(status: Status, hidden: Secrets) -> Status:
         cause=status.cause and text(status.cause),
         residue=tuple(replace(item, reason=text(item.reason)) for item in status.residue),
         exposed=tuple(replace(e, reactions=tuple(map(text, e.reactions))) for e in status.exposed),
+        waits=awaited.masked_waits(status.waits, hidden),
+        signals=awaited.masked_signals(status.signals, hidden),
     )
 
 

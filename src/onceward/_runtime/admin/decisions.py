@@ -233,6 +233,9 @@ def continued(workflow: Workflow, by: str, only: str | None = None) -> Record:
 
 def require_abortable(workflow: Workflow) -> None:
     id = workflow.id
+    if workflow.phase == "new":
+        message = f"The workflow {id} has not begun, so there is nothing to abort."
+        raise Conflict(f"{message} It has only been sent signals.", workflow_id=id)
     if workflow.phase not in ("open", "committing"):
         raise Conflict(f"The workflow {id} is already {workflow.phase}.", workflow_id=id)
     if workflow.parent:

@@ -6,17 +6,20 @@ shows an effect or a workflow takes its state from `Nearby.informed`, and then m
 functions of `_core.secrets`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
+from ..._core.effect.contract import SIGNAL
 from ..._core.effect.key import Key
 from ..._core.effect.state import BARE, Effect
-from ..._core.records.identity import workflow_stream
+from ..._core.records.identity import Request, effect_id_in, key_text, workflow_stream
 from ..._core.records.types import Head
 from ..._core.safety import secrets
 from ..._core.safety.secrets import Secrets
 from ..._core.workflow import runs
 from ..._core.workflow.state import Workflow
+from ..._core.workflow.waits import Signal
+from ..effect.stream_names import Names
 from ..store import Store
 from ..stream import Stream
 
@@ -30,7 +33,9 @@ class _Known(NamedTuple):
     """Of all the runs of one workflow."""
 
     values: frozenset[str]
-    links: frozenset[str]  # its parent, its nested workflows, and the senders of what it shares
+    links: frozenset[
+        str
+    ]  # its parent, its nested workflows, and the senders of its effects and signals
 
 
 class Nearby:
@@ -84,10 +89,22 @@ class Nearby:
         found = await all_runs(self._store, streams)
         asked = {name: [id for run in found[name] for id in run.effect_ids] for name in names}
         keys = {id: self._store.key(id) for ids in asked.values() for id in ids}
-        await self._store.read(keys.values())
+        sent = {name: list(self._signals(found[name])) for name in names}
+        await self._store.read({*keys.values(), *(k for some in sent.values() for _, k in some)})
         for name in names:
             effects = [effect for id in asked[name] if (effect := keys[id].state.find(id))]
-            self._known[name] = _known(found[name], effects)
+            signals = [(s, e) for s, key in sent[name] for e in key.state.effects.values()]
+            self._known[name] = _known(found[name], effects, signals)
+
+    def _signals(self, found: list[Workflow]) -> Iterator[tuple[Signal, Stream[Key]]]:
+        """Each with the stream that has its effect, if another workflow has sent it."""
+        app, id = found[-1].app, found[-1].id
+        taken = (wait.signal for run in found for wait in run.waits.all.values() if wait.signal)
+        for signal in (s for s in (*taken, *found[-1].waits.untaken) if s.by == app):
+            key = key_text(SIGNAL.tool, [signal.to or id, signal.name, signal.key])
+            keyed = Names(app, self._store).of(Request(SIGNAL, key, {}, ()))
+            for name in filter(None, (keyed, effect_id_in(signal.key))):
+                yield signal, self._store.key(name)
 
 
 async def all_runs(store: Store, streams: Iterable[Stream[Workflow]]) -> dict[str, list[Workflow]]:
@@ -101,13 +118,17 @@ async def all_runs(store: Store, streams: Iterable[Stream[Workflow]]) -> dict[st
     }
 
 
-def _known(found: list[Workflow], effects: list[Effect]) -> _Known:
+def _known(
+    found: list[Workflow], effects: list[Effect], signals: list[tuple[Signal, Effect]]
+) -> _Known:
     staged = (item.request for run in found for item in run.staged.values())
     marked: list[secrets.Marked] = [*found, *staged, *effects]
     ids = [run.parent for run in found]
     ids += (part.id for run in found for part in run.parts.all.values())
-    ids += (effect.sender for effect in effects)
-    values = frozenset(value for item in marked for value in secrets.of(item).values)
+    ids += (effect.sender for effect in (*effects, *(effect for _, effect in signals)))
+    # An effect that was pruned has lost its payload, and still says whether that held a secret.
+    sent = (secrets.in_args({"payload": s.payload}, e.contract.secret) for s, e in signals)
+    values = frozenset(v for some in (*map(secrets.of, marked), *sent) for v in some.values)
     return _Known(values, frozenset(_streams(found[-1].app, ids)))
 
 

@@ -10,6 +10,7 @@ from ..._core.errors import Unavailable
 from ..._core.records.envelope import VAULT_AWAY
 from ..._core.records.pruned import FORGOTTEN, PRUNED, archived
 from ..._core.records.types import Head, Impossible, Write
+from ..._core.workflow.schedule import SCHEDULE
 from ..._core.workflow.state import Workflow
 from ..ports import Ledger
 from ..store import Store
@@ -19,7 +20,8 @@ from ..worker import Worker
 PAGE = 100
 STEP = 500  # records of one stream at a time: a lane grows for as long as it is used
 
-_NO_HISTORY = ("message:", "lane:", "producer:", "series:", FORGOTTEN)  # these tell of no effect
+# These tell of no effect.
+_NO_HISTORY = ("message:", "lane:", "producer:", "series:", f"{SCHEDULE}:", FORGOTTEN)
 
 
 class Catalogue(Protocol):
@@ -159,7 +161,8 @@ class Scan:
             if isinstance(stream.state, Workflow) and (id := stream.state.waits_for)
         ]
         await self._store.read(key for _, _, key in waiting)
-        wakes = [s.name for s, id, key in waiting if (e := key.state.find(id)) and e.at_rest]
+        found = ((s, effect) for s, id, key in waiting if (effect := key.state.find(id)))
+        wakes = [s.name for s, e in found if e.at_rest or (s.state.queued and not e.queued)]
         wakes += [s.name for s in streams if isinstance(s.state, Workflow) and s.state.waiting]
         if wakes:
             lease = self._store.lease

@@ -58,7 +58,8 @@ def _facts(state: object, effect_id: str) -> Json:
     if isinstance(state, Workflow):
         waiting = state.waiting and state.waiting[0]
         why = [state.own_hold, waiting, state.mishap and (state.mishap.kind, state.mishap.slots)]
-        return [state.number, state.phase, *why, len(state.asks), len(state.waived)]
+        done = [len(state.asks), len(state.waived), state.waits.ended]
+        return [state.number, state.phase, *why, *done]
     if isinstance(state, Key):
         effect = state.find(effect_id.removesuffix("u"))
         return [effect and _of_effect(effect), [other.id for other in state if other.dispute]]

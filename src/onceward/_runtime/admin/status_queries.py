@@ -1,7 +1,7 @@
 """Where things stand: the status of a workflow, and all that is held."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +21,8 @@ from ..._core.records.identity import (
 from ..._core.records.types import Head
 from ..._core.safety import holds, secrets
 from ..._core.safety.holds import Hold
+from ..._core.workflow import awaited
+from ..._core.workflow.awaited import Awaited, Signal, Wait
 from ..._core.workflow.state import Workflow
 from ..effect.dispatch import Dispatcher
 from ..store import Store, Untrusted
@@ -36,7 +38,7 @@ class Status:
 
     id: str
     state: str
-    """One of open, held, committing, committed, aborting, aborted and residue."""
+    """Unstarted, open, waiting, held, committing, committed, aborting, aborted or residue."""
     result: Any = field(default=None, repr=False)
     """What it returned, as JSON values, once it has committed."""
     cause: str | None = None
@@ -46,6 +48,10 @@ class Status:
     effect_ids: tuple[str, ...] = ()
     exposed: tuple[Exposure, ...] = ()
     """Its visible effects that were undone, and any reactions to them."""
+    waits: tuple[Wait, ...] = ()
+    """What it waits for, apart from holds."""
+    signals: tuple[Signal, ...] = ()
+    """Those that it was sent and has not taken, also after its end. Oldest first."""
 
 
 class StatusQueries:
@@ -199,10 +205,9 @@ class StatusQueries:
         key, effect_id = await self.effect(app, id, "workflow or effect")
         found = tuple(await self._holds_in(key, Nearby(self._store), effect_id))
         effect = key.state[effect_id]
-        state = "held" if found else steps.bare_state(effect)
-        return Status(
-            effect_id, state, plain(effect.result), effect.refusal or None, (), found, (effect_id,)
-        )
+        state = "held" if found else awaited.call_state(effect)
+        outcome, turns = (plain(effect.result), effect.refusal or None), awaited.turns([effect])
+        return Status(effect_id, state, *outcome, (), found, (effect_id,), waits=turns)
 
     async def workflow(self, app: str, id: str) -> Stream[Workflow] | None:
         stream = self._store.workflow(workflow_stream(app, id))
@@ -235,7 +240,8 @@ class StatusQueries:
         for hold in await self._own_holds(stream, nearby):
             merge(found, hold, None)
 
-        state, residue = workflow.shown_phase, [Residue(**item) for item in workflow.residue]
+        own, waits = await awaited_by(self._store, workflow, keys)
+        state, residue = own.phase(waits), [Residue(**item) for item in workflow.residue]
         effects = [effect for id in workflow.effect_ids if (effect := keys[id].state.find(id))]
         if state == "committed":  # a person has accepted what a discarded part left
             residue += filter(None, map(sharing.residue, effects))
@@ -255,7 +261,23 @@ class StatusQueries:
             tuple(found.values()),
             tuple(workflow.effect_ids),
             tuple(filter(None, map(sharing.exposure, effects))),
+            () if stream.fault else waits,
+            () if stream.fault else own.untaken(),
         )
+
+
+async def awaited_by(
+    store: Store, workflow: Workflow, known: Container[str] = ()
+) -> tuple[Awaited, tuple[Wait, ...]]:
+    """Reads the workflow that it is a part of, and its effects but for those `known` already."""
+    outer = None
+    if workflow.parent:
+        await store.read([parent := store.workflow(workflow_stream(workflow.app, workflow.parent))])
+        outer = None if parent.fault else parent.state
+    own = Awaited.of_last_run(workflow, outer)
+    keys = {id: store.key(id) for id in own.effect_ids}
+    await store.read([key for id, key in keys.items() if id not in known])
+    return own, own.waits(key.state.find(id) for id, key in keys.items() if not key.fault)
 
 
 def _has_own_hold(state: object) -> bool:

@@ -16,7 +16,17 @@ from .frame import Visit, Visiting
 
 PAGE = 50
 MOST_FOUND = 1000
-STATES = ("open", "held", "committing", "committed", "aborting", "aborted", "residue")
+STATES = (
+    "unstarted",
+    "open",
+    "waiting",
+    "held",
+    "committing",
+    "committed",
+    "aborting",
+    "aborted",
+    "residue",
+)
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _TICK = timedelta(microseconds=1)

@@ -6,7 +6,7 @@ another workflow or an earlier message. That takes each item's records, and thos
 Any others are counted from the index, and the total then reads "about".
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from fastapi import APIRouter, Response
@@ -14,7 +14,7 @@ from fastapi import APIRouter, Response
 from ..._core.errors import Invalid
 from ..._core.records.plain import BUS
 from ..._core.safety.holds import Hold
-from ..._ledger.overview import MOST_HOLDS, PERIODS, SLOTS, Holds, Traffic
+from ..._ledger.overview import MOST_HOLDS, PERIODS, SLOTS, Holds, Queued, Traffic
 from .frame import Visiting
 from .inbox_items import InboxSession
 
@@ -37,9 +37,12 @@ class Figures:
     unknown: list[int] = field(default_factory=lambda: [0] * SLOTS)
     holds: list[int] = field(default_factory=lambda: [0] * len(BANDS))
     oldest: float = 0.0
+    queued: int = 0
 
 
-def figures(traffic: Traffic, holds: list[Holds]) -> tuple[Figures, list[Figures]]:
+def figures(
+    traffic: Traffic, holds: list[Holds], queued: Iterable[Queued] = ()
+) -> tuple[Figures, list[Figures]]:
     """The total, and each tool's, with those first that most need a person."""
     total, tools = Figures(), dict[tuple[str, str], Figures]()
 
@@ -56,8 +59,12 @@ def figures(traffic: Traffic, holds: list[Holds]) -> tuple[Figures, list[Figures
         for one in both(app, code):
             one.holds[band] += number
             one.oldest = max(one.oldest, oldest)
+    for app, tool, number in queued:
+        for one in both(app, f"tool:{tool}"):
+            one.queued += number
     return total, sorted(
-        tools.values(), key=lambda t: (-sum(t.holds), -sum(t.unknown), -sum(t.ended), t.app, t.tool)
+        tools.values(),
+        key=lambda t: (-sum(t.holds), -sum(t.unknown), -t.queued, -sum(t.ended), t.app, t.tool),
     )
 
 
@@ -76,9 +83,9 @@ def needing_people(rows: list[Holds], found: Mapping[str, list[Hold]]) -> list[H
 async def overview(visit: Visiting, period: int = 900) -> Response:
     if period not in CHOICES:
         raise Invalid(f"The period must be one of {', '.join(map(str, CHOICES))} seconds.")
-    traffic, holds = await visit.console.surveys.figures(period, AGES)
+    traffic, holds, queued = await visit.console.surveys.figures(period, AGES)
     found = await InboxSession(visit.site).holds_in([row.stream for row in holds if row.stream])
-    total, tools = figures(traffic, needing_people(holds, found))
+    total, tools = figures(traffic, needing_people(holds, found), queued)
     return visit.page(
         "overview.html",
         asked=period,

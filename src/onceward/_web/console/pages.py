@@ -28,13 +28,14 @@ from . import (
     render,
     signin,
     workflow,
+    workflow_actions,
 )
 from .guard import Guard
 from .sessions import Sessions
 
 log = logging.getLogger("onceward")
 
-PAGES = (inbox, inbox_decisions, listing, workflow, overview, brakes)
+PAGES = (inbox, inbox_decisions, listing, workflow, workflow_actions, overview, brakes)
 
 
 def mount(api: FastAPI, site: Site, listener: socket.socket, protected: bool) -> None:

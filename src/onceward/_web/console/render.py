@@ -19,7 +19,7 @@ _TONES = {
     **dict.fromkeys(("committed", "confirmed", "verified", "won", "done", "delivered"), "good"),
     **dict.fromkeys(("held", "unknown", "disputed", "paused", "quarantined"), "warn"),
     **dict.fromkeys(("residue", "bad_seal"), "bad"),
-    **dict.fromkeys(("open", "committing", "aborting", "approval", "sending"), "info"),
+    **dict.fromkeys(("open", "waiting", "committing", "aborting", "approval", "sending"), "info"),
 }
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 

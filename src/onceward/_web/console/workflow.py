@@ -1,6 +1,7 @@
 """The page of one workflow, effect or message."""
 
 import math
+import secrets
 from collections.abc import Awaitable, Iterator
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -13,14 +14,17 @@ from ..._core.dedup.dedup import is_business_key
 from ..._core.effect.contract import POST
 from ..._core.effect.state import BARE, Effect
 from ..._core.errors import Invalid
+from ..._core.events import signalling
 from ..._core.isolation import guarantees
 from ..._core.isolation.profiles import ANOMALIES, UNKNOWN_SAFE, Policy
 from ..._core.messaging.message import is_message_id, is_on_bus
 from ..._core.messaging.producer import REMOTE
 from ..._core.records.identity import checked_name, workflow_stream
+from ..._core.workflow import awaited
+from ..._core.workflow.state import Workflow
 from ..._ops.ledger import Account, LedgerSession, Run
 from . import timeline
-from .frame import Visiting
+from .frame import Visit, Visiting
 
 T = TypeVar("T")
 
@@ -29,6 +33,14 @@ MOST_PARTS = 200  # of one run
 MOST_LISTED = 20  # of anything else
 
 routes = APIRouter()
+
+
+class Refused(NamedTuple):
+    """Why one of the page's forms was turned down, and what was typed for a signal."""
+
+    why: str = ""
+    name: str = ""
+    payload: str = ""
 
 
 @routes.get("/workflow")
@@ -48,7 +60,12 @@ async def workflow(
     if len(apps) > 1:
         return visit.page("which_app.html", id=text, apps=apps)
     account = await _found(session.account(text, apps[0] if apps else None))
-    return visit.page("workflow.html", **_values(account, page))
+    return visit.page("workflow.html", refused=Refused(), **_values(account, page))
+
+
+async def again(visit: Visit, app: str, id: str, status: int, refused: Refused) -> Response:
+    account = await _found(LedgerSession(visit.site).account(id, app))
+    return visit.page("workflow.html", status, refused=refused, **_values(account, 1))
 
 
 async def _found(account: Awaitable[T]) -> T:
@@ -78,8 +95,13 @@ def _values(account: Account, page: int) -> dict[str, Any]:
     effects = account.effects[(page - 1) * PAGE : page * PAGE]
     entries = _entries(account, effects)
     lanes, policy = [entry.lane for entry in entries], _policy(account)
+    own = account.workflow or Workflow()
     return {
         "account": account,
+        "version": awaited.version(own),
+        "takes_signals": own.phase == "open" and own.name and not account.faults,
+        "signal_key": f"console-{secrets.token_hex(8)}",
+        "signalling": signalling,
         "pruned": next((one.pruned for one in (account.workflow, *effects[:1]) if one), None),
         "status": account.status,
         "entries": entries,
@@ -128,7 +150,8 @@ def _of_effect(account: Account, run: Run | None, effect: Effect) -> Iterator[Ti
     for one in filter(None, (effect, effect.undo)):
         waiting = account.trusts(one) and not one.resolved
         events, now = account.events[one.id], account.now.latest
-        lane = timeline.lane(one.contract.tool, one.id, events, waiting, now)
+        name = f"signal {sent.name}" if (sent := signalling(one)) else one.contract.tool
+        lane = timeline.lane(name, one.id, events, waiting, now)
         yield TimelineRow(lane._replace(undo=one.id.endswith("u")), run, one)
 
 
@@ -146,12 +169,13 @@ def _message_of(effect: Effect) -> str | None:
 def _policy(account: Account) -> Policy | None:
     """None for an effect of a workflow, whose guarantees are that one's.
 
-    Also where a prune or a bad record may hide some of the tools that were used.
+    Also before it has begun, and where a prune or a bad record may hide some of its tools.
     """
     if account.faults:
         return None
     if account.workflow:
-        return None if account.workflow.pruned else account.workflow.policy
+        is_unknown = account.workflow.pruned or account.workflow.phase == "new"
+        return None if is_unknown else account.workflow.policy
     return Policy() if any(e.sender.startswith(BARE) for e in account.effects) else None
 
 
