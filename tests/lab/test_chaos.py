@@ -235,8 +235,9 @@ class Scene:
         holds = (ow.Hold("a", hold, self.tool, "", "", (), since),) if hold else ()
         return ow.Status("book:7", state, holds=holds)
 
-    def truth(self):
-        return Truth(self.script, Records(self.provider.events, self.calls, {}, 0), self.said)
+    def truth(self, frozen=()):
+        records = Records(self.provider.events, self.calls, {}, 0)
+        return Truth(self.script, records, self.said, frozen)
 
     def judged(self, state, hold=None, listed=False, ruled_out=False):
         attempt = {"event": "attempt", "at": 0, "tool": self.tool}
@@ -337,14 +338,14 @@ def test_a_freeze_is_no_excuse_where_the_provider_can_void():
 
 
 @pytest.mark.parametrize(
-    "frozen, pid, fails", [(True, 2, False), (True, 1, True), (False, 2, True)]
+    "frozen, pid, fails", [([1], 2, False), ([1], 1, True), ([2], 2, True), ([], 2, True)]
 )
-def test_only_a_freeze_excuses_a_dispute_over_a_batch_that_another_completed(frozen, pid, fails):
-    scene = Scene(terms.LOOKUP_LISTING, frozen, terms.BATCH).send(**HALF)
+def test_only_its_senders_freeze_excuses_a_dispute_over_a_completed_batch(frozen, pid, fails):
+    scene = Scene(terms.LOOKUP_LISTING, step=terms.BATCH).send(**HALF)
     scene.calls[0].status = "partial"
     scene.calls.append(dataclasses.replace(scene.calls[0], pid=pid, status="done"))
     assert (
-        scene.truth().outcome(scene.order, scene.status("held", "disputed")) == "stuck"
+        scene.truth(frozen).outcome(scene.order, scene.status("held", "disputed")) == "stuck"
     ) == fails
 
 

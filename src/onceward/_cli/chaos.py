@@ -23,6 +23,7 @@ PROGRESS_PAUSE = 10.0
 
 class Part(StrEnum):
     WORKFLOWS = "workflows"
+    WAITS = "waits"
     GATEWAY = "gateway"
     ADAPTER = "adapter"
 
@@ -43,7 +44,7 @@ def chaos(
 ) -> None:
     """Put workers and a database of its own through faults, and check what happened.
 
-    Exits with 1 on an anomaly, a lost record, or a workflow, message or write that ended wrongly.
+    Exits with 1 on an anomaly, a lost record, a broken limit, or work that ended wrongly.
 
     Two jobs for each core keep it busy. Runs with nearby seeds overlap. The parts gateway and
     adapter need the extras mcp and pydantic-ai, and are skipped without them.
@@ -101,6 +102,8 @@ def _cell(number: float | None) -> str:
 def _print(report: dict[str, Any]) -> None:
     if Part.WORKFLOWS in report["parts"]:
         _print_tables(report)
+    if Part.WAITS in report["parts"]:
+        _print_waits(report["waits"])
     if doors := {name: row for name, row in report["models"]["doors"].items() if row["writes"]}:
         faults = {name: {"injected": n} for name, n in report["models"]["faults"].items()}
         _table("Fault that a model met", faults, "injected")
@@ -109,6 +112,12 @@ def _print(report: dict[str, Any]) -> None:
         _print_verdict(report)
     else:
         say(f"{count(report['cycles'], 'cycle')} in {report['seconds']:,.0f} seconds.")
+    if Part.WAITS in report["parts"]:
+        _print_verdict_on_waits(report["waits"])
+    if (why := report["no_power_cuts_because"]) and {Part.WORKFLOWS, Part.WAITS} & {
+        *report["parts"]
+    }:
+        prose(f"No power cut was made, and the database was killed instead: {why}.")
     if doors:
         names = ("duplicates", "false_successes", "never_sent")
         totals = {
@@ -175,8 +184,24 @@ def _print_verdict(report: dict[str, Any]) -> None:
         say(f"Held on the black box: {black_box['held'] / total:.0%} of its sagas.")
     say(f"Held as crashed through no fault of their own: {report['bystanders_held']:,}.")
     say(f"Requests dropped as too late for their contract: {report['dropped']:,}.")
-    if why := report["no_power_cuts_because"]:
-        prose(f"No power cut was made, and the database was killed instead: {why}.")
+
+
+def _print_waits(waits: dict[str, Any]) -> None:
+    _table("Fault among waits", waits["faults"], "injected", "in_flight")
+    _table("Workflow that", waits["workflows"], "committed", "aborted", "stuck", "wrongly_ended")
+    _table("Among waits", {name: {"times": n} for name, n in waits["judged"].items()}, "times")
+    _table("Limit", waits["limits"], "requests", "at_limit", "excused", "exceeded")
+
+
+def _print_verdict_on_waits(waits: dict[str, Any]) -> None:
+    found = waits["violations"] | {
+        "limit_exceeded": sum(row["exceeded"] for row in waits["limits"].values()),
+        "stuck": sum(row["stuck"] for row in waits["workflows"].values()),
+        "anomalies": sum(waits["anomalies"].values()),
+        "lost_records": waits["lost"],
+        "bad_seals": waits["bad_seals"],
+    }
+    say("Waits: ", *(_number(name.replace("_", " "), n) for name, n in found.items()))
 
 
 def _print_failures(report: dict[str, Any]) -> None:

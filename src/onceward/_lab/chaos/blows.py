@@ -19,7 +19,7 @@ from typing import NamedTuple
 from ..._core.records.identity import effect_stream
 from . import appends, terms
 from .client import Client
-from .crew import Crew, until
+from .crew import PATIENCE, Member, Team, until
 from .database import Database
 from .plan import Call
 from .provider import operation
@@ -40,6 +40,11 @@ class Dealt(NamedTuple):
     pids: list[int]
     amid_attempt: bool = False  # known to lie between an attempt's record and that of its outcome
 
+    @property
+    def frozen(self) -> list[int]:
+        """The processes that it froze. They were so at its time."""
+        return self.pids if self.blow in (Blow.WORKER_FROZEN, Blow.SEND_AFTER_FREEZE) else []
+
     def hit(self, calls: list[Call]) -> bool:
         """Whether one of the workers that it struck had an effect in flight."""
         return self.amid_attempt or self.met(calls)
@@ -54,12 +59,23 @@ class Dealt(NamedTuple):
 
 
 class Dealer:
-    """Each method returns once its fault is over. Recovering from it is the runtime's job."""
+    """Each method returns once its fault is over. Recovering from it is the runtime's job.
 
-    def __init__(self, script: Script, crew: Crew, database: Database, provider: Client) -> None:
+    `kinds` are the records to whose COMMIT it may lose the reply.
+    """
+
+    def __init__(
+        self,
+        script: Script,
+        crew: Team,
+        database: Database,
+        provider: Client,
+        kinds: tuple[str, ...] = _OF_ANY_WORKFLOW,
+    ) -> None:
         self.dealt: list[Dealt] = []
         self._dice = random.Random(f"blows:{script.seed}")
         self._at_deals = bool(script.deals) and self._dice.random() < 0.5
+        self._kinds = _OF_DEALS if self._at_deals else kinds
         self._crew, self._database, self._provider = crew, database, provider
 
     async def deal(self, blow: Blow) -> None:
@@ -108,8 +124,21 @@ class Dealer:
             member.freeze()
             await member.frozen()
             self._note(Blow.WORKER_FROZEN, [place])
+        await self._thaw_later(member)
+
+    async def _thaw_later(self, member: Member) -> None:
         await asyncio.sleep(terms.LEASE + self._dice.uniform(0.1, 1.5))
         member.thaw()
+
+    async def thaw_sender(self) -> None:
+        """Some worker freezes itself just before a send, and stays so past its lease."""
+        await until(lambda: "freezing" in self._crew.said, PATIENCE)
+        for place, member in self._crew.members.items():
+            if "freezing" in member.said:
+                await member.frozen()
+                self._note(Blow.SEND_AFTER_FREEZE, [place], amid_attempt=True)
+                await self._thaw_later(member)
+                await until(lambda: "late reply" in self._crew.said, LONGEST_FREEZE)
 
     async def _kill_database(self, blow: Blow, everyone: list[int]) -> None:
         with_workers = blow is Blow.POWER_CUT and self._dice.random() < 0.5
@@ -138,7 +167,7 @@ class Dealer:
             link.restore()
 
     async def _lose_commit_reply(self, place: int) -> None:
-        kind = self._dice.choice(_OF_DEALS if self._at_deals else _OF_ANY_WORKFLOW)
+        kind = self._dice.choice(self._kinds)
         how = "silent" if self._dice.random() < 0.2 else "closed"
         # If this worker has no such record left to write, any commit of any worker will do.
         aims = [(place, f'"{kind}"'), *((other, "onceward.append") for other in range(WORKERS))]

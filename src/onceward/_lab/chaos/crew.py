@@ -1,5 +1,6 @@
 """A cycle's worker processes, each behind a link of its own to the database."""
 
+import abc
 import asyncio
 import contextlib
 import multiprocessing
@@ -7,9 +8,10 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import gettempdir
-from typing import Self
+from typing import Self, TypeVar
 
 import psutil
 
@@ -18,6 +20,8 @@ from .database import Database
 from .link import Link
 from .mishaps.plan import Release
 from .script import WORKERS, Script
+
+B = TypeVar("B")
 
 PATIENCE = 60.0
 
@@ -34,9 +38,9 @@ async def until(condition: Callable[[], object], seconds: float, pause: float = 
 
 
 class Member:
-    def __init__(self, brief: worker.Brief) -> None:
+    def __init__(self, main: Callable[[B, Connection], None], brief: B) -> None:
         self._pipe, theirs = forks.Pipe()
-        self._process = forks.Process(target=worker.main, args=(brief, theirs), daemon=True)
+        self._process = forks.Process(target=main, args=(brief, theirs), daemon=True)
         with theirs:
             self._process.start()
         self._handle = psutil.Process(self._process.pid)
@@ -80,24 +84,23 @@ class Member:
         self._process.join()
 
 
-class Crew:
+class Team(abc.ABC):
     """`acknowledged` has every record that the database told a worker it had written."""
 
-    def __init__(
-        self, script: Script, database: Database, port: int, log: Path, plain: bool, guarded: bool
-    ) -> None:
+    def __init__(self, database: Database) -> None:
         self.members: dict[int, Member] = {}
         self.acknowledged: set[appends.Written] = set()
-        self.release = Release.OLD  # of the workers that start from now on
         self.links = [
             Link(database.cluster, self._note, within=gettempdir()) for _ in range(WORKERS)
         ]
         self._pending: dict[object, list[appends.Written]] = {}  # of each open transaction
         self._everyone: list[Member] = []
-        self._script = script
         self._url = database.worker_url
-        self._brief = worker.Brief("", port, log, [], False, None, plain, guarded, [], [], [])
         self._stack = contextlib.AsyncExitStack()
+
+    @abc.abstractmethod
+    def _start(self, place: int, url: str, successor: bool) -> Member:
+        """Starts the program under test."""
 
     async def __aenter__(self) -> Self:
         for link in self.links:
@@ -120,11 +123,6 @@ class Crew:
     def said(self) -> dict[str, str]:
         return {about: word for member in self._everyone for about, word in member.said.items()}
 
-    @property
-    def deaths(self) -> int:
-        """How many workers a step has killed."""
-        return sum("dying" in member.said for member in self._everyone)
-
     async def fill(self) -> None:
         """Starts a worker in each place that has none, and waits until all are at work."""
         for place, link in enumerate(self.links):
@@ -132,17 +130,8 @@ class Crew:
             if before and not before.killed:
                 continue
             link.restore()
-            brief = self._brief._replace(
-                url=link.instead_of(self._url) + "&connect_timeout=2",
-                orders=[order for order in self._script.orders if place in order.callers],
-                deals=[deal for deal in self._script.deals if place in deal.callers],
-                errands=[e for e in self._script.errands if place in e.callers],
-                jobs=self._script.jobs,
-                release=self.release,
-                successor=before is not None,
-                freezes=self._script.freezes if place == 0 and not before else None,
-            )
-            self.members[place] = Member(brief)
+            url = link.instead_of(self._url) + "&connect_timeout=2"
+            self.members[place] = self._start(place, url, before is not None)
             self._everyone.append(self.members[place])
         if not await until(self._ready, PATIENCE):
             raise RuntimeError("A worker did not start.")
@@ -160,3 +149,33 @@ class Crew:
             member.kill()
         for link in self.links:
             link.sever()
+
+
+class Crew(Team):
+    """The workers of a script's orders, deals, jobs and messages."""
+
+    def __init__(
+        self, script: Script, database: Database, port: int, log: Path, plain: bool, guarded: bool
+    ) -> None:
+        super().__init__(database)
+        self.release = Release.OLD  # of the workers that start from now on
+        self._script = script
+        self._brief = worker.Brief("", port, log, [], False, None, plain, guarded, [], [], [])
+
+    @property
+    def deaths(self) -> int:
+        """How many workers a step has killed."""
+        return sum("dying" in member.said for member in self._everyone)
+
+    def _start(self, place: int, url: str, successor: bool) -> Member:
+        brief = self._brief._replace(
+            url=url,
+            orders=[order for order in self._script.orders if place in order.callers],
+            deals=[deal for deal in self._script.deals if place in deal.callers],
+            errands=[e for e in self._script.errands if place in e.callers],
+            jobs=self._script.jobs,
+            release=self.release,
+            successor=successor,
+            freezes=self._script.freezes if place == 0 and not successor else None,
+        )
+        return Member(worker.main, brief)

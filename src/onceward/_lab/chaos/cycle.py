@@ -123,7 +123,8 @@ class Cycle:
             await self._dealer.deal(Blow.WORKER_KILLED)
 
     def _truth(self) -> Truth:
-        return Truth(self._script, self._provider.records(), self._crew.said)
+        frozen = {pid for dealt in self._dealer.dealt for pid in dealt.frozen}
+        return Truth(self._script, self._provider.records(), self._crew.said, frozen)
 
     async def _evidence(self, reader: Reader, messages: Round, operator: Operator) -> Evidence:
         """Lets the workers finish, and reads the ledger once nothing can change any more."""
@@ -198,14 +199,21 @@ class Cycle:
     def _keep(self, history: list[judge.Event], evidence: Evidence, truth: Truth) -> Path:
         prefix = f"onceward-chaos-seed-{self._script.seed}-"
         folder = Path(tempfile.mkdtemp(prefix=prefix, dir=self._keep_in))
-        _write(folder / "history.jsonl", history)
-        _write(folder / "ledger.jsonl", evidence.log)
-        _write(folder / "requests.jsonl", map(asdict, truth.records.calls))
-        _write(folder / "faults.jsonl", (dealt._asdict() for dealt in self._dealer.dealt))
+        keep(folder, history, evidence, truth, self._dealer)
         _write(folder / "commands.jsonl", (word._asdict() for word in self._facts.words))
         shutil.copy(self._log, folder / "workers.log")
         shutil.copy(self._journal.path, folder)
         return folder
+
+
+def keep(
+    folder: Path, history: list[judge.Event], evidence: Evidence, truth: Truth, dealer: Dealer
+) -> None:
+    """Writes what it takes to look into a failure."""
+    _write(folder / "history.jsonl", history)
+    _write(folder / "ledger.jsonl", evidence.log)
+    _write(folder / "requests.jsonl", map(asdict, truth.records.calls))
+    _write(folder / "faults.jsonl", (dealt._asdict() for dealt in dealer.dealt))
 
 
 def _write(path: Path, lines: Iterable[object]) -> None:

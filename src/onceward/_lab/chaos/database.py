@@ -115,7 +115,7 @@ class Database:
         """So that no cycle depends on an earlier one, or is slowed by it."""
         self.sql(
             "TRUNCATE onceward.log, onceward.streams, onceward.leases, onceward.arrivals, "
-            "onceward.listings, entries"
+            "onceward.listings, onceward.permits, onceward.cooldowns, entries"
         )
 
     def kill(self) -> None:

@@ -8,12 +8,12 @@ An order must commit, or abort after the provider refused it. It may be held onl
   be `unknown`.
 - key_expired: the hold is `unknown`, the effect's key has expired, and no reply gave its outcome.
   Workers run on for one back-off after the expiry and the last fault, so a late repeat shows as A1.
-- disputed: a contract was broken on purpose for the held effect.
+- disputed: a contract was broken on purpose for the held effect, or it was `overtaken`.
 """
 
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..._core.effect import steps
@@ -41,18 +41,23 @@ class Breach(NamedTuple):
 
 
 class Truth:
-    """What the provider saw, and what the workers `said` of the freeze that they were set."""
+    """What the provider saw, and what the workers `said` of the freeze that they were set.
 
-    def __init__(self, script: Script, records: Records, said: Mapping[str, str]) -> None:
+    `frozen` has the processes that were frozen at some time.
+    """
+
+    def __init__(
+        self, script: Script, records: Records, said: Mapping[str, str], frozen: Collection[int]
+    ) -> None:
         self.script, self.records = script, records
-        self._now, self._said = time.monotonic(), said
+        self._now, self._frozen = time.monotonic(), frozen
         self._sends = [call for call in records.calls if call.verb == "send"]
         broken = [Breach(OVERDUE, c.tool, c.order) for c in self._sends if c.fault == OVERDUE]
         broken += [Breach(DOUBLED, c.tool, c.order) for c in self._sends if c.doubled]
         # The other kinds promise to survive it, so what comes of it there is an anomaly.
         if "freezing" in said and script.freezes and script.freezes.kind == terms.LOOKUP:
-            frozen = said["freezing"], script.freezes.id, said.get("late reply")
-            broken.append(Breach(Blow.SEND_AFTER_FREEZE, *frozen))
+            sent = said["freezing"], script.freezes.id, said.get("late reply")
+            broken.append(Breach(Blow.SEND_AFTER_FREEZE, *sent))
         self.breaches = {operation(breach.tool, breach.order): breach for breach in broken}
 
     def breaches_of(self, order: Order) -> list[str]:
@@ -76,14 +81,15 @@ class Truth:
         return can_list and len(self.copies(name)) > 1
 
     def overtaken(self, name: str) -> bool:
-        """Whether another worker went on with a half-applied batch, in a cycle with a freeze.
+        """Whether another worker went on with a batch that a frozen one had half applied.
 
-        Its first sender cannot tell, once it is thawed, that its request had left before that.
+        That one cannot tell, once it is thawed, that its request had left before that.
         """
         sends = [call for call in self._sends if operation(call.tool, call.order) == name]
         pairs = itertools.combinations(sends, 2)
-        went_on = any(a.status == "partial" and a.pid != b.pid for a, b in pairs)
-        return went_on and ("freezing" in self._said or Blow.WORKER_FROZEN in self.script.blows)
+        return any(
+            a.status == "partial" and a.pid in self._frozen and a.pid != b.pid for a, b in pairs
+        )
 
     def unflagged(self, order: Order, status: Status | None) -> list[str]:
         """The operations whose duplicate workers can know of, and that are not in dispute."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..._extras import install_command
 
-WORKFLOWS = "workflows"
+WORKFLOWS, WAITS = "workflows", "waits"
 
 
 class Needs(NamedTuple):
@@ -20,7 +20,7 @@ NEEDS = {
     ),
     "adapter": Needs("pydantic-ai", ("pydantic_ai",), (f"{__package__}.models.agent",)),
 }
-PARTS = (WORKFLOWS, *NEEDS)
+PARTS = (WORKFLOWS, WAITS, *NEEDS)
 
 
 def lacking() -> dict[str, str]:

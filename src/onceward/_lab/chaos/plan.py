@@ -17,7 +17,7 @@ UNLUCKY_SENDS = 5
 
 @dataclass(frozen=True)
 class Plan:
-    """`expiring`, `overdue` and `doubled` name operations, as `provider.operation` does."""
+    """`expiring`, `overdue`, `doubled` and `delayed` name operations: see `provider.operation`."""
 
     seed: int
     terms: dict[str, Terms]
@@ -33,6 +33,10 @@ class Plan:
     doubled: dict[str, float] = field(default_factory=dict)
     # For some tools, the share of sends that are half applied beside any other fault.
     fragile: dict[str, float] = field(default_factory=dict)
+    # The first send is so long on its way.
+    delayed: dict[str, float] = field(default_factory=dict)
+    # For some tools, how long the provider works on each send.
+    takes: dict[str, float] = field(default_factory=dict)
 
     def halves(self, tool: str, order: str, nth: int) -> bool:
         dice = random.Random(f"halves:{self.seed}:{tool}:{order}:{nth}")
@@ -68,6 +72,8 @@ class Call:
     ended: float | None = None  # when it was answered, or either side closed the connection
     cents: int = 0
     doubled: bool = False  # it was delivered twice
+    began: float = 0.0  # as its request says
+    delayed: bool = False  # the network held it up
 
 
 @dataclass

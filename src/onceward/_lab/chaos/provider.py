@@ -46,6 +46,7 @@ class Request(NamedTuple):
     # Adds these items to the batch with that receipt. Nothing deduplicates or bars this.
     adds: tuple[int, ...] = ()
     to: int = 0
+    began: float = 0.0  # when its tool was called, if the tool tells
 
     @property
     def subject(self) -> str:

@@ -42,7 +42,7 @@ class Reader:
                 found[id] = await self.operator.status(id)
         return found
 
-    async def evidence(self, statuses: dict[str, Status], spoilt: str) -> Evidence:
+    async def evidence(self, statuses: dict[str, Status], spoilt: str | tuple[()]) -> Evidence:
         """`spoilt` starts the names of the streams that are known not to verify."""
         evidence = Evidence(statuses, [], [row for (row,) in self._database.sql(_LOG)])
         after = ""

@@ -17,6 +17,8 @@ The fields that their names do not explain:
 - broken_contracts: requests `injected`, the `duplicates` that came of them, those whose late reply
   a worker has `seen`, those that are `listable`, and those of either sort that are `flagged`.
 - bus: `tries` counts handlers that began, and `handlers_struck` the faults that met a running one.
+- waits: all figures of that part. Only its power cuts also count elsewhere. Under `limits`,
+  `at_limit` counts the requests that took a limit's last place, and `excused` those that came late.
 """
 
 from collections import Counter
@@ -38,6 +40,10 @@ from .outcomes import ENDED, FAILURES, HELD
 from .plan import DOUBLED, KEY_EXPIRY, OUTAGE, OVERDUE, UNTIL_EXPIRY
 from .provider import Fault
 from .script import Blow
+from .waits import limits
+from .waits import verdict as waits
+from .waits.plan import Kind as WaitKind
+from .waits.plan import Limit
 
 BREACH_COUNTS = ("injected", "duplicates", "seen", "listable", "flagged")
 
@@ -96,7 +102,7 @@ def document(
         "cases": cases,
         "violations": row("violations", (*audit.VIOLATIONS, *mishaps.VIOLATIONS)),
         **{n: counts[n] for n in ("effects", "acknowledged", "lost", "bad_seals", "dropped")},
-        "power_cuts": counts[f"faults/{Blow.POWER_CUT}/injected"],
+        "power_cuts": sum(counts[f"{p}faults/{Blow.POWER_CUT}/injected"] for p in ("", "waits/")),
         "no_power_cuts_because": obstacle,
         "providers": providers,
         "scenes": scenes,
@@ -121,6 +127,19 @@ def document(
             "violations": row("bus/violations", verdict.VIOLATIONS),
             "faults": row("bus/faults", verdict.FAULTS),
             "handlers_struck": row("bus/handlers_struck", map(str, Blow)),
+        },
+        "waits": {
+            "workflows": {str(k): row(f"waits/workflows/{k}", waits.OUTCOMES) for k in WaitKind},
+            "judged": row("waits/judged", waits.JUDGED),
+            "limits": {str(name): row(f"waits/limits/{name}", limits.COUNTS) for name in Limit},
+            "violations": row("waits/violations", waits.VIOLATIONS),
+            "anomalies": row("waits/anomalies", (*ANOMALIES, mishaps.NEEDLESS_HOLD)),
+            "faults": {
+                str(fault): row(f"waits/faults/{fault}", ("injected", "in_flight"))
+                for fault in (*Fault, *Blow)
+                if fault is not Fault.HALF_APPLIED
+            },
+            **row("waits", ("effects", "acknowledged", "lost", "bad_seals", "bystanders_held")),
         },
         "models": {
             "doors": {name: door(name) for name in map(str, models.DOORS)},

@@ -18,7 +18,9 @@ from .database import Database
 from .judge import Result
 from .mishaps import commands
 from .models import round
-from .parts import NEEDS, WORKFLOWS
+from .parts import NEEDS, WAITS, WORKFLOWS
+from .waits import round as waits
+from .waits import worker as waits_worker
 
 
 class Setup(NamedTuple):
@@ -35,6 +37,7 @@ def main() -> None:
     setup = Setup(*json.loads(sys.argv[1]))
     logging.getLogger("onceward").addHandler(logging.NullHandler())
     modules = [name for part in setup.parts if part in NEEDS for name in NEEDS[part].preload]
+    modules += [waits_worker.__name__] * (WAITS in setup.parts)
     crew.forks.set_forkserver_preload([*modules, *commands.PRELOAD, worker.__name__])
     database = Database(Path(setup.folder), setup.power_cuts, setup.durable)
     # Plain retries use no database, and making one is most of the cost of a short run.
@@ -70,6 +73,10 @@ async def _cycle(seed: int, setup: Setup, database: Database, provider: Client) 
             plan.jobs.clear()  # these controls are about something else
         cycle = Cycle(plan, database, provider, log, setup.plain, setup.guarded, setup.keep_in)
         result = await cycle.run()
+    if WAITS in setup.parts and not setup.plain:
+        database.empty()
+        folder = Path(setup.folder, WAITS)
+        await waits.play(result, database, provider, folder, setup.power_cuts, setup.keep_in)
     url = None if setup.plain else database.worker_url
     await round.play(result, setup.parts, url, Path(setup.folder, "models"), setup.keep_in)
     result.add("cycles")

@@ -22,7 +22,7 @@ from . import disk, report
 from .crew import until
 from .database import kill_with_group
 from .judge import Result
-from .parts import WORKFLOWS, lacking
+from .parts import WAITS, WORKFLOWS, lacking
 from .rig import Setup
 
 MOST_ERRORS = 3  # cycles that could not be run to their end, before the run gives up
@@ -47,7 +47,7 @@ def run(
     parts = [part for part in parts if part not in skipped]
     with tempfile.TemporaryDirectory(prefix="onceward-chaos-") as folder:
         obstacle = disk.obstacle(Path(folder))
-        power_cuts = obstacle is None and not plain and WORKFLOWS in parts
+        power_cuts = obstacle is None and not plain and (WORKFLOWS in parts or WAITS in parts)
         setup = Setup(folder, power_cuts, plain, durable, guarded, parts, tempfile.gettempdir())
         rigs = _Rigs(setup, each)
         asyncio.run(rigs.run(iter(range(seed, seed + cycles)), min(jobs, cycles)))

@@ -16,7 +16,7 @@ WORKERS = 2
 ORDERS_PER_KIND = 4
 SPREAD = 0.8  # orders come in over this many seconds
 
-_RATES = dict.fromkeys(Fault, 0.03) | {Fault.HALF_APPLIED: 0.08}
+RATES = dict.fromkeys(Fault, 0.03) | {Fault.HALF_APPLIED: 0.08}
 _OVERDUE_BY = 3.0
 _FRAGILE = {terms.tool(kind, terms.BATCH): 0.5 for kind in terms.CAN_COMPLETE}
 
@@ -93,7 +93,7 @@ def write(seed: int, power_cuts: bool) -> Script:
 
     batches = tuple(terms.tool(kind, terms.BATCH) for kind in terms.ORDER_KINDS)
     tools = terms.TERMS | mishaps.TERMS
-    plan = Plan(seed, tools, _RATES, terms.LATE_BY, 0.3, batches, tuple(expiring), overdue)
+    plan = Plan(seed, tools, RATES, terms.LATE_BY, 0.3, batches, tuple(expiring), overdue)
     plan = _with_hooks(plan, orders)
     drawn = deals.draw(seed, WORKERS, SPREAD), messages.draw(seed, WORKERS, SPREAD)
     return Script(seed, orders, plan, blows, outage, freezes, *drawn, mishaps.draw(seed))

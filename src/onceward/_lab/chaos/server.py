@@ -89,6 +89,7 @@ class _Service:
         self._sends: Counter[str] = Counter()
         self._forgets: dict[str, float] = {}
         self._to_double = dict(plan.doubled)
+        self._to_delay = dict(plan.delayed)
         self._listings = 0
         self._back_at = self._quiet_at = 0.0
         self._stalls: list[_Stall] = []
@@ -97,8 +98,11 @@ class _Service:
     async def serve(self, verb: str, body: dict[str, Any], gone: asyncio.Future[Any]) -> Any:
         """None if there is to be no reply. `gone` is done once the caller has hung up."""
         request = Request(*body["request"])
+        if delay := self._to_delay.pop(operation(request.tool, request.order), 0.0):
+            self._quiet_at = max(self._quiet_at, time.monotonic() + delay)
+            await asyncio.sleep(delay)
         call = Call(verb, request.tool, request.id, request.order, body["pid"], time.monotonic())
-        call.cents = request.cents
+        call.cents, call.began, call.delayed = request.cents, request.began, bool(delay)
         self._calls.append(call)
         gone.add_done_callback(lambda _: _end(call))
         answer: Answer | None
@@ -138,6 +142,8 @@ class _Service:
             stall.caught.set_result(call)
         if stall and not stall.applied:
             await released.wait()
+        if call.tool in self._plan.takes:
+            await asyncio.sleep(self._plan.takes[call.tool])
         now = time.monotonic()
         if now + late_by > lands_by:
             call.dropped, answer = True, None

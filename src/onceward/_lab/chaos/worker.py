@@ -61,9 +61,44 @@ class Brief(NamedTuple):
 
 def main(brief: Brief, rig: Connection) -> None:
     """Tells the rig pairs of a subject and a word. Freezes whenever the rig says anything."""
-    os.environ["ONCEWARD_DATABASE_URL"] = brief.url
-    logging.basicConfig(filename=brief.log, format="%(created).3f %(process)d %(message)s")
+    set_up(brief.url, brief.log)
     asyncio.run(_Worker(brief, rig).run())
+
+
+def set_up(url: str, log: Path) -> None:
+    os.environ["ONCEWARD_DATABASE_URL"] = url
+    logging.basicConfig(filename=log, format="%(created).3f %(process)d %(message)s")
+
+
+async def enter(app: ow.App, stack: contextlib.AsyncExitStack) -> None:
+    """Starts the app as soon as its database is there."""
+    while True:
+        with contextlib.suppress(ow.Unavailable):
+            await stack.enter_async_context(app)
+            return
+        await asyncio.sleep(0.1)
+
+
+def obey(rig: Connection) -> None:
+    try:
+        rig.recv()
+    except (EOFError, OSError):
+        os._exit(1)
+    # From the loop that runs the tools, so never between a lease check and its tool's first
+    # line. That freeze breaks a contract, and is made on purpose below.
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def send_after_freeze(request: Request, provider: Client, rig: Connection) -> Answer:
+    rig.send(("freezing", request.tool))
+    os.kill(os.getpid(), signal.SIGSTOP)
+    # It blocks, or the timeout that has long passed would cancel it before it went out.
+    try:
+        answer = provider.send(request, terms.TIMEOUT)
+    except NoReply:
+        answer = Answer("no reply")
+    rig.send(("late reply", answer.status))
+    return answer
 
 
 class _Worker:
@@ -78,13 +113,10 @@ class _Worker:
         self._depot = Depot(self._app, _supplier, brief.jobs, brief.release, marks, self._die)
 
     async def run(self) -> None:
-        asyncio.get_running_loop().add_reader(self._rig, self._obey)
+        asyncio.get_running_loop().add_reader(self._rig, obey, self._rig)
         async with contextlib.AsyncExitStack() as stack:
-            while not self._brief.plain:
-                with contextlib.suppress(ow.Unavailable):
-                    await stack.enter_async_context(self._app)
-                    break
-                await asyncio.sleep(0.1)
+            if not self._brief.plain:
+                await enter(self._app, stack)
             successor, errands = self._brief.successor, self._brief.errands
             errands = errands if successor else await self._office.lead(errands)
             self._rig.send(("ready", ""))
@@ -93,15 +125,6 @@ class _Worker:
             jobs = map(self._depot.begin, self._brief.jobs)
             await asyncio.gather(*sends, *map(self._take, orders), *map(self._attend, deals), *jobs)
             await asyncio.Future()
-
-    def _obey(self) -> None:
-        try:
-            self._rig.recv()
-        except (EOFError, OSError):
-            os._exit(1)
-        # From the loop that runs the tools, so never between a lease check and its tool's first
-        # line. That freeze breaks a contract, and is made on purpose below.
-        os.kill(os.getpid(), signal.SIGSTOP)
 
     def _die(self) -> None:
         self._rig.send(("dying", ""))
@@ -134,12 +157,4 @@ class _Worker:
         if not self._freezes or request.order != self._freezes.id:
             return None
         self._freezes = None
-        self._rig.send(("freezing", request.tool))
-        os.kill(os.getpid(), signal.SIGSTOP)
-        # It blocks, or the timeout that has long passed would cancel it before it went out.
-        try:
-            answer = _supplier.provider.send(request, terms.TIMEOUT)
-        except NoReply:
-            answer = Answer("no reply")
-        self._rig.send(("late reply", answer.status))
-        return answer
+        return send_after_freeze(request, _supplier.provider, self._rig)

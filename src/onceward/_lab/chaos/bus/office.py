@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 import uuid
+from collections.abc import Coroutine
 from typing import Any
 
 import psycopg
@@ -23,6 +24,16 @@ HEAD_START = 0.4
 PAUSE = 0.05
 
 _ENTER = "INSERT INTO entries (what, name, attempt) VALUES (%s, %s, %s)"
+
+
+async def in_time(work: Coroutine[Any, Any, None], abandoned: list[asyncio.Task[None]]) -> None:
+    """Not `wait_for`: on a silent link, cancelling a statement waits as long as it would."""
+    task = asyncio.create_task(work)
+    await asyncio.wait([task], timeout=TIMEOUT)
+    if task.cancel():
+        abandoned.append(task)
+        raise TimeoutError
+    task.result()
 
 
 class Office:
@@ -95,13 +106,7 @@ class Office:
     async def _send(self, item: Item, errand: Errand) -> None:
         attempt = ""
         if item.kind in (Kind.IN_TRANSACTION, Kind.ROLLED_BACK):
-            # Not `wait_for`: on a silent link, cancelling a statement waits as long as it would.
-            task = asyncio.create_task(self._transact(item, attempt := uuid.uuid4().hex))
-            await asyncio.wait([task], timeout=TIMEOUT)
-            if task.cancel():
-                self._tasks.append(task)
-                raise TimeoutError
-            task.result()
+            await in_time(self._transact(item, attempt := uuid.uuid4().hex), self._tasks)
         elif item.kind in (Kind.STAGED, Kind.ABORTED):
             payloads = [each._asdict() for each in errand.items]
             await self._announce.start(errand.items[0].name, payloads)
