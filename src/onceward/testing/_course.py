@@ -18,11 +18,10 @@ from .._runtime.admin.status_queries import Status
 from .._runtime.worker import Worker
 from ._database import Database, Survey
 from ._faults import Plot
+from ._horizon import periods
 from ._host import POLL, TrialHost
-
-MARGIN = 0.02  # past a due time, since a worker knows the database's clock only within bounds
-STALLED = 1.0  # real seconds since the last call, after which the runtime's own timers are hurried
-CREEP, FASTEST_CREEP = 0.05, 60.0  # it gathers speed, to get through a long wait for other work
+from ._pace import Pace
+from ._waits import OpenWaits
 
 
 class Setting(NamedTuple):
@@ -31,6 +30,7 @@ class Setting(NamedTuple):
     app: App
     scenario: Callable[[], object]
     approver: Callable[[Hold], object] | None
+    signaller: Callable[[str, str], object] | None
     database: Database
     home: Mailbox  # the loop for the user's async code
     timeout: float
@@ -49,11 +49,12 @@ class Course:
         self._plot = plot
         self._context = copy_context()
         self._played = False
-        self._creep = CREEP
+        self._pace = Pace(plot)
+        self._timers_ahead = False
         self._cut_short = False  # the scenario's last play did not get to its end
         self._may_lend = False  # no play has brought its unstored arguments since then
-        self._shown: set[tuple[str, str]] = set()  # to the approver: each effect, with the reason
-        self._approver_error: BaseException | None = None
+        self._shown: set[object] = set()  # to the approver or the signaller
+        self._hook_error: BaseException | None = None
         setting.database.clear()
         self._hosts = [TrialHost(setting.app, setting.database, plot, setting.home, None)]
 
@@ -67,7 +68,7 @@ class Course:
 
     def settle(self) -> Rest:
         """Goes on until nothing more happens without a person."""
-        app, _, _, database, home, timeout, _ = self._setting
+        app, _, _, _, database, home, timeout, _ = self._setting
         give_up = time.monotonic() + timeout
         while True:
             self._plot.horizon.restart()
@@ -96,51 +97,70 @@ class Course:
         return Rest(status, tuple(await worker.desk.holds(name)))
 
     async def _has_come_to_rest(self, worker: Worker) -> bool:
-        host, request = self.host, None
-        if self._setting.approver and await host.is_quiet():
-            holds = (h for h in await worker.desk.holds(host.app.name) if h.kind == "approval")
-            request = next((h for h in holds if (h.effect_id, h.reason) not in self._shown), None)
+        host, database, request = self.host, self._setting.database, None
         if not await host.is_quiet():
             return False
-        if self._approver_error:
-            raise self._approver_error
-        return self._is_at_rest(worker, request)
+        survey = database.survey(worker.lease.epoch)
+        waits = OpenWaits(worker.store, survey)
+        has_read = await waits.read()
+        if self._setting.approver:
+            holds = (h for h in await worker.desk.holds(host.app.name) if h.kind == "approval")
+            request = next((h for h in holds if (h.effect_id, h.reason) not in self._shown), None)
+        if has_read or self._setting.approver:
+            if not await host.is_quiet():
+                return False
+            records, survey = survey.records, database.survey(worker.lease.epoch)
+            if survey.records != records:
+                return False
+        if self._hook_error:
+            raise self._hook_error
+        return self._is_at_rest(worker, survey, waits, request)
 
-    def _is_at_rest(self, worker: Worker, request: Hold | None) -> bool:
+    def _is_at_rest(
+        self, worker: Worker, survey: Survey, waits: OpenWaits, request: Hold | None
+    ) -> bool:
         """If not, it does what is needed to get on. It blocks the loop, so nothing slips in."""
-        database, epoch = self._setting.database, worker.lease.epoch
-        survey = database.survey(epoch)
-        now, entries, horizon = survey.now, survey.entries, self._plot.horizon
-        waited = horizon.waited(now)
-        stalled = time.monotonic() - self._plot.last_call > STALLED
-        self._creep = self._creep if stalled else CREEP
-        if any(e.due_at and e.due_at <= now for e in entries):
+        if any(e.due_at and e.due_at <= survey.now for e in survey.entries):
             worker.hurry()
             return False
         if request and (approver := self._setting.approver):
             # Before any time is skipped, in which a reservation could lapse.
             self._shown.add((request.effect_id, request.reason))
-            self._start(lambda: approver(request), self._approver_failed)
+            self._start(lambda: approver(request), self._hook_failed)
             return False
         if self._needs_caller(survey):
             self._play()
             return False
 
-        # The deadline of a block is not waited for: it would abort every one that is suspended.
-        times = [survey.expiry, *(e.due_at for e in entries if not e.is_open_block)]
-        times += [e.held_at for e in entries if e.held_at and e.held_at > now]
-        due = min(filter(None, times), default=None)
-        busy = self.host.places.running or self.host.callers or any(e.owner for e in entries)
-        held = horizon.is_behind(waited) and any(e.held_at and e.held_at <= now for e in entries)
-        if not busy and (due is None or held):
-            return True
-        if due is not None:
-            database.skip(max(due - now, horizon.stride(waited)) + MARGIN, epoch)
+        timers = [*waits.timers, *(e.due_at for e in survey.entries if e.is_waiting and e.due_at)]
+        self._timers_ahead = bool(timers)
+        step = self._pace.step(survey, self._is_busy(survey), timers, self._turns(worker, survey))
+        if step == 0:
+            return False
+        receive = next((one for one in waits.receives if one not in self._shown), None)
+        if receive and (signaller := self._setting.signaller):
+            self._shown.add(receive)
+            self._start(lambda: signaller(receive.workflow_id, receive.name), self._hook_failed)
+            return False
+        if step is not None:
+            self._setting.database.skip(step, worker.lease.epoch)
             worker.hurry()
-        elif stalled:
-            database.skip(self._creep, epoch)
-            self._creep = min(self._creep * 1.1, FASTEST_CREEP)
-        return False
+        return step is None
+
+    def _is_busy(self, survey: Survey) -> bool:
+        """A caller waits on for a workflow that waits, and `app.result` also through a hold."""
+        horizon = self._plot.horizon
+        is_late = horizon.is_behind(horizon.waited(survey.now))
+        functions = (entry for entry in survey.entries if entry.is_function)
+        idle = {e.label for e in functions if e.is_waiting or (e.blocked and is_late)}
+        return self.host.is_busy(idle) or any(entry.owner for entry in survey.entries)
+
+    def _turns(self, worker: Worker, survey: Survey) -> list[float] | None:
+        """None unless a call waits for its turn."""
+        if not (worker.dispatcher.limiter.waiting or any(e.is_queued for e in survey.entries)):
+            return None
+        codes = (one for tool in worker.code.tools.values() for one in (tool, tool.undo_code))
+        return self._setting.database.turns({p for c in codes if c for p in periods(c.contract)})
 
     def _needs_caller(self, survey: Survey) -> bool:
         """No worker can go on with a block, or supply an argument that was not stored."""
@@ -161,8 +181,8 @@ class Course:
         self.error = None
         self._start(self._setting.scenario, failed)
 
-    def _approver_failed(self, error: BaseException) -> None:
-        self._approver_error = error
+    def _hook_failed(self, error: BaseException) -> None:
+        self._hook_error = error
 
     def _start(self, action: Callable[[], object], failed: Callable[[BaseException], None]) -> None:
         """Runs a plain or async function of the test's as the living worker's code."""
@@ -183,6 +203,8 @@ class Course:
         places, steps = self.host.places, self._plot.steps
         if places.calling:
             why = "A tool or one of its hooks is still running"
+        elif self._timers_ahead:
+            why = "A workflow still has a timer, as in a loop that sleeps and never ends"
         elif places.running:
             why = "The scenario or a workflow function is still running"
         else:
@@ -191,6 +213,6 @@ class Course:
         crashed = " A lock that the crashed code held stays held." if self._hosts[1:] else ""
         return (
             f"The trial did not come to rest within {self._setting.timeout:g} seconds. {why}, "
-            f"{last}.{crashed} Sleeps in your own code are not skipped: if it is only slow, pass "
+            f"{last}.{crashed} Only app.sleep is skipped: if it is only slow, pass "
             "a larger timeout=."
         )

@@ -3,17 +3,19 @@
 import contextlib
 import json
 import tempfile
+import uuid
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import psycopg
 from psycopg import sql
-from psycopg.conninfo import make_conninfo
 from psycopg.rows import args_row
 
 from .._app.connect import RUNTIME_ROLE
+from .._core.effect.limits import QUEUED
 from .._core.records.identity import is_workflow
 from .._ledger import keys, schema
 from .._ledger.embedded import Cluster
@@ -26,8 +28,8 @@ _TABLES = """
 """
 _ENTRIES = """
     SELECT stream, label, code, state, owner, extract(epoch FROM due_at)::float8,
-           extract(epoch FROM held_at)::float8, blocked
-    FROM onceward.streams WHERE app NOT LIKE 'bus:%' ORDER BY opened_at
+           extract(epoch FROM held_at)::float8, blocked, topic, head
+    FROM onceward.streams WHERE app NOT LIKE 'bus:%' AND state <> 'unstarted' ORDER BY opened_at
 """
 _BEGINNINGS = """
     SELECT DISTINCT ON (destination) destination, payload FROM onceward.log
@@ -37,6 +39,13 @@ _TIMES = """
     SELECT extract(epoch FROM clock_timestamp())::float8,
            extract(epoch FROM min(expires_at))::float8
     FROM onceward.leases WHERE NOT ended AND epoch <> %s
+"""
+# From when each call counts against a rate, and when a dead worker's call or a Retry-After is over.
+_TURNS = """
+    SELECT extract(epoch FROM sent_at)::float8, extract(epoch FROM expires_at + timeout)::float8
+    FROM onceward.permits p
+    LEFT JOIN onceward.leases l ON l.epoch = p.epoch AND running AND ended
+    UNION ALL SELECT NULL, extract(epoch FROM until)::float8 FROM onceward.cooldowns
 """
 _SKIP = """
     WITH renewed AS (
@@ -58,6 +67,20 @@ class IndexRow(NamedTuple):
     due_at: float | None
     held_at: float | None
     blocked: bool
+    topic: str | None
+    head: int
+
+    @property
+    def is_function(self) -> bool:
+        return self.code.startswith("workflow:")
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state == "waiting"
+
+    @property
+    def is_queued(self) -> bool:
+        return (self.topic or "").startswith(QUEUED)
 
     @property
     def is_open_block(self) -> bool:
@@ -76,6 +99,21 @@ class Survey(NamedTuple):
         listed = [e for e in self.entries if e.label and e.stream not in self.earlier]
         workflows = [entry for entry in listed if is_workflow(entry.stream)]
         return (workflows or listed)[-1] if listed else None
+
+    @property
+    def records(self) -> int:
+        return sum(entry.head for entry in self.entries)
+
+    @property
+    def has_hold(self) -> bool:
+        return any(e.held_at and e.held_at <= self.now for e in self.entries)
+
+    @property
+    def due_times(self) -> list[float]:
+        """Apart from timers and turns. Nor a block's deadline, which would abort it."""
+        ours = (e for e in self.entries if not (e.is_open_block or e.is_waiting or e.is_queued))
+        times = [self.expiry, *(e.due_at for e in ours), *(e.held_at for e in self.entries)]
+        return [time for time in times if time]
 
 
 class Database:
@@ -109,27 +147,60 @@ class Database:
         now, expiry = self._owner.execute(_TIMES, [living]).fetchall()[0]
         return Survey(now, expiry, entries, self._earlier)
 
+    def turns(self, periods: set[float]) -> list[float]:
+        """Each time at which a limit may have room again, under rates with these periods."""
+        rows = self._owner.execute(_TURNS).fetchall()
+        sent = (at + period for at, _ in rows if at for period in periods)
+        return [*sent, *(over for _, over in rows if over)]
+
     def skip(self, seconds: float, living: int) -> None:
         """Moves the clock on, and with it the lease that the living worker would have renewed."""
         self._owner.execute(_SKIP, {"seconds": seconds, "epoch": living})
         self.skipped += seconds
 
 
+class Site(NamedTuple):
+    """A new ledger."""
+
+    url: str
+    key_path: Path
+    owner: psycopg.Connection[Any]
+
+
+class Server:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    @contextlib.contextmanager
+    def site(self) -> Iterator[Site]:
+        """The ledger is in a database of its own, which is dropped afterwards."""
+        name, cluster = f"ledger_{uuid.uuid4().hex}", self._cluster
+        (folder := cluster.folder.with_name(name)).mkdir()
+        keys.create(key_path := folder / "keys.json")
+        owners, path = cluster.url(database=name), "public,trial,pg_catalog"
+        self._execute(f"CREATE DATABASE {name}")
+        try:
+            schema.migrate(_pinned(owners, "pg_catalog"), RUNTIME_ROLE, create_role=True)
+            with psycopg.connect(_pinned(owners, path), autocommit=True) as owner:
+                owner.execute(files(__package__).joinpath("clock.sql").read_bytes())
+                yield Site(_pinned(cluster.url(RUNTIME_ROLE, name), path), key_path, owner)
+        finally:
+            self._execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+    def _execute(self, statement: str) -> None:
+        with psycopg.connect(_pinned(self._cluster.url(), "pg_catalog"), autocommit=True) as server:
+            server.execute(statement.encode())
+
+
 @contextlib.contextmanager
-def temporary() -> Iterator[Database]:
+def temporary() -> Iterator[Server]:
     with (
         tempfile.TemporaryDirectory(prefix="onceward-trials-") as folder,
         Cluster(Path(folder, "postgres"), _SETTINGS) as cluster,
     ):
-        key_path = Path(folder, "keys.json")
-        keys.create(key_path)
-        schema.migrate(_pinned(cluster.url(), "pg_catalog"), RUNTIME_ROLE, create_role=True)
-        path = "trial,pg_catalog"
-        with psycopg.connect(_pinned(cluster.url(), path), autocommit=True) as owner:
-            owner.execute(files(__package__).joinpath("clock.sql").read_bytes())
-            yield Database(_pinned(cluster.url(RUNTIME_ROLE), path), key_path, owner)
+        yield Server(cluster)
 
 
 def _pinned(url: str, search_path: str) -> str:
     """Without an empty `hostaddr`, a PGHOSTADDR of the user's would lead to their own server."""
-    return make_conninfo(url, hostaddr="", options=f"-c search_path={search_path}")
+    return f"{url}&hostaddr=&options={quote(f'-c search_path={search_path}')}"

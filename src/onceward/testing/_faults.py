@@ -88,6 +88,7 @@ class _Tool:
             return _nothing
 
         def ended(reply: Reply, value: Any) -> None:
+            self._plot.horizon.allow(reply.retry_after)
             if fault == "crash_after":
                 worker.kill()
             elif fault == "reply_lost":

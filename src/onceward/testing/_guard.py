@@ -1,4 +1,4 @@
-"""Keeps the code of trials away from every app's own ledger."""
+"""Keeps the code of tests away from every app's own ledger."""
 
 import contextlib
 import threading
@@ -46,6 +46,54 @@ def guarding(app: App) -> Iterator[None]:
         del guards[app]
 
 
+class _Diversion:
+    """Leads each app that is used to a private ledger, whatever URL it was made with."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._own_urls: dict[App, str | None] = {}
+        self._lock = threading.Lock()
+
+    def admit(self, app: App) -> None:
+        with self._lock:
+            if app in self._own_urls:
+                return
+            if app._running and not app._running.failure:
+                raise Invalid(
+                    f"The app {app.name} was already running on another ledger when the test's "
+                    "private one was opened. Nothing was sent. Open the ledger first, and use the "
+                    "app elsewhere only inside `with app:`, which stops it again."
+                )
+            self._own_urls[app], app._url = app._url, self._url
+
+    def end(self) -> None:
+        """Stops the workers that no `with` has stopped, which would outlive their database."""
+        for app in list(self._own_urls):
+            if host := app._running:
+                host.stop().result()
+                app._running = None
+        for app, url in self._own_urls.items():
+            app._url = url
+
+
+_diversions: dict[None, _Diversion] = {}  # at most one
+
+
+@contextlib.contextmanager
+def diverting(url: str) -> Iterator[None]:
+    diversion = _Diversion(url)
+    lifetime.stand_in = _route
+    if _diversions.setdefault(None, diversion) is not diversion:
+        raise Invalid("A private ledger is open already. A process can have one at a time.")
+    try:
+        yield
+    finally:
+        try:
+            diversion.end()
+        finally:
+            _diversions.clear()
+
+
 def _route(app: App) -> "StandIn | None":
     """Code that a trial started stays with its worker for good, even if it outlives the trial."""
     running = guards.copy()
@@ -68,6 +116,9 @@ def _route(app: App) -> "StandIn | None":
             f"{', '.join(tested.name for tested in running)}, and would run on its real ledger. "
             "Nothing was sent. Pass the app that the scenario uses, and use no other meanwhile.",
         )
+    if diversion := _diversions.get(None):
+        diversion.admit(app)
+        return None
     # A pool's thread may since have been given other work, which opening the app vouches for.
     is_open = app._entries > 0 and app._running
     if thread.name.startswith(RIG_THREADS) or (

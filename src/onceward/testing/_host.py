@@ -7,7 +7,7 @@ the trial has been judged, which frees its threads and whatever else it holds.
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextvars import Context
 from typing import Any, TypeVar, cast
@@ -196,6 +196,11 @@ class TrialHost(StandIn):
     def callers(self) -> int:
         """How many wait for the worker, apart from the trial itself."""
         return len(self._waiting) - 1
+
+    def is_busy(self, idle: Collection[str | None]) -> bool:
+        """Whether any code is under way, other than to wait for the end of these workflows."""
+        parked = sum(caller.workflow_id in idle for caller in list(self._waiting))
+        return max(len(self.places.running), self.callers) > parked
 
     def kill(self) -> None:
         self.dead = True

@@ -12,22 +12,27 @@ from .._app.app import App
 from .._app.declare.tool_types import Duration
 from .._app.execute.executors import _serve
 from .._app.execute.mailbox import Mailbox
+from .._app.inbox import is_function_of
 from .._app.scope import InWorkflow, scope
 from .._core.effect.contract import seconds
 from .._core.errors import Invalid
 from .._core.safety.holds import Hold
 from ._fault_names import CLEAN, FAULTS, Fault, name_of, named
 from ._faults import Plot
-from ._guard import RIG_THREADS, guarding, guards
+from ._guard import RIG_THREADS, diverting, guarding, guards
+from ._ledger import Ledger, environment
 from ._trial import Trial, no_effects
 
 if TYPE_CHECKING:
     from ._course import Setting
-    from ._database import Database
+    from ._database import Database, Server
 
 Action = Callable[[], object]
 Check = Callable[[Trial], object]
 Approver = Callable[[Hold], object]
+Signaller = Callable[[str, str], object]
+
+_NOT_OPEN = "This rig is not open. Use it inside `with Rig() as rig:`."
 
 
 class Rig:
@@ -53,20 +58,45 @@ class Rig:
     def __init__(self) -> None:
         self._stack = contextlib.ExitStack()
         self._parts: tuple[Database, Mailbox] | None = None
+        self._server: Server | None = None
         self._in_use = threading.Lock()
 
     def __enter__(self) -> Self:
         # Imported late, since every run of pytest imports this package.
-        from ._database import temporary
+        from ._database import Database, temporary
 
         if self._parts:
             raise Invalid("This rig is already open.")
-        self._parts = self._stack.enter_context(temporary()), self._stack.enter_context(_loop())
+        with contextlib.ExitStack() as stack:
+            server = stack.enter_context(temporary())
+            database = Database(*stack.enter_context(server.site()))
+            self._server, self._parts = server, (database, stack.enter_context(_loop()))
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._parts = None
+        self._server = self._parts = None
         self._stack.close()
+
+    @contextlib.contextmanager
+    def ledger(self) -> Iterator[Ledger]:
+        """A new ledger for real workers, on which time can be skipped. It lasts for the block.
+
+        Meanwhile every app of this process uses it, even one with a `database_url` of its own. An
+        app that was already running is refused. Subprocesses find it in the environment, unless
+        they are given another URL. Its apps are stopped at the end.
+        """
+        from ._clock import Clock
+
+        if self._server is None:
+            raise Invalid(_NOT_OPEN)
+        with self._server.site() as (url, key_path, owner):
+            ledger = Ledger(url, Clock(owner))
+            try:
+                with environment(url, key_path), diverting(url):
+                    yield ledger
+            finally:
+                ledger._clock = None
 
     def run(
         self,
@@ -76,6 +106,7 @@ class Rig:
         *,
         reset: Action | None = None,
         approver: Approver | None = None,
+        signaller: Signaller | None = None,
         only: str | None = None,
         timeout: Duration = 30,
     ) -> list[Trial]:
@@ -83,9 +114,9 @@ class Rig:
 
         A step is the first attempt at an effect, an undo, a confirm or a cancel, and has its tool's
         name: `charge#2` is the second effect of `charge`, and `reserve.confirm` a confirm. Sending
-        a message is no step, but `app.status(id)` shows one that was sent.
+        a signal or a message is no step, but `app.status(id)` shows a message that was sent.
 
-        The four functions may be async. Returns the trials. The first failure is raised, with a
+        The five functions may be async. Returns the trials. The first failure is raised, with a
         note that names its trial.
 
         - `scenario` takes no arguments. After a crash it is called again only to re-enter a block,
@@ -96,22 +127,28 @@ class Rig:
           from what `reset` itself runs.
         - `approver` takes each hold that waits for approval, before any time is skipped. What it
           lets out is a step like any other, and what it leaves undecided stays held.
+        - `signaller` takes the workflow's id and the signal's name of each `receive` that has to
+          wait, before any time is skipped. If it sends nothing, that times out or stays waiting.
         - `only` names the one trial to run: `clean`, or `FAULT:STEP`. A scenario with no effect
           fails unless this is `clean`, as it would be to test that a veto sends nothing.
         - `timeout` is the real time in which a trial must come to rest.
 
         While nothing is in flight, the clocks of the worker and the database jump to whatever is
-        due next. A trial is at rest when nothing is due, or when a hold has outlasted the longest
-        sum of `timeout`, `settles_in` and `wait` among the tools that were used. A block's deadline
-        is not waited for, and your own sleeps are not skipped. A re-run that diverges takes a real
-        second to be held, and several in a concurrent branch, as does a wait behind held work.
+        due next: a retry, a timer, or a turn under a limit. Schedules do not fire. A trial is at
+        rest when nothing is due. A hold counts as due until it has outlasted the longest sum of
+        `timeout`, `wait`, and `settles_in` or a rate's period among the tools that were used, and
+        any Retry-After. A block's deadline is not waited for, and `asyncio.sleep` is not skipped.
+        A re-run that diverges takes a real second to be held, and several in a concurrent branch,
+        as does a wait behind held work, or a timer of a function that stays in memory.
 
         A crashed worker's code is frozen at its pending or next call to Onceward, and keeps any
         lock that it holds. It is cancelled after the check: its `finally` blocks run then, and can
         call no tool.
         """
         __tracebackhide__ = True
-        return self._run(self._setting(app, scenario, approver, timeout), check, reset, only)
+        return self._run(
+            self._setting(app, scenario, approver, signaller, timeout), check, reset, only
+        )
 
     async def run_async(
         self,
@@ -121,12 +158,13 @@ class Rig:
         *,
         reset: Action | None = None,
         approver: Approver | None = None,
+        signaller: Signaller | None = None,
         only: str | None = None,
         timeout: Duration = 30,
     ) -> list[Trial]:
         """The same, with async code on the caller's event loop instead of on the rig's."""
         __tracebackhide__ = True
-        setting = self._setting(app, scenario, approver, timeout)
+        setting = self._setting(app, scenario, approver, signaller, timeout)
         setting = setting._replace(home=Mailbox(asyncio.get_running_loop()))
         running = asyncio.create_task(asyncio.to_thread(self._run, setting, check, reset, only))
         try:
@@ -137,12 +175,17 @@ class Rig:
             raise
 
     def _setting(
-        self, app: App, scenario: Action, approver: Approver | None, timeout: Duration
+        self,
+        app: App,
+        scenario: Action,
+        approver: Approver | None,
+        signaller: Signaller | None,
+        timeout: Duration,
     ) -> "Setting":
         from ._course import Setting
 
         if self._parts is None:
-            raise Invalid("This rig is not open. Use it inside `with Rig() as rig:`.")
+            raise Invalid(_NOT_OPEN)
         if not (isinstance(app, App) and callable(scenario)):
             raise Invalid(
                 "Pass the app, and then a function that can be called for each trial, as in "
@@ -158,8 +201,13 @@ class Rig:
                 "approver must be a function of a hold, as in "
                 'lambda hold: app.approve(hold.effect_id, by="test").'
             )
+        if not (signaller is None or (callable(signaller) and is_function_of(signaller, 2))):
+            raise Invalid(
+                "signaller must be a function of a workflow's id and a signal's name, as in "
+                'lambda id, name: app.signal(id, name, "yes").'
+            )
         limit = seconds("timeout", timeout)
-        return Setting(app, scenario, approver, *self._parts, limit, threading.Event())
+        return Setting(app, scenario, approver, signaller, *self._parts, limit, threading.Event())
 
     def _run(
         self, setting: "Setting", check: Check, reset: Action | None, only: str | None
@@ -198,7 +246,7 @@ def _try(
             trial = Trial(fault, step, course)
             plot.armed = False
             if not (plot.steps or idle):
-                raise no_effects(course.error, trial.holds) from course.error
+                raise no_effects(course.error, trial.holds, trial.state) from course.error
             if fault and not plot.fired:
                 raise AssertionError(
                     f"The fault never fired: this trial had no step {step}, only "

@@ -68,7 +68,7 @@ class Trial:
         status, self.holds = course.settle()
         error = course.error
         if status is None:
-            raise no_effects(error, self.holds) from error
+            raise no_effects(error, self.holds, None) from error
         self.status = status
         # A block raises its own exception when it aborts. Any other is a mistake in the test.
         aborting = status.cause and isinstance(error, Exception)
@@ -77,10 +77,14 @@ class Trial:
             raise error
 
 
-def no_effects(error: BaseException | None, holds: tuple[Hold, ...]) -> AssertionError:
+def no_effects(
+    error: BaseException | None, holds: tuple[Hold, ...], state: str | None
+) -> AssertionError:
     why = f"It raised {error!r}." if error else "Have it call a workflow or a tool of this app."
     if any(hold.kind == "approval" for hold in holds):
         why = "It waits for an approval. Pass approver= to give one."
+    elif state == "waiting":
+        why = "It waits for a signal. Pass signaller= to send one."
     elif isinstance(error, Aborted):
         why += f" If that is what you are testing, pass only={CLEAN!r}."
     return AssertionError(f"The scenario sent no effect, so there is nothing to test. {why}")
