@@ -9,7 +9,7 @@ from pydantic_ai import Agent, RunContext
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import AgentInfo, FunctionModel
 
-pydantic_ai.BANNER_ENABLED = False  # and with it the check for a newer version
+pydantic_ai.BANNER_ENABLED = False
 
 FindOrder = Callable[[int], Awaitable[dict]]  # of the ticket's own shop
 

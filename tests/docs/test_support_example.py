@@ -141,6 +141,15 @@ async def test_each_effect_happens_once_for_each_shop(desk, tmp_path):
         day = f"{desk.ledger.now() - 9 * HOUR:%Y-%m-%d}"
         return (day,) in await desk.made("posts", "day")
 
+    async def have_closed():
+        """It may skip again, since a ticket whose mail is queued shows as waiting too."""
+        await desk.skip(4 * DAY)
+        ids = (f"handle@{shop}:{number}" for shop in SHOPS for number in (1, 2, 3))
+        return {(await operator.status(id)).state for id in ids} == {"committed"}
+
+    async def nothing_is_held():
+        return not await operator.holds()
+
     # Both shops have the same ticket and order numbers, and each request is made twice.
     for shop in SHOPS:
         for worker in (0, 1):
@@ -194,9 +203,8 @@ async def test_each_effect_happens_once_for_each_shop(desk, tmp_path):
     await desk.reply("first", "acme", 2, "Where is it now?")
     await desk.reply("third", "acme", 3, "Thanks!")
     assert await operator.result("handle@acme:3", timeout=30) == "solved"
-    await desk.skip(4 * DAY)
+    await until(have_closed)
     await until(has_reported)
-    await all_reach("committed", 1, 2, 3)
 
     assert await desk.made("refunds", "shop", "order", "cents") == [
         ("acme", 1, 4900),
@@ -219,4 +227,5 @@ async def test_each_effect_happens_once_for_each_shop(desk, tmp_path):
     assert (await desk.http.get(f"{url}/acme/tickets/4")).status_code == 404
     days = await desk.made("posts", "day")
     assert len(days) == len(set(days)) >= 3
-    assert (await desk.made("over_quota"), await operator.holds()) == ([], [])
+    assert await desk.made("over_quota") == []
+    await until(nothing_is_held)
