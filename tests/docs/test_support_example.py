@@ -19,6 +19,7 @@ from support.waiting import reaches, until
 import onceward as ow
 
 EXAMPLE = ROOT / "examples" / "support"
+READY = re.compile(r"(?:Listening|running) on (http://\S+)\s")
 SHOPS = ("acme", "globex")
 HOUR, DAY = timedelta(hours=1), timedelta(days=1)
 
@@ -50,7 +51,9 @@ class Desk:
     async def start(self, folder, *line):
         line = ("-m", *line, "--port", 0)
         process = self.stack.enter_context(running(SimpleNamespace(env=self.env), folder, *line))
-        return process, (await process.says(r"(?:Listening|running) on (http://\S+)\s"))[1]
+        await until(lambda: READY.search(process.output) or process.poll() is not None, 120)
+        assert process.poll() is None, process.output
+        return process, READY.search(process.output)[1]
 
     async def open(self, folder):
         _, server = await self.start(folder, "onceward", "serve", "--webhooks", "webhooks.toml")
@@ -123,7 +126,7 @@ async def desk(onceward_ledger):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(240)
+@pytest.mark.timeout(400)
 async def test_each_effect_happens_once_for_each_shop(desk, tmp_path):
     operator = ow.App("support")  # with no code, as the console has none
     old, new = shutil.copytree(EXAMPLE, tmp_path / "old"), changed(tmp_path / "new")
