@@ -60,6 +60,7 @@ async def test_a_repeat_gets_its_first_answer_and_sends_nothing(app, prune):
     assert shop.sent == sent
 
     assert [await app.status(status.id) for status in statuses] == statuses
+    listed = [row | {"version": None} for row in listed]
     assert [row for row in await report("list") if row in listed] == listed
     shown = await report("show", "book:7")
     assert done["archive"].endswith(shown["pruned"]["archive"] + ".jsonl")
@@ -428,7 +429,7 @@ async def test_bad_requests_are_refused_before_anything_happens(ledger, tmp_path
 def test_every_field_of_an_effect_is_kept_or_known_to_be_over():
     kept = {*remainder.PLAIN, "attempts", "look", "reports", "reactions", "approval", "undo"}
     over = {"dispute", "partial", "troubled", "prompted", "send_by", "suspicion", "deferred"}
-    over |= {"code", "losses", "reprieved", "waiting", "completions"}
+    over |= {"code", "losses", "reprieved", "waiting", "completions", "queued"}
     assert over | {"pruned"} == set(restatement.REST)
     plain = (name for name, value in vars(Effect).items() if not hasattr(value, "__get__"))
     assert {name for name in plain if name[0] != "_"} == kept | over | {"pruned"}
