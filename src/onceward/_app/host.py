@@ -214,8 +214,11 @@ class Host:
                 self._dismiss(caller)
             self.ended.set_result(None)
 
+    def _connect(self, app: str, url: str, lease: float) -> Postgres:
+        return Postgres(url, _settings.key_path(), app, lease, _settings.vault())
+
     def _assemble(self, app: str, url: str, lease: float, code: Code) -> Worker:
-        self.ledger = Postgres(url, _settings.key_path(), app, lease, _settings.vault())
+        self.ledger = self._connect(app, url, lease)
         worker = Worker(app, self.ledger, code, lease, _elapsed)
         worker.store.wakeups.channel = self.ledger.channel
         _listen(worker.store, lambda write, _: worker.store.wakeups.pass_on(write))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .._ops.monitoring.metrics import Meter
     from .host import Host
 
-# Set by `onceward.testing`, to keep the code of a trial away from every app's own ledger.
+# Set by `onceward.testing` and by a replay, to keep their code from every app's own worker.
 stand_in: "Callable[[Any], Host | None] | None" = None
 
 

@@ -102,6 +102,8 @@ def recorded(
     value, stored, raised, writer = None, None, None, inside.caller()
     more: dict[str, Json] = {}
     try:
+        if session.dry and name != "message":  # whose key is made up with no code of the user's
+            yield session.stop_at(inside.caller(), name.replace(":", " ", 1))
         try:
             value = yield from compute(slot)
         except (Held, Unavailable):

@@ -31,20 +31,24 @@ from . import (
     reap,
     reconcile,
     relay,
+    replay,
     report,
     serve,
     setup,
+    signals,
     terminal,
     verify,
+    versions,
     worker,
 )
 
 # The sections of `--help`, by who uses a command.
 GROUPS = {
     "Develop": ("demo", "explain", "list", "show", "find"),
+    "Deploy": ("replay", "versions"),
     "Decide on held work": (
         *("holds", "resolve", "approve", "deny", "continue", "reconcile"),
-        *("react", "resume", "servers"),
+        *("signal", "react", "resume", "servers"),
     ),
     "Run": ("worker", "serve", "mcp", "relay", "reap"),
     "Administer the ledger": (
@@ -74,6 +78,7 @@ cli = typer.Typer(
 for group in (
     *(demo, setup, worker, report, find, decide, reconcile, go_on, verify, checkpoint),
     *(explain, history, chaos),
+    *(replay, versions, signals),
     *(doctor, brakes, prune),
     *(serve, operators, producers, relay, reap, messages),
     *(mcp, mcp_servers, audit, census, probe),

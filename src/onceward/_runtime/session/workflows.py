@@ -33,7 +33,7 @@ from ..workflow import (
     waits,
 )
 from ..workflow.parts import EnteredPart
-from ..workflow.run import Run, StepError
+from ..workflow.run import Dry, Run, StepError
 from ..workflow.waits import Wanted
 from .commands import Command, Commands, Host, Work, command
 
@@ -208,6 +208,11 @@ class WorkflowSession(Session):
         return bool(self._own and self._own.ahead)
 
     @property
+    def dry(self) -> Dry | None:
+        """Set if this run only tries the code out, so that no step, read or check may be run."""
+        return self._own.dry if self._own else None
+
+    @property
     def is_over(self) -> bool:
         return bool((run := self._around()) and run.over)
 
@@ -279,11 +284,12 @@ class WorkflowSession(Session):
         return worker.effects.read(call, "quote")
 
     @command
-    def unreleased(
-        self, worker: Worker, caller: Caller
-    ) -> Awaitable[list[staging.Unreleased] | None]:
+    async def unreleased(self, worker: Worker, caller: Caller) -> list[staging.Unreleased] | None:
         """What the checks of the caller's part are to see; None if it has passed them."""
-        return staging.unreleased(self._run, caller)
+        items = await staging.unreleased(self._run, caller)
+        if self.dry and items is not None:
+            await self.dry.stop_at("verdict of a check")
+        return items
 
     # Steps.
 
@@ -314,6 +320,12 @@ class WorkflowSession(Session):
         run = self._run
         with run.needing(run.receive(caller), slot):
             raise divergence.of_step(run, slot, name, why)
+
+    @command
+    async def stop_at(self, worker: Worker, caller: Caller, code: str) -> None:
+        """A dry run goes no further than a step or a read that is not on record."""
+        if self.dry:
+            await self.dry.stop_at(code)
 
     @command
     async def hide(self, worker: Worker, caller: Caller, found: Secrets) -> None:

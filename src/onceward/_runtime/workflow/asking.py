@@ -186,6 +186,8 @@ async def _ask(
     if run.step_errors:
         run.aftermath.append((call.strand, slot))
     call.effect_id, call.patience = effect.id, max(call.patience, effect.contract.wait)
+    if run.dry and not effect.resolved:
+        await run.dry.stop_at(None)
     early = None
     if mine and _can_answer_early(run, call, effect):
         early = run.early = EarlyAnswer(run.store, call, stream, effect.id, run.pending[call])

@@ -88,7 +88,10 @@ async def catch_up(run: Run, frame: Frame, patience: float) -> set[str]:
     """Waits while other branches ask for what earlier runs did. Gives what nobody has."""
     waited = 0.0
     while (left := len(frame.outstanding)) and waited < patience and not run.unmet:
-        await asyncio.sleep(REORDERING / 20)
+        if not run.dry:
+            await asyncio.sleep(REORDERING / 20)
+        elif await run.dry.is_stuck(REORDERING / 20):
+            break
         waited = waited + REORDERING / 20 if len(frame.outstanding) == left else 0.0
     return set(frame.outstanding)
 
@@ -169,6 +172,21 @@ async def before_abort(run: Run, frame: Frame, told: str, replayed: bool) -> Mis
     )
     then = "the exception counts, so that the work is undone"
     return Mishap("diverged", reason, then, tuple(sorted(frame.expected)))
+
+
+def unreached(run: Run, in_branches: bool = False) -> str:
+    """What earlier runs asked for, and this one has yet to, in words.
+
+    A wait in a branch may be left out with no hold, so those count only if asked for.
+    """
+    workflow, frames = run.workflow, [run.root, *run.frames.values()]
+    ended = {f.part for f in frames if f.completed or workflow.parts.dropped(f.part)}
+    slots = {slot for frame in frames if frame.part not in ended for slot in frame.expected}
+    for slot, wait in workflow.waits.all.items() if in_branches else ():
+        is_over = wait.left or wait.part in ended or workflow.parts.dropped(wait.part)
+        if wait.in_branch and not (is_over or any(slot in frame.slots.used for frame in frames)):
+            slots.add(slot)
+    return _missing(run, slots)
 
 
 def of_step(run: Run, slot: str, name: str, why: str) -> Error:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol, Unpack
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn, Protocol, Unpack
 
 from ..._core.effect import sharing
 from ..._core.effect.key import Key
@@ -55,6 +55,21 @@ class Retries(Protocol):
     def require_same_step(self, run: Run, slot: str, value: Json) -> None: ...
 
 
+class Dry(Protocol):
+    """Watches a run that only tries code out, on a ledger that keeps nothing."""
+
+    async def stop_at(self, code: str | None) -> NoReturn:
+        """Where only the user's `code` could take the caller further, or else an outcome."""
+
+    async def is_stuck(self, seconds: float) -> bool:
+        """Waits for so long, unless none of the run's code can ask for anything more."""
+
+    async def serve(
+        self, work: Callable[[Any], Awaitable[Any]], caller: Caller, who: object
+    ) -> Any:
+        """Carries out a command that the task or thread `who` waits for."""
+
+
 class Run:
     """With no `token` it only replays: it is a block entered again after its commit."""
 
@@ -63,6 +78,7 @@ class Run:
     is_swept = False  # a worker has taken it up with nobody waiting
     waiter: Any = None  # its `Waiter`, from its first sleep or receive on
     probe: Probe | None = None  # of its function, while that runs
+    dry: Dry | None = None
     _is_closed = False
 
     def __init__(

@@ -1,0 +1,1 @@
+"""Tries code on unfinished workflows before it is deployed. Nothing is written or sent."""
