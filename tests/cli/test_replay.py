@@ -32,7 +32,9 @@ HELD_LATER = {
 }
 NEVER_HELD = {
     "new_step": "unchecked",
+    "gives_up": "aborts",
     "lost_undo": "gone",
+    "lost_staged_tool": "gone",
     "lost_function": "gone",
     "rolled_back": "newer",
 }
@@ -92,7 +94,7 @@ async def test_its_verdicts_are_what_the_deploy_then_does(ledger, books):
         for hold in await app.holds():
             if hold.kind == "approval":
                 await app.approve(hold.effect_id, by="al")
-        for name in flows:
+        for name in flows.keys() - {"lost_staged_tool"}:
             await app.signal(id_of(name), "go")
 
         async def hold_of(name):
@@ -104,6 +106,7 @@ async def test_its_verdicts_are_what_the_deploy_then_does(ledger, books):
             assert name in HELD_LATER or hold.reason == found[name]["reason"]
         for name in (*FINE, "new_step", "lost_undo"):
             await reaches(app, id_of(name), "committed")
+        await reaches(app, id_of("gives_up"), "aborted")
 
         # Beside this live worker, which keeps trying them again.
         again = await report("replay", NEW, id_of("bug"), "inner:nested_arguments", exits=1)

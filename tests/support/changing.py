@@ -192,6 +192,13 @@ def declare(app, new):
         await charge(id)
         await rest(id)
 
+    @flow
+    async def gives_up(id: str):
+        await charge(id)
+        if new:
+            raise ValueError("orders are closed")
+        await asyncio.gather(rest(id))
+
     @flow(secret="pin")
     async def bug(id: str, pin: str = "hunter2-hunter2"):
         await charge(id)
@@ -223,6 +230,12 @@ def declare(app, new):
     async def lost_undo(id: str):
         await book(id)
         await rest(id)
+
+    pay_out = None if new else tool("pay_out", undo=False, approval=True)
+
+    @flow
+    async def lost_staged_tool(id: str):
+        await pay_out.on_commit(id)
 
     if not new:
 

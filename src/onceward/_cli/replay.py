@@ -47,6 +47,7 @@ def replay(
     \b
     A verdict is the kind of hold that the workflow would meet, such as diverged,
     unasked, bug, result_lost or stalled, or else:
+      aborts     the code would give it up, though its wait has not ended
       gone       the code lacks its function, or an undo or a tool that it needs
       newer      it began under a newer version than the code has
       unchecked  the replay could not follow it to where it stands

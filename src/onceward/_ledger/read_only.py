@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Mapping
 from typing import Any, NoReturn, Self
 
 from .._core.errors import Error
+from .._core.records.restated import LATEST
 from .._core.records.types import Head, Tail
 from .._core.workflow.replay import NotInReplay
 from . import unfinished
@@ -22,6 +23,9 @@ class ReadOnly:
 
     def __init__(self, ledger: Postgres, url: str) -> None:
         self.__ledger, self.__line = ledger, Line(url, TIMEOUT)
+        self.__turn = asyncio.Lock()
+        self.__asked: dict[str, Head] = {}
+        self.__next: asyncio.Task[dict[str, Tail]] | None = None
 
     def __getattr__(self, name: str) -> NoReturn:
         raise NotInReplay("only reads records, and writes nothing")
@@ -46,9 +50,19 @@ class ReadOnly:
         await self.__ledger.close()
         await self.__line.close()
 
-    def read(self, heads: Mapping[str, Head]) -> Awaitable[dict[str, Tail]]:
-        """A reader that is cancelled leaves the connection to the others."""
-        return asyncio.shield(self.__ledger.read(heads))
+    async def read(self, heads: Mapping[str, Head]) -> dict[str, Tail]:
+        """Those who ask for whole streams share a query, which none of them can cancel."""
+        if any(head != LATEST for head in heads.values()):
+            return await asyncio.shield(self.__ledger.read(heads))
+        self.__asked.update(heads)
+        self.__next = self.__next or asyncio.create_task(self._read_all())
+        tails = await asyncio.shield(self.__next)
+        return {name: tails[name] for name in heads}
+
+    async def _read_all(self) -> dict[str, Tail]:
+        async with self.__turn:
+            heads, self.__asked, self.__next = self.__asked, {}, None
+            return await self.__ledger.read(heads)
 
     def among_next(self, app: str, after: str) -> Awaitable[tuple[str | None, list[str]]]:
         return unfinished.among_next(self.__line, app, after)

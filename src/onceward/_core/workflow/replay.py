@@ -8,13 +8,14 @@ from ..effect.sharing import describe
 from ..effect.state import Effect
 from ..errors import Unavailable
 from .state import Workflow
+from .waits import START
 
 FINE, UNCHECKED = "fine", "unchecked"
 
 
 class Finding(NamedTuple):
     id: str
-    verdict: str  # fine, unchecked, gone, newer, or the kind of the hold that it would meet
+    verdict: str  # fine, unchecked, gone, newer, aborts, or the kind of the hold that it would meet
     reason: str = ""
     traceback: str = ""
     already: bool = False  # it is held in that way now
@@ -30,6 +31,14 @@ def held_as(workflow: Workflow) -> str | None:
     if hold := workflow.mishap or workflow.own_hold:
         return hold.kind
     return "stalled" if workflow.stall else None
+
+
+def untimely_abort(before: Workflow, after: Workflow) -> str | None:
+    """Why a replay has aborted a workflow that the earlier code would have left waiting."""
+    still_waits = before.dormant not in ((), (START,)) and after.waits.ended == before.waits.ended
+    return (
+        f"{after.cause['type']}: {after.cause['message']}" if after.cause and still_waits else None
+    )
 
 
 def lacking(

@@ -29,7 +29,7 @@ from .scratch_ledger import ScratchLedger
 T = TypeVar("T")
 
 LEASE = 1e9
-LOOKS = Backoff(0.005, 0.25)
+LOOKS = Backoff(0.05, 0.25)
 SETTLED = 0.25  # for code that has repeated everything, and may never be seen to be idle
 OVER = "This replay is over."
 
@@ -147,10 +147,10 @@ class DryRun:
 
     async def _watch(self, stream: Stream[Workflow], resumed: "asyncio.Task[Finding]") -> Finding:
         elapsed, seen = self.worker.lease.elapsed, -1
-        since = moved = elapsed()
+        began = since = moved = elapsed()
         # Code can go on for ever past all that is on record, which is no reason to wait for it.
         most = 1000 + 20 * (stream.state.done + len(stream.state.parts.all))
-        while not await within(LOOKS.lasting(elapsed() - moved), resumed):
+        while not await within(LOOKS.lasting(elapsed() - began), resumed):
             if seen != (seen := self._moves) or self._ledger.reading:
                 moved = elapsed()
                 since = moved if seen < most else since

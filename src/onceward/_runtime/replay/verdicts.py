@@ -87,6 +87,9 @@ async def _judged(worker: Worker, dry: DryRun, stream: Stream[Workflow]) -> Find
             return Finding(id, "newer", f"{reason} {code.workflows[name].version}.")
         if (finding := await dry.play(stream, function)).verdict != FINE:
             return finding
+        if cause := replay.untimely_abort(workflow, stream.state):
+            why = f"This code gives it up before its wait has ended ({cause.removesuffix('.')})"
+            return Finding(id, "aborts", f"{why}, so its work would be undone.")
     keys = {id: dry.worker.store.key(id) for id in workflow.effect_ids}
     await dry.worker.store.read(keys.values())
     if fault := next(filter(None, (key.fault for key in keys.values())), None):
