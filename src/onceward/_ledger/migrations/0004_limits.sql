@@ -1,4 +1,4 @@
--- The calls that count against a tool's limits. Losing a row only lets one more call through.
+-- The calls that count against a tool's limits.
 CREATE TABLE onceward.permits (
     epoch bigint NOT NULL,
     number bigint NOT NULL,
@@ -31,6 +31,7 @@ WHERE due_at IS NOT NULL AND code ^@ 'workflow:';
 
 -- Takes note of what became of a worker's permits, and grants what the limits leave room for.
 -- Returns the numbers granted, and for how many seconds the tool's rate will grant no more.
+-- Its commit waits for the disk: a lost grant would exceed a limit, and a lost end would block one.
 --
 -- news:   [epoch, number, whether it still runs, when it was sent or null]
 -- kept:   the numbers below `below` that the worker has. A grant whose reply was lost is not.
@@ -57,8 +58,6 @@ DECLARE
     at_limit text[] := '{}';
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext(for_app), hashtext(for_tool));
-    -- The commit of the attempt, which comes before its call, takes this to the disk as well.
-    PERFORM set_config('synchronous_commit', 'off', true);
     moment := clock_timestamp();
     granted := '{}';
     pause := 0;
@@ -79,11 +78,13 @@ BEGIN
     WHERE p.epoch = gone.epoch AND app = for_app AND tool = for_tool AND running
       AND (sent_at IS NULL OR gone.at + timeout <= moment);
 
-    DELETE FROM onceward.permits WHERE app = for_app AND tool = for_tool AND CASE
-        WHEN running THEN epoch = ours AND number < (request->'below')::bigint
-                      AND NOT request->'kept' @> to_jsonb(number)
-        ELSE (sent_at + greatest(period, own_period) > moment) IS NOT TRUE
-    END;
+    -- One that its worker does not have may have been used, and that news lost in a failover.
+    UPDATE onceward.permits SET running = false, sent_at = coalesce(sent_at, moment)
+    WHERE app = for_app AND tool = for_tool AND running AND epoch = ours
+      AND number < (request->'below')::bigint AND NOT request->'kept' @> to_jsonb(number);
+
+    DELETE FROM onceward.permits WHERE app = for_app AND tool = for_tool AND NOT running
+      AND (sent_at + greatest(period, own_period) > moment) IS NOT TRUE;
 
     SELECT count(*) FILTER (WHERE running),
            count(*) FILTER (WHERE coalesce(sent_at, moment) + period > moment),
