@@ -12,6 +12,7 @@ from support.shop import held
 from support.waiting import reaches, until
 
 import onceward as ow
+from onceward._ledger.postgres import Postgres
 
 
 class Gauge:
@@ -148,6 +149,38 @@ async def test_one_retry_after_slows_every_effect_in_every_worker(ledger):
         await until(lambda: len(gauge.calls) == 6)
     first, *others = (at for at, *_ in gauge.calls)
     assert min(others) - first >= 3
+
+
+async def test_a_retry_after_that_comes_after_the_timeout_counts_too(app, ledger):
+    answers = threading.Event()
+
+    @app.tool(key="order", timeout=0.2, wait=0.1)
+    def mail(order: int) -> None:
+        answers.wait(60)
+        raise ow.NotSent("429", retry_after=300)
+
+    await held(asyncio.to_thread(mail, 0))
+    answers.set()
+    await until(lambda: ledger.sql("SELECT tool FROM onceward.cooldowns") == [("mail",)])
+
+
+async def test_a_permit_whose_reply_was_lost_is_given_back(app, ledger, monkeypatch):
+    permit, lost = Postgres.permit, threading.Event()
+
+    async def losing(self, request):
+        answer = await permit(self, request)
+        if request.wanted:
+            await until(lost.is_set)
+            raise ow.Unavailable("The connection broke.")
+        return answer
+
+    monkeypatch.setattr(Postgres, "permit", losing)
+    monkeypatch.setattr("onceward._runtime.effect.backlog.BATCH", 0)  # others take what is queued
+    _, job = declare(app, Gauge(), concurrency=1)
+    await reaches(app, await job.start(0), "waiting")
+    await until(lambda: ledger.sql("SELECT 1 FROM onceward.permits"))
+    lost.set()
+    await until(lambda: not ledger.sql("SELECT 1 FROM onceward.permits"))
 
 
 async def test_a_backlog_of_plain_functions_takes_few_threads_and_starves_no_tenant(ledger):

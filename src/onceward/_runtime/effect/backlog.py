@@ -55,17 +55,17 @@ class Backlog:
             self._queues.setdefault(tool, _Queue()).is_dry = False
 
     async def keep(self, is_stopping: Callable[[], bool]) -> None:
-        polled = (elapsed := self._store.lease.elapsed)()
+        poll_at = (elapsed := self._store.lease.elapsed)() + POLL
         while not is_stopping():
             try:
-                if elapsed() - polled >= POLL:
-                    polled = elapsed()
+                if elapsed() >= poll_at:
+                    poll_at = elapsed() + POLL
                     await self.poll()
                 for tool, queue in list(self._queues.items()):
                     await self._refill(tool, queue)
             except Exception:
                 log.exception("Queued effects could not be taken, and will be tried again.")
-            await asyncio.sleep(REFILL if self._queues else POLL)
+            await asyncio.sleep(REFILL if self._queues else max(poll_at - elapsed(), 0) + 0.001)
 
     async def _refill(self, tool: str, queue: _Queue) -> None:
         before, taken = len(queue.taken), queue.taken.items()

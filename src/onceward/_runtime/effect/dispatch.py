@@ -331,13 +331,12 @@ class Dispatcher:
         order = self._order(stream, effect, hook, call, early)
         reply, value = await call.first(code, order, self.timeouts)
         ended = lease.now().latest if call.last else None
-        if reply.retry_after:
-            self.limiter.cool(code.contract, effect.tenant, reply.retry_after)
+        self.limiter.cool(code.contract, effect.tenant, reply.retry_after)
         if reply.seen != "unknown":
             permit.release()
         await self._observe(stream, effect, reply, value, ended, early)
         if ended is None:
-            self._tasks.spawn(self._late(stream, effect, call, permit, early))
+            self._tasks.spawn(self._late(stream, effect, call, permit, code, early))
         if reply.seen == "unknown" and not (ended is None and permit.epoch):
             call.loop.call_later(AFTER_UNKNOWN, permit.release)
 
@@ -370,9 +369,11 @@ class Dispatcher:
         effect: Effect,
         call: Invocation,
         permit: Permit,
+        code: ToolCode,
         early: EarlyAnswer | None,
     ) -> None:
         reply, value = await call.end()
+        self.limiter.cool(code.contract, effect.tenant, reply.retry_after)
         permit.release()
         await self._observe(stream, effect, reply, value, self._lease.now().latest, early)
 

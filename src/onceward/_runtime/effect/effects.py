@@ -427,13 +427,17 @@ class Effects:
             permit = await limiter.acquire(contract, order.tenant, math.inf)
         invocation = Invocation(contract.timeout, permit.start if permit else lambda: True)
         order = order._replace(may_start=invocation.may_start)
-        try:
-            reply, value = await invocation.first(code, order, self._dispatcher.timeouts)
-            if reply.retry_after:
-                limiter.cool(contract, order.tenant, reply.retry_after)
-        finally:
-            if permit and invocation.last:
+
+        def ended(_: object = None) -> None:
+            if invocation.last:
+                limiter.cool(contract, order.tenant, invocation.last[0].retry_after)
+            if permit:
                 permit.release()
+
+        try:
+            return await invocation.first(code, order, self._dispatcher.timeouts)
+        finally:
+            if invocation.last:
+                ended()
             elif permit:
-                self.tasks.spawn(invocation.end()).add_done_callback(lambda _: permit.release())
-        return reply, value
+                self.tasks.spawn(invocation.end()).add_done_callback(ended)

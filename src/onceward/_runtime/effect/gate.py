@@ -71,10 +71,11 @@ class Gate:
         self._lines: dict[str, deque[_Ask]] = {}
         self._rest: asyncio.Future[None] | None = None  # of the pump, while that runs
         self._ask_at = -math.inf
+        self._is_unsure = False  # the ledger may have granted permits whose reply was lost
 
     @property
     def has_news(self) -> bool:
-        return bool(self._changed)
+        return bool(self._changed) or self._is_unsure
 
     def at_once(self, tenant: str) -> Permit | None:
         if self._is_shared or self._lines or len(self._running) >= self._limits.per_worker:
@@ -151,7 +152,7 @@ class Gate:
     async def _pump(self) -> None:
         """Waits out a cooldown, or asks the ledger for permits and tells it of their ends."""
         try:
-            while self._lines or self._changed or self._in_transit():
+            while self._lines or self.has_news or self._in_transit():
                 rest = self._rest = asyncio.get_running_loop().create_future()
                 if self._is_shared:
                     await self._exchange()
@@ -172,7 +173,7 @@ class Gate:
             if permit.started is not None and permit.started + (self._limits.transit or 0) <= now:
                 permit.sent_at, self._changed[permit] = lease.now().latest, None
         asks = self._next(min(self._room(), MOST_ASKED) if self._ask_at <= now else 0)
-        if not (asks or self._changed):
+        if not (asks or self.has_news):
             return
         epoch, below = lease.epoch, next(self._numbers)
         wanted = {next(self._numbers): ask for ask in asks}
@@ -184,7 +185,9 @@ class Gate:
         try:
             granted, pause = await self._ledger.permit(request)
         except Error:
+            self._is_unsure = True
             return await asyncio.sleep(LONGEST_PAUSE / 4)
+        self._is_unsure = False
         for permit, (*_, running, _) in told:
             if running == (permit in self._running):
                 del self._changed[permit]

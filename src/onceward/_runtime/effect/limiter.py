@@ -62,7 +62,9 @@ class Limiter:
         return max(until - self._store.lease.now().earliest, 0.0)
 
     def cool(self, contract: Contract, tenant: str | None, seconds: float) -> None:
-        """Takes a Retry-After for all of the tool's calls, in every worker."""
+        """Takes a reply's Retry-After, if it has one, for the tool's calls in every worker."""
+        if not seconds:
+            return
         whose = contract.limits.cooled(tenant)
         until = self._store.lease.now().latest + min(seconds, LONGEST_COOLDOWN)
         self.learn([(contract.tool, whose, until)])
