@@ -20,7 +20,8 @@ def main():
         "hook completes; isolation: workflows that stage, nest and contend; "
         "guarantees: the same, held to what `explain` says of them; sharing: rings of workflows "
         "that share each other's effects; mishaps: deploys, bugs, failing steps and careless "
-        "operators; repeats: models and clients that call again, behind the gateway or an adapter "
+        "operators; repeats: models and clients that call again, behind the gateway or an adapter; "
+        "waits: timers, signals, schedules, versions and limits "
         "(default: all of them, mostly grid; with --replay, grid)",
     )
     parser.add_argument("--schedules", type=int, default=1_000_000, help="default: a million")

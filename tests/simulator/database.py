@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 from pydantic_core import from_json, to_json
@@ -10,12 +11,15 @@ from onceward._core.effect.limits import QUEUED
 from onceward._core.records.restated import LATEST, RESTATED
 from onceward._core.records.types import Fact, Head, Record, Tail
 
+from .permits import Permits
+
 
 @dataclass
 class Line:
     """A stream's line in the index."""
 
     head: int
+    opened_at: float
     app: str
     label: str | None
     code: str
@@ -42,16 +46,21 @@ class Database:
         self._durable = {}  # the same before the latest renewal, which a crash can lose
         self._ended = {}
         self._epochs = itertools.count(1)
+        self._permits = defaultdict(lambda: Permits(self._ended.get))  # by tool
+        self._cooldowns = {}  # by tool and tenant
 
     def crash(self):
         self._alive = {epoch: self._durable[epoch] for epoch in self._alive}
+
+    def lives(self, epoch):
+        return self._alive.get(epoch, -math.inf) > self._now()
 
     def append(self, write):
         for part in write.parts:
             if part.records and len(self.log.get(part.stream, ())) != part.after.log_id:
                 return "conflict"
         guarded = write.fenced and any(part.records for part in write.parts)
-        if guarded and self._alive.get(write.epoch, -math.inf) <= self._now():
+        if guarded and not self.lives(write.epoch):
             return "fenced"
         heads = []
         for stream, after, records, row in write.parts:
@@ -60,8 +69,9 @@ class Database:
                 stored = Record(kind, effect_id, from_json(to_json(body)))
                 facts.append(Fact(stored, write.at, write.epoch))
             heads.append(Head(head := after.log_id + len(records)))
-            if stream not in self.index or self.index[stream].head <= head:
-                self.index[stream] = Line(head, *row)
+            line = self.index.get(stream)
+            if not line or line.head <= head:
+                self.index[stream] = Line(head, line.opened_at if line else write.at, *row)
         for stream in write.wakes:
             if (line := self.index.get(stream)) and line.owner is None:
                 line.due_at, line.blocked = self._now(), False
@@ -110,24 +120,50 @@ class Database:
             self.index[stream].due_at = now + seconds
         return taken
 
-    def _queued(self, tool):
-        return [
-            (stream, line.topic.removeprefix(QUEUED))
-            for stream, line in self.index.items()
-            if line.code == f"tool:{tool}" and line.due_at is None
-            if (line.topic or "").startswith(QUEUED)
+    def sweep_fairly(self, app, codes, last, seconds, most):
+        now, shares = self._now(), defaultdict(list)
+        for stream, line in self.index.items():
+            if line.code.startswith("workflow:") and line.due_at is not None and line.due_at <= now:
+                shares[line.label.partition(":")[0]].append((line.due_at, stream))
+        ours = (
+            s for s, due in shares.items() if s > last and self.index[min(due)[1]].code in codes
+        )
+        return self._hand_out({share: shares[share] for share in ours}, seconds, most)
+
+    def _hand_out(self, shares, seconds, most):
+        """Equally many of each of the first shares, the oldest first."""
+        first = sorted(shares)[:most]
+        taken = [
+            (stream, s) for s in first for _, stream in sorted(shares[s])[: most // len(first)]
         ]
+        for stream, _ in taken:
+            self.index[stream].due_at = self._now() + seconds
+        return taken
+
+    def _queues(self, tool):
+        queues = defaultdict(list)  # by tenant
+        for stream, line in self.index.items():
+            is_queued = line.due_at is None and (line.topic or "").startswith(QUEUED)
+            if is_queued and line.code == f"tool:{tool}":
+                queues[line.topic.removeprefix(QUEUED)].append((line.opened_at, stream))
+        return queues
 
     def backlog(self, app, tools):
-        return [], [tool for tool in tools if self._queued(tool)]
+        cooldowns = [(*whose, end) for whose, end in self._cooldowns.items() if end > self._now()]
+        queued = (line for line in self.index.values() if (line.topic or "").startswith(QUEUED))
+        codes = {line.code for line in queued if line.due_at is None}
+        return cooldowns, [tool for tool in tools if f"tool:{tool}" in codes]
 
     def dequeue(self, app, tool, last, served, seconds, most):
-        rows = [
-            r for r in self._queued(tool) if r[1] not in served and (last is None or r[1] > last)
-        ]
-        for stream, _ in rows[:most]:
-            self.index[stream].due_at = self._now() + seconds
-        return rows[:most]
+        queues = self._queues(tool).items()
+        ours = {t: queue for t, queue in queues if t not in served and (last is None or t > last)}
+        return self._hand_out(ours, seconds, most)
+
+    def cool(self, app, tool, tenant, until):
+        self._cooldowns[tool, tenant] = max(until, self._cooldowns.get((tool, tenant), 0))
+
+    def permit(self, request):
+        return self._permits[request.tool].exchange(request, self._now())
 
     def postpone(self, stream, due_at, fault):
         if fault:
@@ -156,6 +192,6 @@ class Database:
             and (
                 line.held_at <= now
                 or line.due_at is not None
-                or (line.owner is not None and self._alive.get(line.owner, -math.inf) <= now)
+                or (line.owner is not None and not self.lives(line.owner))
             )
         ]

@@ -5,8 +5,10 @@ from .isolation import promises, sharing
 from .isolation import world as isolation
 from .mishaps import world as mishaps
 from .repeats import world as repeats
+from .waits import world as waits
 
-SHARES = {world: 83, batches: 1, repeats: 4, isolation: 3, promises: 3, sharing: 1, mishaps: 5}
+SHARES = {world: 81, batches: 1, repeats: 4, isolation: 3, promises: 3, sharing: 1, mishaps: 5}
+SHARES |= {waits: 2}
 FAMILIES = {module.World.family: module.World for module in SHARES}
 
 

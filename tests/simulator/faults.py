@@ -76,15 +76,18 @@ class Faults:
 
     def for_write(self, site, write):
         """How much later than usual the write arrives, and its reply."""
+        return self._delays(site, self._at_write(site, write))
+
+    def _at_write(self, site, write):
         steps = [(None, "a write")]
         for kind, id, body in (record for part in write.parts for record in part.records):
             if kind == "intent":
                 self._tools[id] = name = body["contract"]["tool"]
                 self._tools[id + "u"] = f"undo-{name}"
-            if "until" in body or kind == "observed":
+            if id and ("until" in body or kind == "observed"):
                 steps.append((self._tools[id], "intent" if "until" in body else "outcome"))
         aim = self._plan.target, self._plan.fault[1]
-        return self._delays(site, self.strike(site, *(aim if aim in steps else steps[-1])))
+        return self.strike(site, *(aim if aim in steps else steps[-1]))
 
     def _delays(self, site, fault):
         if fault == "write delayed" or (site.process.dead and self._random.random() < 0.5):

@@ -154,9 +154,12 @@ class Judge:
             self.problems.append(f"the checker cannot tell: {report.verdicts}")
         for stream, facts in self._world.database.log.items():
             if is_workflow(stream):
-                self._check_ending(self._world.jobs[stream.split(":", 2)[2]], facts)
+                self._check_workflow(stream.split(":", 2)[2], facts)
                 self._check_nothing_held(stream, facts)
         self._note_mutual_sharing()
+
+    def _check_workflow(self, id, facts):
+        self._check_ending(self._world.jobs[id], facts)
 
     def _check_nothing_held(self, stream, facts):
         workflow = Workflow()

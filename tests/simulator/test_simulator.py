@@ -1,5 +1,6 @@
 """The runtime under virtual time, and the simulator's own soundness."""
 
+import itertools
 import os
 import random
 import subprocess
@@ -9,6 +10,7 @@ import time
 import pytest
 from support.paths import TESTS
 
+from onceward._core.effect.limits import QUEUED, Limits, PermitRequest, Rate
 from onceward._core.records.types import Head, Part, Record, Row, Write
 from onceward._ledger.postgres import Postgres
 from simulator.bugs import BUGS
@@ -89,7 +91,7 @@ class Both:
 
     async def _ask(self, name, *args, seen=lambda answer: answer):
         answer = await getattr(self.real, name)(*args)
-        assert seen(answer) == seen(getattr(self.model, name)(*args)), (name, args)
+        assert seen(answer) == seen(getattr(self.model, name)(*args)), f"{name}{args}"
         self.answers.add((name, answer if isinstance(answer, str) else bool(answer)))
         return answer
 
@@ -169,6 +171,94 @@ async def test_the_simulated_database_answers_as_postgresql_does(ledger):
 
     assert both.answers >= {("append", verdict) for verdict in (True, "conflict", "fenced")}
     for name in ("renew", "expiry", "sweep", "held", "named"):
+        assert both.answers >= {(name, True), (name, False)}
+
+
+class WithLimits(Both):
+    """The same for permits and queues. Times are multiples of ten minutes from now."""
+
+    TOOLS, TENANTS, STEP = ("mail", "text"), ("", "a", "B", "b"), 600
+
+    def __init__(self, real, chance):
+        super().__init__(real, chance)
+        self.heads = {f"{kind}:{n}": Head() for kind in ("workflow", "effect") for n in range(24)}
+        self.numbers, self.permits = itertools.count(1), {tool: [] for tool in self.TOOLS}
+
+    def _around(self):
+        return time.time() + self.STEP * self.chance.choice([-12, -4, -1, 1, 2])
+
+    def _row(self, stream):
+        pick, number = self.chance.choice, int(stream.partition(":")[2])
+        if stream.startswith("workflow"):
+            head = ("book", "book@a", "book@B", "ship")[number % 4]
+            due = pick([None, self._around(), self._around()])
+            return Row("shop", f"{head}:{number}", f"workflow:{head[:4]}", "open", None, due)
+        topic = pick([None, *[QUEUED + pick(self.TENANTS)] * 4])
+        due = pick([None, None, None, self._around()])
+        return Row("shop", None, f"tool:{self.TOOLS[number % 2]}", "", None, due, topic=topic)
+
+    async def append(self):
+        for stream in self.chance.sample(list(self.heads), 3):
+            part = Part(stream, self.heads[stream], [Record("step", "", {})], self._row(stream))
+            write = Write([part], [], time.time(), self.epochs[-1], False)
+            (self.heads[stream],) = await self._ask("append", write, seen=lambda h: h[0].log_id)
+
+    async def permit(self):
+        pick, below = self.chance.choice, next(self.numbers)
+        epoch, tool = pick(self.epochs[-3:]), pick(self.TOOLS)
+        rates = [None, Rate(2, 3 * self.STEP), Rate(5, 9 * self.STEP)]
+        limits = Limits(64, pick([None, 3, 6]), pick(rates), pick([None, 1, 2]), pick(rates))
+        kept = [number for _, number in self.permits[tool] if self.chance.random() < 0.8]
+        news = [
+            (*permit, pick([True, False, False]), pick([None, self._around() - 2 * self.STEP]))
+            for permit in self.permits[tool][-8:]
+            if self.chance.random() < 0.3
+        ]
+        wanted = [(next(self.numbers), pick(self.TENANTS[:2])) for _ in range(pick([0, 2, 5]))]
+        terms = "shop", tool, limits, self.STEP * pick([1, 12]), epoch, below, kept, news, wanted
+        granted, pause = await self._ask(
+            "permit", PermitRequest(*terms), seen=lambda a: (a[0], round(a[1] / self.STEP))
+        )
+        self.permits[tool] += [(epoch, number) for number in granted]
+        self.answers |= {("granted", bool(granted)), ("pause", bool(pause))}
+
+    async def cool(self):
+        whose = self.chance.choice(self.TOOLS), self.chance.choice(self.TENANTS)
+        await self._ask("cool", "shop", *whose, round(self._around()))
+
+    async def backlog(self):
+        tools = self.chance.sample(self.TOOLS, self.chance.choice([1, 2]))
+        answer = await self._ask("backlog", "shop", tools, seen=lambda a: [*map(sorted, a)])
+        self.answers |= {("cooling", bool(answer[0])), ("queued", bool(answer[1]))}
+
+    async def dequeue(self):
+        pick = self.chance.choice
+        last, served = pick([None, None, *self.TENANTS]), self.chance.sample(self.TENANTS, 1)
+        await self._ask("dequeue", "shop", pick(self.TOOLS), last, served, 3600, pick([1, 2, 7]))
+
+    async def sweep_fairly(self):
+        pick = self.chance.choice
+        codes = self.chance.sample(["workflow:book", "workflow:ship"], pick([1, 2]))
+        terms = codes, pick(["", "", "book", "book@B", "ship"]), 3600, pick([1, 2, 7])
+        await self._ask(
+            "sweep_fairly", "shop", *terms, seen=lambda rows: (set(rows), [s for _, s in rows])
+        )
+
+
+async def test_the_simulated_database_keeps_limits_as_postgresql_does(ledger):
+    real = Postgres(ledger.url, ledger.key_file, "shop", 10)
+    await real.open()
+    both = WithLimits(real, random.Random(1))
+    others = (both.renew, both.end_lease, both.expiry, both.cool, both.backlog, both.sweep_fairly)
+    try:
+        await both.renew()
+        await both.backlog()
+        for _ in range(700):
+            await both.chance.choice([*others, both.dequeue, both.append, *[both.permit] * 4])()
+    finally:
+        await real.close()
+
+    for name in ("granted", "pause", "cooling", "queued", "dequeue", "sweep_fairly"):
         assert both.answers >= {(name, True), (name, False)}
 
 

@@ -42,13 +42,13 @@ def test_a_run_that_is_split_plays_each_seed_once(cut):
 
 
 def test_a_run_with_no_family_reports_on_each(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["simulator", "--first=82", "--schedules=14", "--jobs=1"])
+    monkeypatch.setattr(sys, "argv", ["simulator", "--first=80", "--schedules=19", "--jobs=1"])
 
     assert not main()
 
     lines = capsys.readouterr().out.splitlines()
     assert [line.split(":")[0] for line in lines if " from seed " in line] == list(FAMILIES)
-    assert lines[-1] == "In all, 14 schedules: 0 failed"
+    assert lines[-1] == "In all, 19 schedules: 0 failed"
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"repeats"}))  # that has no undos

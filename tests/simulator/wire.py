@@ -59,22 +59,22 @@ class Wire:
         """Where no code changes, they come due by themselves."""
 
     async def backlog(self, app, tools):
+        """In no time, since every worker keeps asking."""
         return self._database.backlog(app, tools)
 
     async def cool(self, app, tool, tenant, until):
-        """Each worker learns of a Retry-After by itself."""
-
-    async def sweep_fairly(self, app, codes, last, seconds, most):
-        return []
+        """Where no tool has a limit, each worker learns of a Retry-After by itself."""
 
     dequeue = partialmethod(_patiently, "dequeue")
     read = partialmethod(_patiently, "read")
     before_last = partialmethod(_patiently, "before_last")
     expiry = partialmethod(_patiently, "expiry")
     sweep = partialmethod(_patiently, "sweep")
+    sweep_fairly = partialmethod(_patiently, "sweep_fairly")
     postpone = partialmethod(_patiently, "postpone")
     revisit = partialmethod(_patiently, "revisit")
     held = partialmethod(_patiently, "held")
     named = partialmethod(_once, "named")
+    permit = partialmethod(_once, "permit")
     renew = partialmethod(_once, "renew")
     end_lease = partialmethod(_once, "end_lease")

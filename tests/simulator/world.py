@@ -98,7 +98,7 @@ class World(logging.Handler):
     family = "grid"
     program = program
     make_plan = staticmethod(plan)
-    decide = person.decide
+    decide, abort = person.decide, staticmethod(person.abort)
     Site, Process, Wire, Call = Site, Process, Wire, Call
     Faults, Grounds, Judge = Faults, Grounds, Judge
 
@@ -132,7 +132,7 @@ class World(logging.Handler):
         self._operator.spawn(person.attend)
         for job in self.plan.jobs:
             if job.aborted_at is not None:
-                self._operator.spawn(person.abort, job)
+                self._operator.spawn(self.abort, job)
         self.clock.after(0, self._look)
 
     def add_site(self):

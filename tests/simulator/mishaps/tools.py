@@ -26,13 +26,13 @@ class Call(tools.Call):
         return answer
 
 
-async def _request(hook, tool, order, receipt=None):
+async def request(hook, tool, order, receipt=None):
     site, attempt = here(), onceward.current()
     order = site.world.judge.name_at_provider(tool, order, effect_id_in(attempt.effect_id))
     undoes = None if receipt is None else Answer(receipt)
     sent = (hook, attempt.effect_id, attempt.number, attempt.key, {"order": order})
     replied = site.process.create_future()
-    call = Call(
+    call = site.world.Call(
         site,
         site.world.plan.contract(tool),
         Order(*sent, undoes, None, lambda: True),
@@ -67,7 +67,7 @@ def _sender(plan, release, tool):
             delay = site.world.random.choice([0, 0.002])  # its request may have left by then
             site.process.call_later(delay, site.world.take_down, site, f"book:{order}")
             await asyncio.sleep(0.001)
-        return await _request("send", tool, order)
+        return await request("send", tool, order)
 
     async def plain(order: str, amount: int, by: Carrier = usual) -> int:
         return await send(order, amount, by)
@@ -78,13 +78,13 @@ def _sender(plan, release, tool):
     return extended if release.change == "optional parameter" else plain
 
 
-def _options(plan, tool):
+def options(plan, tool):
     declared = KINDS[plan.kinds[tool]].declared
     names = declared.keys() & {"idempotent", "dedupes_for", "settles_in"}
     return {"timeout": TIMEOUT, "wait": 0.5, **{name: declared[name] for name in names}}
 
 
-def _add_hooks(plan, tool, public, lookup, void):
+def add_hooks(plan, tool, public, lookup, void):
     contract = plan.contract(tool)
     if contract.lookup:
         public.lookup(lookup, retained_for=contract.retained_for)
@@ -94,29 +94,29 @@ def _add_hooks(plan, tool, public, lookup, void):
 
 def _add_undo(plan, undo, public):
     async def send(receipt: int, order: str) -> int:
-        return await _request("send", undo, order, receipt)
+        return await request("send", undo, order, receipt)
 
     async def lookup(receipt: int, order: str):
-        return await _request("lookup", undo, order)
+        return await request("lookup", undo, order)
 
     async def void(receipt: int, order: str):
-        return await _request("void", undo, order)
+        return await request("void", undo, order)
 
-    _add_hooks(plan, undo, public.undo(send, name=undo, **_options(plan, undo)), lookup, void)
+    add_hooks(plan, undo, public.undo(send, name=undo, **options(plan, undo)), lookup, void)
 
 
 def declare(app, plan, release, tool, name, keyed):
     async def lookup(order: str):
-        return await _request("lookup", tool, order)
+        return await request("lookup", tool, order)
 
     async def void(order: str):
-        return await _request("void", tool, order)
+        return await request("void", tool, order)
 
-    options = _options(plan, tool) | ({"key": "order"} if keyed else {})
+    terms = options(plan, tool) | ({"key": "order"} if keyed else {})
     if tool == "charge" and plan.approvals:
-        options["approval"] = lambda order: order in plan.approvals
-    public = app.tool(_sender(plan, release, tool), name=name, **options)
-    _add_hooks(plan, tool, public, lookup, void)
+        terms["approval"] = lambda order: order in plan.approvals
+    public = app.tool(_sender(plan, release, tool), name=name, **terms)
+    add_hooks(plan, tool, public, lookup, void)
     if plan.contract(tool).undo:
         _add_undo(plan, f"undo-{tool}", public)
     return public

@@ -13,6 +13,7 @@ from .grounds import Grounds
 from .host import Host
 from .judge import Judge
 from .plan import RENAMED, plan
+from .tools import Call
 
 
 class Site(world.Site):
@@ -20,7 +21,7 @@ class Site(world.Site):
 
     def _code(self):
         self.release = self.world.deploys.current
-        self.process.site, self.host = self, Host(self)
+        self.process.site, self.host = self, self.world.Host(self)
         self.shop = self.world.shop_of(self.release)
         return Code(self.shop.app._tools, self.shop.app._workflows, lambda: self.release.version)
 
@@ -49,11 +50,11 @@ class Faults(faults.Faults):
 class World(world.World):
     family = "mishaps"
     make_plan, decide = staticmethod(plan), person.decide
-    program, Site, Wire = program, Site, Wire
-    Faults, Grounds, Judge = Faults, Grounds, Judge
+    program, Site, Wire, Host, Call = program, Site, Wire, Host, Call
+    Faults, Grounds, Judge, Deploys = Faults, Grounds, Judge, Deploys
 
     def _populate(self):
-        self.deploys = Deploys(self)
+        self.deploys = self.Deploys(self)
         self.tries = Counter()  # by job and step
         self.slips_left = self.plan.slips
         self._deaths = 0
@@ -62,7 +63,7 @@ class World(world.World):
 
     def shop_of(self, release):
         if release not in self._shops:
-            self._shops[release] = program.Shop(self.plan, release)
+            self._shops[release] = self.program.Shop(self.plan, release)
         return self._shops[release]
 
     def declines(self, tool, args):

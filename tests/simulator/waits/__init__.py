@@ -1,0 +1,1 @@
+"""Timers, signals, schedules, versions and limits, in real apps."""
