@@ -90,6 +90,18 @@ async def test_parallel_writes_overlap_only_with_each_other(front, counter):
     assert (counter.acts[-1], counter.most_running) == ("mail bo", 3)
 
 
+async def test_a_contracts_limit_holds_across_gateways(front, counter):
+    contracts = {"put": {"parallel": True, "concurrency": 2, "wait": 30}}
+    calls, answers = [await front(contracts) for _ in "ab"], [counter.stall("put") for _ in "abc"]
+    puts = asyncio.gather(*(calls[n % 2]("put", name=n, value=1) for n in range(6)))
+    await until(lambda: counter.running == 2)
+    await asyncio.sleep(0.3)
+    for answer in answers:
+        answer.set()
+    await puts
+    assert (len(counter.acts), counter.most_running) == (6, 2)
+
+
 async def test_an_unanswered_write_is_held_with_its_rewordings(front, counter, operator):
     call = await front()
     counter.faults["mail"].append("lose")

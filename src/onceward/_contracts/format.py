@@ -1,5 +1,6 @@
 """The format of a contract. Its JSON Schema is made from these models."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from .._core.effect.contract import LONGEST, Contract
+from .._core.effect.limits import MOST, PER_WORKER, Limits, Rate
 from .._core.errors import Invalid
 from .._core.safety.secrets import path
 from . import expressions
@@ -23,6 +25,7 @@ Expression = Annotated[
 ]
 Seconds = Annotated[float, Field(ge=0, le=LONGEST)]
 Span = Annotated[float, Field(gt=0, le=LONGEST)]
+Count = Annotated[int, Field(ge=1, le=MOST)]
 Name = Annotated[str, Field(min_length=1, max_length=128)]
 Property = Literal[
     "dedupes_for", "idempotent", "settles_in", "lookup", "void", "undo", "quote", "expires_in"
@@ -92,6 +95,13 @@ class Replies(Part):
     """An error that is not marked as one."""
 
 
+class Quota(Part):
+    """At most so many calls in any such period, across gateways."""
+
+    calls: Count
+    seconds: Span
+
+
 class Sending(Part):
     """What holds for sending one kind of effect. Durations are seconds."""
 
@@ -102,14 +112,21 @@ class Sending(Part):
     settles_in: Seconds | None = None
     pause_after: Annotated[int, Field(ge=1)] | None = Contract.pause_after
     """So many unknown outcomes in a row pause the tool. With null, it is never paused."""
+    concurrency: Count | None = None
+    """The most calls at once, across gateways. Without it, each gateway makes up to 64."""
+    rate: Quota | None = None
     id_argument: Name | None = None
     """An argument that is given the effect id."""
     replies: Replies = Replies()
     lookup: Lookup | None = None
     void: Finder | None = None
 
-    def _terms(self, timeout: float) -> dict[str, Any]:
+    def _terms(self, timeout: float, reads: bool = False) -> dict[str, Any]:
+        rate = self.rate and Rate(self.rate.calls, float(self.rate.seconds))
         return {
+            "limits": Limits(
+                math.inf if self.concurrency or reads else PER_WORKER, self.concurrency, rate
+            ),
             "timeout": float(self.timeout or timeout),
             "wait": WAIT if self.wait is None else float(self.wait),
             "dedupes_for": self.dedupes_for,
@@ -176,6 +193,8 @@ class ToolContract(Sending):
             raise ValueError("a reservation has expires_in, confirm and cancel, and no undo")
         if self.read_only and (self.key or self.staged):
             raise ValueError("a read_only tool changes nothing, so it has no key and is not staged")
+        if self.read_only and (self.concurrency or self.rate):
+            raise ValueError("a read_only tool is passed straight on, so it takes no limit")
         if self.id_argument in self.key:
             raise ValueError("id_argument is overwritten, so it cannot be a part of the key")
         shown = {*self.key, *(expressions.fields(self.resource) if self.resource else ())}
@@ -224,7 +243,7 @@ class ToolContract(Sending):
 
         return Contract(
             name,
-            **own._terms(timeout),
+            **own._terms(timeout, own.read_only),
             read_only=own.read_only,
             undo=follower("undo", own.undo) or follower("cancel", own.cancel),
             quote=own.quote is not None,
