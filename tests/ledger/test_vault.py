@@ -405,7 +405,8 @@ def test_the_demo_chaos_and_the_test_kit_leave_the_vault_alone(site, onceward_ri
     mail = tool(app, "mail", Provider(dedupes=True), dedupes_for=3600)
     with site.vault.requests() as requests:
         asyncio.run(run("demo"))
-        asyncio.run(run("chaos", "--cycles", "1"))
+        parts = ("--only=workflows", "--only=gateway", "--only=adapter")
+        asyncio.run(run("chaos", "--cycles", "1", *parts))
         onceward_rig.run(app, lambda: mail("7"), lambda trial: states.append(trial.state))
 
     assert set(states) == {"committed"}

@@ -60,7 +60,6 @@ async def test_a_repeat_gets_its_first_answer_and_sends_nothing(app, prune):
     assert shop.sent == sent
 
     assert [await app.status(status.id) for status in statuses] == statuses
-    listed = [row | {"version": None} for row in listed]
     assert [row for row in await report("list") if row in listed] == listed
     shown = await report("show", "book:7")
     assert done["archive"].endswith(shown["pruned"]["archive"] + ".jsonl")

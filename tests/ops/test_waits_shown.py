@@ -185,7 +185,7 @@ async def test_a_pruned_workflow_refuses_a_key_again_unless_a_retry_has_yet_to_t
         await app.signal(f"ticket:{id}", "reply", word, key=word)
     with pytest.raises(ow.Conflict, match="is committed"):
         await app.signal("ticket:7", "reply", "new", key="new")
-    assert (await report("show", "ticket:7"))["version"] is None
+    assert (await report("show", "ticket:7"))["version"] == 2
     retry = asyncio.create_task(ticket.retry("8"))
     await reaches(app, "ticket:8", "waiting")
     for word in ("no", "yes"):

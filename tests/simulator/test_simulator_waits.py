@@ -34,6 +34,10 @@ def test_no_signal_is_lost_no_timer_early_and_no_limit_exceeded():
     assert COVERED - {name for outcome in outcomes for name in outcome.met} == set()
 
 
+def test_old_code_that_was_taken_over_enters_no_nested_workflow_of_a_newer_version():
+    assert play(3987).problems == []
+
+
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name):
     bug = BUGS[name]

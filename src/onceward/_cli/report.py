@@ -145,7 +145,7 @@ def show(
 
     \b
     JSON: kind, id, app, state, args, result, cause, and:
-      version     of its function, when it began; null for a block, or if pruned
+      version     of its function, when it began; null for a block
       schedule    in words, the one that started it
       waits       kind (sleep, signal, start or turn), name, since, until,
                   effect_id and text

@@ -353,8 +353,10 @@ class Store:
                 began = next(iter(state.effects.values())).created
             elif isinstance(state, Plain):
                 began = state.created
+            elif isinstance(state, Workflow):
+                began = state.waits.untaken[0].at if state.phase == "new" else state.begun
             else:
-                began = state.begun if isinstance(state, Workflow) else state.changed
+                began = state.changed
             await self.ledger.append(Write([part], [], began, self.lease.epoch, False))
 
     def changed(self, stream: Stream[Any], timeout: float) -> Awaitable[None]:

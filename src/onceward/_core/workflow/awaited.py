@@ -137,8 +137,8 @@ def call_state(effect: Effect) -> str:
 
 
 def version(workflow: Workflow) -> int | None:
-    """None unless it is that of a function, and on record."""
-    return workflow.version if workflow.name and not workflow.pruned else None
+    """None unless it is that of a function."""
+    return workflow.version if workflow.name else None
 
 
 def clock(time: datetime) -> str:

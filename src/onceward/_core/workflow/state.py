@@ -56,7 +56,7 @@ FINISHED = ("committed", "aborted", "residue")
 # The fields that a remainder holds as they are.
 REMAINING = (
     *("app", "id", "name", "args", "phase", "begun", "changed", "result", "unstorable", "cause"),
-    *("residue", "exposed", "parent", "parent_run", "tenant", "defaulted", "undecided"),
+    *("residue", "exposed", "parent", "parent_run", "tenant", "defaulted", "undecided", "version"),
 )
 
 

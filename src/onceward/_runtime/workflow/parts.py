@@ -89,6 +89,8 @@ async def nest(
                 await run.record(caller, _entered(outer, slot, opening))
             elif answer := await _take_id(run, caller, outer, slot, opening):
                 return answer
+        elif run.token and run.workflow.parts.all[slot].version > opening.version:
+            run.require_claim(run.workflow)  # newer code has entered it, in a later run
         if not _is_played(run, slot):
             raise await _replayed_abort(run, caller, opening.id, slot)
     home = opening.id if opening.keyed else None
