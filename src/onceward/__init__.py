@@ -11,7 +11,7 @@ arguments.
   `get` and `successful` of its results.
 - warnings: the warning for a coroutine that was never awaited.
 - subprocess: the constructor of `Popen`.
-- asyncio: `BaseEventLoop.call_soon_threadsafe`.
+- asyncio: `BaseEventLoop.call_soon_threadsafe`, and entering and leaving a `Timeout`.
 - anyio, if it is installed, once a worker starts: `run_sync_in_worker_thread` of its asyncio
   backend.
 """

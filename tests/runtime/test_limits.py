@@ -7,7 +7,7 @@ from collections import Counter
 from datetime import timedelta
 
 import pytest
-from support.deploys import deployed
+from support.deploys import deployed, hold_of
 from support.shop import held
 from support.waiting import reaches, until
 
@@ -20,7 +20,7 @@ class Gauge:
 
     def __init__(self, is_open=True):
         self.calls, self.running, self.peak = [], Counter(), Counter()
-        self.is_open, self.error = is_open, None
+        self.is_open, self.error, self.first_error = is_open, None, None
 
     async def serve(self, order):
         tenant = ow.current().tenant
@@ -33,8 +33,9 @@ class Gauge:
             await until(lambda: self.is_open)
         finally:
             self.running.subtract({tenant, None})
-        if self.error:
-            raise self.error
+        error, self.first_error = self.error or self.first_error, None
+        if error:
+            raise error
 
     def most_within(self, seconds, tenant=None):
         times = [at for at, whose, _ in self.calls if tenant in (None, whose)]
@@ -207,6 +208,103 @@ async def test_a_backlog_of_plain_functions_takes_few_threads_and_starves_no_ten
             assert -1 in began
         finally:
             gate.release(301)
+
+
+async def test_the_code_of_a_workflow_does_not_notice_that_it_was_queued(app, ledger):
+    gauge, handled = Gauge(is_open=False), []
+    mail, _ = declare(app, gauge, concurrency=1)
+
+    @app.workflow(key="order")
+    async def careful(order: int):
+        try:
+            await asyncio.gather(mail(order), mail(order + 10))
+        except Exception as error:
+            handled.append(error)
+
+    @app.workflow(key="order")
+    def plain(order: int):
+        try:
+            blocking(order)
+        except Exception as error:
+            handled.append(error)
+
+    @app.tool(key="order", rate=(1, 3))
+    def blocking(order: int) -> None: ...
+
+    first = asyncio.create_task(mail(0))
+    await until(lambda: gauge.calls)
+    await reaches(app, id := await careful.start(1), "waiting")
+    gauge.is_open = True
+    ids = [id, *await asyncio.to_thread(list, map(plain.start, range(2)))]
+    await asyncio.gather(first, *map(app.result, ids))
+    assert (handled, len(gauge.calls)) == ([], 3)
+
+
+@pytest.mark.parametrize("options", [{}, {"rate": 100}])
+async def test_a_retry_after_stops_other_tenants_only_if_they_share_a_quota(app, options):
+    @app.tool(key="order", wait=0.5, **options)
+    async def post(order: int) -> None:
+        if ow.current().tenant == "a":
+            raise ow.NotSent("429", retry_after=600)
+
+    assert (await held(of("a", post, 1))).kind == "unsent"
+    assert (await held(of("a", post, 2))).kind == "queued"
+    if options:
+        assert (await held(of("b", post, 1))).kind == "queued"
+    else:
+        await of("b", post, 1)
+
+
+async def test_an_effect_that_was_tried_does_not_go_to_the_back_of_the_queue(app, ledger):
+    gauge = Gauge(is_open=False)
+    _, job = declare(app, gauge, concurrency=1)
+    await job.start(0)
+    await until(lambda: gauge.calls)
+    await asyncio.gather(*map(job.start, range(1, 80)))
+    await until(lambda: count(ledger, "state = 'waiting'") == 79)
+    gauge.first_error, gauge.is_open = ow.NotSent("connection refused"), True
+    await app.result("job:0")
+    assert len(gauge.calls) < 70
+
+
+async def test_a_tool_that_calls_itself_does_not_wait_for_itself(app):
+    gauge = Gauge(is_open=False)
+
+    @app.tool(key="path")
+    async def mkdir(path: str) -> None:
+        if "/" in path:
+            await gauge.serve(path)
+            await mkdir(path.partition("/")[0])
+
+    calls = asyncio.gather(*(mkdir(f"{number}/inner") for number in range(64)))
+    await until(lambda: len(gauge.calls) == 64)
+    gauge.is_open = True
+    assert await calls == [None] * 64
+
+
+async def test_a_limit_holds_whatever_the_databases_default_isolation(ledger):
+    ledger.sql(f"ALTER DATABASE {ledger.database} SET default_transaction_isolation = serializable")
+    gauge, options = Gauge(), {"concurrency": 1, "read_only": True}
+    async with (
+        deployed(declare, gauge, **options) as (_, (one, _)),
+        deployed(declare, gauge, **options) as (_, (other, _)),
+    ):
+        for order in range(15):
+            await asyncio.gather(one(order), other(order))
+            await asyncio.sleep(0.04)
+    assert gauge.peak[None] == 1
+
+
+async def test_the_queue_of_a_tool_that_is_gone_turns_into_holds(ledger, monkeypatch):
+    gauge = Gauge()
+    async with deployed(declare, gauge, rate=(1, 600), wait=0.3) as (app, (mail, job)):
+        await mail(0)
+        await reaches(app, await job.start(1), "waiting")
+    monkeypatch.setattr("onceward._runtime.effect.backlog.STRANDED_AFTER", 1)
+    async with deployed(declare, gauge, name="email") as (app, _):
+        await hold_of(app, "unsent")
+        await hold_of(app, "diverged")
+    assert len(gauge.calls) == 1
 
 
 @pytest.mark.parametrize(

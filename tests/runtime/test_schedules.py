@@ -52,6 +52,20 @@ async def test_a_schedule_that_is_new_or_changed_has_missed_nothing(ledger):
     assert ledger.sql("SELECT label FROM onceward.streams WHERE label IS NOT NULL") == []
 
 
+async def test_a_schedule_goes_on_after_the_ledger_has_lost_some_of_its_records(ledger):
+    provider, last = Provider(), "SELECT max(log_id) FROM onceward.log WHERE destination ^@ 'sched'"
+    async with deployed(declare, provider) as (app, _):
+        await until(lambda: len(provider.acts) >= 2)
+        ledger.sql(
+            "DELETE FROM onceward.log WHERE destination ^@ 'schedule:' AND log_id > 1;"
+            "UPDATE onceward.streams SET head = 1 WHERE stream ^@ 'schedule:'"
+        )
+        await app._host().ask(lambda worker: worker.watch.impose("al", "failover", None))
+        await app._host().ask(lambda worker: worker.watch.release("al", [], False))
+        await until(lambda: ledger.sql(last)[0][0] > 2)
+    assert len(set(provider.acts)) == len(provider.acts)
+
+
 def test_a_scheduled_workflow_takes_only_the_time():
     with pytest.raises(ow.Invalid, match="at most one argument"):
         ow.App("shop").workflow(name="report", schedule="0 9 * * *")(lambda time, order: None)

@@ -92,14 +92,21 @@ async def test_a_long_wait_holds_no_task_or_thread_and_an_abort_ends_it(app):
 
 
 async def test_what_a_finally_block_asks_for_is_not_sent_at_a_suspension(app):
-    release = tool(app, "release", provider := Provider())
+    release, noted = tool(app, "release", provider := Provider()), []
+
+    @app.step
+    async def note() -> None:
+        noted.append(1)
 
     @app.workflow(key="id")
     async def inner(id: str):
         try:
             await app.receive("done")
         finally:
-            await release(id)
+            try:
+                await note()
+            finally:
+                await release(id)
 
     @app.workflow(key="id")
     async def outer(id: str):
@@ -109,7 +116,7 @@ async def test_what_a_finally_block_asks_for_is_not_sent_at_a_suspension(app):
     assert provider.requests == []
     await app.signal(id, "done")
     await app.result(id)
-    assert provider.acts == ["7"]
+    assert (provider.acts, noted) == (["7"], [1])
 
 
 async def test_a_signal_comes_back_as_it_was_sent_in_another_worker(ledger):
@@ -282,9 +289,15 @@ async def test_a_wait_in_one_branch_does_not_stop_the_others(app):
             pool.submit(lambda: time.sleep(0.3) or asyncio.run(mail(id)))
             app.receive_sync("stop")
 
-    for id in (await watch.start("7"), await asyncio.to_thread(plain.start, "8")):
+    @app.workflow(key="id")
+    def threaded(id: str):
+        threading.Thread(target=lambda: time.sleep(0.3) or asyncio.run(mail(id))).start()
+        app.receive_sync("stop")
+
+    ids = [await asyncio.to_thread(flow.start, id) for flow, id in ((plain, "8"), (threaded, "9"))]
+    for id in (await watch.start("7"), *ids):
         await reaches(app, id, "waiting")
-    assert sorted(provider.acts) == ["7", "8"]
+    assert sorted(provider.acts) == ["7", "8", "9"]
 
 
 async def within_wait_for(app):
@@ -301,7 +314,13 @@ async def within_anyio(app):
         await app.receive("reply")
 
 
-@pytest.mark.parametrize("wait", [within_wait_for, within_timeout, within_anyio])
+async def within_stack(app):
+    async with contextlib.AsyncExitStack() as stack:
+        await stack.enter_async_context(asyncio.timeout(0.3))
+        await app.receive("reply")
+
+
+@pytest.mark.parametrize("wait", [within_wait_for, within_timeout, within_anyio, within_stack])
 async def test_a_timeout_of_the_event_loop_fires_and_loses_no_later_signal(app, wait):
     mail = tool(app, "mail", provider := Provider())
 
@@ -334,9 +353,9 @@ async def test_a_delayed_start_runs_no_earlier(app):
         await app.result(far, timeout=0.1)
 
 
-@pytest.mark.parametrize("change", ["removed", "added", "returns"])
+@pytest.mark.parametrize("change", ["removed", "added", "returns", "gathered"])
 async def test_a_deploy_that_moves_a_wait_holds_before_anything_is_sent(ledger, change):
-    provider = Provider()
+    provider, gathers = Provider(), change == "gathered"
 
     def declare(app, change):
         mail = tool(app, "mail", provider)
@@ -347,14 +366,14 @@ async def test_a_deploy_that_moves_a_wait_holds_before_anything_is_sent(ledger, 
                 await app.receive("first")
             await mail("hello")
             if change in (None, "added"):
-                await app.sleep(2)
+                await (asyncio.gather(app.sleep(4)) if gathers else app.sleep(2))
             await (mail.on_commit if change == "returns" else mail)("reminder")
 
         return remind
 
     async with deployed(declare, None) as (app, remind):
         await remind.start("7")
-        await until(lambda: records(ledger, "waits"))
+        await until(lambda: records(ledger, "suspended" if gathers else "waits"))
     async with deployed(declare, change) as (app, _):
         assert "a sleep" in (await hold_of(app, "diverged")).reason
     assert provider.acts == ["hello"]
@@ -383,5 +402,7 @@ async def test_what_cannot_wait_or_be_signalled_is_refused(app):
         await app.signal("8", "reply")
     with ow.tenant("globex"), pytest.raises(ow.Conflict, match="another tenant's"):
         await app.signal("owned@acme:8", "reply")
+    with ow.tenant("globex"), pytest.raises(ow.Conflict, match="another tenant's"):
+        await app.result("owned@acme:7")
     with pytest.raises(ow.Invalid, match="has begun"):
         await app.result("owned@acme:8")

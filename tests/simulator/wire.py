@@ -58,6 +58,9 @@ class Wire:
     async def retry_mishaps(self, app, codes):
         """Where no code changes, they come due by themselves."""
 
+    async def strand(self, app, seconds):
+        """No deploy here removes a tool for so long."""
+
     async def backlog(self, app, tools):
         """In no time, since every worker keeps asking."""
         return self._database.backlog(app, tools)

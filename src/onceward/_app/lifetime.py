@@ -13,7 +13,7 @@ from .._runtime.ports import Code, Scheduled
 from .._runtime.session import Session
 from . import tool, workflow
 from .declare.version import Version
-from .execute import loop_hooks, process_hooks, sigterm, thread_hooks, unawaited
+from .execute import idleness, loop_hooks, process_hooks, sigterm, thread_hooks, unawaited
 from .inbox import Inbox
 from .scope import InHandler, scope
 
@@ -172,4 +172,5 @@ os.register_at_fork(after_in_child=_forget_all)
 thread_hooks.install()
 process_hooks.install()
 loop_hooks.install()
+idleness.install()
 unawaited.install()

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._bus import signaller
 from .._bus.session import BusSession
-from .._core.errors import Conflict, Invalid
+from .._core.errors import Invalid
 from .._core.messaging.message import checked_key
 from .._core.records.identity import checked_name, normal_text, workflow_stream
 from .._core.workflow.signals import Sending
@@ -48,8 +48,7 @@ def _doubt(app: Owner, id: str) -> str | None:
     head, colon, key = id.partition(":")
     name, _, owner = head.partition("@")
     tenant, declared = tenants.ambient.get(), app._workflows.get(name)
-    if tenant and owner and owner != tenants.escaped(tenant):
-        raise Conflict(f"The workflow {id} is another tenant's. Nothing was sent.", workflow_id=id)
+    tenants.require_own(id)
     if not (colon and key):
         return "that is no id of one. Give what start() returns, such as 'ticket:7'"
     if not owner and (declared.has_tenant(tenant) if declared else tenant):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Final, Literal, TypeAlias
 
-from .._core.errors import Invalid
+from .._core.errors import Conflict, Invalid
 from .._core.records.identity import normal_text, shorten
 from .declare.signature import Fit, Signature, is_async
 from .execute import handover
@@ -48,6 +48,12 @@ def tenant(name: str | int | uuid.UUID) -> Iterator[None]:
 def escaped(name: str) -> str:
     """For use in front of a colon."""
     return name.replace("%", "%25").replace(":", "%3A")
+
+
+def require_own(workflow_id: str) -> None:
+    owner, name = workflow_id.partition(":")[0].partition("@")[2], ambient.get()
+    if name and owner and ":" in workflow_id and owner != escaped(name):
+        raise Conflict(f"The workflow {workflow_id} is another tenant's.", workflow_id=workflow_id)
 
 
 class Tenancy:

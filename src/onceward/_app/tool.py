@@ -217,7 +217,8 @@ class Declared:
         session = inside.session if inside else self._app._session()
         if inside:
             call.branch = slots.branch_out(inside, name, request.args, request.defaulted)
-        elif request.key is None:
+        call.is_nested = not inside and isinstance(scope.get(), Attempt)
+        if not inside and request.key is None:
             call.request = request._replace(key=within.next_key(f"tool:{name}"))
         answer = yield session.call(call)
         if answer.value:

@@ -14,6 +14,7 @@ from .._core.workflow import outcome
 from .._core.workflow.waits import Wait
 from .._runtime.ports import Caller
 from .._runtime.session import Wanted
+from . import tenants
 from .declare.tool_types import Duration
 from .execute.calling import Script
 from .owner import Owner
@@ -77,9 +78,7 @@ def _wait(
     if _has_anyio_deadline():
         caller.strand = None  # so that it never counts as idle
     wanted = Wanted(identity, name, after, time, is_apart or bool(inside.branch))
-    wait: Wait | None = yield inside.session.wait(caller, wanted)
-    if wait is None:
-        raise asyncio.CancelledError("This run is over. The workflow goes on in another.")
+    wait: Wait = yield inside.session.wait(caller, wanted)
     return wait
 
 
@@ -93,6 +92,7 @@ def _has_anyio_deadline() -> bool:
 def result(app: Owner, id: str, timeout: Duration | None, is_async: bool) -> Script[Any]:
     what = "result()" if is_async else "result_sync()"
     workflow_stream(app.name, id)
+    tenants.require_own(id)
     if inside := workflow_of(app, what):
         if timeout is not None:
             raise Invalid(f"In a workflow, {what} takes no timeout.")

@@ -122,7 +122,7 @@ class Sending(Part):
     void: Finder | None = None
 
     def _terms(self, timeout: float, reads: bool = False) -> dict[str, Any]:
-        rate = self.rate and Rate(self.rate.calls, float(self.rate.seconds))
+        rate = Rate(self.rate.calls, float(self.rate.seconds)) if self.rate else None
         return {
             "limits": Limits(
                 math.inf if self.concurrency or reads else PER_WORKER, self.concurrency, rate

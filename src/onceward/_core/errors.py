@@ -57,6 +57,10 @@ class NotSent(Error):
         self.retry_after = retry_after
 
 
+class OwnPause(NotSent):
+    """Its `retry_after` is about this request alone, and not about the tool's other calls."""
+
+
 class Held(Error):
     """Work waits for proof or for a person. It has not failed: do not repeat it another way."""
 

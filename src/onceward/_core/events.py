@@ -47,6 +47,7 @@ _STEPS = {
     "lapsed": "The reservation ran out",
     "deferred": "Put off, since its tool is paused",
     "queued": "Queued for its turn",
+    "unqueued": "Taken out of its queue, since no worker has its tool",
     "suspected": "Quarantined, since the ledger may have lost records",
     "misfit": "A worker could not use the result that was given",
 }

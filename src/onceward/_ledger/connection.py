@@ -146,6 +146,8 @@ class Line:
                 self._unreplicated = False
                 await connection.close()
                 raise psycopg.OperationalError("a commit gave up waiting for the standby")
+            while values is None and cursor.nextset():
+                pass  # of several statements, the last has the rows
             return await cursor.fetchall() if cursor.rownumber is not None else []
         finally:
             watchdog.cancel()

@@ -1,5 +1,7 @@
 -- name: permit
-SELECT granted, pause FROM onceward.permit(%(request)s::jsonb)
+-- Sent as one message. Under any other level it would not see what was granted while it waited.
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+SELECT granted, pause FROM onceward.permit({request}::jsonb)
 
 -- name: cool
 INSERT INTO onceward.cooldowns VALUES (to_timestamp(%(until)s), %(app)s, %(tool)s, %(tenant)s)
@@ -26,3 +28,17 @@ SELECT * FROM onceward.dequeue(
 SELECT * FROM onceward.sweep_fairly(
     %(app)s, %(codes)s, %(last)s, %(seconds)s * interval '1 second', %(most)s::integer
 )
+
+-- name: strand
+-- Any worker may take up the queued effects of a tool that none has had for so long.
+UPDATE onceward.streams SET code = 'loss', due_at = clock_timestamp()
+WHERE app = %(app)s AND topic ^@ 'queued:' AND due_at IS NULL AND code = ANY (ARRAY(
+    SELECT code FROM (
+        SELECT DISTINCT code FROM onceward.streams
+        WHERE app = %(app)s AND topic ^@ 'queued:' AND due_at IS NULL
+    ) queues
+    WHERE NOT EXISTS (
+        SELECT FROM onceward.leases WHERE app = %(app)s AND code = ANY (codes)
+          AND expires_at > now() - %(seconds)s * interval '1 second'
+    )
+))

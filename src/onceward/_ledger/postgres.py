@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import psycopg
+from psycopg import sql
 from pydantic_core import to_json
 
 from .._core.effect.limits import PermitRequest
@@ -22,7 +24,7 @@ from .._settings import Vault
 from . import batch, schema
 from .bus import Index
 from .channel import Channel
-from .connection import Line
+from .connection import Line, unreachable
 from .inbox import Piles
 from .keys.transit import Transit
 from .lineage import Lineage
@@ -253,8 +255,15 @@ class Postgres:
     async def permit(self, request: PermitRequest) -> tuple[list[int], float]:
         fields = request._asdict() | request.limits._asdict()
         del fields["limits"], fields["per_worker"]
-        ((granted, pause),) = await self._reads.once(SQL["permit"], {"request": json.dumps(fields)})
+        statement = sql.SQL(SQL["permit"].decode()).format(request=json.dumps(fields)).as_bytes()
+        try:
+            ((granted, pause),) = await self._reads.once(statement)
+        except psycopg.OperationalError as error:  # such as a timeout, with the connection alive
+            raise unreachable(error) from error
         return granted, pause
+
+    async def strand(self, app: str, seconds: float) -> None:
+        await self._aside.patiently(SQL["strand"], {"app": app, "seconds": seconds})
 
     async def cool(self, app: str, tool: str, tenant: str, until: float) -> None:
         values = {"app": app, "tool": tool, "tenant": tenant, "until": until}

@@ -22,6 +22,10 @@ class Superseded(Unavailable):
     """A run has no say any more: another has claimed its workflow, or must."""
 
 
+class Dismissed(Exception):
+    """A run is over, with nothing for its code to handle. That gets a `CancelledError`."""
+
+
 class Ledger(Protocol):
     """Only `renew`, `end_lease` and `permit` fail when the database is away. Others wait."""
 
@@ -83,6 +87,9 @@ class Ledger(Protocol):
         self, app: str, tool: str, last: str | None, served: list[str], seconds: float, most: int
     ) -> list[tuple[str, str]]:
         """Queued effects with their tenants, alike for all after `last` that are not `served`."""
+
+    async def strand(self, app: str, seconds: float) -> None:
+        """Gives any worker the queued effects of tools that none has had for so long."""
 
     async def advertise(self, epoch: int, app: str, codes: Sequence[str]) -> None:
         """Notes on a lease what its worker has the code for. Only reports read that."""
@@ -259,6 +266,7 @@ class Call(Caller):
     """A caller who asks for an effect."""
 
     extra: ExtraWrite | None = None
+    is_nested = False  # a tool makes it, which has had its own turn and would wait for itself
     branch: Any = None  # the task or thread that asks, unless it is the workflow's own
     answer_early: Callable[[Caller, Answer], None] | None = None  # any thread may call it
 

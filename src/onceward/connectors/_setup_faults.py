@@ -1,6 +1,7 @@
 """What follows when a request fails for a fault of the set-up, such as an expired key."""
 
 from .. import NotSent, Refused, current
+from .._core.errors import OwnPause
 
 PAUSE = 1.0
 
@@ -11,4 +12,4 @@ def not_carried_out(why: str) -> Refused | NotSent:
     Such a fault passes, and is no answer to the request. As a refusal it would end an undo, a
     confirm or a cancel, or have a workflow undo its other effects.
     """
-    return Refused(why) if current()._is_lone else NotSent(why, retry_after=PAUSE)
+    return Refused(why) if current()._is_lone else OwnPause(why, retry_after=PAUSE)

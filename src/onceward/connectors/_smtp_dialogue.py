@@ -9,7 +9,7 @@ import time
 from base64 import b64encode
 from dataclasses import dataclass, field
 
-from .._core.errors import NotSent, Refused
+from .._core.errors import NotSent, OwnPause, Refused
 from .._core.records.identity import shorten
 from ..kit._sessions import _cut_off_after
 from ._mail import Mail
@@ -191,7 +191,7 @@ class Dialogue:
 def _failure(code: int, why: str) -> Exception:
     if code in _NO_ACCESS:
         return not_carried_out(why)
-    return Refused(why) if code // 100 == 5 else NotSent(why, retry_after=_AFTER_4XX)
+    return Refused(why) if code // 100 == 5 else OwnPause(why, retry_after=_AFTER_4XX)
 
 
 def _said(reply: tuple[int, bytes]) -> str:

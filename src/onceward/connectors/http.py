@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import httpx
 
 from .. import PENDING, Invalid, NotSent
+from .._core.errors import OwnPause
 from ..client._link import retry_after
 from ._exchange import Exchange, Rejected, Unknown
 from ._setup_faults import not_carried_out
@@ -93,7 +94,8 @@ class _Service(Generic[_C]):
         exchange = Exchange(self._client)
         request = exchange.prepare(method, url, options)
         if (left := self._paused.get(request.url.netloc, 0) - time.monotonic()) > 0:
-            raise exchange.alone(NotSent(f"{request.url.host} asked for a pause", retry_after=left))
+            why = f"{request.url.host} asked for a pause"
+            raise exchange.alone(OwnPause(why, retry_after=left))
         if request.method not in _READS:
             exchange.claim()
             if self._key_header and exchange.attempt._sends:
@@ -108,11 +110,14 @@ class _Service(Generic[_C]):
         if meaning == "pending":
             return PENDING
         if pause and response.status_code in (403, 429, 503):
-            # The runtime hears of a pause only with NotSent, and only for that one effect.
+            # The runtime hears of a pause only with NotSent, and only for that one tool.
             self._paused[response.request.url.netloc] = time.monotonic() + pause
         why = f"a {exchange.name} got {response.status_code}{self._words(response)}"
         if meaning == "not_sent":
-            raise exchange.answered(NotSent(why, retry_after=pause), response)
+            # A client with no base URL may serve many hosts, of which only this one has asked.
+            is_only = response.request.url.netloc == self._client.base_url.netloc
+            kind = NotSent if is_only else OwnPause
+            raise exchange.answered(kind(why, retry_after=pause), response)
         if meaning == "no_access":
             raise exchange.answered(not_carried_out(why), response)
         if meaning in ("refused", "stored"):

@@ -80,7 +80,7 @@ BUGS = {
     "wake a second late": Bug("late: ", {Workflow.row: giving(_a_second_later)}),
     "keep a signal that was taken": Bug("taken twice", {Waits.after: _keeping_what_is_taken}),
     "forget a signal's key": Bug(
-        "taken twice", {Waits._with_signal: giving(lambda w: w._replace(payloads={"": ""}))}
+        "taken twice", {Waits.with_signal: giving(lambda w: w._replace(payloads={"": ""}))}
     ),
     "drop the signals that came early": Bug(
         "lost signal", {Waits.anew: giving(lambda waits: waits._replace(untaken=()))}

@@ -3,14 +3,18 @@
 A script is a generator that yields the commands that it must wait for, and is sent their results.
 """
 
+import asyncio
 import functools
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from ..._runtime.ports import Dismissed
 from ..._runtime.session import Command
 from ..declare.signature import is_async
 
 T = TypeVar("T")
+
+_OVER = "This run is over. The workflow goes on in another."
 
 
 class Do(NamedTuple):
@@ -34,6 +38,8 @@ async def play_async(script: Script[T]) -> T:
         try:
             waited = wait.function() if isinstance(wait, Do) else wait
             resume, value = script.send, await waited
+        except Dismissed:
+            resume, value = script.throw, asyncio.CancelledError(_OVER)
         except BaseException as error:
             resume, value = script.throw, error
 
@@ -50,6 +56,8 @@ def play(script: Script[T]) -> T:
         try:
             waited = wait.function() if isinstance(wait, Do) else wait.wait()
             resume, value = script.send, waited
+        except Dismissed:
+            resume, value = script.throw, asyncio.CancelledError(_OVER)
         except BaseException as error:
             resume, value = script.throw, error
 

@@ -4,13 +4,12 @@ Only then may it be suspended. Whatever is not recognised counts as work, which 
 """
 
 import asyncio
-import gc
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from ..scope import InWorkflow, scope
-from . import housekeepers
+from . import handover, housekeepers
 from .orphan_threads import context_of
 
 TURNS = 8  # of the loop, in which code that was just given an answer gets to its next wait
@@ -58,7 +57,7 @@ class Probe:
 
 def _is_parked(task: Task, ours: Collection[Task], waiting: Collection[object]) -> bool:
     coroutines = list(_chain(task.get_coro()))
-    if task.cancelling() or any(map(_has_timeout, coroutines)):
+    if task.cancelling():
         return False
     if task in waiting:
         return True
@@ -88,7 +87,19 @@ def _chain(coroutine: Any) -> Iterator[Any]:
         coroutine = coroutine.cr_await
 
 
-def _has_timeout(coroutine: Any) -> bool:
-    """Whether it is inside `asyncio.timeout`, which a suspension would keep from ever firing."""
-    held = (getattr(one, "__self__", None) for one in gc.get_referents(coroutine) if callable(one))
-    return any(isinstance(one, asyncio.Timeout) and one.when() is not None for one in held)
+def install() -> None:
+    """A suspension would keep an `asyncio.timeout` from ever firing."""
+    handover.wrap(asyncio.Timeout, "__aenter__", _enter_timeout)
+    handover.wrap(asyncio.Timeout, "__aexit__", _leave_timeout)
+
+
+def _enter_timeout(enter: Callable[..., Any], timeout: asyncio.Timeout) -> Any:
+    if isinstance(inside := scope.get(), InWorkflow) and inside.session and timeout.when():
+        inside.session.jobs.add(timeout)
+    return enter(timeout)
+
+
+def _leave_timeout(leave: Callable[..., Any], timeout: asyncio.Timeout, *error: Any) -> Any:
+    if isinstance(inside := scope.get(), InWorkflow) and inside.session:
+        inside.session.jobs.discard(timeout)
+    return leave(timeout, *error)

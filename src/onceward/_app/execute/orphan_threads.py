@@ -112,13 +112,17 @@ of_call: ContextVar[OrphanThreads | None] = ContextVar("onceward call", default=
 
 
 def add(
-    name: str, *, is_job: bool = False, is_over: Callable[[], bool] | None = None
+    name: str,
+    *,
+    is_job: bool = False,
+    is_over: Callable[[], bool] | None = None,
+    ends: bool = False,
 ) -> Callable[..., None]:
-    """Enters work with the call that is starting it, if there is one."""
+    """Enters work with the call that is starting it, or with the run if it is meant to end."""
     if call := of_call.get():
         return call.add(name, is_job=is_job, is_over=is_over)
     inside = scope.get()
-    if not (is_job and isinstance(inside, InWorkflow) and inside.session):
+    if not ((is_job or ends) and isinstance(inside, InWorkflow) and inside.session):
         return lambda *_: None
     jobs, key = inside.session.jobs, object()  # a run is not suspended while it has any
     jobs.add(key)

@@ -11,6 +11,7 @@ from typing import Any
 from ..._core.errors import Invalid
 from ..scope import Attempt, InWorkflow, Outcome, Strand, guard, scope
 from . import handover, housekeepers, orphan_threads
+from .threads import CALL_THREAD
 
 Method = Callable[..., Any]
 
@@ -90,7 +91,8 @@ def _start(start: Method, thread: threading.Thread) -> None:
     if sys.version_info >= (3, 14) and attributes.get("_context") is not None:
         context = attributes["_context"].copy()  # it was given one on purpose
     context.run(_guard_against_outliving, thread.name)
-    done, was_replaced = orphan_threads.add(f"the thread {thread.name}"), "run" in attributes
+    done = orphan_threads.add(f"the thread {thread.name}", ends=not thread.daemon or _is_own())
+    was_replaced = "run" in attributes
 
     def restore() -> None:
         if was_replaced:
@@ -112,6 +114,11 @@ def _start(start: Method, thread: threading.Thread) -> None:
         restore()
         done()
         raise
+
+
+def _is_own() -> bool:
+    """Whether a new thread may be a daemon only since this one, which Onceward has started, is."""
+    return threading.current_thread().name == CALL_THREAD
 
 
 def _guard_against_outliving(name: str) -> None:

@@ -14,6 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 KEPT_FOR = 1.0
+CALL_THREAD = "onceward-call"
 
 T = TypeVar("T")
 _Work = Callable[[], object]
@@ -61,7 +62,7 @@ class Threads:
         except KeyError:
             queue = SimpleQueue()
             queue.put(work)
-            start_thread("onceward-call", self._serve, queue)
+            start_thread(CALL_THREAD, self._serve, queue)
         else:
             queue.put(work)
 

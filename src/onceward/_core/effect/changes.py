@@ -272,6 +272,10 @@ def _on_queued(effect: Effect, body: Empty, fact: Fact) -> None:
     effect.deferred, effect.queued = False, True
 
 
+def _on_unqueued(effect: Effect, body: Empty, fact: Fact) -> None:
+    effect.queued = False
+
+
 def _on_suspected(effect: Effect, body: on_effect.Suspected, fact: Fact) -> None:
     since = min(body["since"], effect.suspicion.since) if effect.suspicion else body["since"]
     effect.suspicion = Suspicion(body["began"], since, body["until"], body["blind"])
@@ -356,6 +360,7 @@ CHANGES: Mapping[str, Callable[[Effect, Any, Fact], None]] = dict(
         on_effect.REACTED.read_by(_on_reacted),
         on_effect.DEFERRED.read_by(_on_deferred),
         on_effect.QUEUED.read_by(_on_queued),
+        on_effect.UNQUEUED.read_by(_on_unqueued),
         on_effect.SUSPECTED.read_by(_on_suspected),
         on_effect.SURVEYED.read_by(_on_surveyed),
         on_effect.NOTED.read_by(_on_noted),

@@ -26,6 +26,7 @@ class Reply(NamedTuple):
     error: Json = None  # a refusal or an uncertain error in full, to be shown again
     misfit: str = ""  # what a person gave that kept it from being sent: correction or result
     masked: bool = False  # what was raised quotes an omitted value, which the note leaves out
+    is_own_pause: bool = False  # `retry_after` says nothing of other effects
 
 
 def observed(effect: Effect, number: int, reply: Reply, ended: float | None) -> Record:

@@ -34,9 +34,8 @@ class Limits(NamedTuple):
         return min(min(periods) / 4, 1.0) if periods else None
 
     def cooled(self, tenant: str | None) -> str:
-        """Whom a Retry-After is about: everybody, unless each tenant has a quota of its own."""
-        is_own = not (self.concurrency or self.rate) and self.are_shared
-        return (tenant or "") if is_own else ""
+        """Whom a Retry-After is about: its own tenant, unless all share one quota."""
+        return "" if self.concurrency or self.rate else tenant or ""
 
 
 NONE = Limits(math.inf)

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from typing import Any
 
-from ..errors import Invalid, NotSent, Refused
+from ..errors import Invalid, NotSent, OwnPause, Refused
 from ..records.identity import shorten
 from .contract import seconds
 from .evidence import Reply
@@ -49,9 +49,8 @@ def of_error(error: BaseException) -> Reply:
         return Reply("refused", text, stored=error.stored is True)
     if isinstance(error, NotSent):
         try:
-            return Reply(
-                "not_sent", text, retry_after=seconds("retry_after", error.retry_after or 0)
-            )
+            pause = seconds("retry_after", error.retry_after or 0)
+            return Reply("not_sent", text, retry_after=pause, is_own_pause=type(error) is OwnPause)
         except Invalid:
             return Reply("not_sent", text)
     return Reply("unknown", f"{type(error).__name__}: {text}".removesuffix(": "))

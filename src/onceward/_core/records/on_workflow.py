@@ -87,6 +87,7 @@ class Failure(TypedDict, total=False):
 
 class Step(Slot, Failure):
     value: Json
+    part: NotRequired[str]
 
 
 class Waits(Slot, total=False):
@@ -171,6 +172,7 @@ class Aborting(TypedDict, total=False):
     cause: Required[Json]
     undecided: bool
     by: str  # it was aborted from outside
+    signals: list[Signalled]  # those of a nested workflow that no run has taken
 
 
 class Aborted(TypedDict, total=False):

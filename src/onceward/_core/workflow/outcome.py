@@ -8,6 +8,7 @@ from ..records.identity import plain, shorten
 from ..records.types import Json
 from .state import Workflow
 
+END_OF = "onceward:end_of"  # marks the value of a step that is the outcome of another workflow
 _CAUSES = {kind.__name__: kind for kind in (Refused, Conflict, Stale, Unsafe, Error)}
 
 
@@ -39,7 +40,7 @@ def end_of(workflow: Workflow) -> Json:
     """A finished workflow's outcome, in a form that another workflow can record."""
     fields = ("name", "phase", "result", "unstorable", "cause")
     left = {"residue": list(workflow.residue), "exposed": list(workflow.exposed)}
-    return {name: getattr(workflow, name) for name in fields} | left
+    return {name: getattr(workflow, name) for name in fields} | left | {END_OF: workflow.id}
 
 
 def of_end(id: str, end: Json, typed: bool) -> Answer:

@@ -48,6 +48,9 @@ def signalled(app: str, workflow: Workflow, sending: Sending) -> Record | None:
 def handed_on(nested: Workflow, outer: Workflow, sending: Sending) -> Record:
     """The same signal in the stream of the workflow that runs the nested one."""
     _require_taker(outer, outer.id, sending.name)
+    if not any(part.id == nested.id and part.state == "open" for part in outer.parts.all.values()):
+        message = f"The workflow {nested.id} has ended, so the signal {sending.name} was not sent."
+        raise Conflict(message, workflow_id=nested.id)
     _, name, key, payload, by, _ = sending
     body: on_workflow.Signalled = {"name": name, "key": key, "payload": payload, "by": by}
     return on_workflow.SIGNALLED("", body | {"to": nested.id})
@@ -55,12 +58,18 @@ def handed_on(nested: Workflow, outer: Workflow, sending: Sending) -> Record:
 
 def kept_for(nested: Workflow) -> list[Record]:
     """The same for those that were sent before it became a part."""
-    return [
-        on_workflow.SIGNALLED(
-            "", {"name": name, "key": key, "payload": payload, "by": by, "to": nested.id, "at": at}
-        )
-        for _, name, key, payload, at, by, _ in nested.waits.untaken
-    ]
+    return [on_workflow.SIGNALLED("", _stored(s) | {"to": nested.id}) for s in nested.waits.untaken]
+
+
+def handed_back(aborting: Record, outer: Workflow, id: str) -> Record:
+    """The abort of a nested workflow, with its untaken signals for whoever runs it next."""
+    untaken = [_stored(signal) for signal in outer.waits.untaken if signal.to == id]
+    return aborting._replace(body=aborting.body | {"signals": untaken}) if untaken else aborting
+
+
+def _stored(signal: waits.Signal) -> on_workflow.Signalled:
+    _, name, key, payload, at, by, _ = signal
+    return {"name": name, "key": key, "payload": payload, "by": by, "at": at}
 
 
 def _require_taker(workflow: Workflow, id: str, name: str) -> None:

@@ -166,6 +166,7 @@ class Workflow:
     staged: Mapping[str, Staged] = {}
     replaced: tuple[str, ...] = ()  # refused effects whose slot was asked for anew
     steps: Mapping[str, Json] = {}
+    step_parts: Mapping[str, str] = {}  # of the steps that are in one
     refusals: Mapping[str, str] = {}  # the steps that were reads which their provider refused
     failures: Mapping[str, Json] = {}  # the steps that raised, or whose value could not be kept
     reads = Reads()
@@ -230,6 +231,12 @@ class Workflow:
     def done(self) -> int:
         """How much its runs have done. A re-run counts likewise, to tell when it has caught up."""
         return len(self.asks) + len(self.steps) + len(self.waits.all) + self.waits.ended
+
+    def done_in(self, part: str) -> int:
+        inner = {*self.parts.within(part)}
+        asks = sum(ask.part in inner for ask in self.asks.values())
+        steps = sum(where in inner for slot, where in self.step_parts.items() if slot in self.steps)
+        return asks + steps + sum(1 + w.ended for w in self.waits.all.values() if w.part in inner)
 
     @property
     def versions(self) -> list[tuple[str | None, int]]:
@@ -300,6 +307,8 @@ class Workflow:
                 self.asks = plus(self.asks, body["slot"], ask)
             case "step":
                 self.steps = plus(self.steps, body["slot"], body["value"])
+                if "part" in body:
+                    self.step_parts = plus(self.step_parts, body["slot"], body["part"])
                 if "refusal" in body:
                     self.refusals = {**self.refusals, body["slot"]: body["refusal"]}
                 if "failure" in body:
@@ -329,6 +338,8 @@ class Workflow:
                 self.resume_at, self.fault = body.get("resume_at"), body.get("fault")
                 self.waiting, self.queued = body.get("waiting"), body.get("queued", False)
                 self.dormant = tuple(body.get("waits", ()))
+                if self.dormant:
+                    self.waits = self.waits.sleeping_in(self.dormant)
                 self.seen |= frozenset(body.get("seen", ()))
                 self.spent = self.seen if body.get("turn_over") else self.spent
                 again = (*self.cut_short, body["cut_short"]) if "cut_short" in body else ()
@@ -353,10 +364,13 @@ class Workflow:
             case "aborting":
                 self.cause, self.waits_for, self.own_hold = body["cause"], None, None
                 self.undecided = body.get("undecided", False)
+                for signal in body.get("signals", ()):
+                    self.waits = self.waits.with_signal(signal, fact.at)
                 if "by" in body:  # an abort from outside does not wait for a run that may be stuck
                     self._resume(None, fact)
             case "aborted" | "residue":
                 self.residue, self.exposed = body.get("residue", ()), body.get("exposed", ())
+                self._hand_back(self.parts.all)
             case "awaited":
                 self.waiters = tuple(dict.fromkeys((*self.waiters, body["by"])))
                 return
@@ -401,10 +415,16 @@ class Workflow:
     def _apply_to_parts(self, kind: str, body: dict[str, Json]) -> None:
         self.parts = parts = self.parts.after(kind, body)
         self.excused |= frozenset(body.get("excused", ()))
+        if kind == "discarded":
+            self._hand_back(parts.within(body["part"]))
         if kind == "discarding":
             self.excused |= self.asks.keys() - self.kept().keys()
             self.staged = {s: i for s, i in self.staged.items() if not parts.dropped(i.part)}
             self.depends = tuple(d for d in self.depends if not parts.dropped(d.part))
+
+    def _hand_back(self, parts: Collection[str]) -> None:
+        if self.waits.untaken:
+            self.waits = self.waits.handed_back({self.parts.all[part].id for part in parts})
 
     def _apply_to_premises(self, kind: str, body: dict[str, Json]) -> None:
         match kind:
@@ -440,7 +460,7 @@ class Workflow:
         self.__dict__ = {}
         self.number, self.born, self.follows = number, born, follows
         self.parent, self.version = body.get("parent"), body.get("version", 1)
-        if waits.payloads:
+        if waits.sent or waits.payloads:
             self.waits = waits.anew().handed_on() if self.parent else waits.anew()
         self.parent_run, self.keyed = body.get("parent_run", 0), body.get("keyed", True)
         if "policy" in body:

@@ -1,7 +1,7 @@
 """What a workflow waits for, a time or a signal, and the signals that it has been sent."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from ..growing import plus
@@ -32,6 +32,7 @@ class Wait(NamedTuple):
     in_branch: bool = False
     within: tuple[str, ...] = ()  # the nested workflows around it, whose signals it takes too
     left: bool = False  # its caller was cancelled
+    slept: bool = False  # the workflow was suspended in it, so every re-run gets this far
     after: int | None = None  # once it has ended: how much the workflow had done by then
     signal: Signal | None = None  # that ended it
 
@@ -44,6 +45,7 @@ class Waits(NamedTuple):
     all: Mapping[str, Wait] = {}  # by slot
     ended: int = 0
     untaken: tuple[Signal, ...] = ()
+    overlap: bool = False  # some were in branches, so their order can matter
     sent: int = 0
     payloads: Mapping[str, str] = {}  # a digest for each signal's `identity`, empty once pruned
 
@@ -63,7 +65,17 @@ class Waits(NamedTuple):
 
     def anew(self) -> "Waits":
         """For a retry. It gets the signals that no run has taken, and none a second time."""
-        return self._replace(all={}, ended=0)
+        return self._replace(all={}, ended=0, overlap=False)
+
+    def sleeping_in(self, slots: Iterable[str]) -> "Waits":
+        waits = self.all
+        for slot in (slot for slot in slots if waits[slot].in_branch and not waits[slot].slept):
+            waits = plus(waits, slot, waits[slot]._replace(slept=True))
+        return self._replace(all=waits)
+
+    def handed_back(self, ids: Collection[str | None]) -> "Waits":
+        """Without the signals for these nested workflows, which have aborted."""
+        return self._replace(untaken=tuple(s for s in self.untaken if s.to not in ids))
 
     def handed_on(self) -> "Waits":
         """For a nested workflow, whose signals go to the one that runs it."""
@@ -73,12 +85,13 @@ class Waits(NamedTuple):
         """`done` is how much the workflow has done so far."""
         kind, _, body = fact.record
         if kind == "signalled":
-            return self._with_signal(body, fact.at)
+            return self.with_signal(body, fact.at)
         slot = body["slot"]
         if kind == "waits":
             where = body.get("part", ""), body.get("in_branch", False), (*body.get("within", ()),)
             wait = Wait(body.get("name"), body.get("until"), fact.at, body.get("span"), *where)
-            return self._replace(all=plus(self.all, slot, wait))
+            overlap = self.overlap or wait.in_branch
+            return self._replace(all=plus(self.all, slot, wait), overlap=overlap)
         wait, ended, untaken = self.all[slot], self.ended, self.untaken
         if kind == "woke":
             taken = next((s for s in untaken if s.number == body.get("signal")), None)
@@ -92,7 +105,7 @@ class Waits(NamedTuple):
             wait = wait._replace(left=True, after=None, signal=None)
         return self._replace(all=plus(self.all, slot, wait), ended=ended, untaken=untaken)
 
-    def _with_signal(self, body: dict[str, Json], at: float) -> "Waits":
+    def with_signal(self, body: dict[str, Json], at: float) -> "Waits":
         said = body["name"], body["key"], body["payload"], body.get("at", at), body["by"]
         signal = Signal(self.sent + 1, *said, body.get("to", ""))
         payloads = self.payloads

@@ -18,7 +18,7 @@ from mcp_types import METHOD_NOT_FOUND
 
 from ..._contracts.format import KEY
 from ..._core.backoff import Backoff
-from ..._core.errors import NotSent, Refused
+from ..._core.errors import NotSent, OwnPause, Refused
 from ..._core.records.types import Json
 from ..._tasks import Tasks, settle, within
 from ..config.loading import Program, ServerConfig
@@ -71,7 +71,7 @@ class Upstream:
             if self.link and self.link.usable and time.monotonic() < self._expires:
                 return
             if (wait := self._next_start - time.monotonic()) > 0:
-                raise NotSent(self._failure, retry_after=wait)
+                raise OwnPause(self._failure, retry_after=wait)
             self._preparing = self._tasks.spawn(self._prepare())
         await asyncio.shield(self._preparing)
 
@@ -171,7 +171,7 @@ class Upstream:
             self._failures += 1
             self._next_start = time.monotonic() + (pause := BACKOFF.after(self._failures))
             log.warning("%s", self._failure)
-            raise NotSent(self._failure, retry_after=pause) from None
+            raise OwnPause(self._failure, retry_after=pause) from None
         self._failures = 0
         if self.missed:
             self.missed = False

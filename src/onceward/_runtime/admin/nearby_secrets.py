@@ -17,6 +17,7 @@ from ..._core.records.types import Head
 from ..._core.safety import secrets
 from ..._core.safety.secrets import Secrets
 from ..._core.workflow import runs
+from ..._core.workflow.outcome import END_OF
 from ..._core.workflow.state import Workflow
 from ..._core.workflow.waits import Signal
 from ..effect.stream_names import Names
@@ -33,9 +34,7 @@ class _Known(NamedTuple):
     """Of all the runs of one workflow."""
 
     values: frozenset[str]
-    links: frozenset[
-        str
-    ]  # its parent, its nested workflows, and the senders of its effects and signals
+    links: frozenset[str]  # its parent, its nested workflows, and those that it has values from
 
 
 class Nearby:
@@ -125,6 +124,8 @@ def _known(
     marked: list[secrets.Marked] = [*found, *staged, *effects]
     ids = [run.parent for run in found]
     ids += (part.id for run in found for part in run.parts.all.values())
+    steps = (value for run in found for value in run.steps.values() if isinstance(value, dict))
+    ids += (id for value in steps if isinstance(id := value.get(END_OF), str))
     ids += (effect.sender for effect in (*effects, *(effect for _, effect in signals)))
     # An effect that was pruned has lost its payload, and still says whether that held a secret.
     sent = (secrets.in_args({"payload": s.payload}, e.contract.secret) for s, e in signals)

@@ -17,6 +17,7 @@ POLL = 0.25
 REFILL = 0.02
 BATCH = 64
 FEWEST = 16  # of a tenant's effects in memory, below which more are taken
+STRANDED_AFTER = 600.0  # for which no worker has had a tool, before its queue turns into holds
 
 
 class _Queue:
@@ -56,11 +57,15 @@ class Backlog:
 
     async def keep(self, is_stopping: Callable[[], bool]) -> None:
         poll_at = (elapsed := self._store.lease.elapsed)() + POLL
+        strand_at = elapsed() + STRANDED_AFTER / 10
         while not is_stopping():
             try:
                 if elapsed() >= poll_at:
                     poll_at = elapsed() + POLL
                     await self.poll()
+                if elapsed() >= strand_at:
+                    strand_at = elapsed() + STRANDED_AFTER / 10
+                    await self._store.ledger.strand(self._app, STRANDED_AFTER)
                 for tool, queue in list(self._queues.items()):
                     await self._refill(tool, queue)
             except Exception:

@@ -107,7 +107,7 @@ class Dispatcher:
             if swept:
                 await self._store.refresh([stream])
             before = stream.head
-            able = await self._act_while_due(stream)
+            able = await self._act_while_due(stream, swept)
         finally:
             self.driven.discard(stream)
         if able is None:
@@ -117,7 +117,7 @@ class Dispatcher:
         elif swept and stream.head == before:
             await self._store.reindex(stream)
 
-    async def _act_while_due(self, stream: Stream[Key]) -> bool | None:
+    async def _act_while_due(self, stream: Stream[Key], swept: bool) -> bool | None:
         """False if the next step needs something that this process lacks; None if it is put off."""
         while not self.stopping:
             await self.record_losses(stream)
@@ -129,6 +129,9 @@ class Dispatcher:
             code = self.code_for(stream.state, effect)
             if code and effect.contract.under(code.contract) != effect.contract:
                 await self._amend(stream, effect.id, code)
+                continue
+            if effect.in_queue and not code and swept:
+                await self._unqueue(stream, effect.id)
                 continue
             if code and self._is_new_to(effect):
                 step = steps.next_step(stream.state, effect, now, new_code=True) or step
@@ -193,6 +196,15 @@ class Dispatcher:
         if waiters := list(stream.state.waiters):
             await self._store.ledger.append(Write([], waiters, now, self._lease.epoch, False))
 
+    async def _unqueue(self, stream: Stream[Key], effect_id: str) -> None:
+        """No worker has its tool any more, so it becomes a hold like any effect that is unsent."""
+
+        def decide(draft: Draft) -> None:
+            if draft.state(stream)[effect_id].in_queue:
+                draft.add(stream, on_effect.UNQUEUED(effect_id, {}))
+
+        await self._store.change([stream], decide)
+
     async def _amend(self, stream: Stream[Key], effect_id: str, code: ToolCode) -> None:
         def decide(draft: Draft) -> None:
             old = draft.state(stream)[effect_id].contract
@@ -235,9 +247,9 @@ class Dispatcher:
         permit = None
         if not self.pauses.holds_back(stream.state.app, effect, self._lease.now()):
             patience = min(IN_MEMORY, effect.contract.wait / 2)  # lest it count as a hold
-            patience = self._lease.seconds / 2 if effect.queued or effect.doubts else patience
+            urgent = bool(effect.attempts)
+            patience = self._lease.seconds / 2 if effect.queued or urgent else patience
             patience = patience if code.can("send", None) else math.inf  # nobody else could send it
-            urgent = bool(effect.doubts)
             permit = await self.limiter.acquire(code.contract, effect.tenant, patience, urgent)
         try:
             decided = None if self.stopping else await self._begin(stream, effect.id, bool(permit))
@@ -331,7 +343,7 @@ class Dispatcher:
         order = self._order(stream, effect, hook, call, early)
         reply, value = await call.first(code, order, self.timeouts)
         ended = lease.now().latest if call.last else None
-        self.limiter.cool(code.contract, effect.tenant, reply.retry_after)
+        self.limiter.cool(code.contract, effect.tenant, reply)
         if reply.seen != "unknown":
             permit.release()
         await self._observe(stream, effect, reply, value, ended, early)
@@ -373,7 +385,7 @@ class Dispatcher:
         early: EarlyAnswer | None,
     ) -> None:
         reply, value = await call.end()
-        self.limiter.cool(code.contract, effect.tenant, reply.retry_after)
+        self.limiter.cool(code.contract, effect.tenant, reply)
         permit.release()
         await self._observe(stream, effect, reply, value, self._lease.now().latest, early)
 

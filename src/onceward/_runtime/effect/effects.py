@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,7 +19,7 @@ from ..._core.errors import Aborted, Held, Refused, Unavailable, Uncertain
 from ..._core.records import on_effect
 from ..._core.records.identity import Request
 from ..._core.records.kind import By, Kind
-from ..._core.records.types import Json, Record
+from ..._core.records.types import Json, Now, Record
 from ..._core.safety import holds, quarantine, secrets
 from ..._core.safety.secrets import NONE, Secrets
 from ..._core.workflow import failures
@@ -43,8 +43,8 @@ RECHECK = 0.1  # of a workflow that waits for its turn, and may come to be suspe
 
 
 class Effects:
-    # Whether the run of that workflow, which has waited so long for its turn, is to be suspended.
-    may_leave: Callable[[str, float], bool]
+    # Raises if the run of that workflow, which has waited so long for its turn, is suspended.
+    leave_queue: Callable[[str, float, Held], Awaitable[None]]
 
     def __init__(
         self, app: str, store: Store, code: Code, dispatcher: Dispatcher, tasks: Tasks
@@ -122,7 +122,15 @@ class Effects:
         self._joining.add(member)
         try:
             effect, mine = await self.join(
-                stream, name, call.request, member, resources, enter, None, extra=call.extra
+                stream,
+                name,
+                call.request,
+                member,
+                resources,
+                enter,
+                None,
+                extra=call.extra,
+                is_nested=call.is_nested,
             )
             if call.turned_away:
                 await self._take_back(stream, effect, member, mine)
@@ -204,6 +212,7 @@ class Effects:
         send: bool = True,
         extra: ExtraWrite | None = None,
         rests_on: EarlyAnswer | None = None,
+        is_nested: bool = False,
     ) -> tuple[Effect, Permit | None]:
         """The effect that `enter` joined, and a permit if its first attempt is ours to make."""
         if extra:
@@ -246,7 +255,7 @@ class Effects:
         code = self._code.tools.get(request.contract.tool) if send else None
         while True:
             limiter = self._dispatcher.limiter
-            permit = limiter.at_once(code.contract, request.tenant) if code else None
+            permit = limiter.at_once(code.contract, request.tenant, is_nested) if code else None
             can_queue = False
             if code and not permit:
                 can_queue = code.can("send", None)
@@ -344,9 +353,12 @@ class Effects:
                 ours = ours or in_queue  # the backlog takes it when its turn is near
                 if in_queue and not (code and self._is_only_busy(code, effect.tenant)):
                     give_up = asked + effect.contract.wait
-                is_anyones = not code or code.can("send", None)
-                if is_anyones and workflow_id and self.may_leave(workflow_id, waited):
-                    give_up = asked
+                if workflow_id and (not code or code.can("send", None)):
+                    await self.leave_queue(
+                        workflow_id, waited, _held(key, effect, now, workflow_id)
+                    )
+                    if stream.state is not key:
+                        continue
                 pause = min(give_up - now.earliest + 0.001, max(waited, RECHECK))
             if now.earliest < give_up:
                 if not ours:
@@ -354,9 +366,7 @@ class Effects:
                 await self._store.changed(stream, pause)
                 checked = False
             elif checked:
-                held = holds.as_error(holds.of_effect(key, effect, now), workflow_id)
-                held._awaited = effect_id
-                raise held
+                raise _held(key, effect, now, workflow_id)
             else:
                 await self._store.refresh([stream])
                 checked = True
@@ -430,7 +440,7 @@ class Effects:
 
         def ended(_: object = None) -> None:
             if invocation.last:
-                limiter.cool(contract, order.tenant, invocation.last[0].retry_after)
+                limiter.cool(contract, order.tenant, invocation.last[0])
             if permit:
                 permit.release()
 
@@ -441,3 +451,9 @@ class Effects:
                 ended()
             elif permit:
                 self.tasks.spawn(invocation.end()).add_done_callback(ended)
+
+
+def _held(key: Key, effect: Effect, now: Now, workflow_id: str | None) -> Held:
+    held = holds.as_error(holds.of_effect(key, effect, now), workflow_id)
+    held._awaited = effect.id
+    return held

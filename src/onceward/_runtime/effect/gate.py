@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..._core.effect.limits import Limits, PermitRequest
@@ -15,7 +15,7 @@ from ..store import Store
 TICK = 0.025  # between two requests that a limit turns down, so that other workers get a turn
 LONGEST_PAUSE = 1.0
 MOST_ASKED = 64
-URGENT = "\0"  # the line of repeats, which may bring proof, and which go first
+URGENT = "\0"  # the line of repeats, which have had their turn once, and may bring proof
 
 
 class Permit:
@@ -77,8 +77,9 @@ class Gate:
     def has_news(self) -> bool:
         return bool(self._changed) or self._is_unsure
 
-    def at_once(self, tenant: str) -> Permit | None:
-        if self._is_shared or self._lines or len(self._running) >= self._limits.per_worker:
+    def at_once(self, tenant: str, is_nested: bool) -> Permit | None:
+        is_full = self._lines or len(self._running) >= self._limits.per_worker
+        if self._is_shared or (is_full and not is_nested):
             return None
         self._running[permit := Permit(self, tenant)] = None
         return permit
@@ -122,7 +123,7 @@ class Gate:
 
     def _next(self, most: float) -> list[_Ask]:
         """Those who are next: one of each tenant in turn. They stay in line until granted."""
-        found: list[_Ask] = []
+        found: Iterable[_Ask] = ()
         lines: list[Iterator[_Ask]] = []
         for name, line in list(self._lines.items()):
             while line and line[0].granted.done():
@@ -130,7 +131,7 @@ class Gate:
             if not line:
                 del self._lines[name]
             elif name == URGENT:
-                found += (a for a in line if not (a.granted.done() or self._cooling(a.tenant)))
+                found = (a for a in line if not (a.granted.done() or self._cooling(a.tenant)))
             elif len(lines) < most and not self._cooling(name):
                 lines.append(ask for ask in line if not ask.granted.done())
         in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*lines)))

@@ -5,6 +5,7 @@ import functools
 import itertools
 
 from ..._core.effect.contract import Contract
+from ..._core.effect.evidence import Reply
 from ..._core.effect.limits import LONGEST_COOLDOWN
 from ..._core.errors import Error
 from ..._tasks import Tasks
@@ -41,10 +42,12 @@ class Limiter:
             gate = self._gates[name] = Gate(self._app, tool, limits, contract.timeout, *parts)
         return gate
 
-    def at_once(self, contract: Contract, tenant: str | None) -> Permit | None:
+    def at_once(
+        self, contract: Contract, tenant: str | None, is_nested: bool = False
+    ) -> Permit | None:
         if self._cooldowns and self.cooling(contract.tool, tenant):
             return None
-        return self._gate(contract).at_once(tenant or "")
+        return self._gate(contract).at_once(tenant or "", is_nested)
 
     async def acquire(
         self, contract: Contract, tenant: str | None, patience: float, urgent: bool = False
@@ -61,12 +64,12 @@ class Limiter:
         until = max(self._cooldowns.get((tool, whose), 0.0) for whose in ("", tenant or ""))
         return max(until - self._store.lease.now().earliest, 0.0)
 
-    def cool(self, contract: Contract, tenant: str | None, seconds: float) -> None:
+    def cool(self, contract: Contract, tenant: str | None, reply: Reply) -> None:
         """Takes a reply's Retry-After, if it has one, for the tool's calls in every worker."""
-        if not seconds:
+        if not reply.retry_after or reply.is_own_pause:
             return
         whose = contract.limits.cooled(tenant)
-        until = self._store.lease.now().latest + min(seconds, LONGEST_COOLDOWN)
+        until = self._store.lease.now().latest + min(reply.retry_after, LONGEST_COOLDOWN)
         self.learn([(contract.tool, whose, until)])
         self._telling += 1
         self._tasks.spawn(self._tell(contract.tool, whose, until))

@@ -144,7 +144,7 @@ class WorkflowSession(Session):
         self._own = run
         self._queue, self._queued = asyncio.Lock(), 0
         self.branches: dict[str, tuple[Any, ...]] = {}  # of a re-run: the first call in each
-        self.jobs: set[object] = set()  # that its code has given to pools of threads or processes
+        self.jobs: set[object] = set()  # its threads, jobs and timeouts, which are not durable
 
     def _around(self) -> Run | None:
         return self._own
@@ -341,8 +341,8 @@ class WorkflowSession(Session):
     # Waits.
 
     @command
-    def wait(self, worker: Worker, caller: Caller, wanted: Wanted) -> Awaitable[Wait | None]:
-        """A sleep or a receive as it has ended; None if the run is over instead."""
+    def wait(self, worker: Worker, caller: Caller, wanted: Wanted) -> Awaitable[Wait]:
+        """A sleep or a receive, as it has ended."""
         return waits.wait(self._run, caller, wanted)
 
     @command

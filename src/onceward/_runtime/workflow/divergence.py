@@ -130,6 +130,8 @@ async def before_new(run: Run, frame: Frame, request: Request, in_branch: bool) 
 async def before_wait(run: Run, frame: Frame, signal: str | None) -> Error | None:
     """The same for a sleep or a receive, which may come before what a branch asks for."""
     apart = {slot for slot, ask in _asks(run, frame.outstanding).items() if ask.in_branch}
+    waits = run.workflow.waits.all
+    apart |= {slot for slot in frame.outstanding if slot in waits and waits[slot].in_branch}
     if not frame.outstanding - apart or not (
         missing := await catch_up(run, frame, REORDERING) - apart
     ):
@@ -177,7 +179,7 @@ async def before_abort(run: Run, frame: Frame, told: str, replayed: bool) -> Mis
 def unreached(run: Run, in_branches: bool = False) -> str:
     """What earlier runs asked for, and this one has yet to, in words.
 
-    A wait in a branch may be left out with no hold, so those count only if asked for.
+    A short wait in a branch may be left out with no hold, so those count only if asked for.
     """
     workflow, frames = run.workflow, [run.root, *run.frames.values()]
     ended = {f.part for f in frames if f.completed or workflow.parts.dropped(f.part)}

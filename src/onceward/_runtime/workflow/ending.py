@@ -7,7 +7,7 @@ from ..._core.effect import steps
 from ..._core.isolation.resource import Resource
 from ..._core.records import on_workflow
 from ..._core.records.types import Record
-from ..._core.workflow import abort
+from ..._core.workflow import abort, signals
 from ..._core.workflow.outcome import stored_outcome
 from ..._core.workflow.state import Workflow
 from ..stream import Draft, Stream
@@ -63,7 +63,8 @@ def end_nested(run: Run, draft: Draft, parts: Iterable[str], committed: bool) ->
             draft.add(stream, on_workflow.COMMITTED("", body))
         else:
             undecided = workflow.undecided and not part.cause
-            draft.add(stream, abort.aborting(part.cause or workflow.cause, undecided))
+            aborting = abort.aborting(part.cause or workflow.cause, undecided)
+            draft.add(stream, signals.handed_back(aborting, workflow, part.id))
             draft.add(stream, abort.last_record(run, abort.asked_in(workflow, name)))
 
 

@@ -111,10 +111,10 @@ def _can_commit_at_once(run: Run, draft: Draft, committing: Record) -> bool:
     return next_move(view, Known(draft.now)) == Commit()
 
 
-async def go_dormant(run: Run) -> None:
-    """Gives up the claim until one of the waits that its code is in can end."""
-    if run.unmet:
-        raise next(iter(run.unmet.values()))
+async def go_dormant(run: Run, held: BaseException | None) -> None:
+    """Gives up the claim until a wait that its code is in can end. Raises any other reason."""
+    if why := next(iter(run.unmet.values()), held):
+        raise why
     await run.record(None, on_workflow.SUSPENDED("", {"waits": list(run.waiter.slots)}))
 
 

@@ -9,10 +9,10 @@ from ..admin.status_queries import StatusQueries
 from ..ports import Caller
 from ..store import Store
 from ..stream import Stream
-from . import waiting
+from . import aside, waiting
 from .run import Run
 
-PATIENCE = 60.0  # for a database that is away
+PATIENCE = 60.0  # for a database that is away, or of a workflow whose caller waits
 RECHECK = 1.0
 
 
@@ -35,14 +35,24 @@ async def within(
 
 
 async def for_run(run: Run, caller: Caller, id: str) -> Json:
-    """The same for another workflow, which is suspended if that takes long."""
+    """The same for another workflow, which is suspended if that takes long.
+
+    A run that a mishap has ended is no outcome, since that would have this one undo its work.
+    """
     frame = run.receive(caller)
     if id == run.id or any(part.id == id for part in run.workflow.parts.all.values()):
         raise Invalid(f"{id} ends only with this workflow, so it cannot be waited for here.")
     with run.needing(frame, f"end:{id}"):
         stream, why = await _begun(run.store, run.effects.app, id), "it needs its outcome"
-        while not stream.state.finished:
-            await waiting.for_end(run, caller, stream, stream.state.number, RECHECK, why)
+        give_up = run.store.lease.elapsed() + PATIENCE
+        while not (other := stream.state).finished or other.failed:
+            try:
+                await waiting.for_end(run, caller, stream, other.number, RECHECK, why, retried=True)
+            except waiting.Waiting as held:
+                if run.is_swept and len(run.steps) == 1 and not run.pending:
+                    await aside.step(run, held, [caller])
+                if run.store.lease.elapsed() > give_up and not (run.waiter and run.waiter.slots):
+                    raise
     return end_of(stream.state)
 
 

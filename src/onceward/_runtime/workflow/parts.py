@@ -225,7 +225,10 @@ async def _discarded(run: Run, id: str, part: str, error: BaseException | None) 
 def _is_played(run: Run, part: str) -> bool:
     """One that is being undone is played only with no claim, for the arguments of its undos."""
     parts = run.workflow.parts
-    return not parts.dropped(part) or (not run.token and parts.all[part].state == "discarding")
+    played = not parts.dropped(part) or (not run.token and parts.all[part].state == "discarding")
+    if not played and run.workflow.waits.all and part not in run.frames:
+        run.skipped[part] = run.workflow.done_in(part)
+    return played
 
 
 async def _replayed_abort(run: Run, caller: Caller, id: str, part: str) -> Aborted:

@@ -28,7 +28,7 @@ from ..._core.workflow.races import Races
 from ..._core.workflow.state import Staged, Workflow, WorkflowHold
 from ..early_answer import EarlyAnswer
 from ..effect.effects import Effects
-from ..ports import Call, Caller, Probe, Superseded
+from ..ports import Call, Caller, Dismissed, Probe, Superseded
 from ..store import Store, Untrusted
 from ..stream import Draft, Stream
 
@@ -79,7 +79,7 @@ class Run:
     waiter: Any = None  # its `Waiter`, from its first sleep or receive on
     probe: Probe | None = None  # of its function, while that runs
     dry: Dry | None = None
-    _is_closed = False
+    is_closed = _is_dismissed = False
 
     def __init__(
         self,
@@ -107,6 +107,7 @@ class Run:
         self.asked: set[str] = set()
         self.recalled: set[str] = set()  # the slots of its steps
         self.steps: set[str] = set()  # those that are being run
+        self.skipped: dict[str, int] = {}  # how much was done in each part that it does not play
         self.done_before = workflow.done
         self.caught: dict[str, Call] = {}  # slots whose refusal reached the caller
         self.unmet: dict[str, Error] = {}  # slots whose caller got no outcome, and why
@@ -147,7 +148,7 @@ class Run:
 
     def close(self) -> None:
         """Its streams refer back to it through their callers' contexts, so it lets go of them."""
-        self.over = self._is_closed = True
+        self.over = self.is_closed = True
         if self.waiter:
             self.waiter.close()
         self.waiter = self.probe = None
@@ -157,8 +158,14 @@ class Run:
 
     def answered(self, call: Call) -> None:
         self.pending.pop(call).set_result(None)
-        if self._is_closed:
+        if self.is_closed:
             self.close()
+
+    def dismiss(self, ending: Ending) -> None:
+        """Ends a function that only waits. Whatever it asks for as it unwinds is cancelled too."""
+        self.over = self._is_dismissed = True
+        if self.stop:
+            self.stop(ending)
 
     def interrupt(self) -> None:
         if self.stop:
@@ -225,7 +232,7 @@ class Run:
                 path = parts.path(ask.part)
                 frame.expected.update(p for p in path if parts.all[p].parent == frame.part)
         for slot, wait in workflow.waits.all.items():
-            if wait.part == frame.part and not wait.in_branch:
+            if wait.part == frame.part and (wait.slept or not wait.in_branch):
                 frame.expected.add(slot)
         frame.expected -= workflow.let_go
         if self._retries and frame is self.root:
@@ -300,6 +307,8 @@ class Run:
         await self.store.change([self.stream], decide)
 
     def receive(self, caller: Caller) -> Frame:
+        if self._is_dismissed:
+            raise Dismissed
         caller.workflow_id = self.id
         if isinstance(caller, Call) and (self.secrets or caller.request.contract.secret):
             caller.request = self._marked(caller.request)
@@ -445,5 +454,8 @@ class Run:
             self._retries.require_same_step(self, slot, value)
         self.receive(caller)
         if self.token:
-            await self.record(caller, on_workflow.STEP("", {"slot": slot, "value": value, **more}))
+            body = on_workflow.Step(slot=slot, value=value, **more)
+            if caller.frame and caller.frame.part:
+                body["part"] = caller.frame.part
+            await self.record(caller, on_workflow.STEP("", body))
         self.steps.discard(slot)

@@ -15,6 +15,8 @@ from ..stream import Draft, Stream
 
 log = logging.getLogger("onceward")
 
+RETRY_PAUSE = 2.0
+
 
 class _Known(NamedTuple):
     stream: Stream[Schedule]
@@ -29,10 +31,6 @@ class Schedules:
         self._declared = declared
         self._known: dict[str, _Known] = {}
 
-    @property
-    def next_due(self) -> float | None:
-        return min((known.due for known in self._known.values()), default=None)
-
     async def start_due(self) -> None:
         for name, (cron, opening) in list(self._declared.items()):
             now = self._store.lease.now().earliest
@@ -46,7 +44,9 @@ class Schedules:
                 await self._store.follow(known.stream)
                 await self._start(known, cron, opening, now)
             except Untrusted:
-                due = now + self._store.lease.seconds
+                # After a failover that lost some of its records, it is read afresh.
+                known = known._replace(stream=self._store.named(known.stream.name))
+                due = now + RETRY_PAUSE
             else:
                 due = schedule.next_time(cron, now)
             self._known[name] = known._replace(due=due)

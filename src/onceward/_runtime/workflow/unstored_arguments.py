@@ -59,8 +59,9 @@ class UnstoredArguments:
         replay = Run(run.store, run.effects, run.stream, None)
         await replay.load()
         ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
-        cancel = code.start(replay, workflow.args, None, functools.partial(settle, ended))
-        if not await within(LONGEST_REPLAY, ended):
+        replay.stop = functools.partial(settle, ended)
+        cancel = code.start(replay, workflow.args, None, replay.stop)
+        if not await within(LONGEST_REPLAY, ended) or ended.result().how == "waiting":
             cancel()
         lent = dict(replay.staged_live)
         replay.close()

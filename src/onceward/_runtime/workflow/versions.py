@@ -1,11 +1,16 @@
 """Keeps a workflow from workers whose code is older than the version that it began under."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from ..._core.workflow.held import MishapHold
 from ..._core.workflow.mishap import Mishap
 from ..._core.workflow.state import Workflow
 from ..ports import Code
 
 LONGEST_DEPLOY = 600.0  # for which it is left to newer workers, before it is held
+FORGOTTEN_AFTER = 120.0
+MOST_REMEMBERED = 10_000
 
 
 def lacking(code: Code, workflow: Workflow) -> tuple[str, int] | None:
@@ -16,11 +21,29 @@ def lacking(code: Code, workflow: Workflow) -> tuple[str, int] | None:
     return next(((n, v) for n, v in newer if n and code.workflows[n].version < v), None)
 
 
-def is_for_others(code: Code, workflow: Workflow, now: float) -> bool:
-    """False once no newer worker has come for it, as after a rollback."""
-    if not lacking(code, workflow) or workflow.mishap:
-        return False
-    return now < max(workflow.wakes_at, workflow.changed) + LONGEST_DEPLOY
+class _Seen(NamedTuple):
+    first: float
+    last: float
+
+
+class NewerWork:
+    """Remembers since when each has been due, as a wake-up leaves no record."""
+
+    def __init__(self, code: Code, elapsed: Callable[[], float]) -> None:
+        self._code, self._elapsed = code, elapsed
+        self._seen: dict[tuple[str, float], _Seen] = {}  # the one seen longest ago comes first
+
+    def is_for_others(self, workflow: Workflow) -> bool:
+        """For one that is due. False once no newer worker has come for it, as after a rollback."""
+        if not lacking(self._code, workflow):
+            return False
+        now, work = self._elapsed(), (workflow.id, workflow.changed)
+        first = self._seen.pop(work, _Seen(now, now)).first
+        while self._seen and self._seen[old := next(iter(self._seen))].last < now - FORGOTTEN_AFTER:
+            del self._seen[old]
+        if len(self._seen) < MOST_REMEMBERED:
+            self._seen[work] = _Seen(first, now)
+        return now < first + LONGEST_DEPLOY
 
 
 def require(code: Code, workflow: Workflow) -> None:

@@ -105,15 +105,25 @@ async def _check(
 
 
 async def for_end(
-    run: Run, caller: Caller | None, other: Stream[Workflow], number: int, seconds: float, why: str
+    run: Run,
+    caller: Caller | None,
+    other: Stream[Workflow],
+    number: int,
+    seconds: float,
+    why: str,
+    retried: bool = False,
 ) -> None:
-    """Waits until that run of another workflow has committed or aborted."""
+    """Waits until that run of another workflow has ended, and if it has failed is `retried`."""
 
     def over(workflow: Workflow) -> bool:
-        return workflow.number != number or workflow.finished
+        return workflow.number != number or (
+            workflow.finished and not (retried and workflow.failed)
+        )
 
     if not over(other.state):
-        await run.record(caller, on_workflow.BEHIND("", {"on": other.state.id, "number": number}))
+        if not (retried and (other.state.id, number) in run.workflow.behind):
+            body: on_workflow.Behind = {"on": other.state.id, "number": number}
+            await run.record(caller, on_workflow.BEHIND("", body))
         await until(run, caller, other, over, seconds, lambda: told_of(run, other.state, why))
 
 

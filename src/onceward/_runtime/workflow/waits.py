@@ -19,7 +19,7 @@ from ..._core.workflow.frame import Frame
 from ..._core.workflow.outcome import Ending
 from ..._core.workflow.waits import Wait
 from ..._tasks import settle
-from ..ports import Caller
+from ..ports import Caller, Dismissed
 from ..stream import Draft
 from . import abandoned_work, divergence
 from .run import Run
@@ -51,11 +51,11 @@ class _Waiter(NamedTuple):
     ended: "asyncio.Future[Wait | None]"
 
 
-async def wait(run: Run, caller: Caller, wanted: Wanted) -> Wait | None:
-    """The wait as it has ended; None if the run is over instead."""
+async def wait(run: Run, caller: Caller, wanted: Wanted) -> Wait:
+    """The wait as it has ended."""
     frame = run.receive(caller)
     if run.over:
-        return None
+        raise Dismissed
     if wanted.name and frame.speculative:
         why = f"A branch that may lose cannot take the signal {wanted.name}. Use asyncio.wait"
         raise unsafe(why, run.id)
@@ -74,7 +74,9 @@ async def wait(run: Run, caller: Caller, wanted: Wanted) -> Wait | None:
         raise
     finally:
         waiter.entering -= 1
-    return await waiter.add(slot, caller)
+    if ended := await waiter.add(slot, caller):
+        return ended
+    raise Dismissed
 
 
 def _slot(run: Run, frame: Frame, wanted: Wanted) -> str:
@@ -182,7 +184,8 @@ class Waiter:
             self._tending, self.lingers = None, False
 
     def _progress(self) -> int:
-        return len(self._run.asked) + len(self._run.recalled) + self._done
+        run = self._run
+        return len(run.asked) + len(run.recalled) + sum(run.skipped.values()) + self._done
 
     async def _move(self, stalled: float) -> None:
         run = self._run
@@ -201,8 +204,7 @@ class Waiter:
         soonest = min(map(run.workflow.waits.ready_at, self._waiters), default=math.inf)
         left = soonest - run.store.lease.now().earliest
         if idle and (left > NEAR or not run.token) and run.stop:
-            run.over = True
-            return run.stop(Ending("waiting"))
+            return run.dismiss(Ending("waiting"))
         self.lingers = stalled > NEAR
         if stalled > TOLD_AFTER and left > TOLD_AFTER:
             _tell_of_memory(run.workflow.name)
@@ -226,7 +228,8 @@ class Waiter:
         recorded = {s: after for s in self._waiters if (after := waits.all[s].after) is not None}
         if recorded:
             first = min(recorded, key=recorded.__getitem__)
-            return first if idle or out_of_patience or self._progress() >= recorded[first] else None
+            is_due = idle or out_of_patience or self._progress() >= recorded[first]
+            return first if is_due or not waits.overlap else None
         caught_up, now = idle or self._progress() >= run.done_before, run.store.lease.now().earliest
         ready = [
             slot

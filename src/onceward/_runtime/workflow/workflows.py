@@ -19,11 +19,11 @@ from ..._core.workflow.state import Workflow
 from ..._tasks import Tasks, settle
 from ..admin.status_queries import StatusQueries
 from ..effect.effects import Effects
-from ..ports import Caller, Cancel, Code, Superseded
+from ..ports import Caller, Cancel, Code, Dismissed, Superseded
 from ..store import Store, Untrusted
 from ..stream import Draft, Stream
 from ..suspects import Suspects
-from . import finish, mishaps, versions
+from . import aside, finish, mishaps, versions
 from .run import Run
 from .unstored_arguments import UnstoredArguments
 from .waits import NEAR
@@ -31,7 +31,6 @@ from .waits import NEAR
 DEFAULT_DEADLINE = 24 * 3600.0
 PATIENCE = 60.0  # for a database that is away, or for another turn to leave a block
 RECHECK = 0.25
-REPLAY = 0.05  # for each request so far, a run stays in memory that long before it leaves a queue
 
 
 class Workflows:
@@ -54,20 +53,19 @@ class Workflows:
         self._runs: dict[Stream[Workflow], Run] = {}
         self._waiting: dict[Run, Cancel] = {}  # those that are about to go dormant
         self._loans = UnstoredArguments(effects, code)
-        effects.may_leave = self._may_leave
+        self._newer = versions.NewerWork(code, store.lease.elapsed)
+        effects.leave_queue = self._leave_queue
 
-    def resting(self) -> int:
-        """How many of the runs that it has taken up stay in memory only to wait."""
-        return sum(bool(r.waiter and r.waiter.lingers and r.is_swept) for r in self._runs.values())
+    def resting(self) -> list[Run]:
+        """The runs that it has taken up, and that stay in memory only to wait."""
+        swept = (run for run in self._runs.values() if run.is_swept)
+        return [run for run in swept if run.waiting or (run.waiter and run.waiter.lingers)]
 
-    def _may_leave(self, id: str, waited: float) -> bool:
-        """Whether a run is better suspended, since all that it does is to wait for its turn."""
-        run = self._runs.get(self._stream(id))
-        if not (run and run.is_swept) or run.steps or waited < len(run.stream.state.asks) * REPLAY:
-            return False
-        ids = (call.effect_id for call in run.pending)
-        effects = (id and run.key(id).state.find(id) for id in ids)
-        return all(effect and (effect.in_queue or effect.deferred) for effect in effects)
+    async def _leave_queue(self, id: str, waited: float, held: Held) -> None:
+        if run := self._runs.get(stream := self._stream(id)):
+            await aside.from_queue(run, waited, held)
+        elif stream.state.name:
+            raise Dismissed  # another call of that run has had it suspended
 
     def _stream(self, workflow_id: str) -> Stream[Workflow]:
         return self._store.workflow(workflow_stream(self._effects.app, workflow_id))
@@ -130,9 +128,8 @@ class Workflows:
         """For how long it has nothing to do in this process."""
         if not (workflow.dormant or workflow.version > 1 or workflow.parts.all):
             return 0.0
-        now = self._store.lease.now().earliest
-        is_ours = not versions.is_for_others(self._code, workflow, now)
-        return workflow.wakes_at - now if is_ours else math.inf
+        left = workflow.wakes_at - self._store.lease.now().earliest
+        return math.inf if left <= NEAR and self._newer.is_for_others(workflow) else left
 
     async def _outlast_parent(self, stream: Stream[Workflow]) -> None:
         """Waits for a workflow that another runs as one of its parts."""
@@ -347,7 +344,7 @@ class Workflows:
             try:
                 ending = ending or await self._play(run, live)
                 if ending and ending.how == "waiting":
-                    await finish.go_dormant(run)
+                    await finish.go_dormant(run, ending.error)
                     ending = None
                 elif ending and ending.how in ("suspended", "idle"):
                     await finish.suspend(run, None, turn_over=ending.how == "suspended")

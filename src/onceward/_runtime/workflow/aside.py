@@ -1,0 +1,41 @@
+"""Suspends a run that only waits for its turn or for another workflow, unseen by its code."""
+
+import asyncio
+import functools
+from collections.abc import Iterable
+
+from ..._core.errors import Held
+from ..._core.workflow.outcome import Ending
+from ..._tasks import settle
+from ..ports import Caller, Dismissed
+from .run import Run
+
+REPLAY = 0.05  # for each request so far, a run stays in memory that long before it leaves a queue
+
+
+async def from_queue(run: Run, waited: float, held: Held) -> None:
+    """Returns if the run is to stay, as when one of its calls is under way."""
+    if not run.is_swept or run.steps or waited < len(run.stream.state.asks) * REPLAY:
+        return
+    effects = (id and run.key(id).state.find(id) for id in (c.effect_id for c in run.pending))
+    if not all(effect and (effect.in_queue or effect.deferred) for effect in effects):
+        return
+    if run.stop is None:
+        raise held  # it is committing or aborting, so none of its code runs
+    await step(run, held, run.pending)
+
+
+async def step(run: Run, held: Held, callers: Iterable[Caller]) -> None:
+    """Returns if its code can do anything while these callers wait, or has a timer to keep."""
+    if run.probe is None or (run.waiter and run.waiter.slots):
+        return
+    idle: asyncio.Future[bool] = asyncio.Future()
+    before = len(run.asked), len(run.pending), len(run.steps)
+    run.probe([caller.strand for caller in callers], functools.partial(settle, idle))
+    if not (await idle and before == (len(run.asked), len(run.pending), len(run.steps))):
+        return
+    if run.stop and not run.over:
+        run.dismiss(Ending("waiting", error=held))
+        while not run.is_closed:  # so that its code is not unwound before it is suspended
+            await run.store.changed(run.stream, 1.0)
+        raise Dismissed
