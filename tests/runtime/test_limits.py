@@ -303,7 +303,7 @@ async def test_the_queue_of_a_tool_that_is_gone_turns_into_holds(ledger, monkeyp
     monkeypatch.setattr("onceward._runtime.effect.backlog.STRANDED_AFTER", 1)
     async with deployed(declare, gauge, name="email") as (app, _):
         await hold_of(app, "unsent")
-        await hold_of(app, "diverged")
+        await reaches(app, "job:1", "held")
     assert len(gauge.calls) == 1
 
 

@@ -9,6 +9,7 @@ from support.shop import Provider, tool
 from support.waiting import until
 
 import onceward as ow
+from onceward._core.workflow.schedule import Schedule
 
 
 def declare(app, provider, schedule="* * * * * *"):
@@ -64,6 +65,23 @@ async def test_a_schedule_goes_on_after_the_ledger_has_lost_some_of_its_records(
         await app._host().ask(lambda worker: worker.watch.release("al", [], False))
         await until(lambda: ledger.sql(last)[0][0] > 2)
     assert len(set(provider.acts)) == len(provider.acts)
+
+
+async def test_a_time_from_before_a_released_quarantine_is_not_run(ledger, caplog):
+    provider, schedule = Provider(), at(datetime.now(UTC) - timedelta(seconds=5))
+    async with ow.App("shop") as app:
+        record = Schedule().record(ow.Cron(schedule), declared=1.0)
+
+        async def restored(worker):
+            stream = worker.store.named("schedule:shop:report")
+            await worker.store.change([stream], lambda draft: draft.add(stream, record))
+            await worker.watch.impose("al", "a restore", None)
+            await worker.watch.release("al", [], False)
+
+        await app._host().ask(restored)
+    async with deployed(declare, provider, schedule):
+        await until(lambda: "may have run in records that were lost" in caplog.text)
+    assert ledger.sql("SELECT label FROM onceward.streams WHERE label IS NOT NULL") == []
 
 
 def test_a_scheduled_workflow_takes_only_the_time():

@@ -398,6 +398,8 @@ async def test_what_cannot_wait_or_be_signalled_is_refused(app):
         await owned("7", "acme")
     with pytest.raises(ow.Invalid, match="owned@TENANT:8"):
         await app.signal("owned:8", "reply")
+    with pytest.raises(ow.Invalid, match="no workflow function named onwed"):
+        await app.signal("onwed@acme:8", "reply")
     with pytest.raises(ow.Invalid, match="no id of one"):
         await app.signal("8", "reply")
     with ow.tenant("globex"), pytest.raises(ow.Conflict, match="another tenant's"):

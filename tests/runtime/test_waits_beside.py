@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import subprocess
+import sys
+import time
 
 import pytest
-from support.deploys import command_line, hold_of
+from support.deploys import as_printed, command_line, hold_of
 from support.shop import Provider, tool
 from support.waiting import reaches, until
 
@@ -180,3 +183,54 @@ async def test_a_secret_stays_hidden_in_the_workflows_that_are_given_it(app):
     assert (await signalled("7"), await awaiting("7")) == ({"is": token}, token)
     for name in ("signalled", "awaiting"):
         assert token not in await command_line("show", f"{name}:7")
+
+
+async def test_a_workflow_starts_others_once_and_they_go_on_without_it(app):
+    mail = tool(app, "mail", provider := Provider(), key=None)
+
+    @app.workflow(key="id", tenant="shop")
+    async def renew(id: str, shop: str, token: str):
+        await app.receive("paid")
+        await mail(shop)
+
+    @app.workflow
+    async def remind(text: str):
+        await mail(text)
+
+    @app.workflow(key="id", secret="token")
+    async def daily(id: str, token: str):
+        ids = [await renew.start(id, shop, token) for shop in ("acme", "globex")]
+        ids += [await remind.start_after(time.time() % 0.5, "reminder") for _ in range(2)]
+        seen.append(ids)
+        await app.receive("go")
+        raise ValueError("no")
+
+    seen = []
+    await reaches(app, id := await daily.start("7", "sk_live_not_for_show"), "waiting")
+    await app.signal(id, "go")
+    assert len((await reaches(app, id, "residue")).residue) == 4
+    assert seen[0] == seen[-1] and len(seen) > 1
+    await app.signal("renew@acme:7", "paid")
+    await asyncio.gather(*map(app.result, (seen[0][0], *seen[0][2:])))
+    assert sorted(provider.acts) == ["acme", "reminder", "reminder"]
+    await reaches(app, "renew@globex:7", "waiting")
+    for shown in (id, "renew@globex:7"):
+        assert "not_for_show" not in await command_line("show", shown)
+
+
+async def test_a_payload_that_cannot_be_read_holds_until_a_person_has_it_given_as_json(app):
+    @app.workflow(key="id")
+    async def renew(id: str):
+        return await app.receive("card")
+
+    script = """if True:
+        import dataclasses, onceward
+        @dataclasses.dataclass
+        class Card:
+            last: str
+        onceward.App("shop").signal_sync("renew:7", "card", Card("4242"))
+    """
+    await asyncio.to_thread(subprocess.run, [sys.executable, "-c", script], check=True)
+    id = await renew.start("7")
+    await as_printed(await hold_of(app, "bug"), "continue")
+    assert await app.result(id) == {"last": "4242"}

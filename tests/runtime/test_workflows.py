@@ -429,7 +429,7 @@ async def test_effects_in_steps_and_workflows_begun_apart_are_refused(app):
 
     @app.workflow
     async def outer(apart: bool):
-        await (outer.start(False) if apart else think())
+        await (app.begin("other").__aenter__() if apart else think())
 
     with pytest.raises(ow.Aborted, match="inside the step think"):
         await outer(False)

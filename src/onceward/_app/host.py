@@ -12,10 +12,9 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _settings
+from .._bus import built_in
 from .._bus.bus import Bus
 from .._bus.consumer import Consumer
-from .._bus.signaller import Signaller
-from .._bus.staged import Poster
 from .._core.errors import Invalid, Unavailable
 from .._core.records.types import Write
 from .._ledger.postgres import Execute, Postgres
@@ -191,14 +190,15 @@ class Host:
         try:
             runner.get_loop()  # or a runner that never ran would leave the loop open
             with connect.database(url, embedded) as self.url:
-                poster, signaller, known = Poster(app), Signaller(app), Code({}, {})
+                ours: Any = built_in.tools()
+                known = Code({}, {})
                 if code is not None:
                     tools: Any = code.tools  # which can still be added to
-                    built_in: Any = {one.contract.tool: one for one in (poster, signaller)}
-                    known = code._replace(tools=ChainMap(tools, built_in))
+                    known = code._replace(tools=ChainMap(tools, ours))
                 worker = self._assemble(app, self.url, lease, known)
                 self.bus = Bus(self.ledger, worker.store, worker.tasks)
-                poster.bus = signaller.bus = self.bus
+                for tool in ours.values():
+                    tool.worker, tool.bus = worker, self.bus
                 _listen(worker.store, Journal(worker.store, worker.tasks).note)
                 runner.run(self._main(worker, sweep=code is not None))
         except BaseException as error:

@@ -3,7 +3,7 @@
 import uuid
 from typing import Any
 
-from .._bus import staged
+from .._bus import built_in
 from .._bus.session import BusSession
 from .._core.errors import Invalid
 from .._core.messaging import message as rules
@@ -58,7 +58,7 @@ def _under_its_key(app: Owner, letter: Letter) -> Script[Letter]:
     if key == letter.key:
         return letter
     inside = scope.get()
-    as_it_is = staged.request(letter).key
+    as_it_is = built_in.message_request(letter).key
     if (
         isinstance(inside, InWorkflow)
         and not tenant
@@ -78,7 +78,7 @@ def _stage(inside: InWorkflow, letter: Letter, keyed: bool) -> Script[str]:
         args = {"destination": letter.destination, "payload": letter.payload}
         key = yield from recorded(inside, "message", args, (), _KEY, new_key, is_read=False)
         letter = letter._replace(key=key)
-    call = Call(staged.request(letter), None)
+    call = Call(built_in.message_request(letter), None)
     call.frame = inside.frame
     id: str = yield inside.session.stage_message(call, letter)
     return id

@@ -3,18 +3,20 @@
 import uuid
 from typing import Any
 
-from .._bus import signaller
+from .._bus import built_in
 from .._bus.session import BusSession
 from .._core.errors import Invalid
 from .._core.messaging.message import checked_key
-from .._core.records.identity import checked_name, normal_text, workflow_stream
+from .._core.records.identity import Request, checked_name, normal_text, workflow_stream
+from .._core.workflow.outcome import Answer
 from .._core.workflow.signals import Sending
 from .._runtime.ports import Call
+from .._runtime.session import Command
 from . import slots, tenants, within
 from .execute.calling import Script
 from .inbox import handling_of
 from .owner import Owner
-from .scope import strand, workflow_of
+from .scope import InWorkflow, strand, workflow_of
 from .transaction import require_connection, through
 
 
@@ -32,15 +34,20 @@ def signal(
     elif inside := workflow_of(app, what):
         if tx is not None:
             raise Invalid(f"In a workflow, {what} is one of its effects, so it takes no tx.")
-        call = Call(signaller.request(sending, keyed=key is not None), None)
-        call.frame, call.strand = inside.frame, strand()
-        call.branch = slots.branch_out(inside, "signal", {"id": id, "name": name}, ())
-        yield inside.session.call(call)
+        yield effect_of(inside, built_in.signal_request(sending, keyed=key is not None))
     elif tx is None:
         yield BusSession(app._host()).signal(sending)
     else:
         require_connection(tx, is_async, what)
         yield from through(tx, BusSession(app._host()).signalling(sending))
+
+
+def effect_of(inside: InWorkflow, request: Request) -> Command[Answer]:
+    """Asks for the effect of a built-in tool."""
+    call = Call(request, None)
+    call.frame, call.strand = inside.frame, strand()
+    call.branch = slots.branch_out(inside, request.contract.tool, request.args, request.defaulted)
+    return inside.session.call(call)
 
 
 def _doubt(app: Owner, id: str) -> str | None:
@@ -51,6 +58,8 @@ def _doubt(app: Owner, id: str) -> str | None:
     tenants.require_own(id)
     if not (colon and key):
         return "that is no id of one. Give what start() returns, such as 'ticket:7'"
+    if app._workflows and not declared:
+        return f"this app has no workflow function named {name}"
     if not owner and (declared.has_tenant(tenant) if declared else tenant):
         whose = tenants.escaped(tenant) if tenant else "TENANT"
         return f"the id of a tenant's workflow names that tenant, as in '{name}@{whose}:{key}'"

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._core.effect.contract import LONGEST, seconds
 from .._core.errors import Invalid, SignalTimeout
-from .._core.records.identity import checked_name, digest, workflow_stream
+from .._core.records.identity import checked_name, digest, plain, workflow_stream
 from .._core.records.types import Json
 from .._core.workflow import outcome
 from .._core.workflow.waits import Wait
@@ -50,11 +50,13 @@ def receive(app: Owner, name: str, timeout: When | None, is_async: bool) -> Scri
     if wait.signal is None:
         id = inside.session.id
         raise SignalTimeout(f"No signal {name} came to {id} in time.", workflow_id=id)
+    if inside.session.is_let_go(slot := f"signal:{wait.signal.number}"):
+        return plain(wait.signal.payload)
     try:
         return app._signals.restore(wait.signal.payload)
     except Invalid as lost:
         why = str(lost)
-    yield inside.session.reject_signal(inside.caller(), name, why)
+    yield inside.session.reject_signal(inside.caller(), slot, name, why)
 
 
 def _in_function(app: Owner, what: str, is_async: bool) -> InWorkflow:

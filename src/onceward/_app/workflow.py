@@ -11,6 +11,7 @@ from functools import partial
 from types import CoroutineType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+from .._bus import built_in
 from .._bus.session import BusSession
 from .._core.effect.contract import Contract
 from .._core.errors import Held, Invalid, Unavailable
@@ -24,7 +25,7 @@ from .._core.workflow.schedule import Cron
 from .._ops.monitoring import spans
 from .._runtime.ports import Caller, Cancel, Scheduled
 from .._runtime.session import Run, Session, WorkflowSession
-from . import checks, nesting, tenants, within
+from . import checks, nesting, signalling, tenants, within
 from .checks import Check
 from .declare.signature import Fit, Signature
 from .execute.calling import Do, Script, like, play, play_async
@@ -34,7 +35,7 @@ from .execute.runner import serving
 from .inbox import handling_of
 from .owner import Owner
 from .results import value_of
-from .scope import InWorkflow, require_outside, scope, strand, workflow_of
+from .scope import InWorkflow, scope, strand, workflow_of
 from .tenants import Tenancy
 from .tool import Live
 from .transaction import require_connection, through
@@ -252,10 +253,11 @@ class Declared:
         """Leaves it for any worker."""
         is_async = self._fit.is_async
         handling = handling_of(self._app, f"{self.name}.start()", is_async, tx)
-        if not handling:
-            require_outside(self.name)
+        inside = None if handling else workflow_of(self._app, f"{self.name}.start()")
         host = self._app._host()
         opening = yield from self._located(opening, None)
+        if inside:
+            return (yield from self._start_from(inside, opening, tx))
         if handling:
             yield from handling.join(BusSession(host).starting(opening))
         elif tx is None:
@@ -264,6 +266,15 @@ class Declared:
             require_connection(tx, is_async, self.name)
             yield from through(tx, BusSession(host).starting(opening))
         return opening.id
+
+    def _start_from(self, inside: InWorkflow, opening: Opening, tx: Any) -> Script[str]:
+        """As an effect of another workflow, whose abort leaves this one be."""
+        if tx is not None:
+            raise Invalid(f"In a workflow, {self.name}.start() is an effect, so it takes no tx.")
+        marks = (*opening.secret, *inside.session.secrets.carriers(opening.args))
+        request = built_in.start_request(opening._replace(secret=marks))
+        id: str = (yield signalling.effect_of(inside, request)).result
+        return id
 
     def start(
         self, run: Run, args: Json, live: Live | None, done: Callable[[Ending], None]

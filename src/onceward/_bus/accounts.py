@@ -17,7 +17,7 @@ from .._runtime.admin.status_queries import Status
 from .._runtime.effect.stream_names import Names
 from .._runtime.store import Store
 from .._runtime.stream import Stream
-from . import staged
+from . import built_in
 from .admin import MessageAdmin
 from .bus import Bus
 
@@ -51,7 +51,9 @@ async def masked(store: Store, held: Mapping[Stream[Any], list[Hold]]) -> dict[S
     """Each stream's message and holds, without the secrets of the workflow that sent it."""
     messages = {s: s.state for s in held if isinstance(s.state, Message) and s.state.id}
     keys = {
-        stream: store.key(Names(message.letter.producer, store).of(staged.request(message.letter)))
+        stream: store.key(
+            Names(message.letter.producer, store).of(built_in.message_request(message.letter))
+        )
         for stream, message in messages.items()
     }
     await store.read(keys.values())

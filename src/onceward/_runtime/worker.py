@@ -107,6 +107,7 @@ class Worker:
             self._retry_at = 2 * age if age < LONGEST_DEPLOY else math.inf
         await self.schedules.start_due()
         codes, most = self._room.offer(SWEEP_SIZE)
+        codes = self.workflows.newer.spared(codes)
         due = await self._shares(codes, most // 2) if self._is_behind else []
         if len(self.dispatcher.driven) - self.dispatcher.limiter.waiting < MOST_DRIVEN:
             codes = of_effects + codes

@@ -75,7 +75,7 @@ class Limits:
 
     def _check_quiet(self, tool, call):
         options = self._plan.limits[tool]
-        is_for_each = options and all(name.startswith("tenant_") for name in options)
+        is_for_each = all(name.startswith("tenant_") for name in options)
         for told, end in self._pauses[tool] if self._world.is_calm else ():
             begins = told.at + IN_FLIGHT + FOLLOWING * (told.site is not call.site)
             if begins < call.at < end and not (is_for_each and told.tenant != call.tenant):

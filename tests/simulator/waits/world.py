@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from unittest import mock
 
-from onceward._bus.signaller import Signaller
+from onceward._bus import built_in
 from onceward._core.effect.limits import QUEUED
 from onceward._runtime import room, worker
 from onceward._runtime.effect import backlog
@@ -22,9 +22,9 @@ from .tools import Call
 
 class Site(mishaps.Site):
     def __init__(self, world, name, works=True):
-        self._signaller = Signaller("shop")
+        self._signaller = built_in.tools()["onceward:signal"]
         super().__init__(world, name, works)
-        self._signaller.bus = self.worker  # which has all that it needs of one
+        self._signaller.worker = self._signaller.bus = self.worker  # which has a bus's tasks
         wakeups = self.worker.store.wakeups
         wakeups.channel = Channel(self) if world.plan.notifies else None
         self.worker.store.listeners.append(lambda write, _: wakeups.pass_on(write))

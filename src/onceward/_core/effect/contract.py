@@ -140,7 +140,8 @@ class Contract:
 
 POST = Contract("onceward:send", dedupes_for=LONGEST, limits=NONE)  # sends a workflow's messages
 SIGNAL = Contract("onceward:signal", dedupes_for=LONGEST, limits=NONE)  # and its signals
-BUILT_IN = (POST.tool, SIGNAL.tool)  # their provider is the ledger itself
+START = Contract("onceward:start", dedupes_for=LONGEST, limits=NONE)  # and starts other workflows
+BUILT_IN = {one.tool: one for one in (POST, SIGNAL, START)}  # their provider is the ledger itself
 
 
 @lru_cache(maxsize=1024)

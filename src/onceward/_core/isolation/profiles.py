@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..effect.contract import BUILT_IN, Contract
+from ..effect.contract import POST, Contract
 from ..errors import Unsafe
 from ..records.identity import Request
 from ..records.types import Json
@@ -97,7 +97,7 @@ def vetted(
     """The request as it may go out under these policies. Raises `Unsafe` if it may not."""
     tool = request.contract.tool
     for policy in policies:
-        if policy.tools is not None and not policy.tools.get(tool) and tool not in BUILT_IN:
+        if policy.tools is not None and not policy.tools.get(tool) and tool != POST.tool:
             if tool not in policy.tools:
                 listed = ", ".join(policy.tools) or "none"
                 raise unsafe(f"{tool} is not among its workflow's tools ({listed})", workflow_id)

@@ -4,7 +4,7 @@ Such an effect may have been sent, undone, or followed by later generations of i
 under its id proves nothing, even where the provider deduplicates: it takes a survey of lookups.
 """
 
-from ..effect.contract import BUILT_IN, Contract
+from ..effect.contract import POST, SIGNAL, Contract
 from ..effect.evidence import Reply
 from ..effect.key import Key
 from ..effect.state import BARE, Effect
@@ -21,7 +21,7 @@ LATER_GENERATIONS = 3
 
 def covers(quarantine: Quarantine | None, contract: Contract) -> bool:
     """False where a repeat cannot take effect twice, or a person has released the tool."""
-    if quarantine is None or contract.tool in (*BUILT_IN, *quarantine.released):
+    if quarantine is None or contract.tool in (POST.tool, SIGNAL.tool, *quarantine.released):
         return False
     return not contract.idempotent or contract.undo is not None
 

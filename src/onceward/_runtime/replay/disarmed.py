@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from ..._core.effect.contract import POST, SIGNAL, Contract
+from ..._core.effect.contract import BUILT_IN, Contract
 from ..._core.effect.evidence import Reply
 from ..._core.effect.limits import NONE
 from ..._core.workflow.replay import NotInReplay
 from ..ports import Code, Order, ToolCode
-
-_BUILT_IN = {contract.tool: contract for contract in (POST, SIGNAL)}
 
 
 def disarmed(code: Code) -> Code:
@@ -36,10 +34,10 @@ class _Tools(Mapping[str, ToolCode]):
         self._declared = declared
 
     def __getitem__(self, name: str) -> ToolCode:
-        return _Tool(_BUILT_IN.get(name) or self._declared[name].contract)
+        return _Tool(BUILT_IN.get(name) or self._declared[name].contract)
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*_BUILT_IN, *self._declared])
+        return iter([*BUILT_IN, *self._declared])
 
     def __len__(self) -> int:
-        return len(_BUILT_IN) + len(self._declared)
+        return len(BUILT_IN) + len(self._declared)

@@ -220,8 +220,8 @@ class DryRun:
             why = f"An earlier run of {id} asked for {missing}, and this run first needs {first}."
             return Finding(id, UNCHECKED, f"{why} A replay cannot tell what follows that.")
         reason = (
-            f"An earlier run of {id} asked for {missing}, and this run gets as far as that one "
-            "without. It is held once it goes on, unless it then asks for that first."
+            f"An earlier run of {id} asked for {missing}, and this code comes to wait without "
+            "having asked for that. It will be held when it goes on, unless it asks for that next."
         )
         return Finding(id, "diverged", reason)
 

@@ -192,6 +192,9 @@ class WorkflowSession(Session):
     def is_function(self) -> bool:
         return self._own is not None and not self._own.is_block
 
+    def is_let_go(self, slot: str) -> bool:
+        return slot in self._run.stream.state.let_go
+
     def version(self, frame: Frame | None) -> int:
         """That under which the innermost function around the frame began."""
         if (run := self._around()) is None:
@@ -346,11 +349,13 @@ class WorkflowSession(Session):
         return waits.wait(self._run, caller, wanted)
 
     @command
-    async def reject_signal(self, worker: Worker, caller: Caller, name: str, why: str) -> NoReturn:
+    async def reject_signal(
+        self, worker: Worker, caller: Caller, slot: str, name: str, why: str
+    ) -> NoReturn:
         """Holds a run whose code cannot read a payload."""
         run = self._run
-        with run.needing(run.receive(caller), f"signal:{name}"):
-            raise divergence.of_signal(run, name, why)
+        with run.needing(run.receive(caller), slot):
+            raise divergence.of_signal(run, slot, name, why)
 
     @command
     def end_of(self, worker: Worker, caller: Caller, id: str) -> Awaitable[Json]:

@@ -121,7 +121,7 @@ async def before_new(run: Run, frame: Frame, request: Request, in_branch: bool) 
     how = f"where {changes}" if changes else "instead"
     reason = (
         f"{start} {_missing(run, missing)}, and this run asks for {tool} {how}. Nothing new was "
-        "sent. Record values that vary with @app.step."
+        "sent. Record values that vary with @app.step, and give changed code a new version=."
     )
     then = f"{tool} is sent too, on top of what has already happened"
     return run.diverged(Mishap("diverged", reason, then, slots))
@@ -203,9 +203,9 @@ def of_step(run: Run, slot: str, name: str, why: str) -> Error:
     return run.diverged(Mishap("diverged", reason, then, slots))
 
 
-def of_signal(run: Run, name: str, why: str) -> Error:
+def of_signal(run: Run, slot: str, name: str, why: str) -> Error:
     reason = f"This code of {run.id} cannot read the signal {name}: {why.removesuffix('.')}."
-    return run.diverged(Mishap("bug", reason))
+    return run.diverged(Mishap("bug", reason, "its payload is given as plain JSON", (slot,)))
 
 
 def _asks(run: Run, slots: Collection[str]) -> dict[str, Ask]:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple, NoReturn, Protocol, Unpack
+from typing import Any, NamedTuple, NoReturn, Protocol, Unpack, cast
 
 from ..._core.effect import sharing
 from ..._core.effect.key import Key
@@ -454,7 +454,7 @@ class Run:
             self._retries.require_same_step(self, slot, value)
         self.receive(caller)
         if self.token:
-            body = on_workflow.Step(slot=slot, value=value, **more)
+            body = cast(on_workflow.Step, {"slot": slot, "value": value, **more})
             if caller.frame and caller.frame.part:
                 body["part"] = caller.frame.part
             await self.record(caller, on_workflow.STEP("", body))

@@ -68,7 +68,7 @@ class Schedules:
         def decide(draft: Draft) -> bool:
             if is_ours := draft.state(stream).last < time:
                 draft.add(stream, draft.state(stream).record(cron, declared, time))
-                if draft.state(run).phase == "new":
+                if draft.state(run).phase == "new" and not self._may_be_lost(opening.id, time):
                     draft.add(run, begun(self._app, draft.state(run), opening, run=None))
             return is_ours
 
@@ -77,3 +77,10 @@ class Schedules:
         ):
             since = datetime.fromtimestamp(first, UTC)
             log.warning("%s runs for all the times that were missed since %s.", opening.id, since)
+
+    def _may_be_lost(self, id: str, time: float) -> bool:
+        """Whether it may have run in lost records. After a release, nothing would check that."""
+        brakes = self._store.brakes.state
+        if is_so := bool(brakes.latest and brakes.releases and time <= brakes.latest.began):
+            log.warning("%s is skipped, since it may have run in records that were lost.", id)
+        return is_so

@@ -9,6 +9,7 @@ from ..._core.workflow.state import Workflow
 from ..ports import Code
 
 LONGEST_DEPLOY = 600.0  # for which it is left to newer workers, before it is held
+GIVES_WAY = 0.6  # for which it takes no work of that function, so that another sweep is first
 FORGOTTEN_AFTER = 120.0
 MOST_REMEMBERED = 10_000
 
@@ -32,6 +33,14 @@ class NewerWork:
     def __init__(self, code: Code, elapsed: Callable[[], float]) -> None:
         self._code, self._elapsed = code, elapsed
         self._seen: dict[tuple[str, float], _Seen] = {}  # the one seen longest ago comes first
+        self._until: dict[str, float] = {}  # by the code that the index has for a function
+
+    def give_way(self, workflow: Workflow) -> None:
+        self._until[f"workflow:{workflow.name}"] = self._elapsed() + GIVES_WAY
+
+    def spared(self, codes: list[str]) -> list[str]:
+        """Without those for which it is giving way."""
+        return [code for code in codes if self._until.get(code, 0.0) <= self._elapsed()]
 
     def is_for_others(self, workflow: Workflow) -> bool:
         """For one that is due. False once no newer worker has come for it, as after a rollback."""

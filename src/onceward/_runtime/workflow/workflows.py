@@ -53,7 +53,7 @@ class Workflows:
         self._runs: dict[Stream[Workflow], Run] = {}
         self._waiting: dict[Run, Cancel] = {}  # those that are about to go dormant
         self._loans = UnstoredArguments(effects, code)
-        self._newer = versions.NewerWork(code, store.lease.elapsed)
+        self.newer = versions.NewerWork(code, store.lease.elapsed)
         effects.leave_queue = self._leave_queue
 
     def resting(self) -> list[Run]:
@@ -129,7 +129,7 @@ class Workflows:
         if not (workflow.dormant or workflow.version > 1 or workflow.parts.all):
             return 0.0
         left = workflow.wakes_at - self._store.lease.now().earliest
-        return math.inf if left <= NEAR and self._newer.is_for_others(workflow) else left
+        return math.inf if left <= NEAR and self.newer.is_for_others(workflow) else left
 
     async def _outlast_parent(self, stream: Stream[Workflow]) -> None:
         """Waits for a workflow that another runs as one of its parts."""
@@ -228,12 +228,12 @@ class Workflows:
             workflow.finished
             or workflow.parent
             or (unknown and workflow.phase == "open")
-            or workflow.wakes_at > (soon := self._store.lease.now().earliest + NEAR)
+            or workflow.wakes_at > self._store.lease.now().earliest + NEAR
         ):
             await self._store.reindex(stream)
         elif self._rest_of(workflow) == math.inf:
-            # With jitter, or this worker's sweep might always be the next to come.
-            await self._store.ledger.postpone(name, soon + soon * 1000 % 1, None)
+            self.newer.give_way(workflow)
+            await self._store.ledger.postpone(name, self._store.lease.now().earliest, None)
         elif workflow.phase != "new" and stream not in self._queued:
             while 0 < (left := self._rest_of(stream.state)) <= NEAR:
                 await asyncio.sleep(left + 0.001)  # it knows the time only within bounds
