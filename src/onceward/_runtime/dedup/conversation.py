@@ -19,7 +19,7 @@ from ..._core.records.identity import LONGEST_ID, Request, canonical, digest, sh
 from ..._core.records.types import Json
 from ..._core.workflow.opening import Opening
 from ..._core.workflow.outcome import Answer, Ending
-from ..effect.dispatch import local
+from ..effect.local_objects import local
 from ..ports import Call, Caller, ExtraWrite
 from ..stream import Draft, Stream
 from ..worker import Worker

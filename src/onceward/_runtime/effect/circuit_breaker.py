@@ -1,10 +1,11 @@
 """Pauses a tool whose outcomes keep coming back unknown, and resumes it when one is known."""
 
+import contextlib
 import logging
 
 from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
-from ..._core.errors import Conflict
+from ..._core.errors import Conflict, Held, Unavailable
 from ..._core.records import on_effect
 from ..._core.records.types import Now
 from ..._core.safety import brakes
@@ -26,6 +27,10 @@ class CircuitBreaker:
 
     async def count(self, key: Key, effect: Effect, seen: str) -> None:
         """Takes what a call or a lookup has just shown of the effect."""
+        with contextlib.suppress(Held, Unavailable):  # the outcome is durable all the same
+            await self._count(key, effect, seen)
+
+    async def _count(self, key: Key, effect: Effect, seen: str) -> None:
         tool, most = (key.app, effect.contract.tool), effect.contract.pause_after
         paused = tool in self._store.brakes.state.paused
         if seen in ("confirmed", "refused"):

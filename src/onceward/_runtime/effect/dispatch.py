@@ -16,16 +16,13 @@ from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
 from ..._core.errors import Held, Unavailable
 from ..._core.records import on_effect
-from ..._core.records.identity import sent_id
 from ..._core.records.types import Now, Write
-from ..._core.safety import quarantine, secrets
+from ..._core.safety import quarantine
 from ..._core.safety.holds import ABANDONED
-from ..._core.safety.secrets import Secrets
 from ..._core.workflow.mishap import CRASHES, is_deadly
-from ..._core.workflow.outcome import Answer
 from ..._tasks import Tasks
 from ..early_answer import EarlyAnswer
-from ..ports import Code, Order, ToolCode
+from ..ports import Code, ToolCode
 from ..store import Store
 from ..stream import Draft, Stream
 from ..suspects import Suspects
@@ -33,44 +30,15 @@ from . import disputes
 from .backlog import Backlog
 from .circuit_breaker import CircuitBreaker
 from .gate import Permit
+from .hooks import Hooks
 from .invoke import Invocation, Timeouts
 from .limiter import IN_MEMORY, Limiter
+from .local_objects import keep, local, masked, order_for
 
 log = logging.getLogger("onceward")
 
 NEAR = 1.0  # a step that is further off is left to whichever worker sweeps it up
 AFTER_UNKNOWN = 1.0  # for which such a call keeps its permit, so that a pause comes first
-
-
-class Local:
-    """The objects that a caller in this process gave for an effect, and the one it returned."""
-
-    value: tuple[Any, ...] = ()
-    handed_out = False
-    hidden = secrets.NONE  # the secrets of the caller's workflow, which an error may quote
-
-    def __init__(self, effect_id: str, live: Any) -> None:
-        self.effect_id = effect_id
-        self.live = live
-
-
-def local(stream: Stream[Key], effect_id: str) -> Local | None:
-    found: Local | None = stream.local
-    return found if found and found.effect_id == effect_id.removesuffix("u") else None
-
-
-def lend(stream: Stream[Key], effect_id: str, live: Any, hidden: Secrets = secrets.NONE) -> None:
-    if ours := local(stream, effect_id):
-        ours.live = live
-    else:
-        ours = stream.local = Local(effect_id, live)
-    if hidden:
-        ours.hidden |= hidden
-
-
-def _masked(stream: Stream[Key], effect_id: str, reply: Reply) -> Reply:
-    ours = reply.note and local(stream, effect_id)
-    return reply._replace(note=ours.hidden.text(reply.note)) if ours else reply
 
 
 class Dispatcher:
@@ -84,6 +52,7 @@ class Dispatcher:
         take_up = functools.partial(self.drive, swept=True)
         self.backlog = Backlog(app, store, code, self.limiter, take_up, self.driven.__contains__)
         self.suspects = Suspects(store.lease.seconds)
+        self._hooks = Hooks(store, self.timeouts, self.pauses)
         self._store = store
         self._lease = store.lease
         self._code = code
@@ -161,9 +130,9 @@ class Dispatcher:
                     await self._store.ledger.postpone(stream.name, later, None)
                     return None
             elif step.action == "survey":
-                await self._survey(stream, effect.id, code)
+                await self._hooks.survey(stream, effect.id, code)
             else:
-                await self._look(stream, effect.id, step.action, code)
+                await self._hooks.look(stream, effect.id, step.action, code)
         return True
 
     def _turn_of(self, effect: Effect) -> contextlib.AbstractAsyncContextManager[None]:
@@ -340,7 +309,7 @@ class Dispatcher:
         if code is None:
             raise LookupError(f"an attempt at {effect.id} was begun without its tool")
         hook = "complete" if attempt.number in effect.completions else "send"
-        order = self._order(stream, effect, hook, call, early)
+        order = order_for(stream, effect, hook, call, early)
         reply, value = await call.first(code, order, self.timeouts)
         ended = lease.now().latest if call.last else None
         self.limiter.cool(code.contract, effect.tenant, reply)
@@ -389,12 +358,6 @@ class Dispatcher:
         permit.release()
         await self._observe(stream, effect, reply, value, self._lease.now().latest, early)
 
-    def _keep(self, stream: Stream[Key], effect: Effect, reply: Reply, value: Any) -> None:
-        ours: Local | None = stream.local
-        first = stream.state[effect.id].outcome is None
-        if ours and ours.effect_id == effect.id and reply.seen == "confirmed" and first:
-            ours.value = (value,)
-
     async def _observe(
         self,
         stream: Stream[Key],
@@ -406,7 +369,7 @@ class Dispatcher:
         after: float = 0.0,
     ) -> None:
         """Needs no lease: a fenced worker's reply is proof all the same."""
-        number, reply = len(effect.attempts), _masked(stream, effect.id, reply)
+        number, reply = len(effect.attempts), masked(stream, effect.id, reply)
 
         def decide(draft: Draft) -> None:
             current = draft.state(stream)[effect.id]
@@ -415,7 +378,7 @@ class Dispatcher:
                 if reply.misfit == "result" and (original := draft.state(stream).undone_by(effect)):
                     draft.add(stream, evidence.misfit(original, reply.result, reply.note))
 
-        self._keep(stream, effect, reply, value)
+        keep(stream, effect, reply, value)
         early = early if early and early.is_given else None
         if early and (ours := local(stream, effect.id)):
             ours.handed_out = True
@@ -442,24 +405,7 @@ class Dispatcher:
             self.drive(stream)
         calm = not (self.pauses.unknowns or self._store.brakes.state.paused)
         if not told and not (calm and reply.seen == "confirmed"):
-            await self._count(stream, effect.id, reply.seen)
-
-    async def _count(self, stream: Stream[Key], effect_id: str, seen: str) -> None:
-        with contextlib.suppress(Held, Unavailable):  # the outcome is durable all the same
-            await self.pauses.count(stream.state, stream.state[effect_id], seen)
-
-    async def _look(self, stream: Stream[Key], effect_id: str, hook: str, code: ToolCode) -> None:
-        def prepare(draft: Draft) -> Effect | None:
-            key = draft.state(stream)
-            step = steps.next_step(key, key[effect_id], draft.now)
-            if not step or step.action != hook or step.at > draft.now.earliest:
-                return None
-            if hook == "void" and not key[effect_id].barred:
-                draft.add(stream, on_effect.VOIDING(effect_id, {}))
-            return draft.state(stream)[effect_id]
-
-        if before := await self._store.change([stream], prepare):
-            await self._ask_hook(stream, before, hook, code)
+            await self.pauses.count(stream.state, stream.state[effect.id], reply.seen)
 
     async def inquire(self, stream: Stream[Key], effect_id: str) -> Effect:
         """Asks the lookup, if there is one, whether a tool had acted before its own error."""
@@ -470,86 +416,9 @@ class Dispatcher:
             if not self._can(stream, effect, code, "lookup"):
                 break
             began, settled = self._lease.now().earliest, steps.settles(effect, erred)
-            await self._ask_hook(stream, effect, "lookup", code)
+            await self._hooks.ask(stream, effect, "lookup", code)
             effect = stream.state[effect_id]
             if not (effect.erred and began < settled <= give_up):
                 break
             await asyncio.sleep(max(settled - self._lease.now().earliest, 0) + 0.001)
         return effect
-
-    async def _ask_hook(
-        self, stream: Stream[Key], before: Effect, hook: str, code: ToolCode
-    ) -> None:
-        effect_id = before.id
-        began = self._lease.now().earliest
-        call = Invocation(before.contract.timeout, lambda: True)
-        reply, value = await call.first(
-            code, self._order(stream, before, hook, call), self.timeouts
-        )
-        span = Now(began, self._lease.now().latest)
-        self._keep(stream, before, reply, value)
-        reply = _masked(stream, effect_id, reply)
-
-        def record(draft: Draft) -> None:
-            effect = draft.state(stream)[effect_id]
-            if hook == "verify":
-                draft.add(stream, evidence.verified(effect, reply, span))
-            else:
-                draft.add(stream, evidence.looked(before, effect, hook, reply, span))
-
-        while True:
-            with contextlib.suppress(disputes.Postponed):
-                await disputes.record(self._store, stream, effect_id, record)
-                break
-            await asyncio.sleep(self._lease.seconds / 2)  # nobody would ask for this answer again
-        if reply.seen == "confirmed":
-            await self._count(stream, effect_id, reply.seen)
-
-    async def _survey(self, stream: Stream[Key], effect_id: str, code: ToolCode) -> None:
-        """Looks for a quarantined effect, or for its undo, under each id that it may have had."""
-        before, began = stream.state[effect_id], self._lease.now().earliest
-        answers: dict[str, Reply] = {}
-        for id in (quarantine.asked_id(before), *quarantine.later_ids(before)):
-            call = Invocation(steps.surveyed_contract(before).timeout, lambda: True)
-            order = self._order(stream, before, "lookup", call)._replace(sent_id=id)
-            if before.outcome:
-                order = order._replace(undoes=Answer(before.result))
-            answers[id], _ = await call.first(code, order, self.timeouts)
-            if answers[id].seen != "absent":
-                break
-        span = Now(began, self._lease.now().latest)
-
-        def record(draft: Draft) -> None:
-            draft.add(stream, quarantine.surveyed(draft.state(stream), before, answers, span))
-
-        await self._store.change([stream], record)
-
-    def _order(
-        self,
-        stream: Stream[Key],
-        effect: Effect,
-        hook: str,
-        call: Invocation,
-        early: EarlyAnswer | None = None,
-    ) -> Order:
-        ours, original = local(stream, effect.id), stream.state.undone_by(effect)
-        undoes = None
-        if original:
-            value = ours.value if ours else ()
-            undoes = Answer(original.result, original.unstorable, value, original.vouched)
-        return Order(
-            hook,
-            sent_id(effect.id, effect.round),
-            len(effect.attempts),
-            effect.key,
-            effect.args,
-            undoes,
-            ours.live if ours else None,
-            call.may_start,
-            effect.approval and effect.approval.replaced,
-            len(effect.attempts) == 1 and effect.attempts[0].started == effect.created,
-            not any(attempt.may_have_acted for attempt in effect.attempts[:-1]),
-            effect.tenant,
-            call,
-            early,
-        )

@@ -20,25 +20,24 @@ from ..._core.records import on_effect
 from ..._core.records.identity import Request
 from ..._core.records.kind import By, Kind
 from ..._core.records.types import Json, Now, Record
-from ..._core.safety import holds, quarantine, secrets
+from ..._core.safety import holds, quarantine
 from ..._core.safety.secrets import NONE, Secrets
-from ..._core.workflow import failures
 from ..._core.workflow.outcome import Answer
 from ..._core.workflow.state import Workflow
 from ..._tasks import Tasks
 from ..early_answer import EarlyAnswer
-from ..ports import Call, Code, ExtraWrite, Order, ToolCode
+from ..ports import Call, Code, ExtraWrite, ToolCode
 from ..store import Store
 from ..stream import Draft, Stream
-from .dispatch import Dispatcher, lend, local
+from .dispatch import Dispatcher
 from .gate import Permit
-from .invoke import Invocation
 from .limiter import IN_MEMORY
+from .local_objects import lend, local
+from .reads import Reads
 from .resources import Resources
 from .shared_keys import SharedKeys
 from .stream_names import Names
 
-READ_TRIES = 3
 RECHECK = 0.1  # of a workflow that waits for its turn, and may come to be suspended
 
 
@@ -57,6 +56,7 @@ class Effects:
         self._dispatcher = dispatcher
         self.names = Names(app, store)
         self.resources = Resources(app, store, dispatcher)
+        self.read = Reads(code, dispatcher, tasks, lambda r: self.name(r, self.token())).read
         self._serial = itertools.count(1)
         # Like calls with no key share one ever longer stream, which is costly to read again.
         self._recent: deque[Stream[Key]] = deque(maxlen=32)
@@ -401,56 +401,6 @@ class Effects:
             ours.handed_out = True
             return Answer(effect.result, effect.unstorable, ours.value)
         return Answer(effect.result, effect.unstorable, (), effect.vouched)
-
-    async def read(self, call: Call, hook: str = "send") -> Answer:
-        """Calls a read-only tool, or a quote. That changes nothing, so a failure is tried again."""
-        contract, key, args, *_ = call.request
-        call.patience = float("inf")
-        code, id = self._code.tools[contract.tool], self.name(call.request, self.token())
-        for number in itertools.count(1):
-            order = Order(hook, id, number, key, args, None, call.live, bool)
-            reply, value = await self._read_once(code, order._replace(tenant=call.request.tenant))
-            if reply.seen == "confirmed":
-                return Answer(reply.result, reply.unstorable, (value,))
-            raised = isinstance(value, BaseException)
-            nature = failures.nature_in_step(value) if raised else "passing"
-            if hidden := secrets.of(call.request):
-                reply, value = reply._replace(note=hidden.text(reply.note)), None
-            if reply.seen == "refused":
-                raise Refused(reply.note, effect_id=id)
-            if number == READ_TRIES or reply.retry_after > contract.wait:
-                break
-            await asyncio.sleep(max(steps.BACKOFF.after(number), reply.retry_after))
-        what = contract.tool if hook == "send" else f"The {hook} of {contract.tool}"
-        error = failures.ReadFailed(
-            f"{what} failed: {reply.note}. It only reads, so it can be repeated."
-        )
-        error.nature = nature
-        raise error from (value if isinstance(value, Exception) and not reply.masked else None)
-
-    async def _read_once(self, code: ToolCode, order: Order) -> tuple[Reply, Any]:
-        limiter, contract, permit = self._dispatcher.limiter, code.contract, None
-        if order.hook == "send":
-            if (cooling := limiter.cooling(contract.tool, order.tenant)) > contract.wait:
-                note = f"its provider has asked for no requests for {cooling:.0f} seconds"
-                return Reply("not_sent", note, retry_after=cooling), None
-            permit = await limiter.acquire(contract, order.tenant, math.inf)
-        invocation = Invocation(contract.timeout, permit.start if permit else lambda: True)
-        order = order._replace(may_start=invocation.may_start)
-
-        def ended(_: object = None) -> None:
-            if invocation.last:
-                limiter.cool(contract, order.tenant, invocation.last[0])
-            if permit:
-                permit.release()
-
-        try:
-            return await invocation.first(code, order, self._dispatcher.timeouts)
-        finally:
-            if invocation.last:
-                ended()
-            elif permit:
-                self.tasks.spawn(invocation.end()).add_done_callback(ended)
 
 
 def _held(key: Key, effect: Effect, now: Now, workflow_id: str | None) -> Held:

@@ -7,8 +7,8 @@ from typing import Any
 from ..._core.workflow.outcome import Ending
 from ..._core.workflow.state import Workflow
 from ..._tasks import settle, within
-from ..effect.dispatch import lend
 from ..effect.effects import Effects
+from ..effect.local_objects import lend
 from ..ports import Code
 from .run import Run
 
