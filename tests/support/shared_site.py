@@ -10,6 +10,7 @@ import httpx
 import pytest
 from conftest import _set_up, new_database
 
+from onceward._bus.arrivals import STRANGERS
 from onceward._bus.producers import Producers
 from onceward._core.messaging import wire
 from onceward._core.records.envelope import Envelope
@@ -27,6 +28,16 @@ def envelope(credential, destination, key="", payload=None, kind="message", **fi
         str(uuid.uuid4()), key, 1, credential.producer, 1, 0, destination, kind, now, "", content
     )
     return made._replace(**fields)
+
+
+def fill_strangers_room(ledger, free=0):
+    """As a long flood would. No server tries these again. Gives the size of the room."""
+    ledger.sql(
+        "INSERT INTO onceward.arrivals SELECT now(), now(), 'arrival-' || md5(n::text), 'junk', "
+        "'', '', '', '' FROM generate_series(1, %s) n",
+        [STRANGERS.most - free],
+    )
+    return STRANGERS.most
 
 
 def plain_http(url):
@@ -74,6 +85,9 @@ class Site:
     async def ask(self, credential, name, payload, **fields):
         request = envelope(credential, self.inbox, "", payload, name)._replace(**fields)
         return await self.post(credential.seal(request), name)
+
+    def fill_strangers_room(self, free=0):
+        return fill_strangers_room(self.ledger, free)
 
     @property
     def held(self):

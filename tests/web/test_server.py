@@ -9,7 +9,6 @@ from support.shared_site import envelope, outcome
 from support.waiting import reaches, until
 
 import onceward as ow
-from onceward._bus import arrivals
 from onceward._core.messaging import wire
 
 PAY = {"cents": 900}
@@ -230,7 +229,8 @@ async def test_a_client_follows_a_rotation_in_mid_session(site, east):
 
 
 async def test_junk_is_bounded_and_blocks_no_real_message(site, east):
-    client, most = site.client(east, patience=0), arrivals.LIMITS["most_each"]
+    client = site.client(east, patience=0)
+    most = site.fill_strangers_room(free=50)
 
     async def flood(count):
         junk = (envelope(east, site.inbox, str(number), PAY) for number in range(count))
@@ -241,7 +241,7 @@ async def test_junk_is_bounded_and_blocks_no_real_message(site, east):
             sealed = east.seal(envelope(east, site.inbox, f"real {key}", PAY))
             assert (await site.post(sealed)).status_code == 200
 
-    *answers, _ = await asyncio.gather(*(flood(most // 5 + 2) for _ in range(5)), real())
+    *answers, _ = await asyncio.gather(*(flood(12) for _ in range(5)), real())
     await client.send(site.inbox, PAY, key="after")
 
     assert set().union(*answers) == {(202, None), (503, "arrivals_full")}

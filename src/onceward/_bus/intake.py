@@ -19,6 +19,7 @@ from .._core.messaging.producer import REMOTE, Producer
 from .._core.records.envelope import Envelope
 from .._core.records.identity import checked_name, digest, same
 from .._core.records.types import Json
+from .._ledger.producer_keys import DerivedKeys
 from . import arrivals
 from .arrivals import CannotVerify, Unverified
 from .bus import Bus
@@ -49,8 +50,9 @@ class Intake:
         try:
             envelope = await self.admit(body, turn)
         except Unverified as why:
-            turn.unverified()
-            raise await arrivals.hold(self._bus, KIND, body, why) from None
+            if why.signed_as:
+                turn.verified(why.producer)
+            raise await arrivals.hold(self._bus, KIND, body, why, turn) from None
         id = _letter(envelope).id(self._bus.ledger.id)
         return await self.answer(envelope, {"id": id}, wire.RECEIPT)
 
@@ -65,7 +67,11 @@ class Intake:
         first = self._bus.ledger.id
         if failure := self._bus.ledger.failure:  # to wait for it would let messages pile up
             raise _cannot_verify(envelope, failure)
-        producer, previous = await self._producer(envelope), first
+        try:
+            producer, previous = await self._producer(envelope), first
+        except Unverified as why:
+            why.signed_as = letter.id(first) if await self._is_early(envelope) else ""
+            raise
         if letter.ordered:
             last = await self._last_link(envelope, letter)
             place = envelope.session_epoch, envelope.log_id
@@ -84,6 +90,18 @@ class Intake:
         if stream.state.created >= began:
             turn.served()
         return envelope
+
+    async def _is_early(self, envelope: Envelope) -> bool:
+        """Whether it is sealed with a key that is not on record yet, as after a restore.
+
+        A vault is not asked, since a stranger can make up any number of names.
+        """
+        version, known = wire.key_version(envelope) or 0, self._bus.producer(envelope.producer_id)
+        if not isinstance(self._bus.ledger.producer_keys, DerivedKeys):
+            return False
+        if known.fault or version <= known.state.newest:
+            return False
+        return wire.same_seal(await self._sealed(envelope, version, self._bus.ledger.id), envelope)
 
     async def recheck(self, body: bytes) -> None:
         """Its sender may since have got the same message through, in a later session."""

@@ -1,6 +1,5 @@
 """How much each sender may ask. Only what proves to be a producer's own counts against it.
 
-The exception is a signed webhook that comes while the ledger cannot seal: it always counts.
 Requests that arrive together can overdraw a rate, and later ones then wait for that.
 """
 
@@ -51,6 +50,9 @@ class Buckets:
 class Turn:
     """One request's standing. This one has no limits, as befits a second look at an arrival."""
 
+    address = ""
+    sender = ""  # once it has been served
+
     def verified(self, name: str) -> None:
         """Raises `RateLimited` if this sender has used up its rate."""
 
@@ -72,9 +74,14 @@ class Rates:
         self._suspects = 0
 
     @contextlib.asynccontextmanager
-    async def turn(self, address: str) -> AsyncIterator[Turn]:
-        """An address that floods is slowed and not barred, since a real producer may share it."""
+    async def turn(self, origin: str, is_signed: bool = False) -> AsyncIterator[Turn]:
+        """An address that floods is slowed and not barred, since a real producer may share it.
+
+        A request that `is_signed` is no forgery, and does not wait behind those of its address.
+        """
+        address = f"{origin} signed" if is_signed else origin
         turn = _Metered(self, address)
+        turn.address = origin
         try:
             if not self.addresses.wait(address):
                 yield turn
@@ -103,7 +110,7 @@ class _Metered(Turn):
             raise RateLimited(f"{name} is past its limit of {senders.rate:g} a second.", wait)
 
     def served(self) -> None:
-        self.settled = True
+        self.settled, self.sender = True, self._name
         self._rates.senders.spend(self._name)
 
     def unverified(self) -> None:

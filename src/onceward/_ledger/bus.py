@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .._core.records.plain import BUS
 from .connection import Line
@@ -18,6 +18,12 @@ class Arrival(NamedTuple):
     destination: str
     reason: str
     since: float = 0.0
+
+
+class Room(NamedTuple):
+    name: str
+    most: int  # arrivals
+    most_bytes: int
 
 
 def indexed_apps(app: str | None, inboxes: Collection[str]) -> list[str] | None:
@@ -86,9 +92,27 @@ class Index:
     async def producers(self) -> list[str]:
         return [stream for (stream,) in await self._line.once(SQL["producers"])]
 
-    async def hold_arrival(self, arrival: Arrival, body: bytes, limits: dict[str, int]) -> bool:
-        values = {**arrival._asdict(), "body": body, **limits}
-        return bool((await self._line.once(SQL["hold_arrival"], values))[0][0])
+    async def unfinished(self, after: str = "") -> list[str]:
+        """The streams of all messages that wait or are held, by name."""
+        rows = await self._line.once(SQL["unfinished_messages"], {"after": after})
+        return [stream for (stream,) in rows]
+
+    async def note_sender(self, producer: str, place: str, most: int) -> None:
+        """Keeps the `most` places from which it has sent last."""
+        values = {"producer": producer, "place": place, "most": most}
+        await self._line.once(SQL["note_sender"], values)
+
+    async def is_sender(self, producer: str, place: str) -> bool:
+        return bool(await self._line.once(SQL["is_sender"], {"producer": producer, "place": place}))
+
+    async def hold_arrival(
+        self, arrival: Arrival, body: bytes, room: Room, share: str
+    ) -> Literal["new", "again"] | None:
+        """None if there is no room."""
+        values = {**arrival._asdict(), "body": body, **room._asdict(), "share": share}
+        rows = await self._line.once(SQL["hold_arrival"], {**values, "room": room.name})
+        held: Literal["new", "again"] | None = rows[0][0]
+        return held
 
     async def arrivals(self) -> list[Arrival]:
         return [Arrival(*row) for row in await self._line.once(SQL["arrivals"])]

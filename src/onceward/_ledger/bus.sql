@@ -38,15 +38,34 @@ WHERE held_at IS NOT NULL AND app LIKE 'bus:%%'
   AND (%(inboxes)s::text[] IS NULL OR app = ANY (%(inboxes)s))
 ORDER BY held_at, stream
 
+-- name: unfinished_messages
+SELECT stream FROM onceward.streams
+WHERE app LIKE 'bus:%%' AND stream > %(after)s
+  AND (due_at IS NOT NULL AND place IS NULL OR place IS NOT NULL OR held_at IS NOT NULL)
+ORDER BY stream
+
 -- name: producers
 SELECT stream FROM onceward.streams WHERE stream > 'producer:' AND stream < 'producer;' ORDER BY 1
 
 -- name: hold_arrival
 SELECT onceward.hold_arrival(
     ROW(clock_timestamp(), clock_timestamp() + interval '1 second', %(id)s, %(kind)s, %(producer)s,
-        %(destination)s, %(reason)s, %(body)s),
-    %(most)s::integer, %(most_each)s::integer, %(most_bytes)s::bigint
+        %(destination)s, %(reason)s, %(body)s, %(room)s, %(share)s),
+    %(most)s::integer, %(most_bytes)s::bigint
 )
+
+-- name: note_sender
+WITH forgotten AS (
+    DELETE FROM onceward.senders WHERE producer = %(producer)s AND place IN (
+        SELECT place FROM onceward.senders WHERE producer = %(producer)s AND place <> %(place)s
+        ORDER BY seen_at DESC OFFSET %(most)s - 1
+    )
+)
+INSERT INTO onceward.senders VALUES (clock_timestamp(), %(producer)s, %(place)s)
+ON CONFLICT (producer, place) DO UPDATE SET seen_at = excluded.seen_at
+
+-- name: is_sender
+SELECT 1 FROM onceward.senders WHERE producer = %(producer)s AND place = %(place)s
 
 -- name: arrivals
 SELECT id, kind, producer, destination, reason, extract(epoch FROM arrived_at)::float8

@@ -4,6 +4,7 @@ GRANT SELECT ON onceward.migrations, onceward.ledger TO {role};
 GRANT SELECT, INSERT ON onceward.log, onceward.keys TO {role};
 GRANT SELECT, INSERT, UPDATE ON onceward.leases, onceward.streams, onceward.origin TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onceward.arrivals, onceward.nonces TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onceward.senders TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onceward.permits, onceward.cooldowns TO {role};
 GRANT SELECT, INSERT, UPDATE ON onceward.listings, onceward.tool_types TO {role};
 GRANT SELECT, INSERT, UPDATE ON onceward.search, onceward.search_entries TO {role};

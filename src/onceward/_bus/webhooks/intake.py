@@ -28,6 +28,15 @@ class Intake:
         self._bus = bus
         self._sources = sources
 
+    def is_signed(self, name: str, headers: Mapping[str, str], body: bytes) -> bool:
+        source = self._sources[name]
+        scheme = SCHEMES[source.scheme]
+        try:
+            scheme.verify(source.keys, scheme.read(headers, body))
+        except Unverified:
+            return False
+        return True
+
     async def receive(self, name: str, headers: Mapping[str, str], body: bytes, turn: Turn) -> str:
         """The id of a message that is now durable.
 
@@ -44,12 +53,12 @@ class Intake:
         try:
             return await self._admit(name, source, delivery, turn)
         except Unverified as error:
-            if isinstance(error, CannotVerify):
-                turn.served()
-            else:
-                turn.unverified()
             why = type(error)(str(error), WEBHOOK + name, source.destination)
-            held = await arrivals.hold(self._bus, KIND, _pack(name, delivery), why)
+            if isinstance(error, CannotVerify):
+                key, _ = SCHEMES[source.scheme].open(delivery)
+                letter = Letter(WEBHOOK + name, source.destination, key, None)
+                why.signed_as = letter.id(self._bus.ledger.id)
+            held = await arrivals.hold(self._bus, KIND, _pack(name, delivery), why, turn)
             raise type(error)(
                 f"{str(error).removesuffix('.')}, so it is held as {held.effect_id}"
             ) from None

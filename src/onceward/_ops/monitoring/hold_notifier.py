@@ -103,7 +103,7 @@ class HoldNotifier:
         return min((at for at in times if at > now.earliest), default=math.inf)
 
     async def _of_arrivals(self) -> None:
-        """They have no stream to mark, but there are never more than a thousand."""
+        """They have no stream to mark, but there are never more than a few thousand."""
         if self._app and all(map(notices.is_destination, list(self._inboxes))):
             return
         holds = {

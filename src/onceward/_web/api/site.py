@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from ..._app.host import Host
 from ..._bus import arrivals
 from ..._bus.rates import Rates, Turn
+from ..._bus.senders import Senders
 from ..._core.errors import Error, Invalid, Unavailable
 from ..._core.messaging.wire import MAX_BODY, TooLarge
 from ..._ops.server import ServerSession
@@ -45,6 +46,7 @@ class Site(Commands):
         self.wait, self.tell, self.post, self.answer = host.wait, host.tell, host.post, host.answer
         self.rechecks: dict[str, arrivals.Recheck] = {}  # by the kind of arrival
         self._rates = Rates(rate)
+        self._senders = Senders(self.bus)
         self._buffered = 0
         self._shares: Counter[str] = Counter()
 
@@ -57,7 +59,13 @@ class Site(Commands):
         if self.host.ledger.failure:
             raise Away()  # or requests would pile up behind it
 
-    async def serve(self, request: Request, work: Route[T], holds: bool = False) -> T:
+    async def serve(
+        self,
+        request: Request,
+        work: Route[T],
+        holds: bool = False,
+        is_signed: Callable[[bytes], bool] = lambda _: False,
+    ) -> T:
         """Reads the body, and runs `work` with it on the runtime's loop.
 
         Work that `holds` what it cannot record is run even while the ledger takes no writes.
@@ -76,7 +84,8 @@ class Site(Commands):
                             raise Unavailable("Too many large requests are under way.")
             if not holds:
                 self._require_ledger()
-            return await self._answer(_Remote(), address, work, bytes(body))
+            whole = bytes(body)
+            return await self._answer(_Remote(), address, is_signed(whole), work, whole)
         except TimeoutError:
             raise TooSlow(f"The body did not arrive within {BODY_TIMEOUT:g} seconds.") from None
         except ClientDisconnect:
@@ -85,9 +94,14 @@ class Site(Commands):
             self._count(address, -counted)
 
     @command
-    async def _answer(self, _: object, by: Caller, address: str, work: Route[T], body: bytes) -> T:
-        async with self._rates.turn(address) as turn:
-            return await work(body, turn)
+    async def _answer(
+        self, _: object, by: Caller, address: str, is_signed: bool, work: Route[T], body: bytes
+    ) -> T:
+        async with self._rates.turn(address, is_signed) as turn:
+            answer = await work(body, turn)
+        if turn.sender:
+            await self._senders.note(turn.sender, address)
+        return answer
 
     def _count(self, address: str, size: int) -> None:
         self._buffered += size

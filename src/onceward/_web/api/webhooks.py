@@ -1,5 +1,6 @@
 """The route for providers that sign with schemes of their own."""
 
+import functools
 from collections.abc import Mapping
 
 from fastapi import FastAPI, Request
@@ -24,4 +25,5 @@ def mount(api: FastAPI, site: Site, sources: Mapping[str, Source]) -> None:
         async def receive(body: bytes, turn: Turn) -> str:
             return await door.receive(source, request.headers, body, turn)
 
-        return {"id": await site.serve(request, receive, holds=True)}
+        is_signed = functools.partial(door.is_signed, source, request.headers)
+        return {"id": await site.serve(request, receive, holds=True, is_signed=is_signed)}
