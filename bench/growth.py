@@ -1,6 +1,7 @@
 """Workflows, `verify` and `export` on a ledger that holds a million effects."""
 
 import asyncio
+import json
 import os
 import re
 import subprocess
@@ -24,10 +25,11 @@ from bench.workflows import BUSY, on_onceward
 from bench.workflows.contender import STEPS, expect
 from bench.workflows.rounds import interleaved
 from onceward._core.records.envelope import Envelope, Keyring
-from onceward._core.records.identity import digest
+from onceward._core.records.identity import digest, is_workflow, workflow_stream
 from onceward._core.safety.holds import moment
 from onceward._ledger import keys
 from onceward._ledger.embedded import Cluster
+from onceward._ledger.payload import Payloads
 
 TARGET = 0.8  # of the rate on an empty ledger
 MOST_MIB = 200
@@ -51,17 +53,25 @@ def _renamed(text: str, order: str) -> str:
     return _EFFECT.sub(lambda id: digest(id[0], order), text).replace(MODEL, order)
 
 
+def _stream(model: str, order: str) -> str:
+    if is_workflow(model):
+        return workflow_stream(on_onceward.APP, f"book:{order}")
+    return _renamed(model, order)
+
+
 def _copies(
     model: list[Envelope], orders: list[str], keyring: Keyring, ledger_id: str
 ) -> Iterator[tuple[Any, ...]]:
+    payloads = Payloads(keyring.payload_keys())
+    bodies = [payloads.decrypted(record.payload).decode() for record in model]
     for order in orders:
         seal = ""
-        for record in model:
+        for record, body in zip(model, bodies, strict=True):
             copy = record._replace(
                 event_id=str(uuid.uuid4()),
                 effect_id=_renamed(record.effect_id, order),
-                destination=_renamed(record.destination, order),
-                payload=_renamed(record.payload.decode(), order).encode(),
+                destination=_stream(record.destination, order),
+                payload=payloads.encode(json.loads(_renamed(body, order))),
             )
             seal = keyring.seal(copy[:9], copy.payload, seal if copy.log_id > 1 else ledger_id)
             yield *copy[:8], moment(copy.issued_at // 10**6), seal, copy.payload
@@ -88,7 +98,7 @@ def _fill(owner_url: str, settings: dict[str, str], workflows: int) -> None:
         with cursor.copy(f"COPY onceward.streams ({columns}) FROM STDIN") as copy:
             for order in orders:
                 for row in rows:
-                    copy.write_row([_renamed(v, order) if type(v) is str else v for v in row])
+                    copy.write_row([*row[:3], _stream(row[3], order), *row[4:]])
         connection.execute("VACUUM ANALYZE")
         connection.execute("CHECKPOINT")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import psycopg
 import pytest
 from support.pooler import pgbouncer
+from support.stored import decrypted
 
 import onceward as ow
 from onceward._ledger import keys, schema
@@ -79,7 +80,10 @@ class Ledger:
         return {**os.environ, **settings}
 
     def sql(self, statement, values=None):
-        """Runs a statement as the owner."""
+        """Runs a statement as the owner, and decrypts the payloads that it gives."""
+        return decrypted(self.raw_sql(statement, values), self.key_file)
+
+    def raw_sql(self, statement, values=None):
         with psycopg.connect(self.owner_url, autocommit=True) as connection:
             cursor = connection.execute(statement, values)
             return cursor.fetchall() if cursor.description else []

@@ -21,7 +21,7 @@ def count(ledger, where):
 
 def unknowns(ledger):
     """Attempts that were seen as unknown, or never seen to end."""
-    seen = count(ledger, """log WHERE convert_from(payload, 'UTF8') LIKE '%"seen":"unknown"%'""")
+    seen = str(ledger.sql("SELECT payload FROM onceward.log")).count('"seen":"unknown"')
     return seen + count(ledger, "streams WHERE stream LIKE 'effect:%' AND owner IS NOT NULL")
 
 

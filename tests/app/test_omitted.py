@@ -43,7 +43,7 @@ async def test_an_error_that_quotes_an_omitted_value_is_masked(app, ledger, capl
     with pytest.raises(ow.Error) as error:
         await book("7")
 
-    stored = str(ledger.sql("SELECT log::text, convert_from(payload, 'UTF8') FROM onceward.log"))
+    stored = str(ledger.sql("SELECT log::text, payload FROM onceward.log"))
     told = "".join(traceback.format_exception(error.value))
     assert "[secret]" in stored
     assert TOKEN not in stored + told + caplog.text + repr(await app.holds())

@@ -13,6 +13,7 @@ from support.commands import spoil
 from support.deploys import hold_of
 from support.shop import Provider, held, tool
 from support.site import serving
+from support.stored import stream_of
 from support.waiting import reaches, until
 
 import onceward as ow
@@ -294,7 +295,7 @@ async def test_no_dispute_is_recorded_without_its_notice_while_the_vault_is_away
 
     async def read_with_outage(ledger, heads):
         tails = await read(ledger, heads)
-        if away and (name := "workflow:shop:book:7") in heads and not heads[name].log_id:
+        if away and (name := stream_of("book:7")) in heads and not heads[name].log_id:
             tails[name] = tails[name]._replace(facts=[], head=heads[name], fault=away.pop())
         return tails
 
@@ -362,7 +363,7 @@ async def test_one_workflows_bad_seal_keeps_no_dispute_from_the_others(app, tell
         await book("spoilt")
         booking = asyncio.create_task(held(book("sound")))
         await until(lambda: len(charged) == 2)
-        spoil(ledger, "workflow:shop:book:spoilt", 1)
+        spoil(ledger, stream_of("book:spoilt"), 1)
         assert await tell(bank.requests[0], refused="card declined") is True
         go_on.set()
 

@@ -161,7 +161,7 @@ async def test_self_and_omitted_parameters_are_not_stored_but_reach_the_hooks(ap
             return self.bank.find() if token == "hunter2" else ow.ABSENT
 
     assert await Billing().charge("hunter2", "7") == await Billing().charge(object(), "7")
-    assert not ledger.sql("SELECT 1 FROM onceward.log WHERE position('hunter2' IN payload) > 0")
+    assert "hunter2" not in str(ledger.sql("SELECT payload FROM onceward.log"))
 
 
 async def test_an_undo_gets_what_was_sent_whatever_was_changed_since(app):

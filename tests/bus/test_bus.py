@@ -264,7 +264,7 @@ CHANGES = {
     "route_status": "'done'",
     "issued_at": "issued_at + interval '1 microsecond'",
     "payload_digest": "''",
-    "payload": "convert_to(replace(convert_from(payload, 'UTF8'), '900', '901'), 'UTF8')",
+    "payload": "set_byte(payload, 30, get_byte(payload, 30) # 1)",
 }
 
 

@@ -16,6 +16,7 @@ import pytest
 import typer
 from support.commands import HOSTILE, ONCEWARD, Shop, refusal, report, run, spoil
 from support.shop import held
+from support.stored import stream_of
 from support.waiting import reaches, until
 
 import onceward as ow
@@ -198,7 +199,7 @@ async def test_verify_names_each_bad_record_and_show_still_works(ledger):
         for order in ("forged", "cut", "gone", "sound"):
             await shop.book(order)
     mail = shop.mails.requests[0]
-    effect, forged = f"effect:{mail[:32]}", "workflow:shop:book:forged"
+    effect, forged = f"effect:{mail[:32]}", stream_of("book:forged")
     assert "0 faults" in (await run("verify")).stdout
 
     spoil(ledger, effect, 2)
@@ -208,10 +209,10 @@ async def test_verify_names_each_bad_record_and_show_still_works(ledger):
 
     expected = [
         f"record 2 of {effect}: its seal does not match",
-        "record 2 of workflow:shop:book:cut is missing",
+        f"record 2 of {stream_of('book:cut')} is missing",
         f"record 1 of {forged}: its seal does not match",
         f"record 3 of {forged}: its seal does not match",
-        "record 1 of workflow:shop:book:gone is missing",
+        f"record 1 of {stream_of('book:gone')} is missing",
     ]
     found = await report("verify", exits=1)
     assert ([item["fault"] for item in found["faults"]], found["ok"]) == (expected, False)

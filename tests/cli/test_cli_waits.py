@@ -4,6 +4,7 @@ import asyncio
 
 from support.commands import HOSTILE, refusal, report, run, spoil
 from support.deploys import deployed
+from support.stored import stream_of
 from support.waiting import reaches
 
 from onceward._runtime.workflow import parts
@@ -59,8 +60,8 @@ async def test_versions_shows_when_an_old_path_can_go(ledger):
     )
     assert [line.split()[1:4] for line in drained.stdout.splitlines()[1:]] == [["ask", "2", "1"]]
 
-    spoil(ledger, "workflow:shop:ask:8", 1)
-    assert (await report("versions", exits=1))["unread"] == ["workflow:shop:ask:8"]
+    spoil(ledger, stream_of("ask:8"), 1)
+    assert (await report("versions", exits=1))["unread"] == [stream_of("ask:8")]
 
 
 async def test_versions_counts_nested_workflows_that_have_no_name_on_record(ledger, monkeypatch):

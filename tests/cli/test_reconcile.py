@@ -8,6 +8,7 @@ from support.books import Books, period
 from support.commands import refusal, report, run, spoil
 from support.exports import save, struck
 from support.shop import held
+from support.stored import stream_of
 from support.street import aborted
 from support.waiting import reaches, until
 
@@ -186,7 +187,7 @@ async def test_a_workflow_with_a_bad_seal_does_not_keep_its_effect_from_dispute(
         await charge(order)
 
     await struck(books, book("7"), "twice")
-    spoil(ledger, "workflow:shop:book:7", 1)
+    spoil(ledger, stream_of("book:7"), 1)
 
     await reconcile(books.export(tmp_path / "export.csv"), period, "--apply")
 

@@ -9,6 +9,7 @@ import pytest
 from support import changing
 from support.commands import refusal, report, run, spoil
 from support.deploys import deployed
+from support.stored import stream_of
 from support.waiting import reaches, until
 
 OLD, NEW, UNRULY = (f"{changing.__file__}:{name}" for name in ("old", "new", "unruly"))
@@ -147,7 +148,7 @@ async def test_code_that_reaches_for_the_ledger_changes_nothing_and_is_not_calle
 async def test_a_bad_record_a_wrong_id_and_an_import_that_writes_are_told(ledger, books, tmp_path):
     async with deployed(changing.declare, new=False) as (app, flows):
         await stand(app, flows, ["arguments", "versioned"])
-    spoil(ledger, f"workflow:shop:{id_of('versioned')}", 2)
+    spoil(ledger, stream_of(id_of("versioned")), 2)
     eager = Path(tmp_path, "eager.py")
     eager.write_text(
         "import onceward as ow\napp = ow.App('shop')\napp.signal_sync('arguments:arguments', 'go')"

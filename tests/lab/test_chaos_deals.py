@@ -145,7 +145,7 @@ def test_a_dear_effect_goes_out_only_after_its_approval_and_as_approved(
 
 def test_a_commit_is_held_to_what_the_harness_knows_that_it_needs():
     stage = Stage(FOLLOW)
-    begun = {"destination": f"workflow:{terms.APP}:{FOLLOW.workflow_id}", "route_status": "begun"}
+    begun = {"workflow": FOLLOW.workflow_id, "route_status": "begun"}
     evidence = judge.Evidence({FOLLOW.workflow_id: ow.Status("", "committed")}, [], [begun, begun])
 
     *_, profile, required = audit.declarations(stage.books(), evidence)

@@ -90,9 +90,8 @@ class Cycle:
         self.facts.words.append(Word(job.workflow_id, kind, *said))
 
     def hold(self, workflow_id, **body):
-        stream = f"workflow:{terms.APP}:{workflow_id}"
-        payload = json.dumps(body).replace("\\", "\\\\")
-        self.log.append({"destination": stream, "route_status": "suspended", "payload": payload})
+        payload = json.dumps(body)
+        self.log.append({"workflow": workflow_id, "route_status": "suspended", "payload": payload})
 
     def report(self, state="committed"):
         result, records = judge.Result(0), Records(self.world.events, self.calls, {}, 0)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import os
 import time
 from collections import Counter, defaultdict
@@ -14,8 +15,10 @@ from support.agency import Worker
 from support.commands import report
 from support.doctor import doctor
 from support.patroni import patroni_pair
+from support.stored import WORKFLOWS, decrypted
 from support.waiting import until
 
+from onceward import _settings
 from onceward._ledger import keys, schema
 
 provider = faults.provider
@@ -127,8 +130,8 @@ async def test_a_failover_and_a_switchover_duplicate_nothing_and_lose_nothing(pa
     acts = defaultdict(list)
     for request in provider.done:
         acts[request.order].append(request.action)
-    listed = sql(pair, "SELECT label, state FROM onceward.streams WHERE stream ^@ 'workflow:'")
-    states = {label.removeprefix("book:"): state for label, state in listed}
+    listed = decrypted(sql(pair, WORKFLOWS), _settings.key_path())
+    states = {json.loads(first)["id"].removeprefix("book:"): state for first, state in listed}
     assert acts == {order: BOOKED if int(order) % 5 else UNDONE for order in states}
     for order, answer in customers.told.items():
         if isinstance(answer, dict):

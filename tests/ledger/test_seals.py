@@ -15,9 +15,11 @@ from support.paths import SUPPORT
 from support.programs import need
 from support.restoring import command
 from support.shop import Provider, held, tool
+from support.stored import stream_of
 from support.waiting import reaches, until
 
 import onceward as ow
+from onceward._core.records.identity import digest
 from onceward._core.records.types import Head
 from onceward._ledger import keys, schema
 from onceward._ledger.postgres import Postgres
@@ -108,7 +110,7 @@ class Shop:
 
     def stream(self, part, order):
         if part == "workflow":
-            return f"workflow:shop:book:{order}"
+            return stream_of(f"book:{order}")
         return f"effect:{self.ids[part, order][:32]}"
 
     def acts_for(self, order):
@@ -203,7 +205,7 @@ async def test_deleting_a_finished_effect_does_not_free_its_key(ledger, way):
 
 
 async def test_a_record_deleted_under_a_running_workflow_stops_it_until_it_is_back(ledger, app):
-    bank, stream = Provider(), "workflow:shop:book:7"
+    bank, stream = Provider(), stream_of("book:7")
     reserve, charge = tool(app, "reserve", bank), tool(app, "charge", bank)
     reserved, deleted = asyncio.Event(), asyncio.Event()
 
@@ -393,7 +395,9 @@ async def test_a_second_language_verifies_the_stored_bytes(ledger):
 
     assert verified_by_node(ledger) == {"good": records, "bad": []}
 
-    ((stream,),) = ledger.sql("SELECT stream FROM onceward.streams WHERE label = '\U0001f600'")
+    ((stream,),) = ledger.sql(
+        "SELECT stream FROM onceward.streams WHERE stream LIKE %s", ["%#" + digest("\U0001f600")]
+    )
     tamper(ledger, CHANGES["payload"], stream=stream)
     assert verified_by_node(ledger) == {"good": records - 1, "bad": [[stream, 2]]}
 

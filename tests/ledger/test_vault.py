@@ -16,6 +16,7 @@ from support.bank import Bank
 from support.commands import Shop, refusal, report, run, spoil
 from support.programs import need
 from support.shop import Provider, held, tool
+from support.stored import stream_of
 from support.vault import Site, Vault, moving, site, vault  # noqa: F401
 from support.vault_shop import book
 from support.waiting import reaches, until
@@ -105,13 +106,13 @@ async def test_concurrent_writes_and_reads_share_requests(site, ledger):
 @pytest.mark.slow
 async def test_a_changed_record_is_still_called_bad(site, ledger):
     await book(*"1234")
-    spoil(ledger, "workflow:shop:book:1", 2)
+    spoil(ledger, stream_of("book:1"), 2)
     relabel = (
         "UPDATE onceward.log SET payload_digest = %s || substr(payload_digest, 3) "
         "WHERE destination = %s AND route_status = 'committed'"
     )
     for order, version in zip("234", ["t9", "v1", "t01"], strict=True):
-        ledger.sql(relabel, [version, f"workflow:shop:book:{order}"])
+        ledger.sql(relabel, [version, stream_of(f"book:{order}")])
 
     faults = (await report("verify", exits=1))["faults"]
 

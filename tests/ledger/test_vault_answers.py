@@ -7,6 +7,7 @@ import threading
 
 import pytest
 from support.checkpoints import either_key  # noqa: F401
+from support.stored import stream_of
 from support.vault import moving, site, vault  # noqa: F401
 from support.vault_shop import book
 
@@ -16,7 +17,7 @@ from onceward._core.records.types import Head
 from onceward._ledger.keys.transit import Transit
 from onceward._ledger.postgres import Postgres
 
-FIRST, SECOND = "workflow:shop:book:1", "workflow:shop:book:2"
+FIRST, SECOND = stream_of("book:1"), stream_of("book:2")
 
 
 async def read(ledger, stream):

@@ -159,7 +159,7 @@ async def test_a_workflows_own_hold_is_told_once_though_it_is_run_again(app, led
     await book.start("7")
     await until(lambda: heard)
     before = len(runs)
-    ledger.sql("UPDATE onceward.streams SET due_at = now() WHERE label = 'book:7'")
+    ledger.sql("UPDATE onceward.streams SET due_at = now() WHERE label = 'book'")
     await until(lambda: len(runs) > before)
     await reaches(app, "book:7", "held")
     await all_looked_at(ledger)

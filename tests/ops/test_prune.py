@@ -12,6 +12,7 @@ from support.commands import spoil
 from support.pruned_shop import Shop, key_of
 from support.pruning import command, prune, report  # noqa: F401
 from support.shop import Provider, held, tool
+from support.stored import decrypted, stream_of
 from support.waiting import reaches, until
 
 import onceward as ow
@@ -20,7 +21,7 @@ from onceward._core.effect.state import Effect
 
 
 async def streams_of(app, id):
-    return {f"workflow:shop:{id}", *map(key_of, (await app.status(id)).effect_ids)}
+    return {stream_of(id), *map(key_of, (await app.status(id)).effect_ids)}
 
 
 async def test_a_repeat_gets_its_first_answer_and_sends_nothing(app, prune):
@@ -151,7 +152,7 @@ async def test_what_is_unresolved_or_needed_is_untouched(app, prune, ledger):
             raise ValueError("too late")
     shared = key_of(shop.charges.requests[1])
     free = await streams_of(app, "book:done") | await streams_of(app, "book:shared") - {shared}
-    spoil(ledger, "workflow:shop:book:spoilt", 2)
+    spoil(ledger, stream_of("book:spoilt"), 2)
     before = prune.log()
 
     assert (await prune(older_than="1h", exits=1))["archive"] is None
@@ -244,7 +245,9 @@ async def test_secrets_and_large_values_leave_the_ledger(app, prune, ledger):
 
     stored = b"".join(payload for (payload,) in ledger.sql("SELECT payload FROM onceward.log"))
     assert b"hunter2" not in stored and b"words" not in stored
-    assert "hunter2!" in (await asyncio.to_thread(prune.folder.joinpath(archive).read_text))
+    lines = (await asyncio.to_thread(prune.folder.joinpath(archive).read_text)).splitlines()
+    payloads = [(json.loads(line)["payload"].encode(),) for line in lines[1:]]
+    assert "hunter2!" in str(decrypted(payloads, ledger.key_file)) and "hunter2!" not in str(lines)
     assert prune.folder.joinpath(archive).stat().st_mode & 0o777 == 0o600
     assert await greet("plain") == await enrol("plain", "hunter2!", essay) == "welcome"
     for user in ("echo", "long"):

@@ -17,6 +17,7 @@ from support.commands import spoil
 from support.pruned_shop import Shop, key_of
 from support.pruning import command, prune, report  # noqa: F401
 from support.shop import Provider, tool
+from support.stored import stream_of
 from support.vault import moving, site, vault  # noqa: F401
 from support.waiting import reaches, until
 
@@ -98,7 +99,7 @@ async def test_an_archive_that_does_not_verify_deletes_nothing(app, prune, ledge
     before = prune.log()
 
     async def rot():
-        spoil(ledger, "workflow:shop:book:7", 1)
+        spoil(ledger, stream_of("book:7"), 1)
 
     meanwhile(monkeypatch, owner.Owner, "envelopes", rot, lambda heads: len(heads) == 1)
 

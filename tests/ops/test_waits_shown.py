@@ -12,6 +12,7 @@ from support.deploys import deployed
 from support.doctor import doctor
 from support.pruning import command, report
 from support.pruning import prune as prune
+from support.stored import stream_of
 from support.waiting import reaches, until
 
 import onceward as ow
@@ -223,7 +224,7 @@ async def test_a_secret_in_a_signal_is_neither_shown_nor_found(app, prune, key):
         for secret in (PASSWORD, "pin-55512345"):
             assert (await app.find(secret)).matches == ()
         await prune()
-    assert "workflow:shop:issue:7" in prune.pruned()
+    assert stream_of("issue:7") in prune.pruned()
 
 
 async def test_a_schedule_shows_on_its_runs_and_its_stream_troubles_no_command(
@@ -276,7 +277,7 @@ async def test_queued_effects_are_counted_and_name_no_tenant(ledger, monkeypatch
 
         def with_a_hold():
             """As in a stream that has a held effect beside the queued one."""
-            ledger.sql("UPDATE onceward.streams SET held_at = now() WHERE topic = 'queued:acme'")
+            ledger.sql("UPDATE onceward.streams SET held_at = now() WHERE topic ^@ 'queued:'")
             metrics = generate_latest(registry).decode()
             return "onceward_holds{" in metrics and metrics
 

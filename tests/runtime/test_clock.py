@@ -6,6 +6,7 @@ import time
 
 from support import forked
 from support.shop import Provider, tool
+from support.stored import stream_of
 
 import onceward as ow
 from onceward._core.records.types import Head
@@ -54,7 +55,7 @@ async def test_a_writer_remembers_the_very_times_that_others_read(app):
     ids = [f"order {number}" for number in range(20)]
 
     async def compare(worker):
-        streams = [worker.store.workflow(f"workflow:shop:{id}") for id in ids]
+        streams = [worker.store.workflow(stream_of(id)) for id in ids]
         for id in ids:
             await worker.workflows.start(Caller(), Opening(id, "absent"))
         tails = await worker.store.ledger.read({stream.name: Head() for stream in streams})

@@ -15,6 +15,7 @@ from support.faults import database_time_passes, observations
 from support.link import Link
 from support.remote import remote_tool
 from support.shop import Provider, held, tool
+from support.stored import stream_of
 from support.waiting import reaches, until
 
 import onceward as ow
@@ -83,7 +84,7 @@ async def test_a_read_that_overtakes_a_commits_reply_shows_all_of_the_commit(
         first = asyncio.create_task(mail("7"))
         await repeat.sprung()
         # As a second caller of the workflow does, who has no need of its effects.
-        await app._host().ask(lambda w: w.store.refresh([w.store.workflow("workflow:shop:chat")]))
+        await app._host().ask(lambda w: w.store.refresh([w.store.workflow(stream_of("chat"))]))
         second = asyncio.create_task(mail("7"))
         await asyncio.sleep(0)
         await app._host().ask(lambda _: asyncio.sleep(0))

@@ -7,9 +7,12 @@ import contextlib
 import hmac
 import json
 import os
+from base64 import b64decode
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCMSIV
 from support.shop import Provider, held, tool
 from support.waiting import reaches
 
@@ -135,9 +138,9 @@ def steady(value):
 
 
 def lines(ledger):
-    """Each stream's records. Every seal is computed anew here, from the format alone."""
-    secret, seal = keys.load(ledger.key_file)[1], ""
-    rows = ledger.sql(
+    """Each stream's records. Names, seals and ciphers are worked out from the format alone."""
+    secret, seal, streams = keys.load(ledger.key_file)[1], "", {}
+    rows = ledger.raw_sql(
         "SELECT event_id::text, effect_id, log_id, producer_id, schema_version, session_epoch,"
         " destination, route_status, (extract(epoch FROM issued_at) * 1000000)::bigint,"
         " payload_digest, payload FROM onceward.log"
@@ -151,9 +154,17 @@ def lines(ledger):
         )
         seal = "v1:" + hmac.digest(key, sealed.encode() + payload, "sha256").hex()
         assert seal == stored
+        name, _, text = payload.partition(b":")
+        data, cipher = b64decode(text), AESGCMSIV(hmac.digest(secret, b"payload", "sha256"))
+        body = json.loads(cipher.decrypt(data[:12], data[12:], None))
+        assert name == b"v1"
+        if number == 1 and stream.startswith("workflow:"):
+            assert stream == f"workflow:shop#{sha256(body['id'].encode()).hexdigest()[:32]}"
+            stream = f"workflow:shop:{body['id']}"
         if number == 1:
-            yield stream
-        yield f"  {kind} {effect_id or '-'} {json.dumps(steady(json.loads(payload)))}"
+            streams[stream] = records = []
+        records.append(f"  {kind} {effect_id or '-'} {json.dumps(steady(body))}")
+    return [line for stream in sorted(streams) for line in (stream, *streams[stream])]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
@@ -162,7 +173,7 @@ async def test_a_scenario_writes_what_it_always_has(ledger, scenario):
     async with ow.App("shop", lease=60) as app:
         await scenario(app)
 
-    written, file = list(lines(ledger)), PINNED / f"{scenario.__name__}.txt"
+    written, file = lines(ledger), PINNED / f"{scenario.__name__}.txt"
     if os.environ.get("ONCEWARD_TEST_REPIN"):
         file.write_text("\n".join(written) + "\n")
     assert written == file.read_text().splitlines()

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from support.deploys import deployed
 from support.shop import Provider, tool
+from support.stored import workflows_in
 from support.waiting import until
 
 import onceward as ow
@@ -34,15 +35,15 @@ async def test_each_time_is_run_once_across_workers_and_no_earlier(ledger):
 
 
 async def test_of_the_times_that_were_missed_the_last_is_run(ledger):
-    provider, runs = Provider(), "SELECT label FROM onceward.streams WHERE label ^@ 'report:'"
+    provider = Provider()
     async with deployed(declare, provider):
         await until(lambda: provider.acts)
-    before = set(ledger.sql(runs))
+    before = set(workflows_in(ledger))
     await asyncio.sleep(3)
     back = f"report:{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
     async with deployed(declare, provider):
-        new = await until(lambda: set(ledger.sql(runs)) - before)
-    assert min(new) >= (back,)
+        new = await until(lambda: set(workflows_in(ledger)) - before)
+    assert min(new) >= back
 
 
 async def test_a_schedule_that_is_new_or_changed_has_missed_nothing(ledger):

@@ -118,13 +118,13 @@ class Database:
         taken = [stream for _, stream in sorted(due)[:most]]
         for stream in taken:
             self.index[stream].due_at = now + seconds
-        return taken
+        return [(stream, self.index[stream].label or "") for stream in taken]
 
     def sweep_fairly(self, app, codes, last, seconds, most):
         now, shares = self._now(), defaultdict(list)
         for stream, line in self.index.items():
             if line.code.startswith("workflow:") and line.due_at is not None and line.due_at <= now:
-                shares[line.label.partition(":")[0]].append((line.due_at, stream))
+                shares[line.label].append((line.due_at, stream))
         ours = (
             s for s, due in shares.items() if s > last and self.index[min(due)[1]].code in codes
         )

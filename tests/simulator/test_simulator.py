@@ -192,7 +192,7 @@ class WithLimits(Both):
         if stream.startswith("workflow"):
             head = ("book", "book@a", "book@B", "ship")[number % 4]
             due = pick([None, self._around(), self._around()])
-            return Row("shop", f"{head}:{number}", f"workflow:{head[:4]}", "open", None, due)
+            return Row("shop", head, f"workflow:{head[:4]}", "open", None, due)
         topic = pick([None, *[QUEUED + pick(self.TENANTS)] * 4])
         due = pick([None, None, None, self._around()])
         return Row("shop", None, f"tool:{self.TOOLS[number % 2]}", "", None, due, topic=topic)

@@ -8,6 +8,8 @@ import time
 import psycopg
 
 import onceward as ow
+from onceward import _settings
+from support.stored import decrypted
 from support.waiting import until
 
 
@@ -21,6 +23,7 @@ async def save(file):
     """Once each attempt has ended. The ledger has only a bound, which reaches a little ahead."""
     with psycopg.connect(os.environ["ONCEWARD_DATABASE_URL"]) as connection:
         rows = connection.execute("SELECT payload FROM onceward.log").fetchall()
+    rows = decrypted(rows, _settings.key_path())
     ends = re.findall(rb'"ended":([0-9.]+)', b"".join(payload for (payload,) in rows))
     await until(lambda: time.time() > max(map(float, ends)))
     os.utime(file, (time.time(),) * 2)

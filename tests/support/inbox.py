@@ -1,6 +1,7 @@
 """Reads the console's inbox as a person would, and decides through its forms."""
 
 import html
+import json
 import re
 from typing import NamedTuple
 
@@ -74,6 +75,5 @@ async def published(ledger, *tools):
 
 def deciders(ledger, kind):
     """The names on the sealed records of this kind."""
-    by = "convert_from(payload, 'UTF8')::json->>'by'"
-    rows = ledger.sql(f"SELECT {by} FROM onceward.log WHERE route_status = %s", [kind])
-    return [name for (name,) in rows]
+    rows = ledger.sql("SELECT payload FROM onceward.log WHERE route_status = %s", [kind])
+    return [json.loads(payload).get("by") for (payload,) in rows]

@@ -13,6 +13,7 @@ import pytest
 
 from onceward._ledger import keys, schema
 from onceward._ledger.embedded import Cluster, account
+from support.stored import decrypted
 
 from . import branch
 from .programs import need
@@ -78,7 +79,7 @@ class Site:
     def sql(self, statement, values=None):
         self._connection = self._connection or psycopg.connect(self.cluster.url(), autocommit=True)
         cursor = self._connection.execute(statement, values)
-        return cursor.fetchall() if cursor.description else []
+        return decrypted(cursor.fetchall(), self.folder / "keys.json") if cursor.description else []
 
     def disconnect(self):
         if self._connection:

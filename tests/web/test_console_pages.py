@@ -17,6 +17,7 @@ import pytest
 from playwright.async_api import expect
 from support.console import console as console
 from support.console import visiting
+from support.stored import payloads_of
 from support.waiting import reaches, until
 
 import onceward as ow
@@ -147,8 +148,8 @@ async def test_a_workflows_page_tells_what_happened_without_javascript(app, cons
     assert f"{bare.value.effect_id} call held" in words(await client.get("/workflows"))
 
     ledger.sql(
-        "UPDATE onceward.log SET payload = replace(convert_from(payload, 'UTF8'), 'card', 'FAKE')"
-        "::bytea WHERE route_status = 'observed'"
+        "UPDATE onceward.log SET payload = %s WHERE route_status = 'observed'",
+        [b'{"attempt":1,"ended":null,"seen":"refused","note":"FAKE"}'],
     )
     told = words(await client.get("/workflow?id=book:poor"))
     assert "Seals bad seal" in told and "cannot be trusted" in told and "FAKE" not in told
@@ -263,7 +264,8 @@ async def test_the_overview_reads_no_more_bytes_than_its_limit_and_survives_dama
     )
 
     async def counted(most_bytes):
-        traffic = await Overview(line, most_bytes=most_bytes).traffic(now, 900)
+        payloads = payloads_of(ledger.key_file)
+        traffic = await Overview(line, most_bytes=most_bytes * 4 // 3).traffic(now, 900, payloads)
         return traffic.period, traffic.whole, sum(bar.ended for bar in traffic.attempts)
 
     ledger.sql(

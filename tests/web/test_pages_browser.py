@@ -18,6 +18,7 @@ from support.pruning import command, report
 from support.pruning import prune as prune
 from support.shop import held
 from support.site import serving
+from support.stored import stream_of
 from support.street import Street, aborted, hold_of
 from support.waiting import reaches, until
 
@@ -271,7 +272,7 @@ async def test_what_a_bad_record_may_hide_is_unknown(app, console, ledger):
         await pack("8")
     assert street.acts == ["mail 7", "charge 8", "pack 8"]
     charged, packed = (await app.status("order")).effect_ids
-    spoil(ledger, "claimed", "workflow:shop:chat")
+    spoil(ledger, "claimed", stream_of("chat"))
     spoil(ledger, "observed", f"effect:{charged[:32]}")
     spoil(ledger, "intent", f"effect:{packed[:32]}")
 
@@ -359,7 +360,7 @@ async def test_the_overview_counts_once_what_needs_a_person(
     async with contextlib.AsyncExitStack() as stack:  # with more than are read, workflows go first
         stack.push_async_callback((line := Line(ledger.url, 30)).close)
         rows = await Overview(line).holds([60], named=3)
-    assert {"workflow:shop:stock:5", "workflow:shop:plan:6"} <= {row.stream for row in rows}
+    assert {stream_of("stock:5"), stream_of("plan:6")} <= {row.stream for row in rows}
     assert sum(row.number for row in rows if not row.stream) >= 4
 
     await prune()

@@ -60,12 +60,14 @@ def bodies(site, destination, kind):
 def in_doubt(site):
     """The transfers that the far site has recorded, and for which this one has no receipt."""
     keys = """
-        SELECT convert_from(payload, 'UTF8')::json #>> '{payload,n}'
-        FROM onceward.log JOIN onceward.streams ON stream = destination
+        SELECT payload FROM onceward.log JOIN onceward.streams ON stream = destination
         WHERE app = %s AND log_id = 1 AND state <> 'delivered'
     """
-    there = {int(n) for (n,) in site.far.sql(keys, [f"bus:{site.far.name}"])}
-    return there & {int(n) for (n,) in site.sql(keys, [f"bus:{site.far.name}"])}
+    there, here = (
+        {json.loads(sent)["payload"]["n"] for (sent,) in one.sql(keys, [f"bus:{site.far.name}"])}
+        for one in (site.far, site)
+    )
+    return there & here
 
 
 class Exchange:

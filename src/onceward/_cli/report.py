@@ -64,7 +64,7 @@ def list_(
     rows = [
         {
             "app": app,
-            "id": id,
+            "id": summary.id if summary else id,
             "state": state,
             "started": moment(started),
             "verified": bool(summary),

@@ -56,7 +56,3 @@ class Piles:
             SQL["oldest_in_piles"], {**values, **after._asdict(), "most": most}
         )
         return [Place(since, stream) for stream, since in rows]
-
-    async def workflows_called(self, id: str) -> list[str]:
-        """Their streams, of any app."""
-        return [stream for (stream,) in await self._line.once(SQL["workflows_called"], {"id": id})]

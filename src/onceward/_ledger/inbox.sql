@@ -63,16 +63,3 @@ SELECT stream, held_at FROM (
 ) held
 WHERE (held_at, stream) > (%(since)s, %(stream)s)
 ORDER BY held_at, stream LIMIT %(most)s
-
--- name: workflows_called
--- Steps from app to app along the primary key, since no index has the label.
-WITH RECURSIVE app AS (
-    SELECT '' COLLATE "C" AS name, 'workflow:' COLLATE "C" AS past
-    UNION ALL
-    SELECT next.name, 'workflow:' || next.name || ';' FROM app, LATERAL (
-        SELECT split_part(stream, ':', 2) AS name FROM onceward.streams
-        WHERE stream > app.past AND stream < 'workflow;' ORDER BY stream LIMIT 1
-    ) next
-)
-SELECT stream FROM onceward.streams
-WHERE stream = ANY (ARRAY(SELECT 'workflow:' || name || ':' || %(id)s FROM app))

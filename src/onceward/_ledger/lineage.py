@@ -7,12 +7,12 @@ waited for a standby, and whether its own last writes are still there.
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._core.records.pruned import marks_in, passed
-from .._core.records.types import Examination, Head
+from .._core.records.types import Examination, Head, Json
 from .connection import Line
-from .payload import decode
 from .sql import SQL
 
 # A renewal does not wait for the disk, so a mere crash can lose those of the last moments.
@@ -64,8 +64,8 @@ def origins(row: Any) -> tuple[Origin | None, Origin]:
 class Lineage:
     """A footing is a server's, followed by what else makes a worker look again: see the SQL."""
 
-    def __init__(self, line: Line) -> None:
-        self._line = line
+    def __init__(self, line: Line, decode: Callable[[bytes], dict[str, Json]]) -> None:
+        self._line, self._decode = line, decode
         self._known: Origin | None = None  # when this process last examined it
         self._examined: Origin | None = None
         self._server = ""  # of the latest renewal
@@ -143,7 +143,7 @@ class Lineage:
         if await self._line.patiently(SQL["has_record"], values):
             return True
         remainders = await self._line.patiently(SQL["remainder"], values)
-        return any(passed(marks_in(decode(payload)), head) for (payload,) in remainders)
+        return any(passed(marks_in(self._decode(payload)), head) for (payload,) in remainders)
 
     async def adopt(self, examination: Examination) -> None:
         """Takes the database as it was examined, once any loss is on record."""

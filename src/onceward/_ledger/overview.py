@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from .._core.records.on_effect import OBSERVED
 from .._core.records.pruned import PRUNED
-from . import payload
 from .connection import Line
+from .payload import Payloads
 from .sql import SQL
 
 MOST_RECORDS = 100_000
@@ -70,7 +70,7 @@ class Begun(NamedTuple):
     at: datetime
     stream: str
     app: str
-    id: str
+    id: str  # of a call. For a workflow, the name of its stream stands for that.
     state: str
 
 
@@ -88,7 +88,7 @@ class Overview:
         ((records, size),) = await self._line.once(SQL["size_between"], values)
         return records, size
 
-    async def traffic(self, now: float, longest: int) -> Traffic:
+    async def traffic(self, now: float, longest: int, payloads: Payloads) -> Traffic:
         """Over the longest of the periods, up to `longest`, that is within the limits."""
         period, whole = PERIODS[0], False
         for longer in (one for one in PERIODS if one <= longest):
@@ -101,7 +101,7 @@ class Overview:
         limits = {"most": slack * self._most, "bytes": slack * self._most_bytes}
         values = {"start": start, "end": end, "kinds": _KINDS, **limits}
         rows = await self._line.once(SQL["kinds_between"], values)
-        return await asyncio.to_thread(_traffic, rows, start.timestamp(), period, whole)
+        return await asyncio.to_thread(_traffic, rows, payloads, start.timestamp(), period, whole)
 
     async def holds(self, ages: Sequence[float], named: int = MOST_NAMED) -> list[Holds]:
         values = {"ages": list(ages), "most": MOST_HOLDS, "named": named}
@@ -139,7 +139,9 @@ class Overview:
         return found, None
 
 
-def _traffic(rows: list[Any], start: float, period: int, whole: bool) -> Traffic:
+def _traffic(
+    rows: list[Any], payloads: Payloads, start: float, period: int, whole: bool
+) -> Traffic:
     attempts: dict[tuple[str, int], tuple[tuple[str, str, int], bool]] = {}
     pruned, forgotten = [], []
     for kind, effect_id, at, stored, app, code in rows:
@@ -148,11 +150,11 @@ def _traffic(rows: list[Any], start: float, period: int, whole: bool) -> Traffic
             if kind == _FORGOTTEN:
                 forgotten.append(at)
             elif kind == PRUNED:
-                body = payload.decode(stored)
+                body = payloads.decode(stored)
                 if body["changed"] >= start and "holders" not in body:  # a resource has no attempts
                     pruned.append(at)
             elif app is not None:
-                body = payload.decode(stored)
+                body = payloads.decode(stored)
                 bar = (app, code, int((at.timestamp() - start) // (period // SLOTS)))
                 # A late reply is a second record of the same attempt, and only the first counts.
                 attempts.setdefault((effect_id, body["attempt"]), (bar, body["seen"] == "unknown"))

@@ -52,13 +52,13 @@ WITH stretch AS MATERIALIZED (
     SELECT destination, issued_at, log_id FROM onceward.log
     WHERE issued_at >= %(start)s AND issued_at < %(end)s
 )
-SELECT issued_at, destination, app, label, listed.state
+SELECT issued_at, destination, app, id, listed.state
 FROM (
     SELECT * FROM stretch
     WHERE log_id = 1 AND (issued_at, destination) < (%(before)s, %(stream)s)
     ORDER BY issued_at DESC, destination DESC
 ) first, LATERAL (
-    SELECT app, label,
+    SELECT app, CASE WHEN stream ^@ 'workflow:' THEN stream ELSE label END AS id,
            CASE WHEN blocked OR held_at <= now() AND topic IS DISTINCT FROM 'residue'
                 THEN 'held'
                 WHEN state = 'open' AND topic ^@ 'queued:' THEN 'waiting' ELSE state END AS state

@@ -18,6 +18,7 @@ from .._core.errors import Error, Invalid, Misconfigured, Unavailable
 from .._core.messaging.producer import producer_stream
 from .._core.records import restated
 from .._core.records.envelope import Envelope
+from .._core.records.identity import id_digest
 from .._core.records.pruned import PRUNED
 from .._core.records.types import Examination, Head, Part, Record, Row, Tail, Write
 from .._settings import Vault
@@ -28,6 +29,7 @@ from .connection import Line, unreachable
 from .inbox import Piles
 from .keys.transit import Transit
 from .lineage import Lineage
+from .payload import Payloads
 from .producer_keys import DerivedKeys, MovedKeys, ProducerKeys, TransitKeys
 from .reconcile import ToolIndex
 from .seals import FileSeals, Stretch, trusted_keyring
@@ -69,7 +71,7 @@ class Postgres:
         self._query: Execute = self._reads.patiently
         self._lent: Execute | None = None
         self._most: int | None = None
-        self._lineage = Lineage(self._reads)
+        self._lineage = Lineage(self._reads, lambda stored: self.payloads.decode(stored))
         self._batcher = batch.Batcher(self._writes, self._aside, self._lineage)
         self._numbers = itertools.count()
         self._key_path = key_path
@@ -98,8 +100,15 @@ class Postgres:
             derived = DerivedKeys(self.id, keyring)
             self.producer_keys = MovedKeys(derived, self.producer_keys, self._was_derived)
         # Only a write moves a ledger from its key file, so that no report does it by accident.
-        await key.open(enrol=keyring is None or bool(await self._reads.once(SQL["vault_keys"])))
-        self._seals = VaultSeals(self.id, self._producer, key, keyring)
+        enrol = keyring is None or bool(await self._reads.once(SQL["vault_keys"]))
+        await key.open(enrol)
+        self._seals = VaultSeals(self.id, self._producer, key, self._aside, keyring)
+        await self._seals.payload_keys.open(enrol)
+
+    @property
+    def payloads(self) -> Payloads:
+        """Once the ledger is open."""
+        return self._seals.payloads
 
     async def _was_derived(self, producer: str, version: int) -> bool:
         """Whoever recorded a producer's key sealed that record with the same kind of key."""
@@ -241,10 +250,12 @@ class Postgres:
         expired: float | None = (await self._reads.patiently(SQL["expiry"], {"epoch": epoch}))[0][0]
         return expired
 
-    async def sweep(self, app: str, codes: Sequence[str], seconds: float, most: int) -> list[str]:
+    async def sweep(
+        self, app: str, codes: Sequence[str], seconds: float, most: int
+    ) -> list[tuple[str, str]]:
         await self._follow_rotation()
         values = {"app": app, "codes": list(codes), "seconds": seconds, "most": most}
-        return [stream for (stream,) in await self._reads.patiently(SQL["sweep"], values)]
+        return await self._reads.patiently(SQL["sweep"], values)
 
     async def sweep_fairly(
         self, app: str, codes: Sequence[str], last: str, seconds: float, most: int
@@ -308,11 +319,15 @@ class Postgres:
     async def listing(
         self, app: str | None, state: str | None, most: int
     ) -> list[tuple[str, str, str, float, str]]:
-        """The app, id, state, start and stream of the newest workflows and bare calls."""
+        """The app, id, state, start and stream of the newest workflows and bare calls.
+
+        A workflow's id is only in its records, so the name of its stream stands for that.
+        """
         return await self._reads.once(SQL["listing"], {"app": app, "state": state, "most": most})
 
     async def apps_with(self, workflow_id: str) -> list[str]:
-        return [app for (app,) in await self._reads.once(SQL["apps_with"], {"label": workflow_id})]
+        rows = await self._reads.once(SQL["apps_with"], {"digest": id_digest(workflow_id)})
+        return [app for (app,) in rows]
 
     async def stream_names(self, after: str, most: int) -> list[str]:
         """The next streams that either the log or the index knows."""

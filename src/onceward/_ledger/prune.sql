@@ -11,7 +11,7 @@ FROM unnest(%(streams)s::text[]) stream
 -- The records of some streams up to their heads, in order, from a place on. If that place were
 -- compared as a row, the scan of each earlier stream would pass all the streams in between.
 SELECT event_id::text, effect_id, log_id, producer_id, schema_version, session_epoch,
-       destination, route_status, (extract(epoch FROM issued_at) * 1000000)::bigint,
+       coalesce(sealed_as, destination), route_status, (extract(epoch FROM issued_at) * 1000000)::bigint,
        payload_digest, payload
 FROM jsonb_each(%(heads)s::jsonb) head, LATERAL (
     SELECT * FROM onceward.log
@@ -20,7 +20,7 @@ FROM jsonb_each(%(heads)s::jsonb) head, LATERAL (
     ORDER BY log_id LIMIT %(most)s
 ) log
 WHERE head.key COLLATE "C" >= %(stream)s
-ORDER BY destination, log_id LIMIT %(most)s
+ORDER BY log.destination, log_id LIMIT %(most)s
 
 -- name: prune_unindex
 -- The revision goes first, so that nobody who has read the earlier records can index them after.

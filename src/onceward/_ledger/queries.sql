@@ -102,7 +102,8 @@ SELECT CASE WHEN ended IS NOT FALSE OR EXISTS (SELECT FROM ending)
 FROM (VALUES (1)) one LEFT JOIN onceward.leases ON epoch = %(epoch)s
 
 -- name: sweep
-SELECT onceward.sweep(%(app)s, %(codes)s, %(seconds)s * interval '1 second', %(most)s::integer)
+SELECT name, coalesce((SELECT label FROM onceward.streams WHERE stream = name), '')
+FROM onceward.sweep(%(app)s, %(codes)s, %(seconds)s * interval '1 second', %(most)s::integer) name
 
 -- name: postpone
 UPDATE onceward.streams
@@ -142,7 +143,7 @@ ORDER BY stream || '' LIMIT %(most)s
 
 -- name: listing
 SELECT * FROM (
-    SELECT app, label,
+    SELECT app, CASE WHEN stream ^@ 'workflow:' THEN stream ELSE label END AS id,
            CASE WHEN blocked OR held_at <= clock_timestamp() AND topic IS DISTINCT FROM 'residue'
                 THEN 'held'
                 WHEN state = 'open' AND topic ^@ 'queued:' THEN 'waiting' ELSE state END AS state,
@@ -151,20 +152,21 @@ SELECT * FROM (
     WHERE label IS NOT NULL AND (%(app)s::text IS NULL OR app = %(app)s)
 ) listed
 WHERE %(state)s::text IS NULL OR state = %(state)s
-ORDER BY opened DESC, label LIMIT %(most)s
+ORDER BY opened DESC, id LIMIT %(most)s
 
 -- name: apps_with
--- Hops from app to app along the primary key. No app's name has a colon, and ';' follows ':'.
+-- Hops from app to app along the primary key. No app's name has a #, and '$' follows '#'.
 WITH RECURSIVE apps(app) AS (
     SELECT '' COLLATE "C"
     UNION ALL
-    SELECT (SELECT split_part(stream, ':', 2) FROM onceward.streams
-            WHERE stream > 'workflow:' || CASE app.app WHEN '' THEN '' ELSE app.app || ';' END
+    SELECT (SELECT split_part(substr(stream, 10), '#', 1) FROM onceward.streams
+            WHERE stream > 'workflow:' || CASE app.app WHEN '' THEN '' ELSE app.app || '$' END
               AND stream < 'workflow;' ORDER BY stream LIMIT 1)
     FROM apps app WHERE app.app IS NOT NULL
 )
-SELECT app FROM apps
-WHERE (SELECT true FROM onceward.streams WHERE stream = 'workflow:' || apps.app || ':' || %(label)s)
+SELECT app FROM apps WHERE (
+    SELECT true FROM onceward.streams WHERE stream = 'workflow:' || apps.app || '#' || %(digest)s
+)
 ORDER BY app
 
 -- name: stream_names
@@ -211,6 +213,12 @@ SELECT -version, fingerprint FROM onceward.keys WHERE version < 0
 
 -- name: add_vault_key
 INSERT INTO onceward.keys VALUES (-%(version)s::integer, %(fingerprint)s) ON CONFLICT DO NOTHING
+
+-- name: wrapped_keys
+SELECT version, keys FROM onceward.wrapped_keys
+
+-- name: add_wrapped_keys
+INSERT INTO onceward.wrapped_keys VALUES (%(version)s, %(keys)s)
 
 -- name: add_key
 INSERT INTO onceward.keys VALUES (%(version)s, %(fingerprint)s) ON CONFLICT DO NOTHING

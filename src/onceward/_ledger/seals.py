@@ -1,6 +1,5 @@
 """Seals records on their way into one ledger, and verifies them on their way out."""
 
-import contextlib
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,11 +7,12 @@ from typing import Any, NamedTuple
 
 from .._core.errors import Misconfigured
 from .._core.records.envelope import SCHEMA_VERSION, Envelope, Fields, Keyring, fingerprint
+from .._core.records.identity import stream_called
 from .._core.records.pruned import PRUNED, mark, marks_in, passed
 from .._core.records.types import Fact, Head, Record, Tail, Write
 from . import keys
 from .connection import Line
-from .payload import decode, encode
+from .payload import Payloads
 from .sql import SQL
 
 # Gives the envelopes of one part of a write: see `Envelopes.seal`.
@@ -29,12 +29,17 @@ class Stretch(NamedTuple):
 
 
 class Envelopes:
-    """Puts records into envelopes, each with the `payload_digest` that `digest` gives."""
+    """Encrypts records into envelopes, each with the `payload_digest` that `digest` gives."""
 
     def __init__(
-        self, ledger_id: str, producer: str, digest: Callable[[Fields, bytes, str], str]
+        self,
+        ledger_id: str,
+        producer: str,
+        payloads: Payloads,
+        digest: Callable[[Fields, bytes, str], str],
     ) -> None:
         self.digest = digest
+        self.payloads = payloads
         self._ledger_id = ledger_id
         self._producer = producer
         # An event id is random per process and then counted: unique, with no system call each.
@@ -61,7 +66,7 @@ class Envelopes:
                 kind,
                 issued_at,
             )
-            payload = encode(body)
+            payload = self.payloads.encode(body)
             previous = self.digest(fields, payload, previous)
             envelopes.append((tag, *fields, previous, payload))
         return envelopes
@@ -69,14 +74,16 @@ class Envelopes:
 
 class FileSeals(Envelopes):
     def __init__(self, ledger_id: str, producer: str, keyring: Keyring) -> None:
-        super().__init__(ledger_id, producer, keyring.seal)
+        super().__init__(ledger_id, producer, Payloads(keyring.payload_keys()), keyring.seal)
         self.keyring = keyring
 
     def adopt(self, keyring: Keyring) -> None:
         self.keyring, self.digest = keyring, keyring.seal
+        for name, key in keyring.payload_keys().items():
+            self.payloads.use(name, key)
 
     async def verify(self, stretches: Sequence[Stretch]) -> list[Tail]:
-        return [follow(stretch, self._fault, self._ledger_id) for stretch in stretches]
+        return [follow(one, self._fault, self._ledger_id, self.payloads) for one in stretches]
 
     def _fault(self, envelope: Envelope, previous: str) -> str | None:
         fault = self.keyring.fault(envelope, previous or self._ledger_id)
@@ -84,17 +91,20 @@ class FileSeals(Envelopes):
 
 
 def follow(
-    stretch: Stretch, fault_in: Callable[[Envelope, str], str | None], ledger_id: str
+    stretch: Stretch,
+    fault_in: Callable[[Envelope, str], str | None],
+    ledger_id: str,
+    payloads: Payloads,
 ) -> Tail:
     """Goes along a chain for as long as it holds. `fault_in` is given the seal before, if any."""
     stream, head, envelopes, length = stretch
     facts: list[Fact] = []
     for envelope in envelopes:
-        before = forerunner(envelope, head)
+        before = forerunner(envelope, head, payloads)
         if envelope.log_id != before.log_id + 1:
             length = envelope.log_id
             break
-        if envelope.destination != stream:
+        if envelope.destination != stream and stream_of(envelope) != stream:
             fault: str | None = f"record {envelope.log_id} of {stream} belongs to another stream"
             return Tail(facts, head, fault)
         if fault := fault_in(envelope, before.seal):
@@ -102,7 +112,11 @@ def follow(
         if (version := envelope.schema_version) != SCHEMA_VERSION:
             fault = blame(envelope, f"its schema version {version} needs a newer Onceward")
             return Tail(facts, head, fault)
-        record = Record(envelope.route_status, envelope.effect_id, decode(envelope.payload))
+        try:
+            body = payloads.decode(envelope.payload)
+        except ValueError as error:
+            return Tail(facts, head, blame(envelope, f"it cannot be decrypted, as {error}"))
+        record = Record(envelope.route_status, envelope.effect_id, body)
         if record.kind == PRUNED:
             # The first record, which tied the chain to its ledger, may have gone.
             if record.body["ledger"] != mark(ledger_id):
@@ -118,16 +132,22 @@ def follow(
     return Tail(facts, head, f"record {head.log_id + 1} of {stream} is missing")
 
 
-def forerunner(envelope: Envelope, head: Head) -> Head:
+def forerunner(envelope: Envelope, head: Head, payloads: Payloads) -> Head:
     """What an envelope claims to follow: `head`, unless it is a remainder of later records."""
     if envelope.route_status == PRUNED and envelope.log_id > head.log_id + 1:
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            return Head(envelope.log_id - 1, str(decode(envelope.payload)["after"]))
+        try:
+            return Head(envelope.log_id - 1, str(payloads.decode(envelope.payload)["after"]))
+        except (ValueError, LookupError, TypeError):
+            return Head(envelope.log_id - 1)  # and the check of its seal says what is wrong
     return head
 
 
+def stream_of(envelope: Envelope) -> str:
+    return stream_called(envelope.destination)
+
+
 def blame(envelope: Envelope, fault: str) -> str:
-    return f"record {envelope.log_id} of {envelope.destination}: {fault}"
+    return f"record {envelope.log_id} of {stream_of(envelope)}: {fault}"
 
 
 async def trusted_keyring(line: Line, path: Path) -> Keyring:

@@ -15,35 +15,45 @@ from .._core.records.envelope import (
     Keyring,
     sealed_bytes,
 )
+from .._core.records.pruned import PRUNED
 from .._core.records.types import Head, Tail, Write
+from .connection import Line
 from .keys.transit import Mac, Verdict
+from .payload import Payloads
 from .seals import Envelopes, Sealer, Stretch, blame, follow, forerunner
 from .vault_key import VaultKey
+from .vault_payloads import PREFIX, VaultPayloads
 
-_PREFIX = "t"
-_SEAL = re.compile(_PREFIX + r"([1-9][0-9]{0,8}):([0-9a-f]{64})")
+_SEAL = re.compile(PREFIX + r"([1-9][0-9]{0,8}):([0-9a-f]{64})")
 
 
 def is_vaults(seal: str) -> bool:
-    return seal.startswith(_PREFIX)
+    return seal.startswith(PREFIX)
 
 
 class VaultSeals:
     """`keyring` only verifies what was sealed before the ledger moved to the vault."""
 
     def __init__(
-        self, ledger_id: str, producer: str, key: VaultKey, keyring: Keyring | None
+        self, ledger_id: str, producer: str, key: VaultKey, line: Line, keyring: Keyring | None
     ) -> None:
         self.keyring = keyring
         self._ledger_id = ledger_id
         self._key = key
-        self._unsealed = Envelopes(ledger_id, producer, lambda *_: "")
+        self.payloads = Payloads(keyring.payload_keys() if keyring else {})
+        self.payload_keys = VaultPayloads(key, line, self.payloads)
+        self._newest = 1  # of the versions that have sealed here
+        self._unsealed = Envelopes(ledger_id, producer, self.payloads, lambda *_: "")
 
     def adopt(self, keyring: Keyring) -> None:
         self.keyring = keyring
+        for name, key in keyring.payload_keys().items():
+            self.payloads.add(name, key)
 
     async def prepare(self, write: Write, tag: int) -> Sealer:
         """A seal covers the one before, so each round takes the next record of every stream."""
+        if any(part.records for part in write.parts):
+            await self.payload_keys.encrypt_under(self._newest)
         chains: dict[str, list[tuple[Any, ...]]] = {}
         last = {}
         for stream, after, records, _ in write.parts:
@@ -53,18 +63,25 @@ class VaultSeals:
             due = {stream: chain[place] for stream, chain in chains.items() if place < len(chain)}
             texts = [self._text(e[1:10], e[11], last[stream]) for stream, e in due.items()]
             for (stream, e), mac in zip(due.items(), await self._key.seal(texts), strict=True):
-                last[stream] = f"{_PREFIX}{mac.version}:{mac.mac.hex()}"
+                last[stream] = f"{PREFIX}{mac.version}:{mac.mac.hex()}"
                 chains[stream][place] = (*e[:10], last[stream], e[11])
+                self._newest = max(self._newest, mac.version)
         return lambda _, stream, *__: chains[stream]
 
     async def verify(self, stretches: Sequence[Stretch]) -> list[Tail]:
         """Every record is stored with its seal, so one round serves whole chains."""
+        payloads, unfetched = self.payloads, ""
+        if any(self._is_locked(e) for stretch in stretches for e in stretch.envelopes):
+            try:
+                await self.payload_keys.fetch()
+            except (Unavailable, Misconfigured) as error:
+                unfetched = str(error).removesuffix(".")
         # By all that a verdict is about: a database can show two records for one place.
         asked: dict[tuple[Envelope, str], tuple[bytes, Mac]] = {}
         behind_vault: dict[Envelope, str] = {}  # whatever a remainder claims to follow
         for _, head, envelopes, _ in stretches:
             for envelope in envelopes:
-                previous = forerunner(envelope, head).seal
+                previous = forerunner(envelope, head, payloads).seal
                 if seal := _SEAL.fullmatch(envelope.payload_digest):
                     text = self._text(envelope[:9], envelope.payload, previous)
                     asked[envelope, previous] = text, Mac(int(seal[1]), bytes.fromhex(seal[2]))
@@ -79,11 +96,19 @@ class VaultSeals:
 
         def fault_in(envelope: Envelope, previous: str) -> str | None:
             if verdict := found.get((envelope, previous)):
+                # A remainder that cannot be read does not tell which seal it follows.
+                is_open = verdict.valid or (envelope.route_status == PRUNED and not verdict.error)
+                if is_open and self._is_locked(envelope):
+                    return _locked(envelope, unfetched)
                 return _fault(envelope, verdict)
             fault = self._fault_by_file(envelope, behind_vault.get(envelope, previous))
             return fault and blame(envelope, fault)
 
-        return [follow(stretch, fault_in, self._ledger_id) for stretch in stretches]
+        return [follow(stretch, fault_in, self._ledger_id, payloads) for stretch in stretches]
+
+    def _is_locked(self, envelope: Envelope) -> bool:
+        is_ours = envelope.payload.startswith(PREFIX.encode())
+        return is_ours and self.payloads.lacks_key_of(envelope.payload)
 
     def _fault_by_file(self, envelope: Envelope, previous: str) -> str | None:
         if self.keyring is None or is_vaults(envelope.payload_digest):
@@ -94,8 +119,18 @@ class VaultSeals:
 
     def _text(self, fields: Fields, payload: bytes, previous: str) -> bytes:
         # With no version in it, since the vault chooses that.
-        text = sealed_bytes(_PREFIX, previous or self._ledger_id, fields, payload)
+        text = sealed_bytes(PREFIX, previous or self._ledger_id, fields, payload)
         return hashlib.sha256(text).digest()
+
+
+def _locked(envelope: Envelope, error: str) -> str:
+    if error:
+        return f"{VAULT_AWAY} {blame(envelope, error)}"
+    why = (
+        "it is encrypted under a version below the min_encryption_version. Lower that, run "
+        "`onceward verify`, and raise it again"
+    )
+    return f"{VAULT_REFUSES} {blame(envelope, why)}"
 
 
 def _fault(envelope: Envelope, verdict: Verdict) -> str | None:

@@ -13,11 +13,16 @@ from .._runtime.worker import Worker
 
 if TYPE_CHECKING:  # `onceward --help` loads no database driver
     from .._bus import accounts as messages
+    from .._ledger.payload import Payloads
 
 __all__ = ["Account", "LedgerSession", "Page", "Queue", "Run"]
 
 
 class LedgerSession(BusCommands):
+    @command
+    async def payloads(self, worker: Worker) -> "Payloads":
+        return self._ledger.payloads
+
     @command
     def apps_with(self, worker: Worker, id: str) -> Awaitable[list[str]]:
         return self._ledger.apps_with(id)

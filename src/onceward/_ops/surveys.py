@@ -32,7 +32,8 @@ class Surveys(BusCommands):
         self, worker: Worker, period: int, ages: Sequence[float]
     ) -> tuple[Traffic, list[Holds], list[Queued]]:
         async with self._overview() as overview:
-            traffic = await overview.traffic(worker.lease.now().latest, period)
+            now, payloads = worker.lease.now().latest, self._ledger.payloads
+            traffic = await overview.traffic(now, period, payloads)
             return traffic, await overview.holds(ages), await overview.queued()
 
     @contextlib.asynccontextmanager

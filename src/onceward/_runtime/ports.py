@@ -66,7 +66,8 @@ class Ledger(Protocol):
 
     async def sweep(
         self, app: str, codes: Sequence[str], seconds: float, most: int
-    ) -> list[str]: ...
+    ) -> list[tuple[str, str]]:
+        """Streams that are due, each with its label."""
 
     async def sweep_fairly(
         self, app: str, codes: Sequence[str], last: str, seconds: float, most: int

@@ -25,7 +25,7 @@ class Room:
     def offer(self, most: int) -> tuple[list[str], int]:
         """The codes that it has room for, and for how many of them."""
         resting = self._resting() if max(len(self._tasks), len(self._threads)) > FEWEST else []
-        plain = [run for run in resting if self._needs_thread(run.stream.name)]
+        plain = [run for run in resting if self._needs_thread(run.stream.state.name)]
         # Those that wait may wait for one that is yet to be taken on.
         threads = min(MOST_THREADS + len(plain), MOST_TASKS) - len(self._threads)
         lingering = sum(not run.waiting for run in resting) - sum(not run.waiting for run in plain)
@@ -37,12 +37,12 @@ class Room:
         self.is_full = len(roomy) < len(rooms)
         return list(roomy), min([most, *roomy.values()])
 
-    def _needs_thread(self, stream: str) -> bool:
-        code = self._code.workflows.get(stream.split(":")[2].partition("@")[0])
+    def _needs_thread(self, function: str | None) -> bool:
+        code = self._code.workflows.get(function or "")
         return code is not None and code.needs_thread
 
-    def take(self, stream: str, work: Coroutine[Any, Any, None]) -> None:
-        pool = self._threads if self._needs_thread(stream) else self._tasks
+    def take(self, label: str, work: Coroutine[Any, Any, None]) -> None:
+        pool = self._threads if self._needs_thread(label.partition("@")[0]) else self._tasks
         most = MOST_THREADS if pool is self._threads else MOST_TASKS
 
         def ended(_: object) -> None:

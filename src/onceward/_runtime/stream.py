@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from .._core.effect import steps
 from .._core.effect.key import Key
 from .._core.isolation.resource import Resource
+from .._core.records.identity import stream_called
 from .._core.records.plain import Plain
 from .._core.records.types import Fact, Head, Now, Part, Record, Row, Write
 from .._core.workflow.state import Workflow
@@ -67,11 +68,11 @@ class Draft:
         state.apply(Fact(record, self.at, self.epoch))
 
     def write(self, fenced: bool, footing: str | None = None) -> Write:
-        parts, wakes = [], []
+        parts, wakes = [], list[str]()
         for stream, state in self.states.items():
             records = self.records.pop(stream)
             if type(state) is Resource or stream.state.waiters:
-                wakes += state.woken(stream.state)
+                wakes += map(stream_called, state.woken(stream.state))
             if type(state) is Workflow and stream.state.asleep and state.asleep:
                 wakes.append(stream.name)  # its new row would forget that it had been woken
             parts.append(Part(stream.name, stream.head, records, row_of(state, self.now)))

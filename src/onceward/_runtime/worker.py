@@ -113,21 +113,21 @@ class Worker:
             codes = of_effects + codes
         due += await self._ledger.sweep(self.app, codes, self.lease.seconds, most - len(due))
         self._is_behind = len(due) >= most or (self._is_behind and self._room.is_full)
-        for name in due:
+        for name, label in due:
             if is_resource(name):
                 self.tasks.spawn(self.effects.resources.tend(self.store.named(name)))
             elif not is_workflow(name):
                 self.dispatcher.drive(self.store.named(name), swept=True)
             elif not self.dispatcher.stopping:
-                self._room.take(name, self.workflows.resume(name))
+                self._room.take(label, self.workflows.resume(name))
         return len(due) >= most
 
-    async def _shares(self, codes: list[str], most: int) -> list[str]:
+    async def _shares(self, codes: list[str], most: int) -> list[tuple[str, str]]:
         """Half of a backlog's sweep goes to each tenant in turn, so that none is starved."""
         last, seconds = self._last_share, self.lease.seconds
         rows = await self._ledger.sweep_fairly(self.app, codes, last, seconds, most)
         self._last_share = rows[-1][1] if rows else ""
-        return [name for name, _ in rows]
+        return rows
 
     async def drain(self) -> None:
         """Starts nothing more, and gives calls in flight their timeout to end and be recorded."""

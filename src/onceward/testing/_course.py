@@ -93,7 +93,7 @@ class Course:
                 raise AssertionError(self._unrest())
             await asyncio.sleep(POLL)
         subject, name = database.survey(worker.lease.epoch).subject, host.app.name
-        status = await worker.desk.status(name, subject.label or "") if subject else None
+        status = await worker.desk.status(name, subject.id or "") if subject else None
         return Rest(status, tuple(await worker.desk.holds(name)))
 
     async def _has_come_to_rest(self, worker: Worker) -> bool:
@@ -152,7 +152,7 @@ class Course:
         horizon = self._plot.horizon
         is_late = horizon.is_behind(horizon.waited(survey.now))
         functions = (entry for entry in survey.entries if entry.is_function)
-        idle = {e.label for e in functions if e.is_waiting or (e.blocked and is_late)}
+        idle = {e.id for e in functions if e.is_waiting or (e.blocked and is_late)}
         return self.host.is_busy(idle) or any(entry.owner for entry in survey.entries)
 
     def _turns(self, worker: Worker, survey: Survey) -> list[float] | None:

@@ -1,7 +1,6 @@
 """The private PostgreSQL and key on which trials run, with a clock that can be moved forward."""
 
 import contextlib
-import json
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -16,9 +15,11 @@ from psycopg.rows import args_row
 
 from .._app.connect import RUNTIME_ROLE
 from .._core.effect.limits import QUEUED
+from .._core.records.envelope import Keyring
 from .._core.records.identity import is_workflow
 from .._ledger import keys, schema
 from .._ledger.embedded import Cluster
+from .._ledger.payload import Payloads
 
 _SETTINGS = {"synchronous_commit": "off", "jit": "off"}
 
@@ -60,7 +61,7 @@ class IndexRow(NamedTuple):
     """A stream's row in the ledger's index."""
 
     stream: str
-    label: str | None
+    id: str | None  # of a workflow, or of a call outside any
     code: str
     state: str
     owner: int | None
@@ -96,7 +97,7 @@ class Survey(NamedTuple):
     @property
     def subject(self) -> IndexRow | None:
         """The last workflow begun or, with none, the last call outside a workflow."""
-        listed = [e for e in self.entries if e.label and e.stream not in self.earlier]
+        listed = [e for e in self.entries if e.id and e.stream not in self.earlier]
         workflows = [entry for entry in listed if is_workflow(entry.stream)]
         return (workflows or listed)[-1] if listed else None
 
@@ -122,6 +123,7 @@ class Database:
         self.key_path = key_path
         self.skipped = 0.0
         self._owner = owner
+        self._payloads = Payloads(Keyring(keys.load(key_path)).payload_keys())
         self._earlier: frozenset[str] = frozenset()
 
     def clear(self) -> None:
@@ -141,9 +143,13 @@ class Database:
     def survey(self, living: int) -> Survey:
         """`living` is the epoch of the one worker that is alive. A nested workflow is left out."""
         entries = self._owner.cursor(row_factory=args_row(IndexRow)).execute(_ENTRIES).fetchall()
-        beginnings = self._owner.execute(_BEGINNINGS)
-        nested = {stream for stream, body in beginnings if json.loads(body).get("parent")}
-        entries = [entry for entry in entries if entry.stream not in nested]
+        decode = self._payloads.decode
+        begun = {stream: decode(body) for stream, body in self._owner.execute(_BEGINNINGS)}
+        entries = [
+            entry._replace(id=begun[entry.stream]["id"]) if entry.stream in begun else entry
+            for entry in entries
+            if not begun.get(entry.stream, {}).get("parent")
+        ]
         now, expiry = self._owner.execute(_TIMES, [living]).fetchall()[0]
         return Survey(now, expiry, entries, self._earlier)
 

@@ -36,7 +36,7 @@ class Key:
         self.latest: Effect | None = None
         self.unsettled: tuple[Effect, ...] = ()  # confirmed undos with an attempt still in doubt
         self.residue: Mapping[str, float] = _NONE  # what nobody has accepted yet, and since when
-        self.waiters: dict[str, str] = {}  # a suspended workflow's stream, and what it waits for
+        self.waiters: dict[str, str] = {}  # each suspended workflow's full name, and what for
         # Each with the effect that it has asked for, and whether it is told of a decision on that.
         self.conversations: tuple[tuple[str, str, bool], ...] = ()
         self.paused: tuple[tuple[str, str], ...] = ()  # those that wait to be told, and of which

@@ -3,10 +3,12 @@
 import math
 from typing import NamedTuple
 
+from ..records.identity import tag
+
 PER_WORKER = 64  # calls of a tool at once, by default: each is a hold if its provider hangs
 MOST = 100_000  # that a limit can count
 LONGEST_COOLDOWN = 600.0  # after which a request finds out whether a Retry-After still holds
-QUEUED = "queued:"  # starts the topic of an effect that waits for its turn. Its tenant follows.
+QUEUED = "queued:"  # starts the topic of an effect that waits for its turn, before its tenant's tag
 
 
 class Rate(NamedTuple):
@@ -34,8 +36,8 @@ class Limits(NamedTuple):
         return min(min(periods) / 4, 1.0) if periods else None
 
     def cooled(self, tenant: str | None) -> str:
-        """Whom a Retry-After is about: its own tenant, unless all share one quota."""
-        return "" if self.concurrency or self.rate else tenant or ""
+        """Whom a Retry-After is about: its own tenant's tag, unless all share one quota."""
+        return "" if self.concurrency or self.rate else tag(tenant)
 
 
 NONE = Limits(math.inf)
@@ -52,4 +54,4 @@ class PermitRequest(NamedTuple):
     below: int  # it gives up its permits with lower numbers that are not `kept`
     kept: list[int]
     news: list[tuple[int, int, bool, float | None]]  # epoch, number, running, and when it was sent
-    wanted: list[tuple[int, str]]  # a new number, and the tenant
+    wanted: list[tuple[int, str]]  # a new number, and the tenant's tag

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..backoff import Backoff
+from ..records.identity import tag
 from ..records.types import Now, Row
 from ..workflow.mishap import TOPIC
 from .contract import Contract
@@ -322,7 +323,7 @@ def row(key: Key, now: Now) -> Row:
     if queued and topic:
         due = queued.created  # its row has no room to say so, and the sweep takes it instead
     elif queued:
-        topic = QUEUED + (queued.tenant or "")
+        topic = QUEUED + tag(queued.tenant)
     for member in latest.members:
         if member.startswith(BARE):
             label = latest.id

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..records.identity import spelt_out
 from ..records.pruned import PRUNED, Pruned
 from ..records.restated import RESTATED
 from ..records.types import Fact, Impossible, Json, Row
@@ -68,7 +69,7 @@ class Resource:
     def woken(self, before: "Resource") -> list[str]:
         granted = (party for party in self.queue.gone_since(before.queue) if party in self.holders)
         runs = filter(None, map(workflow_of, granted))
-        return [f"workflow:{self.app}:{id}" for id, _ in runs]
+        return [spelt_out(self.app, id) for id, _ in runs]
 
     def apply(self, fact: Fact) -> None:
         kind, effect_id, body = fact.record

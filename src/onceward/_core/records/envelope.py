@@ -69,6 +69,11 @@ class Keyring:
         """From the first secret, so that rotating the ledger's key changes no producer's."""
         return _derive(self._first, f"remote:{ledger_id}:{version}:{producer}")
 
+    def payload_keys(self) -> dict[str, bytes]:
+        """By name, the newest last."""
+        names = sorted(self._secrets, key=lambda name: int(name[1:]))
+        return {name: _derive(self._secrets[name], "payload") for name in names}
+
     def search_key(self, ledger_id: str) -> bytes:
         """From the first secret too, so that the search index outlasts a rotation."""
         return _derive(self._first, f"search:{ledger_id}")

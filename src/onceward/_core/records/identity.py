@@ -21,6 +21,8 @@ LONGEST_ID = 512
 MOST_FORMER_KEYS = 64
 
 _EFFECT_ID = re.compile(r"([0-9a-f]{32})-\d+u?")
+_WORKFLOW_STREAM = re.compile(r"workflow:[^:#]*#([0-9a-f]{32})")
+_SPELT_OUT = re.compile(r"workflow:([^:#]*):(.+)", re.DOTALL)
 _STAND_IN = "pruned:"
 _IS_STAND_IN = re.compile(_STAND_IN + "[0-9a-f]{24}")
 _NAME = re.compile(r"[\w.\-/ ]{1,128}")
@@ -246,6 +248,7 @@ def checked_name(what: str, name: str) -> str:
 
 
 def workflow_stream(app: str, workflow_id: str) -> str:
+    """It does not show the id, which holds a business key."""
     if not isinstance(workflow_id, str) or not 0 < len(workflow_id) <= LONGEST_ID:
         raise Invalid(
             f"A workflow's id must be text of 1 to {LONGEST_ID} characters, "
@@ -253,7 +256,29 @@ def workflow_stream(app: str, workflow_id: str) -> str:
         )
     if shorten(workflow_id, LONGEST_ID) != workflow_id:
         raise Invalid(f"The workflow id {workflow_id!r} holds a NUL or a lone surrogate.")
+    return f"workflow:{app}#{id_digest(workflow_id)}"
+
+
+def id_digest(workflow_id: str) -> str:
+    """The name of its stream stands for an id that cannot be read, or that was erased."""
+    is_stream = _WORKFLOW_STREAM.fullmatch(workflow_id)
+    return is_stream[1] if is_stream else digest(workflow_id)
+
+
+def spelt_out(app: str, workflow_id: str) -> str:
+    """A workflow's full name, as a waiter has it. The first release named its stream so."""
     return f"workflow:{app}:{workflow_id}"
+
+
+def stream_called(name: str) -> str:
+    """The stream of a workflow whose name is spelt out. Any other name is its stream's."""
+    found = _SPELT_OUT.fullmatch(name)
+    return f"workflow:{found[1]}#{id_digest(found[2])}" if found else name
+
+
+def tag(tenant: str | None) -> str:
+    """What stands for a tenant in the tables that are not encrypted."""
+    return digest("tenant", tenant)[:16] if tenant else ""
 
 
 def is_workflow(stream: str) -> bool:

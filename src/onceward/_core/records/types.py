@@ -39,7 +39,7 @@ class Row(NamedTuple):
     """A stream's line in the index. It says when to look at the stream, never what to do."""
 
     app: str
-    label: str | None  # the id under which it is listed, if it is a workflow or a bare call
+    label: str | None  # a bare call's id, or a workflow's function with an @ and its tenant's tag
     code: str  # the tool or workflow that a worker needs to move it on; "" for none
     state: str
     owner: int | None = None

@@ -9,7 +9,7 @@ from ..growing import plus
 from ..isolation.profiles import Policy
 from ..isolation.read_set import Dependency, Reads
 from ..records import on_workflow
-from ..records.identity import Request
+from ..records.identity import Request, tag
 from ..records.pruned import PRUNED, Pruned
 from ..records.types import Fact, Impossible, Json, Record, Row
 from .mishap import TOPIC, Mishap
@@ -179,7 +179,7 @@ class Workflow:
     pledged: tuple[str, ...] = ()  # the workflows that have gone ahead, relying on its commit
     behind: tuple[tuple[str, int], ...] = ()  # the runs of others whose end this one waits for
     waiting: Json = None  # why it is suspended behind others, as the kind, reason and action
-    waiters: tuple[str, ...] = ()  # the streams of workflows that are suspended until it ends
+    waiters: tuple[str, ...] = ()  # the full names of workflows that are suspended until it ends
     pruned: Pruned | None = None  # only its outcome and the ids of its effects are left
     waived: frozenset[str] = frozenset()  # slots whose expiry or residue a person has accepted
     version = 1  # that its function declared when it began
@@ -509,14 +509,15 @@ class Workflow:
         self.own_hold, self._first_held, self.resume_at = None, None, fact.at
 
     def row(self) -> Row:
+        label = f"{self.name or ''}@{tag(self.tenant)}" if self.tenant else self.name or ""
         if self.finished or self.parent or self.phase == "new":
-            return Row(self.app, self.id, "", self.shown_phase)
+            return Row(self.app, label, "", self.shown_phase)
         # Only running the function needs its code: any worker can commit or undo.
         code = f"workflow:{self.name}" if self.name and self.phase == "open" else ""
         held_at = self.mishap and self.mishap.since
         topic = TOPIC if code and self._needs_new_code else None
         if self.owner is not None:
-            return Row(self.app, self.id, code, self.phase, self.owner, None, held_at, topic=topic)
+            return Row(self.app, label, code, self.phase, self.owner, None, held_at, topic=topic)
         times = (self.resume_at, self.deadline if self.phase == "open" else None)
         due = min((time for time in times if time is not None), default=None)
         if self.dormant and self.wakes_at < math.inf:
@@ -524,4 +525,4 @@ class Workflow:
         since = self.held_since(self.own_hold, self.changed) if self.own_hold else self.changed
         held_at = held_at or (since if self._held else None)
         state = self.shown_phase
-        return Row(self.app, self.id, code, state, None, due, held_at, self.blocked, None, topic)
+        return Row(self.app, label, code, state, None, due, held_at, self.blocked, None, topic)

@@ -44,8 +44,7 @@ FEATURES = (
 
 def _runs(deal: Deal, evidence: Evidence) -> list[str]:
     """The names of its runs in a history. Each retry is one."""
-    stream = f"workflow:{terms.APP}:{deal.workflow_id}"
-    rows = (row for row in evidence.log if row["destination"] == stream)
+    rows = (row for row in evidence.log if row["workflow"] == deal.workflow_id)
     count = sum(row["route_status"] == "begun" for row in rows)
     return [workflow_name(terms.APP, deal.workflow_id, run + 1) for run in range(count)]
 
@@ -116,8 +115,8 @@ def deals(result: Result, books: Books, evidence: Evidence, dealt: list[Dealt]) 
 
 def _is_of_a_deal(row: Event, books: Books) -> bool:
     """The saga stages too."""
-    ids = tuple(deal.workflow_id for deal in books.deals)
-    return bool(row["route_status"] != "staged" or row["destination"].endswith(ids))
+    ids = (deal.workflow_id for deal in books.deals)
+    return bool(row["route_status"] != "staged" or row["workflow"] in ids)
 
 
 def _violations(deal: Deal, books: Books, evidence: Evidence) -> Iterator[tuple[str, str]]:

@@ -37,7 +37,7 @@ POLL = 0.2
 _AT_WORK = f"""
     SELECT 1 FROM onceward.streams WHERE label IS NOT NULL AND state = ANY (
         ARRAY['open', 'committing', 'aborting']
-    ) AND NOT blocked AND label NOT LIKE '{NESTED}:%' LIMIT 1
+    ) AND NOT blocked AND label <> '{NESTED}' LIMIT 1
 """
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
 from ..._app.host import Host
 from ..._core.errors import Invalid
@@ -17,8 +17,11 @@ from .judge import Evidence
 
 _LEASE = 10
 _LOG = """
-    SELECT to_jsonb(log) || jsonb_build_object('payload', encode(payload, 'escape'))
-    FROM onceward.log ORDER BY destination, log_id
+    SELECT to_jsonb(log), payload FROM onceward.log ORDER BY destination, log_id
+"""
+_WORKFLOWS = """
+    SELECT stream, payload, state FROM onceward.streams JOIN onceward.log ON destination = stream
+    WHERE stream ^@ 'workflow:' AND log_id = 1
 """
 
 
@@ -42,9 +45,28 @@ class Reader:
                 found[id] = await self.operator.status(id)
         return found
 
+    async def states(self) -> dict[str, str]:
+        """Of every workflow, by its id, as the index has them."""
+        return dict((await self._workflows()).values())
+
+    async def _workflows(self) -> dict[str, tuple[str, str]]:
+        decode = (await LedgerSession(self.host).payloads()).decode
+        rows = self._database.sql(_WORKFLOWS)
+        return {stream: (decode(first)["id"], state) for stream, first, state in rows}
+
+    async def _log(self) -> list[dict[str, Any]]:
+        """Each row with its payload's JSON, and with the id of the workflow that it is of."""
+        rows, workflows = self._database.sql(_LOG), await self._workflows()
+        decrypted = (await LedgerSession(self.host).payloads()).decrypted
+        for row, payload in rows:
+            row["workflow"] = workflows.get(row["destination"], ("",))[0]
+            with contextlib.suppress(ValueError):  # one is tampered with
+                row["payload"] = decrypted(payload).decode()
+        return [row for row, _ in rows]
+
     async def evidence(self, statuses: dict[str, Status], spoilt: str | tuple[()]) -> Evidence:
         """`spoilt` starts the names of the streams that are known not to verify."""
-        evidence = Evidence(statuses, [], [row for (row,) in self._database.sql(_LOG)])
+        evidence = Evidence(statuses, [], await self._log())
         after = ""
         while chapter := await LedgerSession(self.host).history(after, None, math.inf):
             evidence.events += chapter.events

@@ -21,12 +21,11 @@ CREATE TABLE onceward.cooldowns (
     PRIMARY KEY (app, tool, tenant)
 );
 
--- The topic of a queued effect ends in its tenant. One that a worker has taken out is due.
+-- The topic of a queued effect ends in its tenant's tag. One that a worker has taken out is due.
 CREATE INDEX streams_queued ON onceward.streams (app, code, (topic COLLATE "C"), opened_at)
 WHERE topic ^@ 'queued:' AND due_at IS NULL;
--- A workflow's id starts with its function and its tenant.
-CREATE INDEX streams_fair
-ON onceward.streams (app, (split_part(label, ':', 1) COLLATE "C"), due_at)
+-- A workflow's label stands for its function and its tenant.
+CREATE INDEX streams_fair ON onceward.streams (app, (label COLLATE "C"), due_at)
 WHERE due_at IS NOT NULL AND code ^@ 'workflow:';
 
 -- Takes note of what became of a worker's permits, and grants what the limits leave room for.
@@ -176,10 +175,10 @@ DECLARE
     its_code text;
 BEGIN
     WHILE cardinality(shares) < most LOOP
-        SELECT split_part(label, ':', 1), code INTO next, its_code FROM onceward.streams
+        SELECT label, code INTO next, its_code FROM onceward.streams
         WHERE app = for_app AND code ^@ 'workflow:' AND due_at <= moment
-          AND split_part(label, ':', 1) COLLATE "C" > next
-        ORDER BY split_part(label, ':', 1) COLLATE "C", due_at LIMIT 1;
+          AND label COLLATE "C" > next
+        ORDER BY label COLLATE "C", due_at LIMIT 1;
         EXIT WHEN NOT FOUND;
         IF its_code = ANY (codes) THEN
             shares := shares || next::text;
@@ -192,12 +191,12 @@ BEGIN
             SELECT stream FROM unnest(shares) one, LATERAL (
                 SELECT stream FROM onceward.streams
                 WHERE app = for_app AND code ^@ 'workflow:' AND due_at <= moment
-                  AND split_part(label, ':', 1) COLLATE "C" = one
+                  AND label COLLATE "C" = one
                 ORDER BY due_at LIMIT most / greatest(cardinality(shares), 1)
                 FOR UPDATE SKIP LOCKED
             ) oldest
         ))
-        RETURNING stream, split_part(label, ':', 1) AS head
+        RETURNING stream, label AS head
     )
     SELECT stream::text, head FROM taken ORDER BY head COLLATE "C";
 END

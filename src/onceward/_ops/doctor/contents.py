@@ -42,7 +42,7 @@ async def verifier(visit: Visit) -> AsyncIterator[FileSeals | VaultSeals]:
         await key.open(enrol=False)
         await key.require_ours()
         keyring = await _keyring(visit) if await visit.ask("keys") else None
-        yield VaultSeals(ledger_id, "", key, keyring)
+        yield VaultSeals(ledger_id, "", key, visit, keyring)
 
 
 async def _keyring(visit: Visit) -> Keyring:

@@ -52,7 +52,11 @@ class Reader:
             page, readings = listed[start : start + PAGE], []
             with contextlib.suppress(Unavailable):  # a list is of use while the vault is away too
                 readings = await self._page([stream for stream, _ in page])
-            known = {(r.stream, s.summary.id): s.summary for r in readings for s in r.subjects}
+            known = {
+                (r.stream, r.stream if is_workflow(r.stream) else s.summary.id): s.summary
+                for r in readings
+                for s in r.subjects
+            }
             found += map(known.get, page)
         return found
 

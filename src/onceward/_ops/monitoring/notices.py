@@ -7,7 +7,7 @@ from typing import Any
 from ..._core.dedup.decided import PRODUCER
 from ..._core.effect.key import Key
 from ..._core.messaging.message import Letter, Message
-from ..._core.records.identity import canonical, digest
+from ..._core.records.identity import canonical, digest, spelt_out
 from ..._core.records.types import Json
 from ..._core.safety.holds import Hold
 from ..._core.workflow.state import Workflow
@@ -46,6 +46,8 @@ def hold_in(payload: Json) -> Hold:
 def key(stream: str, state: object, hold: Hold) -> str:
     """The same for as long as a hold stands, whatever is tried meanwhile; another if it returns."""
     episode = [round(v, 3) if isinstance(v, float) else v for v in _episode(state, hold)]
+    if isinstance(state, Workflow) and state.id:
+        stream = spelt_out(state.app, state.id)  # as the keys of stored notices have it
     return digest(stream, hold.effect_id, hold.kind, canonical(episode))
 
 

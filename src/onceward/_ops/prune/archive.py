@@ -5,7 +5,6 @@ import fcntl
 import hashlib
 import itertools
 from collections.abc import Iterator
-from operator import attrgetter
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -13,9 +12,8 @@ from ..._core.records.envelope import Envelope
 from ..._core.records.pruned import PRUNED, mark, marks_in
 from ..._core.records.types import Head, Json, Record
 from ..._files import durable
-from ..._ledger.payload import decode
 from ..._ledger.sealed_file import Kind, Source, envelope_in, envelope_line, failing, line
-from ..._ledger.seals import Stretch
+from ..._ledger.seals import Stretch, stream_of
 from .session import PruneSession
 
 ARCHIVE = Kind("archive", longest_line=1 << 30)
@@ -93,6 +91,7 @@ class Reader:
 
     def __init__(self, path: Path, session: PruneSession) -> None:
         self._path, self._session, self._ledger_id = path, session, session.ledger_id().wait()
+        self._payloads = session.payloads().wait()
         self.streams = 0
         self.sum = _Sum(self._ledger_id)
 
@@ -102,11 +101,11 @@ class Reader:
             source = Source(ARCHIVE, self._path, file)
             source.require_ledger(self._ledger_id)
             verified = self._verified(source)
-            for stream, envelopes in itertools.groupby(verified, attrgetter("destination")):
+            for stream, envelopes in itertools.groupby(verified, stream_of):
                 marks: list[str] = []
                 for last in envelopes:
                     if last.route_status == PRUNED:
-                        marks = [marks_in(decode(last.payload))]
+                        marks = [marks_in(self._payloads.decode(last.payload))]
                     marks.append(mark(last.payload_digest))
                 self.streams += 1
                 yield Chain(stream, Head(last.log_id, last.payload_digest), "".join(marks))
@@ -116,7 +115,7 @@ class Reader:
     def _verified(self, source: Source) -> Iterator[Envelope]:
         heads: dict[str, Head] = {}  # of the stream that the batch before ended in
         for batch in _batches(self._envelopes(source)):
-            groups = itertools.groupby(batch, attrgetter("destination"))
+            groups = itertools.groupby(batch, stream_of)
             stretches = [Stretch(name, heads.get(name, Head()), [*all]) for name, all in groups]
             tails = self._session.verified(stretches).wait()
             for tail in tails:

@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 
 from ..._bus.session import BusHost
+from ..._core.records.identity import stream_called
 from ..._core.records.pruned import FORGOTTEN, PRUNED, marks_in, passed, trace
 from ..._core.records.types import Head
 from ..._runtime.admin.scan import PAGE
@@ -15,13 +16,16 @@ def since(host: BusHost, pages: Iterable[Mapping[str, Head]]) -> Iterator[tuple[
     """The streams of a checkpoint whose chain never went through its head, each with its fault."""
     session = PruneSession(host)
     with contextlib.closing(_Traces(session)) as traces:
-        for heads in pages:
+        for page in pages:
+            noted_as = {stream_called(name): name for name in page}
+            heads = {name: page[noted] for name, noted in noted_as.items()}
             missing = session.losses(heads).wait()
             for start in range(0, len(missing), PAGE):
                 faults = dict(missing[start : start + PAGE])
                 for name, first in session.firsts(faults).wait().items():
                     kept = first and first.record.kind == PRUNED and marks_in(first.record.body)
-                    if not (passed(kept or "", heads[name]) or traces.cover(name, heads[name])):
+                    covers = (traces.cover(one, heads[name]) for one in {name, noted_as[name]})
+                    if not (passed(kept or "", heads[name]) or any(covers)):
                         yield name, faults[name]
 
 

@@ -11,6 +11,7 @@ from ..._core.errors import Misconfigured, Unavailable
 from ..._core.records.envelope import Envelope
 from ..._core.records.types import Head
 from ..._ledger.connection import options
+from ..._ledger.seals import stream_of
 from ..._ledger.sql import SQL
 
 COPIED = 200  # records at a time
@@ -44,7 +45,7 @@ class Owner:
         asked, place = _json(heads), {"stream": "", "log_id": 0}
         while rows := self._run("prune_copy", heads=asked, most=COPIED, **place):
             yield from (envelopes := [Envelope(*row) for row in rows])
-            place = {"stream": envelopes[-1].destination, "log_id": envelopes[-1].log_id}
+            place = {"stream": stream_of(envelopes[-1]), "log_id": envelopes[-1].log_id}
 
     def delete_behind(self, remainders: Mapping[str, Head]) -> int:
         """Also takes those records' values out of the search index. Gives how many went."""

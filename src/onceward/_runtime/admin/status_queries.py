@@ -95,7 +95,7 @@ class StatusQueries:
     async def _own_holds(self, stream: Stream[Workflow], nearby: Nearby) -> list[Hold]:
         workflow, now = stream.state, self._store.lease.now().earliest
         if fault := stream.fault or workflow.fault:
-            return [holds.of_fault(fault, "", (stream.name.split(":", 2)[2],), now)]
+            return [holds.of_fault(fault, "", (workflow.id or stream.name,), now)]
         if _has_own_hold(workflow):
             workflow = await nearby.informed(workflow)
         if workflow.waiting and workflow.phase != "aborting":
@@ -201,7 +201,7 @@ class StatusQueries:
     async def status(self, app: str | None, id: str) -> Status:
         """Takes a workflow's id, or the effect id of a call outside any workflow."""
         if app is not None and (stream := await self.workflow(app, id)):
-            return await self._status(stream)
+            return await self._status(stream, id)
         key, effect_id = await self.effect(app, id, "workflow or effect")
         found = tuple(await self._holds_in(key, Nearby(self._store), effect_id))
         effect = key.state[effect_id]
@@ -225,7 +225,7 @@ class StatusQueries:
         hint = " `onceward find` takes keys and other values." * (id is None)
         raise Invalid(f"There is no {what} with the id {shorten(text)!r}.{hint}")
 
-    async def _status(self, stream: Stream[Workflow]) -> Status:
+    async def _status(self, stream: Stream[Workflow], called: str = "") -> Status:
         workflow = stream.state
         ids = [*workflow.effect_ids, *filter(None, [workflow.waits_for])]
         keys = {id: self._store.key(id) for id in ids}
@@ -253,7 +253,7 @@ class StatusQueries:
             state = "residue" if residue else state
         cause = workflow.cause and f"{workflow.cause['type']}: {workflow.cause['message']}"
         return Status(
-            stream.name.split(":", 2)[2],
+            workflow.id or called or stream.name,
             "held" if found else state,
             plain(workflow.result) if state == "committed" else None,
             cause,

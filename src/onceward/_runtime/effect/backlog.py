@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from ..._core.effect.key import Key
+from ..._core.records.identity import tag
 from ..ports import Code
 from ..store import Store
 from ..stream import Stream
@@ -22,7 +23,7 @@ STRANDED_AFTER = 600.0  # for which no worker has had a tool, before its queue t
 
 class _Queue:
     def __init__(self) -> None:
-        self.taken: dict[Stream[Key], str] = {}  # each with its tenant, until its turn has come
+        self.taken: dict[Stream[Key], str] = {}  # with its tenant's tag, until its turn has come
         self.last: str | None = None  # the tenant that was served last
         self.is_dry = False  # the last look found nothing more to take
 
@@ -46,7 +47,7 @@ class Backlog:
     def has(self, tool: str, tenant: str | None) -> bool:
         """Whether the tenant has effects ahead of a new one."""
         queue = self._queues.get(tool)
-        return queue is not None and (tenant or "") in queue.taken.values()
+        return queue is not None and tag(tenant) in queue.taken.values()
 
     async def poll(self) -> None:
         """Learns of the cooldowns and the queues that any worker has begun."""

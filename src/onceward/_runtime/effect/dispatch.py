@@ -16,6 +16,7 @@ from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
 from ..._core.errors import Held, Unavailable
 from ..._core.records import on_effect
+from ..._core.records.identity import stream_called
 from ..._core.records.types import Now, Write
 from ..._core.safety import quarantine
 from ..._core.safety.holds import ABANDONED
@@ -162,7 +163,7 @@ class Dispatcher:
         await self._store.reindex(stream)
         pause = steps.BACKOFF.lasting(now - latest.created) if latest else 0
         await self._store.ledger.postpone(stream.name, now + pause, None)
-        if waiters := list(stream.state.waiters):
+        if waiters := [*map(stream_called, stream.state.waiters)]:
             await self._store.ledger.append(Write([], waiters, now, self._lease.epoch, False))
 
     async def _unqueue(self, stream: Stream[Key], effect_id: str) -> None:

@@ -8,6 +8,7 @@ from ..._core.effect.contract import Contract
 from ..._core.effect.evidence import Reply
 from ..._core.effect.limits import LONGEST_COOLDOWN
 from ..._core.errors import Error
+from ..._core.records.identity import tag
 from ..._tasks import Tasks
 from ..store import Store
 from .gate import Gate, Permit
@@ -21,7 +22,7 @@ class Limiter:
     def __init__(self, app: str, store: Store, tasks: Tasks) -> None:
         self._app, self._store, self._tasks = app, store, tasks
         self._gates: dict[object, Gate] = {}
-        self._cooldowns: dict[tuple[str, str], float] = {}  # by tool and tenant: until when
+        self._cooldowns: dict[tuple[str, str], float] = {}  # by tool and tenant's tag: until when
         self._numbers = itertools.count(1)
         self._telling = 0
 
@@ -37,7 +38,7 @@ class Limiter:
     def _gate(self, contract: Contract) -> Gate:
         tool, limits = name = contract.tool, contract.limits
         if (gate := self._gates.get(name)) is None:
-            cooling = functools.partial(self.cooling, tool)
+            cooling = functools.partial(self._cooling, tool)
             parts = self._store, self._tasks, cooling, self._numbers
             gate = self._gates[name] = Gate(self._app, tool, limits, contract.timeout, *parts)
         return gate
@@ -47,7 +48,7 @@ class Limiter:
     ) -> Permit | None:
         if self._cooldowns and self.cooling(contract.tool, tenant):
             return None
-        return self._gate(contract).at_once(tenant or "", is_nested)
+        return self._gate(contract).at_once(tag(tenant), is_nested)
 
     async def acquire(
         self, contract: Contract, tenant: str | None, patience: float, urgent: bool = False
@@ -55,13 +56,16 @@ class Limiter:
         if self.cooling(contract.tool, tenant) > patience:
             return None
         at_once = self.at_once(contract, tenant)
-        return at_once or await self._gate(contract).acquire(tenant or "", patience, urgent)
+        return at_once or await self._gate(contract).acquire(tag(tenant), patience, urgent)
 
     def cooling(self, tool: str, tenant: str | None) -> float:
         """For how much longer nothing may be sent."""
+        return self._cooling(tool, tag(tenant)) if self._cooldowns else 0.0
+
+    def _cooling(self, tool: str, tagged: str) -> float:
         if not self._cooldowns:
             return 0.0
-        until = max(self._cooldowns.get((tool, whose), 0.0) for whose in ("", tenant or ""))
+        until = max(self._cooldowns.get((tool, whose), 0.0) for whose in ("", tagged))
         return max(until - self._store.lease.now().earliest, 0.0)
 
     def cool(self, contract: Contract, tenant: str | None, reply: Reply) -> None:

@@ -56,7 +56,7 @@ async def _of_one(worker: Worker, name: str, patience: float) -> Finding | None:
         if stream.fault:
             require_vault([stream.fault])
             reason = f"The ledger cannot be trusted here: {stream.fault}."
-            return Finding(name.split(":", 2)[2], UNCHECKED, reason)
+            return Finding(stream.state.id or name, UNCHECKED, reason)
         workflow = stream.state
         if workflow.name is None or workflow.parent or workflow.finished:
             return None

@@ -69,7 +69,7 @@ def upheld(fate: Fate) -> Record:
 
 def awaited_by(run: Run) -> Record:
     """Has the other's end wake this run. If the other is asleep, it wakes that one now."""
-    return on_workflow.AWAITED("", {"by": run.stream.name})
+    return on_workflow.AWAITED("", {"by": run.full_name})
 
 
 async def wait(run: Run, seen: Survey, awaited: Dependency) -> None:
@@ -84,7 +84,7 @@ async def wait(run: Run, seen: Survey, awaited: Dependency) -> None:
             if (on, number) not in behind:
                 draft.add(run.stream, on_workflow.BEHIND("", {"on": on, "number": number}))
         for partner in partners:
-            if not partner.state.finished and run.stream.name not in partner.state.waiters:
+            if not partner.state.finished and run.full_name not in partner.state.waiters:
                 draft.add(partner, awaited_by(run))
 
     def rouse(draft: Draft) -> None:

@@ -164,13 +164,13 @@ async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
         elif behind and not behind.over(draft.state(behind.stream)):
             # Recorded in the other stream too, so that the change cannot slip in between.
             until = {"waiting": behind.told}
-            draft.add(behind.stream, on_workflow.AWAITED("", {"by": run.stream.name}))
+            draft.add(behind.stream, on_workflow.AWAITED("", {"by": run.full_name}))
         elif awaited and not behind and all(_is_awaited(run, draft, id) for id in watched):
             on = awaited
             if not idle and draft.state(run.key(on))[on].queued:
                 until = {"queued": True}
             for id in watched:
-                draft.add(run.key(id), on_effect.AWAITED(id, {"by": run.stream.name}))
+                draft.add(run.key(id), on_effect.AWAITED(id, {"by": run.full_name}))
         elif not idle:
             over = awaited is not None or behind is not None
             longest = LONGEST_RETRY if workflow.stall else run.store.lease.seconds

@@ -15,7 +15,7 @@ from ..._core.errors import Aborted, Conflict, Error, Held, Invalid, Refused, Un
 from ..._core.isolation.profiles import unsafe
 from ..._core.isolation.read_set import Reads
 from ..._core.records import on_workflow
-from ..._core.records.identity import Request, is_derived, workflow_stream
+from ..._core.records.identity import Request, is_derived, spelt_out, workflow_stream
 from ..._core.records.types import Json, Record
 from ..._core.safety import secrets
 from ..._core.safety.secrets import Secrets
@@ -195,6 +195,10 @@ class Run:
             return effect
         self.require_claim(self.stream.state)  # or else a later run has asked for it
         return key[effect_id]
+
+    @property
+    def full_name(self) -> str:
+        return spelt_out(self.effects.app, self.id)
 
     def other(self, workflow_id: str) -> Stream[Workflow]:
         return self.store.workflow(workflow_stream(self.effects.app, workflow_id))

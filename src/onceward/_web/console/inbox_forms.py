@@ -25,7 +25,7 @@ LONGEST_PAGE_NAME = 32
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
-_STREAM = re.compile(r"(?:effect:|resource:|message:|arrival-)[0-9a-f]{32}|workflow:[^:\0]+:[^\0]+")
+_STREAM = re.compile(r"(?:effect:|resource:|message:|arrival-|workflow:[^#\0]+#)[0-9a-f]{32}")
 _TOKEN = re.compile(r"(\w+)\.([\w-]*)\.([0-9a-f]*)\.([\w-]+)", re.ASCII)
 _CURSOR = re.compile(r"(\d{1,17})\.([\w-]+)", re.ASCII)
 _TYPED = re.compile(r"(argument-\d+|result|note)\.([0-9a-f]{32})(?:\.(\w+))?", re.ASCII)

@@ -144,7 +144,8 @@ class InboxSession(BusCommands):
             return await self._items(worker, [key.name, *(stream.name for stream in held_on)])
         if is_message_id(id) or is_arrival_id(id):
             return await self._items(worker, [message_stream(id) if is_message_id(id) else id])
-        names = await self._ledger.piles.workflows_called(shorten(id, LONGEST_ID))
+        id = shorten(id, LONGEST_ID)
+        names = [workflow_stream(app, id) for app in await self._ledger.apps_with(id)]
         streams = [worker.store.workflow(name) for name in names]
         await worker.store.read(streams)
         for workflow in (stream.state for stream in streams):

@@ -7,6 +7,7 @@ from collections import Counter
 from ...._app.host import Host
 from ...._bus.session import BusSession
 from ...._core.messaging.message import Letter, message_stream
+from ...._ops.ledger import LedgerSession
 from ...._ops.session import OperatorSession
 from .. import terms
 from ..blows import Dealer
@@ -32,15 +33,14 @@ _CHANGES = (
     "payload_digest = ''",
     "payload = payload || ' '::bytea",
 )
-_OPEN = f"label LIKE '{WORKFLOW}:%' AND state NOT IN ('committed', 'aborted')"
+_OPEN = f"label = '{WORKFLOW}' AND state NOT IN ('committed', 'aborted')"
 # One statement, since a message can start a workflow and a workflow can send a message.
 _AT_WORK = f"""
     SELECT 1 FROM onceward.streams
     WHERE ({_OPEN}) OR (app LIKE 'bus:%' AND state = 'waiting' AND held_at IS NULL) LIMIT 1
 """
 _UNFINISHED = """
-    SELECT convert_from(payload, 'UTF8')::jsonb #>> '{payload,name}'
-    FROM onceward.log JOIN onceward.streams ON stream = destination
+    SELECT payload FROM onceward.log JOIN onceward.streams ON stream = destination
     WHERE route_status = 'sent' AND state <> 'done'
 """
 
@@ -91,6 +91,7 @@ class Round:
     async def facts(self) -> Facts:
         sql, journal = self._database.sql, self._journal
         holds = await OperatorSession(self._host, terms.APP).holds(None)
+        decode = (await LedgerSession(self._host).payloads()).decode
         own = Counter({TAMPERED: 1, REPLY_LOST: int(self._trap.answered.is_set())})
         wrong = [*self._partner.wrong]
         if (self._victim, "bad_seal") not in {(hold.effect_id, hold.kind) for hold in holds}:
@@ -99,7 +100,7 @@ class Round:
             items=[*self._items, _VICTIM],
             acknowledged={(note.name, note.attempt) for note in journal.read(ACKNOWLEDGED)},
             entries=sql("SELECT what, name, attempt FROM entries ORDER BY n"),
-            unfinished={name for (name,) in sql(_UNFINISHED)},
+            unfinished={decode(sent)["payload"]["name"] for (sent,) in sql(_UNFINISHED)},
             workflows_open=bool(sql(f"SELECT 1 FROM onceward.streams WHERE {_OPEN}")),
             begun=journal.read(BEGUN),
             ended=journal.read(ENDED),

@@ -93,9 +93,7 @@ def _holds(evidence: Evidence) -> dict[str, dict[str, str]]:
     """The reason for each kind of hold that each workflow has ever had of its own."""
     found: dict[str, dict[str, str]] = {}
     for row in (row for row in evidence.log if row["route_status"] == "suspended"):
-        # PostgreSQL's escape format, in which a backslash is doubled and high bytes are octal.
-        body = json.loads(row["payload"].encode().decode("unicode_escape").encode("latin-1"))
-        own = found.setdefault(row["destination"].split(":", 2)[2], {})
+        body, own = json.loads(row["payload"]), found.setdefault(row["workflow"], {})
         if mishap := body.get("mishap"):
             own.setdefault(mishap["kind"], mishap["reason"])
         elif own_hold := body.get("snag"):

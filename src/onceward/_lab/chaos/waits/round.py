@@ -32,7 +32,6 @@ from .verdict import Facts
 
 _RECORDS = ("signalled", "signalled", "woke", "woke", "waits", "scheduled", "intent")
 _LONGEST_CALM = 2.0  # before each fault
-_STATES = "SELECT label, state FROM onceward.streams WHERE label IS NOT NULL"
 _BY = "the rig"
 
 
@@ -117,7 +116,7 @@ class _Round:
 
     async def _evidence(self, reader: Reader) -> Evidence:
         """Lets the workers finish, and reads the ledger once nothing can change any more."""
-        while time.time() < self._calm_at + STUCK_AFTER and not self._is_over():
+        while time.time() < self._calm_at + STUCK_AFTER and not await self._is_over(reader):
             await asyncio.sleep(POLL)
             self._crew.check()
             await self._release_bystanders(reader)
@@ -125,7 +124,7 @@ class _Round:
         if not await until(lambda: not self._database.has_workers(), STUCK_AFTER):
             raise RuntimeError("The connections of dead workers did not end.")
         await asyncio.sleep(self._provider.records().quiet_at - time.monotonic())
-        statuses = await reader.statuses(id for id, _ in self._database.sql(_STATES))
+        statuses = await reader.statuses(await reader.states())
         evidence = await reader.evidence(statuses, spoilt=())
         evidence.events = _without_signals(evidence.events)
         return evidence
@@ -137,8 +136,8 @@ class _Round:
                 if hold.kind == "crashed":
                     await reader.operator.go_on(hold.effect_id or hold.workflow_ids[0], _BY)
 
-    def _is_over(self) -> bool:
-        facts = self._facts(dict(self._database.sql(_STATES)))
+    async def _is_over(self, reader: Reader) -> bool:
+        facts = self._facts(await reader.states())
         return not any(verdict.unfinished(facts))
 
     def _facts(self, states: dict[str, str]) -> Facts:
