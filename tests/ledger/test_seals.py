@@ -155,12 +155,12 @@ async def test_a_tampered_workflow_is_held_alone_and_goes_on_once_repaired(ledge
 
         async def all_are_noticed():
             # Where an effect has no record left, only its workflow names itself, between its runs.
-            noticed.update(await with_bad_seals(app))
+            noticed.update(map(stream_of, await with_bad_seals(app)))
             return len(noticed) >= len(ways)
 
         with suppress(TimeoutError):  # the comparison names the ones that were missed
             await until(all_are_noticed)
-        assert noticed == {f"book:{order}" for order in ways}
+        assert noticed == {stream_of(f"book:{order}") for order in ways}
         for order in ways:
             assert (await app.status(f"book:{order}")).state == "held"
             assert "cannot be trusted" in str(await held(shop.book(order)))

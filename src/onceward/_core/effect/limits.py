@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-from ..records.identity import tag
-
 PER_WORKER = 64  # calls of a tool at once, by default: each is a hold if its provider hangs
 MOST = 100_000  # that a limit can count
 LONGEST_COOLDOWN = 600.0  # after which a request finds out whether a Retry-After still holds
@@ -35,9 +33,9 @@ class Limits(NamedTuple):
         periods = [rate.seconds for rate in (self.rate, self.tenant_rate) if rate]
         return min(min(periods) / 4, 1.0) if periods else None
 
-    def cooled(self, tenant: str | None) -> str:
-        """Whom a Retry-After is about: its own tenant's tag, unless all share one quota."""
-        return "" if self.concurrency or self.rate else tag(tenant)
+    def cooled(self, tenant: str) -> str:
+        """Whom a Retry-After is about: its own tenant, unless all share one quota."""
+        return "" if self.concurrency or self.rate else tenant
 
 
 NONE = Limits(math.inf)

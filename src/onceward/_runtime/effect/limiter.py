@@ -72,7 +72,7 @@ class Limiter:
         """Takes a reply's Retry-After, if it has one, for the tool's calls in every worker."""
         if not reply.retry_after or reply.is_own_pause:
             return
-        whose = contract.limits.cooled(tenant)
+        whose = contract.limits.cooled(tag(tenant))
         until = self._store.lease.now().latest + min(reply.retry_after, LONGEST_COOLDOWN)
         self.learn([(contract.tool, whose, until)])
         self._telling += 1
