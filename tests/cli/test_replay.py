@@ -20,7 +20,7 @@ HELD_ALIKE = {
     **dict.fromkeys(["renamed_tool", "renamed_nested", "raises", "step_value"], "diverged"),
     **dict.fromkeys(["new_effect", "new_effect_plain", "removed_wait", "added_wait"], "diverged"),
     **dict.fromkeys(["arguments", "nested_arguments", "concurrent_arguments"], "diverged"),
-    "removed_last_effect": "unasked",
+    "removed_last_effect": "diverged",
     "bug": "bug",
     "result_value": "result_lost",
 }

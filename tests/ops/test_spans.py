@@ -156,5 +156,5 @@ async def test_a_run_that_is_suspended_for_a_wait_or_a_turn_is_no_error(app, exp
     free.set()
     assert {s.name for s in suspended} == {"workflow send", "workflow ask", "workflow nap"}
     for one in suspended:
-        assert one.attributes["onceward.outcome"] == "waiting"
+        assert one.attributes["onceward.outcome"] == "waiting", one.name
         assert one.status.is_ok and "error.type" not in one.attributes

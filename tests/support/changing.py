@@ -194,10 +194,12 @@ def declare(app, new):
 
     @flow
     async def gives_up(id: str):
-        await charge(id)
-        if new:
-            raise ValueError("orders are closed")
-        await asyncio.gather(rest(id))
+        async def pay():
+            await charge(id)
+            if new:
+                raise ValueError("orders are closed")
+
+        await asyncio.gather(rest(id), pay())
 
     @flow(secret="pin")
     async def bug(id: str, pin: str = "hunter2-hunter2"):

@@ -121,9 +121,9 @@ async def test_the_lists_show_what_is_queued_and_what_has_not_begun(app, console
 
     await app.result(await job.start(1))
     await reaches(app, await job.start(2), "waiting")
-    await app.signal("ticket:9", "reply")
+    await app.signal("job:9", "reply")
     ada = await console.client()
     assert "1 queued" in (await ada.get("/overview")).text
     assert "a turn at mail" in (await ada.get("/workflows", params={"state": "waiting"})).text
     assert "not begun" in (await ada.get("/workflows", params={"state": "unstarted"})).text
-    assert "kept until one does" in (await ada.get("/workflow", params={"id": "ticket:9"})).text
+    assert "kept until one does" in (await ada.get("/workflow", params={"id": "job:9"})).text

@@ -333,7 +333,7 @@ class Declared:
 
         def cancel() -> None:
             nonlocal is_dormant
-            is_dormant = bool(run.stream.state.dormant)
+            is_dormant = run.stream.state.shown_phase == "waiting"
             job.cancel()
 
         job = Job(work, ended, repeatable=True)
