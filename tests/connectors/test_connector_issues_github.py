@@ -121,10 +121,10 @@ async def test_a_secondary_limit_pauses_other_effects_but_a_plain_403_refuses(gi
     issues = connect(wait=0.2)
     with pytest.raises(ow.Refused, match="The token … may not"):
         await issues.open(REPO, "a", "Title")
-    for key in "bc":
+    for key, kind in (("b", "unsent"), ("c", "queued")):
         with pytest.raises(ow.Held) as caught:
             await issues.open(REPO, key, "Title")
-        assert caught.value.kind == "unsent"
+        assert caught.value.kind == kind
     assert len(github.requests) == 2
 
 
