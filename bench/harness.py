@@ -61,6 +61,7 @@ def create_ledger(cluster: Cluster, name: str) -> dict[str, str]:
     url = cluster.url(user=RUNTIME_ROLE, database=name)
     return {
         "ONCEWARD_DATABASE_URL": url,
+        "ONCEWARD_KEY": "",
         "ONCEWARD_KEY_FILE": str(key_file),
         "ONCEWARD_VAULT_KEY": "",
     }

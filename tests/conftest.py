@@ -90,6 +90,7 @@ def own_settings(monkeypatch, tmp_path):
     """No test can reach the ledger or the key of whoever runs it."""
     monkeypatch.delenv("ONCEWARD_DATABASE_URL", raising=False)
     monkeypatch.delenv("ONCEWARD_KEY_FILE", raising=False)
+    monkeypatch.delenv("ONCEWARD_KEY", raising=False)
     monkeypatch.setenv("ONCEWARD_HOME", str(tmp_path / "onceward home"))
 
 

@@ -41,6 +41,19 @@ class Vault:
         return f"the key {self.mount}/{self.key} of the vault at {self.address}"
 
 
+@dataclass(frozen=True, slots=True)
+class KeyVariable:
+    """What ONCEWARD_KEY holds. Only its name is ever shown."""
+
+    text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return "ONCEWARD_KEY"
+
+
+KeySource = Path | KeyVariable
+
+
 def home() -> Path:
     """Where the embedded database and the default key file live."""
     return _path("ONCEWARD_HOME") or platformdirs.user_data_path("onceward").absolute()
@@ -48,6 +61,17 @@ def home() -> Path:
 
 def key_path() -> Path:
     return _path("ONCEWARD_KEY_FILE") or home() / "keys.json"
+
+
+def key_source() -> KeySource:
+    if not _text("ONCEWARD_KEY"):
+        return key_path()
+    if _text("ONCEWARD_KEY_FILE"):
+        raise Misconfigured(
+            "Both ONCEWARD_KEY and ONCEWARD_KEY_FILE are set. Unset the one that is not this "
+            "ledger's key."
+        )
+    return KeyVariable(_text("ONCEWARD_KEY"))
 
 
 def operator_path() -> Path:

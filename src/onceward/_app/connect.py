@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 from .. import _settings
 from .._core.errors import Misconfigured
@@ -24,8 +25,9 @@ def database(url: str | None, embedded: bool) -> Iterator[str]:
             "hosts with a ledger each would both send."
         )
     with acquire(_settings.home()) as share:
-        if schema.is_new(share.url()) and not _settings.vault():
+        key = _settings.key_source()
+        if isinstance(key, Path) and schema.is_new(share.url()) and not _settings.vault():
             # Only then: for a ledger that has lost its key, a new one would be the wrong one.
-            keys.ensure(_settings.key_path())
+            keys.ensure(key)
         schema.migrate(share.url(), RUNTIME_ROLE, create_role=True)
         yield share.url(user=RUNTIME_ROLE)

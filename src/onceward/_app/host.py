@@ -215,7 +215,7 @@ class Host:
             self.ended.set_result(None)
 
     def _connect(self, app: str, url: str, lease: float) -> Postgres:
-        return Postgres(url, _settings.key_path(), app, lease, _settings.vault())
+        return Postgres(url, _settings.key_source(), app, lease, _settings.vault())
 
     def _assemble(self, app: str, url: str, lease: float, code: Code) -> Worker:
         self.ledger = self._connect(app, url, lease)

@@ -56,7 +56,7 @@ def demo(
     next run, which first finishes what earlier runs left open. Each run is an app named
     onceward-demo-XXXXXX, and one runs at a time in a home.
 
-    It ignores $ONCEWARD_VAULT_KEY, $ONCEWARD_DATABASE_URL and, if that is set, $ONCEWARD_KEY_FILE.
+    It ignores $ONCEWARD_VAULT_KEY, $ONCEWARD_DATABASE_URL and, if that is set, that ledger's key.
     --console needs the extras server and embedded, and prints an address, a name and a password.
     """
     if console:
@@ -115,12 +115,14 @@ def _serve_console(as_json: bool) -> None:
 
 def _settle_environment(url: str | None) -> dict[str, str]:
     """Returns the settings that another command needs to reach the same ledger."""
+    settings = {}
     if not url and _settings.database_url():
-        # The key file goes with it: it is that of the user's own ledger.
+        # The key goes with it: it is that of the user's own ledger.
+        if os.environ.get("ONCEWARD_KEY"):
+            os.environ["ONCEWARD_KEY"] = settings["ONCEWARD_KEY"] = ""
         for name in ("ONCEWARD_DATABASE_URL", "ONCEWARD_KEY_FILE"):
             if name in os.environ:
                 os.environ[name] = ""
-    settings = {}
     if os.environ.get("ONCEWARD_VAULT_KEY"):
         os.environ["ONCEWARD_VAULT_KEY"] = settings["ONCEWARD_VAULT_KEY"] = ""
     if not url and "ONCEWARD_DATABASE_URL" in os.environ:
@@ -145,12 +147,14 @@ def _program() -> list[str]:
 
 
 def _command(settings: dict[str, str], decision: "Decision", url: str | None) -> str:
-    from psycopg.conninfo import conninfo_to_dict, make_conninfo
+    from psycopg.conninfo import make_conninfo
+
+    from .._ledger.connection import parameters
 
     words = [*_program(), "resolve", decision.hold.effect_id]
     words.append("--happened" if decision.happened else "--not-happened")
     if url:
-        parts = conninfo_to_dict(url)
+        parts = parameters(url)
         if parts.pop("password", None):
             terminal.note("The command below leaves out the password. Give it in $PGPASSWORD.")
             url = make_conninfo("", **parts)

@@ -1,5 +1,6 @@
 """Writes a file so that a crash or a second writer leaves it whole."""
 
+import errno
 import fcntl
 import os
 import secrets
@@ -23,7 +24,7 @@ def writing(
         try:
             with suppress(FileNotFoundError):
                 old = path.stat()
-                if private and old.st_uid != os.geteuid():
+                if private and (old.st_uid != os.geteuid() or old.st_uid == 0):
                     os.fchown(file.fileno(), old.st_uid, old.st_gid)
                 os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
             yield file
@@ -36,7 +37,20 @@ def writing(
 
 def flush(file: IO[Any]) -> None:
     file.flush()
-    os.fsync(file.fileno())
+    fsync(file.fileno())
+
+
+def fsync(descriptor: int) -> None:
+    """On macOS, `os.fsync` alone leaves the data in the drive's cache."""
+    if (full := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+        try:
+            fcntl.fcntl(descriptor, full)
+            return
+        except OSError as error:
+            # Some file systems, such as those of a network, have nothing better than `os.fsync`.
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
 
 
 @contextmanager
@@ -55,6 +69,6 @@ def sync(folder: Path) -> None:
     """Makes the names in a folder durable."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -31,10 +31,19 @@ _MALFORMED = (
 )
 # libpq would take a part of such a password for the host or the database, and print it.
 _SPLIT_PASSWORD = re.compile(r"postgres(ql)?://([^@/]*@|[^@/]*:[^@]*/)[^?]*@")
+_DRIVER = re.compile(r"\Apostgres(?:ql)?\+\w+://")
+_DRIVERS_OWN = re.compile(r"(?:(?:prepared_)?statement_cache_size|async_fallback)=")
+_ASYNCPG_SSL = re.compile(r"\Assl=(?!true\Z)")  # libpq itself knows ssl=true
 
 
-def options(url: str) -> dict[str, Any]:
-    """What to connect with. Nothing here outlives a statement, so poolers are welcome."""
+def parameters(url: str) -> dict[str, Any]:
+    """What a URL says, which may be libpq's or SQLAlchemy's."""
+    url, drivers = _DRIVER.subn("postgresql://", url.strip())
+    if drivers:
+        base, _, query = url.partition("?")
+        kept = [pair for pair in query.split("&") if pair and not _DRIVERS_OWN.match(pair)]
+        query = "&".join(_ASYNCPG_SSL.sub("sslmode=", pair) for pair in kept)
+        url = f"{base}?{query}" if query else base
     try:
         given = conninfo_to_dict(url)
     except psycopg.ProgrammingError:
@@ -42,8 +51,13 @@ def options(url: str) -> dict[str, Any]:
         raise Misconfigured(_MALFORMED) from None
     if _SPLIT_PASSWORD.match(url):
         raise Misconfigured(_MALFORMED)
+    return given
+
+
+def options(url: str) -> dict[str, Any]:
+    """What to connect with. Nothing here outlives a statement, so poolers are welcome."""
     fixed = {"client_encoding": "UTF8", "autocommit": True, "prepare_threshold": None}
-    return {**_DEFAULTS, **given, **fixed}
+    return {**_DEFAULTS, **parameters(url), **fixed}
 
 
 def check_server(version: int, fsync: str, encoding: str) -> None:

@@ -20,7 +20,7 @@ from .._core.records import restated
 from .._core.records.envelope import Envelope
 from .._core.records.pruned import PRUNED
 from .._core.records.types import Examination, Head, Part, Record, Row, Tail, Write
-from .._settings import Vault
+from .._settings import KeySource, Vault
 from . import batch, schema
 from .bus import Index
 from .channel import Channel
@@ -55,7 +55,7 @@ class Postgres:
     _seals: FileSeals | VaultSeals
 
     def __init__(
-        self, url: str, key_path: Path, producer: str, lease: float, vault: Vault | None = None
+        self, url: str, key: KeySource, producer: str, lease: float, vault: Vault | None = None
     ) -> None:
         timeout = max(lease, SHORTEST_TIMEOUT)
         self._writes, self._aside, self._reads = (Line(url, timeout) for _ in range(3))
@@ -72,7 +72,7 @@ class Postgres:
         self._lineage = Lineage(self._reads)
         self._batcher = batch.Batcher(self._writes, self._aside, self._lineage)
         self._numbers = itertools.count()
-        self._key_path = key_path
+        self._key_source = key
         self._key_stamp: tuple[int, int] | None = None
         self._producer = producer
         self._transit = vault and Transit(vault)
@@ -86,7 +86,7 @@ class Postgres:
         if self._transit and self._vault_key:
             return await self._open_vault(self._transit, self._vault_key)
         await require_no_vault(self._reads)
-        keyring = await trusted_keyring(self._reads, self._key_path)
+        keyring = await trusted_keyring(self._reads, self._key_source)
         self._seals = FileSeals(self.id, self._producer, keyring)
         self.producer_keys = DerivedKeys(self.id, keyring)
 
@@ -94,7 +94,7 @@ class Postgres:
         """A ledger that began with a key file needs that too, for what it sealed."""
         self.producer_keys, keyring = TransitKeys(self.id, transit), None
         if await self._reads.once(SQL["keys"]):
-            keyring = await trusted_keyring(self._reads, self._key_path)
+            keyring = await trusted_keyring(self._reads, self._key_source)
             derived = DerivedKeys(self.id, keyring)
             self.producer_keys = MovedKeys(derived, self.producer_keys, self._was_derived)
         # Only a write moves a ledger from its key file, so that no report does it by accident.
@@ -194,8 +194,10 @@ class Postgres:
         return tails
 
     def _stamp(self) -> tuple[int, int] | None:
+        if not isinstance(self._key_source, Path):
+            return None
         try:
-            status = self._key_path.stat()
+            status = self._key_source.stat()
         except OSError:
             return None
         return status.st_ino, status.st_ctime_ns
@@ -204,7 +206,7 @@ class Postgres:
         if self._seals.keyring is None or (stamp := self._stamp()) == self._key_stamp:
             return
         try:
-            self._seals.adopt(await trusted_keyring(self._aside, self._key_path))
+            self._seals.adopt(await trusted_keyring(self._aside, self._key_source))
         except Unavailable:
             return
         except Misconfigured as error:

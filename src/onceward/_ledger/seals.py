@@ -3,13 +3,12 @@
 import contextlib
 import uuid
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._core.errors import Misconfigured
 from .._core.records.envelope import SCHEMA_VERSION, Envelope, Fields, Keyring, fingerprint
 from .._core.records.pruned import PRUNED, mark, marks_in, passed
 from .._core.records.types import Fact, Head, Record, Tail, Write
+from .._settings import KeySource
 from . import keys
 from .connection import Line
 from .payload import decode, encode
@@ -130,30 +129,16 @@ def blame(envelope: Envelope, fault: str) -> str:
     return f"record {envelope.log_id} of {envelope.destination}: {fault}"
 
 
-async def trusted_keyring(line: Line, path: Path) -> Keyring:
-    """The keys at `path`, if they are this ledger's. New versions become known to it."""
+async def trusted_keyring(line: Line, source: KeySource) -> Keyring:
+    """The keys in `source`, if they are this ledger's. New versions become known to it."""
     known = dict(await line.once(SQL["keys"]))
-    secrets = keys.load(path)  # after the ledger's, so that a rotation in between is included
+    secrets = keys.load(source)  # after the ledger's, so that a rotation in between is included
     ours = {version: fingerprint(secret) for version, secret in secrets.items()}
-    require_same(known, ours, path)
+    keys.require_same(known, ours, source)
     if new := sorted(ours.keys() - known.keys()):
         for version in new:
             await line.once(SQL["add_key"], {"version": version, "fingerprint": ours[version]})
             # Another process may have been first, with another key.
             known = dict(await line.once(SQL["keys"]))
-            require_same({version: known[version]}, ours, path)
+            keys.require_same({version: known[version]}, ours, source)
     return Keyring(secrets)
-
-
-def require_same(known: dict[int, str], ours: dict[int, str], path: Path) -> None:
-    for version, expected in sorted(known.items()):
-        if version not in ours:
-            raise Misconfigured(
-                f"The key file {path} lacks version {version}, with which this ledger is sealed. "
-                "Copy the current key file here, or point ONCEWARD_KEY_FILE at it."
-            )
-        if ours[version] != expected:
-            raise Misconfigured(
-                f"The key file {path} is the wrong key: this ledger is sealed with another "
-                f"(version {version} differs). Point ONCEWARD_KEY_FILE at the ledger's own."
-            )

@@ -7,6 +7,7 @@ from pathlib import Path
 from .. import _settings
 from .._core.errors import Invalid, Misconfigured
 from .._core.messaging.wire import Credential
+from .._files import private
 
 LARGEST = 64 << 10
 
@@ -23,18 +24,18 @@ class CredentialFile:
         try:
             status = self._path.stat()
             if (stamp := (status.st_ino, status.st_ctime_ns, status.st_size)) != self._stamp:
-                self._credential, self._stamp = self._read(status.st_mode), stamp
+                self._credential, self._stamp = self._read(status), stamp
         except OSError as error:
             raise Misconfigured(
                 f"The credential {self._path} cannot be read: {error.strerror}."
             ) from None
         return self._credential
 
-    def _read(self, mode: int) -> Credential:
+    def _read(self, status: os.stat_result) -> Credential:
         path = self._path
-        if not stat.S_ISREG(mode):
+        if not stat.S_ISREG(status.st_mode):
             raise Misconfigured(f"The credential {path} is not a file.")
-        if mode & 0o066:
+        if private.is_exposed(path, status):
             raise Misconfigured(
                 f"Others can read or change the credential {path}. Run `chmod 600` on it."
             )

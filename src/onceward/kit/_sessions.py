@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 import anyio.to_thread
 import psycopg
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.conninfo import make_conninfo
 
 from .._app.execute.calling import Do, Script, play, play_async
 from .._app.execute.handler_pool import HandlerPool
 from .._core.errors import Invalid, NotSent, Unavailable
+from .._ledger.connection import parameters
 from ._table import Table
 
 T = TypeVar("T")
@@ -138,7 +139,7 @@ def _cut_off_after(seconds: float, tx: Any) -> Iterator[None]:
 
 class Sessions(HandlerPool):
     def __init__(self, url: str, is_async: bool, timeout: float, retention: float) -> None:
-        super().__init__(make_conninfo("", **_LIVENESS | conninfo_to_dict(url)), is_async, timeout)
+        super().__init__(make_conninfo("", **_LIVENESS | parameters(url)), is_async, timeout)
         self.limits = _LIMITS % ((int(timeout * 1000) + 500,) * 2)
         self._guard = f"SET TRANSACTION READ WRITE; {self.limits}".encode()
         self._retention = retention

@@ -48,6 +48,7 @@ def environment(url: str, key_path: Path) -> Iterator[None]:
         "ONCEWARD_DATABASE_URL": url,
         "ONCEWARD_KEY_FILE": str(key_path),
         "ONCEWARD_HOME": str(key_path.parent),
+        "ONCEWARD_KEY": None,
         "ONCEWARD_OPERATOR_FILE": None,
         "ONCEWARD_VAULT_KEY": None,
     }

@@ -29,6 +29,11 @@ class Account:
             os.chown(folder, *self.owner, follow_symlinks=False)
 
 
+def environment() -> dict[str, str]:
+    """For the server and the programs around it, none of which is given the ledger's key."""
+    return {name: value for name, value in os.environ.items() if name != "ONCEWARD_KEY"}
+
+
 def choose(private: Path) -> Account:
     """An account that can enter `private`, a 0700 folder of the current user's."""
     if os.geteuid() != 0:
@@ -56,6 +61,7 @@ def choose(private: Path) -> Account:
             [*prefix, "/bin/sh", "-c", 'cd "$0"', private],
             stdin=subprocess.DEVNULL,
             capture_output=True,
+            env=environment(),
         )
         if trial.returncode == 0:
             return Account(prefix, (nobody.pw_uid, nobody.pw_gid))

@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 from onceward._core.errors import Misconfigured
+from onceward._ledger.embedded import account
 
 _OLDEST = 15
 _USUAL_PLACES = (
@@ -77,7 +78,12 @@ def _major(folder: Path) -> int | None:
 def _output(*command: str) -> str:
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=30, check=True
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=30,
+            check=True,
+            env=account.environment(),
         )
     except (OSError, subprocess.SubprocessError):
         return ""

@@ -10,6 +10,7 @@ import signal
 import socket
 import struct
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -43,6 +44,8 @@ _DEFAULTS = {
     "dynamic_shared_memory_type": "mmap",
     "min_dynamic_shared_memory": "16MB",
 }
+# Any other method leaves a commit in the drive's cache.
+_MACOS = {"wal_sync_method": "fsync_writethrough"}
 
 
 class Cluster:
@@ -52,7 +55,7 @@ class Cluster:
         self.folder = Path(os.path.realpath(folder))
         self.data = self.folder / "data"
         self.log = self.folder / "server.log"
-        self._settings = {**_DEFAULTS, **settings}
+        self._settings = {**_DEFAULTS, **(_MACOS if sys.platform == "darwin" else {}), **settings}
         self._short = folders.short_name(self.folder)
         self._lock = self.folder / "server.lock"
         self._child: subprocess.Popen[bytes] | None = None
@@ -186,7 +189,7 @@ class Cluster:
     def _spawn(self, lock: int, program: str, *arguments: str) -> subprocess.Popen[bytes]:
         command = [*self._account.prefix, str(self.bindir / program), *arguments]
         # PG* variables describe the user's other servers.
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
+        inherited = {k: v for k, v in account.environment().items() if not k.startswith("PG")}
         with self.log.open("ab") as log:
             return subprocess.Popen(
                 command,

@@ -21,7 +21,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from onceward._core.errors import Error, Misconfigured
-from onceward._ledger.embedded import locks
+from onceward._ledger.embedded import account, locks
 from onceward._ledger.embedded.cluster import Cluster
 
 SHARES = "shares.lock"
@@ -55,6 +55,7 @@ def launch(cluster: Cluster, lock: int) -> None:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd="/",
+                env=account.environment(),
                 pass_fds=[lock],
                 start_new_session=True,  # Out of reach of a terminal's Ctrl-C and hang-up.
             )

@@ -1,5 +1,5 @@
 """Where the secrets that seal envelopes are kept."""
 
-from onceward._ledger.keys.file import create, ensure, load, rotate
+from onceward._ledger.keys.file import create, ensure, extended, load, require_same, rotate
 
-__all__ = ["create", "ensure", "load", "rotate"]
+__all__ = ["create", "ensure", "extended", "load", "require_same", "rotate"]

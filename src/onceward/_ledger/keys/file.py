@@ -17,18 +17,36 @@ from pathlib import Path
 
 from ..._core import strict_json
 from ..._core.errors import Misconfigured
-from ..._files import LARGEST, durable
+from ..._files import LARGEST, durable, private
+from ..._settings import KeySource, KeyVariable
+from . import variable
 
 _FORMAT = 1
 _SECRET_BYTES = 32
 _VERSION = re.compile(r"[1-9][0-9]{0,8}")
 _SECRET = re.compile(r"[0-9a-fA-F]{64}")
+_FIXES = {
+    "read": "Run as its owner. If it is a mounted secret, let this user or its group read it.",
+    "create": "Point ONCEWARD_KEY_FILE at a folder that this user can write. For a secret manager, "
+    "run `onceward keys new --print`.",
+    "rotate": "Run as its owner. If it is a mounted secret, store what "
+    "`onceward keys rotate --print` gives in its place.",
+}
 
 
-def load(path: Path) -> dict[int, bytes]:
-    """The file's secrets by version."""
-    with _using(path, "read") as real:
-        return _read(real)
+def load(source: KeySource) -> dict[int, bytes]:
+    """The secrets by version."""
+    if isinstance(source, KeyVariable):
+        return _parse(source, variable.contents(source.text))
+    with _using(source, "read"):
+        return _read(source)  # by its links, since what they led to goes when a mount is updated
+
+
+def extended(keys: dict[int, bytes]) -> tuple[int, str]:
+    """The next version, and one line that has it and `keys`, for a file or for ONCEWARD_KEY."""
+    version = max(keys, default=0) + 1
+    document = _document(keys | {version: secrets.token_bytes(_SECRET_BYTES)})
+    return version, json.dumps(document, separators=(",", ":"))
 
 
 def create(path: Path) -> None:
@@ -88,9 +106,9 @@ def _using(path: Path, verb: str) -> Iterator[Path]:
     try:
         yield real
     except OSError as error:
+        fix = _FIXES[verb]
         raise Misconfigured(
-            f"Cannot {verb} the key file {real}: {error.strerror}. Run as its owner, or point "
-            "ONCEWARD_KEY_FILE at a file in a folder that this user can write."
+            f"Cannot {verb} the key file {real}: {error.strerror}. {fix}"
         ) from error
 
 
@@ -114,15 +132,16 @@ def _projects() -> Iterator[Path]:
 
 def _read(path: Path) -> dict[int, bytes]:
     try:
-        mode = path.stat().st_mode
+        mode = (status := path.stat()).st_mode
     except FileNotFoundError:
         raise Misconfigured(
             f"There is no key file at {path}. For a new ledger, run `onceward keys new`. For an "
-            "existing one, point ONCEWARD_KEY_FILE at the key file that sealed it."
+            "existing one, point ONCEWARD_KEY_FILE at the key file that sealed it, or put that "
+            "file's contents in ONCEWARD_KEY."
         ) from None
     if not stat.S_ISREG(mode):
         raise Misconfigured(f"{path} is not a file. Point ONCEWARD_KEY_FILE at the key file.")
-    if mode & 0o066:
+    if private.is_exposed(path, status):
         raise Misconfigured(
             f"Other users can read or write the key file {path} (mode {stat.S_IMODE(mode):04o}). "
             f"Run `chmod 600 {shlex.quote(str(path))}`."
@@ -131,13 +150,21 @@ def _read(path: Path) -> dict[int, bytes]:
         return _parse(path, file.read(LARGEST + 1))
 
 
-def _parse(path: Path, content: bytes) -> dict[int, bytes]:
+def _parse(source: KeySource, content: bytes | None) -> dict[int, bytes]:
     def malformed(fault: str) -> Misconfigured:
+        if isinstance(source, KeyVariable):
+            return Misconfigured(
+                f"{source} is malformed: {fault}. Give it all that the key file holds, on one line "
+                "or in base64. For a new ledger, `onceward keys new --print` makes that. A path "
+                "belongs in ONCEWARD_KEY_FILE."
+            )
         return Misconfigured(
-            f"The key file {path} is malformed: {fault}. Restore it from a backup. Only if it has "
-            "sealed nothing, remove it and run `onceward keys new`."
+            f"The key file {source} is malformed: {fault}. Restore it from a backup. Only if it "
+            "has sealed nothing, remove it and run `onceward keys new`."
         )
 
+    if content is None:
+        raise malformed("it is neither a key file's contents nor 64 hexadecimal digits")
     if len(content) > LARGEST:
         raise malformed(f"it is larger than the limit of {LARGEST:,} bytes")
     document, why = None, "it is not a JSON object"
@@ -154,7 +181,7 @@ def _parse(path: Path, content: bytes) -> dict[int, bytes]:
     if type(written_as) is not int or written_as < _FORMAT:
         raise malformed('it has no "format" number')
     if written_as > _FORMAT:
-        raise Misconfigured(f"The key file {path} has a newer format. Upgrade Onceward.")
+        raise Misconfigured(f"The key in {source} has a newer format. Upgrade Onceward.")
     keys = document.get("keys")
     if not isinstance(keys, dict) or not keys:
         raise malformed('it has no "keys"')
@@ -167,5 +194,29 @@ def _parse(path: Path, content: bytes) -> dict[int, bytes]:
 
 
 def _text(keys: dict[int, bytes]) -> str:
-    document = {"format": _FORMAT, "keys": {str(v): keys[v].hex() for v in sorted(keys)}}
-    return json.dumps(document, indent=2) + "\n"
+    return json.dumps(_document(keys), indent=2) + "\n"
+
+
+def _document(keys: dict[int, bytes]) -> dict[str, object]:
+    return {"format": _FORMAT, "keys": {str(v): keys[v].hex() for v in sorted(keys)}}
+
+
+def require_same(known: dict[int, str], ours: dict[int, str], source: KeySource) -> None:
+    """Compares the fingerprints that a ledger knows with those of the keys in `source`."""
+    if isinstance(source, KeyVariable):
+        name, update = str(source), "Give it the current key's contents."
+        replace = "Give it the ledger's own."
+    else:
+        name = f"The key file {source}"
+        update = "Copy the current key file here, or point ONCEWARD_KEY_FILE at it."
+        replace = "Point ONCEWARD_KEY_FILE at the ledger's own."
+    for version, expected in sorted(known.items()):
+        if version not in ours:
+            raise Misconfigured(
+                f"{name} lacks version {version}, with which this ledger is sealed. {update}"
+            )
+        if ours[version] != expected:
+            raise Misconfigured(
+                f"{name} is the wrong key: this ledger is sealed with another "
+                f"(version {version} differs). {replace}"
+            )

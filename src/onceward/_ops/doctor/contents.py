@@ -2,14 +2,16 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 from ... import _settings
 from ..._core.messaging.producer import REMOTE
 from ..._core.records.envelope import Keyring, fingerprint
+from ..._files import private
 from ..._ledger import keys as ledger_keys
 from ..._ledger import schema
 from ..._ledger.keys.transit import Transit
-from ..._ledger.seals import FileSeals, require_same
+from ..._ledger.seals import FileSeals
 from ..._ledger.vault_key import VaultKey, require_no_vault
 from ..._ledger.vault_seals import VaultSeals
 from .visit import Finding, Findings, Visit
@@ -25,8 +27,16 @@ async def keys(visit: Visit) -> Findings:
         if isinstance(seals, VaultSeals):
             yield Finding("ok", f"The ledger accepts {_settings.vault()}. It can seal and verify.")
         if seals.keyring:
-            path, newest = _settings.key_path(), max(ledger_keys.load(_settings.key_path()))
-            yield Finding("ok", f"The ledger accepts {path}, whose newest version is {newest}.")
+            newest = max(ledger_keys.load(source := _settings.key_source()))
+            yield Finding("ok", f"The ledger accepts {source}, whose newest version is {newest}.")
+            if isinstance(source, Path) and _is_for_all(source):
+                fix = "As root, give it to the workers' group, and set its mode to 640."
+                yield Finding("warning", f"Every user of this host can read {source}.", fix)
+
+
+def _is_for_all(path: Path) -> bool:
+    status = path.stat()
+    return bool(status.st_mode & 0o004) and not private.is_mounted(path, status)
 
 
 @contextlib.asynccontextmanager
@@ -46,9 +56,10 @@ async def verifier(visit: Visit) -> AsyncIterator[FileSeals | VaultSeals]:
 
 
 async def _keyring(visit: Visit) -> Keyring:
-    known, path = dict(await visit.ask("keys")), _settings.key_path()
-    secrets = ledger_keys.load(path)
-    require_same(known, {number: fingerprint(secret) for number, secret in secrets.items()}, path)
+    known, source = dict(await visit.ask("keys")), _settings.key_source()
+    secrets = ledger_keys.load(source)
+    ours = {number: fingerprint(secret) for number, secret in secrets.items()}
+    ledger_keys.require_same(known, ours, source)
     return Keyring(secrets)
 
 

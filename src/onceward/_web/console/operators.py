@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from ..._core.errors import Invalid, Misconfigured
 from ..._core.records.identity import shorten
-from ..._files import LARGEST, durable
+from ..._files import LARGEST, durable, private
 
 Role = Literal["viewer", "operator"]
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_.@+-]{0,99}$"
@@ -43,12 +43,13 @@ def load(path: Path) -> dict[str, Operator]:
     with _using(path, "read"):
         try:
             with path.open("rb") as file:
-                mode, content = path.stat().st_mode, file.read(LARGEST + 1)
+                content = file.read(LARGEST + 1)
+            is_open = private.others_can_write(path, path.stat())
         except FileNotFoundError:
             return {}
     if len(content) > LARGEST:
         raise _malformed(path, f"it is larger than the limit of {LARGEST:,} bytes")
-    if mode & 0o022:
+    if is_open:
         raise Misconfigured(
             f"Other users can write the operator file. Run `chmod 600 {shlex.quote(str(path))}`."
         )
