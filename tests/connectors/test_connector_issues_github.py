@@ -347,4 +347,4 @@ async def test_a_listing_fails_only_if_no_token_is_to_be_had(app, ledger, github
 
     await until(lambda: disputes(app))
     tokens.clear()
-    await until(lambda: ledger.sql("SELECT 1 FROM onceward.listings WHERE failure ~ 'no token'"))
+    await until(lambda: ledger.sql("SELECT 1 FROM onceward.listings WHERE failure > ''"))

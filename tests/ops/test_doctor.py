@@ -253,7 +253,7 @@ async def test_a_listing_that_keeps_failing_or_is_overdue_is_a_warning(ledger):
             raise ConnectionError("https://provider.example/?token=hush")
 
         await charge("7")
-        await until(lambda: ledger.sql("SELECT 1 FROM onceward.listings WHERE failure ~ 'hush'"))
+        await until(lambda: ledger.sql("SELECT 1 FROM onceward.listings WHERE failure > ''"))
 
     async def after(change):
         ledger.sql(f"UPDATE onceward.listings SET {change}")

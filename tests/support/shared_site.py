@@ -91,7 +91,8 @@ class Site:
 
     @property
     def held(self):
-        return [reason for (reason,) in self.ledger.sql("SELECT reason FROM onceward.arrivals")]
+        rows = self.ledger.sql("SELECT convert_to(reason, 'UTF8') FROM onceward.arrivals")
+        return [reason.decode() for (reason,) in rows]
 
     @property
     def recorded(self):

@@ -46,3 +46,20 @@ WORKFLOWS = """
 def workflows_in(ledger):
     """The state of each in the index, by its id."""
     return {json.loads(first)["id"]: state for first, state in ledger.sql(WORKFLOWS)}
+
+
+def everything_stored(ledger):
+    """Each row of each table as text, with its bytes both in hex and as they are."""
+    tables = ledger.raw_sql("SELECT tablename FROM pg_tables WHERE schemaname = 'onceward'")
+    rows = (ledger.raw_sql(f"SELECT one::text, * FROM onceward.{name} one") for (name,) in tables)
+    return str(list(rows))
+
+
+def everything_readable(ledger, *archives):
+    """The same, and those archives, with every payload decrypted too."""
+    payloads = ledger.raw_sql("SELECT payload FROM onceward.log")
+    payloads += ledger.raw_sql("SELECT body FROM onceward.arrivals")
+    lines = [json.loads(line) for file in archives for line in file.read_text().splitlines()]
+    payloads += [(line["payload"].encode(),) for line in lines if "payload" in line]
+    opened = payloads_of(ledger.key_file).or_as_it_is
+    return everything_stored(ledger) + str(lines) + "".join(opened(p).decode() for (p,) in payloads)

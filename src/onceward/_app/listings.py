@@ -120,7 +120,7 @@ class Listing:
                 f"line {place.lineno}). Its message may quote a secret, and is left out."
             )
         log.warning("The records of %s were not listed: %s", self._hook.tool, note)
-        return note
+        return type(error).__name__  # which is stored, and not encrypted
 
     def _account(self, effect: Effect) -> str | None:
         return effect.tenant if self._hook.by_tenant else None

@@ -14,6 +14,7 @@ from .._core.messaging.producer import REMOTE, Producer, producer_stream
 from .._core.records.plain import BUS
 from .._core.records.types import Fact, Head, Json, Part, Record, Write
 from .._ledger.postgres import Postgres
+from .._logs import detail
 from .._runtime.store import Store
 from .._runtime.stream import Draft, Stream
 from .._tasks import Tasks
@@ -182,7 +183,8 @@ class Bus:
         if isinstance(await self.store.ledger.append(self.ending(claim, record)), str):
             return False
         then = "is held" if record.body["retry_at"] is None else "will be tried again"
-        log.warning("%s failed, and %s: %s", rules.describe(claim.message), then, note)
+        id, to = claim.message.id, claim.message.letter.destination
+        log.warning("The message %s to %s failed, and %s%s", id, to, then, detail(note, id))
         return True
 
 

@@ -17,6 +17,7 @@ from . import (
     decide,
     demo,
     doctor,
+    erase,
     explain,
     find,
     go_on,
@@ -53,7 +54,7 @@ GROUPS = {
     "Run": ("worker", "serve", "mcp", "relay", "reap"),
     "Administer the ledger": (
         *("migrate", "keys", "doctor", "operators", "producers", "verify", "checkpoint"),
-        *("prune", "quarantine", "drop-arrivals"),
+        *("prune", "erase", "quarantine", "drop-arrivals"),
     ),
     "Judge and try out": ("audit", "census", "probe", "chaos", "check", "export"),
 }
@@ -79,7 +80,7 @@ for group in (
     *(demo, setup, worker, report, find, decide, reconcile, go_on, verify, checkpoint),
     *(explain, history, chaos),
     *(replay, versions, signals),
-    *(doctor, brakes, prune),
+    *(doctor, brakes, prune, erase),
     *(serve, operators, producers, relay, reap, messages),
     *(mcp, mcp_servers, audit, census, probe),
 ):

@@ -76,7 +76,10 @@ def waits(found: Iterable[awaited.Wait]) -> list[Document]:
 
 
 def pruned(found: Pruned | None) -> Document | None:
-    return {"at": moment(found.at), "archive": found.archive} if found else None
+    if found is None:
+        return None
+    told = {"at": moment(found.at), "archive": found.archive or None}
+    return told | ({"erasure": found.erasure} if found.erasure else {})
 
 
 def events(found: list[Event]) -> list[Document]:

@@ -45,3 +45,14 @@ def operator(url: str | None) -> Iterator["Host"]:
             yield host
     finally:
         host.stop().result()
+
+
+def owner(stack: contextlib.ExitStack, url: str | None) -> str:
+    """Whoever can reach the embedded database owns it."""
+    from .._app import connect
+    from .._ledger.embedded import acquire
+
+    if url := chosen(url):
+        return url
+    stack.enter_context(connect.database(None, embedded=True))
+    return stack.enter_context(acquire(_settings.home())).url()

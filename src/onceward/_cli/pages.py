@@ -252,7 +252,9 @@ def _effect(
 
 
 def pruned(found: Document | None) -> None:
-    if found:
+    if found and "erasure" in found:
+        _field("erased", f"{terminal.when(found['at'])}, as {found['erasure']} records")
+    elif found:
         _field("pruned", f"{terminal.when(found['at'])}, to the archive {found['archive']}")
 
 

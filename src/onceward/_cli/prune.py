@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .. import _settings
 from .._core.effect.contract import seconds
 from .._core.errors import Invalid
 from .._core.records.identity import shorten
@@ -80,7 +79,7 @@ def prune(
     if folder and not folder.is_dir():
         raise Invalid(f"{folder} is not a folder. Name one that exists, for the archive to go in.")
     with contextlib.ExitStack() as stack:
-        host = stack.enter_context(ledger.operator(_owner(stack, database_url)))
+        host = stack.enter_context(ledger.operator(ledger.owner(stack, database_url)))
         progress = stack.enter_context(terminal.progress())
         totals = run.prune(host, None if dry_run else folder, age, forget, progress, _announce)
     if as_json:
@@ -110,17 +109,6 @@ def _age(option: str, text: str) -> float:
     return age
 
 
-def _owner(stack: contextlib.ExitStack, url: str | None) -> str:
-    """Whoever can reach the embedded database owns it."""
-    from .._app import connect
-    from .._ledger.embedded import acquire
-
-    if url := ledger.chosen(url):
-        return url
-    stack.enter_context(connect.database(None, embedded=True))
-    return stack.enter_context(acquire(_settings.home())).url()
-
-
 def _some(counts: dict[str, int]) -> str:
     *others, last = (count(n, noun.removesuffix("s")) for noun, n in counts.items())
     return f"{', '.join(others)} and {last}"
@@ -140,4 +128,4 @@ def _print(totals: "Totals", forgetting: bool) -> None:
         say(f"Left {count(number, 'stream')} {_REASONS[why]}.")
     if totals.archive:
         say(f"Archive: {totals.archive}")
-        terminal.prose("It is the only copy, and holds secret arguments: keep it safe and private.")
+        terminal.prose("It is the only copy: keep it safe, and with it the ledger's key.")

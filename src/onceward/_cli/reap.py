@@ -38,8 +38,7 @@ def reap(
 
 
 async def _reap(url: str, once: bool) -> int:
-    from .._ledger import schema
-    from .._ledger.bus import Index
+    from .._ledger import bus, schema
     from .._ledger.connection import Line
 
     line, stop, freed = Line(url, ledger.LEASE), asyncio.Event(), 0
@@ -48,12 +47,12 @@ async def _reap(url: str, once: bool) -> int:
     try:
         await schema.check(line)
         if once:
-            return await Index(line).reap()
+            return await bus.reap(line)
         terminal.note("Reaping.")
         while not stop.is_set():
             was_away = line.failure
             try:
-                freed += await Index(line).reap()
+                freed += await bus.reap(line)
             except Unavailable as error:
                 if not was_away:
                     terminal.note(str(error))

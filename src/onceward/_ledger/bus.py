@@ -1,11 +1,12 @@
 """The bus's statements, which say where to look. What is found there is verified before use."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Literal, NamedTuple
 
 from .._core.records.plain import BUS
 from .connection import Line
+from .payload import Payloads
 from .sql import SQL
 
 
@@ -31,11 +32,16 @@ def indexed_apps(app: str | None, inboxes: Collection[str]) -> list[str] | None:
     return None if app is None else [app, *(BUS + name for name in list(inboxes))]
 
 
+async def reap(line: Line) -> int:
+    """Frees what expired leases hold, of every app, and says how many streams that was."""
+    return int((await line.once(SQL["reap"]))[0][0])
+
+
 class Index:
     """Each of these raises `Unavailable` when the database is away."""
 
-    def __init__(self, line: Line) -> None:
-        self._line = line
+    def __init__(self, line: Line, payloads: Callable[[], Payloads]) -> None:
+        self._line, self._payloads = line, payloads
 
     async def claim(
         self, destination: str, claimer: int | str, seconds: float, most: int, suspect: int
@@ -67,8 +73,7 @@ class Index:
         return bool(await self._line.once(SQL["renew_held_lease"], values))
 
     async def reap(self) -> int:
-        """Frees what expired leases hold, of every app, and says how many streams that was."""
-        return int((await self._line.once(SQL["reap"]))[0][0])
+        return await reap(self._line)
 
     async def held(self, destinations: Collection[str] | None) -> list[tuple[str, float]]:
         inboxes = None if destinations is None else [BUS + name for name in destinations]
@@ -109,19 +114,26 @@ class Index:
         self, arrival: Arrival, body: bytes, room: Room, share: str
     ) -> Literal["new", "again"] | None:
         """None if there is no room."""
-        values = {**arrival._asdict(), "body": body, **room._asdict(), "share": share}
+        hidden = {"body": self._payloads().encrypted(body), "reason": self._hidden(arrival.reason)}
+        values = {**arrival._asdict(), **hidden, **room._asdict(), "share": share}
         rows = await self._line.once(SQL["hold_arrival"], {**values, "room": room.name})
         held: Literal["new", "again"] | None = rows[0][0]
         return held
 
     async def arrivals(self) -> list[Arrival]:
-        return [Arrival(*row) for row in await self._line.once(SQL["arrivals"])]
+        found = (Arrival(*row) for row in await self._line.once(SQL["arrivals"]))
+        opened = self._payloads().or_as_it_is
+        return [one._replace(reason=opened(one.reason.encode()).decode()) for one in found]
+
+    def _hidden(self, reason: str) -> str:
+        return self._payloads().encrypted(reason.encode()).decode()
 
     async def due_arrivals(self, kinds: Collection[str], most: int) -> list[tuple[str, str, bytes]]:
-        return await self._line.once(SQL["due_arrivals"], {"kinds": list(kinds), "most": most})
+        rows = await self._line.once(SQL["due_arrivals"], {"kinds": list(kinds), "most": most})
+        return [(id, kind, self._payloads().or_as_it_is(body)) for id, kind, body in rows]
 
     async def explain_arrival(self, id: str, reason: str) -> None:
-        await self._line.once(SQL["explain_arrival"], {"id": id, "reason": reason})
+        await self._line.once(SQL["explain_arrival"], {"id": id, "reason": self._hidden(reason)})
 
     async def drop_arrivals(self, ids: Collection[str]) -> int:
         return len(await self._line.once(SQL["drop_arrivals"], {"ids": list(ids)}))

@@ -87,7 +87,7 @@ WITH due AS (
 SELECT id, kind, body FROM due ORDER BY arrived_at
 
 -- name: explain_arrival
-UPDATE onceward.arrivals SET reason = %(reason)s WHERE id = %(id)s AND reason <> %(reason)s
+UPDATE onceward.arrivals SET reason = %(reason)s WHERE id = %(id)s
 
 -- name: drop_arrivals
 DELETE FROM onceward.arrivals WHERE id = ANY (%(ids)s) RETURNING id

@@ -39,11 +39,14 @@ class Payloads:
         self._current = f"{name}:".encode(), self._ciphers[name.encode()]
 
     def encode(self, body: Mapping[str, Json]) -> bytes:
+        return self.encrypted(to_json(body))
+
+    def encrypted(self, data: bytes) -> bytes:
         if self._current is None:
             raise LookupError("there is no key to encrypt with")
         name, cipher = self._current
         nonce = next(self._nonces).to_bytes(NONCE)
-        return name + b2a_base64(nonce + cipher.encrypt(nonce, to_json(body), None), newline=False)
+        return name + b2a_base64(nonce + cipher.encrypt(nonce, data, None), newline=False)
 
     def decode(self, payload: bytes) -> dict[str, Json]:
         """Raises `ValueError`. The first release stored plain JSON."""
@@ -61,6 +64,13 @@ class Payloads:
             return cipher.decrypt(data[:NONCE], data[NONCE:], None)
         except InvalidTag:
             raise ValueError("it is not what its key has encrypted") from None
+
+    def or_as_it_is(self, stored: bytes) -> bytes:
+        """For what is not sealed, and which the first release stored in any form."""
+        try:
+            return self.decrypted(stored)
+        except ValueError:
+            return stored
 
     def lacks_key_of(self, payload: bytes) -> bool:
         name = payload[: LONGEST_NAME + 1].partition(b":")[0]

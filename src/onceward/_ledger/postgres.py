@@ -64,7 +64,7 @@ class Postgres:
         self._leases = Line(url, max(lease / 3, 1.0))
         self._lines = (self._writes, self._aside, self._reads, self._leases, Line(url, timeout))
         self.channel = Channel(self._lines[-1], self._aside)
-        self.bus = Index(self._reads)
+        self.bus = Index(self._reads, lambda: self.payloads)
         self.piles = Piles(self._reads)
         self.tools = ToolIndex(self._aside)
         self.tool_types = TypeTable(self._reads)

@@ -82,3 +82,6 @@ WITH old AS (
     DELETE FROM onceward.leases WHERE %(really)s AND epoch = ANY (ARRAY(SELECT epoch FROM old))
 )
 SELECT count(*), max(epoch) FROM old
+
+-- name: arrival_bodies
+SELECT id, body FROM onceward.arrivals

@@ -26,6 +26,7 @@ from .._core.records.restated import LATEST
 from .._core.records.types import Head, Impossible, Part, Tail, Write
 from .._core.safety import holds
 from .._core.safety.brakes import BRAKES, Brakes
+from .._core.safety.erasure import ERASURE, Erasure
 from .._core.safety.holds import ABANDONED
 from .._core.workflow.schedule import SCHEDULE, Schedule
 from .._core.workflow.state import Workflow
@@ -52,6 +53,7 @@ _KINDS = {
     OPEN_BLOCKS: OpenBlocks,
     SERVERS: Servers,
     "forgotten": Forgotten,
+    ERASURE: Erasure,
     SCHEDULE: Schedule,
 }
 

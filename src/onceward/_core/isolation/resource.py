@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..records.identity import spelt_out
+from ..records.identity import ERASED, spelt_out
 from ..records.pruned import PRUNED, Pruned
 from ..records.restated import RESTATED
 from ..records.types import Fact, Impossible, Json, Row
@@ -147,7 +147,8 @@ class Resource:
 
     def _restate(self, body: dict[str, Json], at: float) -> None:
         """Whoever has read the records before it checks that they add up to the same."""
-        if self.length == body["length"] and any(body[k] != v for k, v in self.stored().items()):
+        own = self.stored() | ({"resource": ERASED} if body["resource"] == ERASED else {})
+        if self.length == body["length"] and any(body[k] != v for k, v in own.items()):
             raise Impossible("a restatement that differs from the records before it")
         self.app, self.name, self.changed = body["app"], body["resource"], at
         self.version, self.setbacks = body["version"], body["setbacks"]

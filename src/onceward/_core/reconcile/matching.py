@@ -9,7 +9,15 @@ from typing import NamedTuple
 from ..dedup.dedup import is_business_key
 from ..effect.state import Effect
 from ..errors import Invalid
-from ..records.identity import canonical, effect_stream, key_text, normal_text, plain, stand_in
+from ..records.identity import (
+    ERASED,
+    canonical,
+    effect_stream,
+    key_text,
+    normal_text,
+    plain,
+    stand_in,
+)
 from ..records.types import Json
 from ..safety import secrets
 
@@ -55,6 +63,8 @@ def joined(values: Sequence[Json]) -> str:
 
 def name_of(effect: Effect, arguments: Sequence[str]) -> str:
     """What a row has for it, other than its id: its key, or these arguments. Empty if nothing."""
+    if effect.key == ERASED or ERASED in (effect.args or {}).values():
+        return ""
     if not arguments:
         return normal_text(effect.key or "") if is_business_key(effect.key) else ""
     args, shown = plain(effect.args), secrets.args_of(effect)

@@ -19,6 +19,7 @@ from .types import Json
 
 LONGEST_ID = 512
 MOST_FORMER_KEYS = 64
+ERASED = "$onceward:erased"  # in place of a value, of which not even a digest is left
 
 _EFFECT_ID = re.compile(r"([0-9a-f]{32})-\d+u?")
 _WORKFLOW_STREAM = re.compile(r"workflow:[^:#]*#([0-9a-f]{32})")
@@ -141,11 +142,11 @@ def same(first: Json, now: Json) -> bool:
     old, new = _comparable(first, now)
     if canonical(old) == canonical(new):
         return _same_classes(first, now)
-    return is_stand_in(first) and first in (stand_in(now), stand_in(notes.split(now)[0]))
+    return is_stand_in(first) and first in (ERASED, stand_in(now), stand_in(notes.split(now)[0]))
 
 
 def is_stand_in(value: Json) -> bool:
-    return isinstance(value, str) and bool(_IS_STAND_IN.fullmatch(value))
+    return isinstance(value, str) and (value == ERASED or bool(_IS_STAND_IN.fullmatch(value)))
 
 
 def _comparable(first: Json, now: Json) -> tuple[Json, Json]:
@@ -176,6 +177,8 @@ def difference(
     What both calls left to its default is the same, whatever a deploy has made of that default.
     The words quote only plain JSON, so never an excluded field.
     """
+    if first and all(value == ERASED for value in first.values()):
+        return ""
     comparison, changes = _Comparison(Defaults(first_defaulted), Defaults(defaulted)), []
     for name in sorted(first.keys() | now.keys()):
         if comparison.same_argument(name, first.get(name, MISSING), now.get(name, MISSING)):
@@ -263,6 +266,10 @@ def id_digest(workflow_id: str) -> str:
     """The name of its stream stands for an id that cannot be read, or that was erased."""
     is_stream = _WORKFLOW_STREAM.fullmatch(workflow_id)
     return is_stream[1] if is_stream else digest(workflow_id)
+
+
+def is_nameless(workflow_id: str) -> bool:
+    return bool(_WORKFLOW_STREAM.fullmatch(workflow_id))
 
 
 def spelt_out(app: str, workflow_id: str) -> str:

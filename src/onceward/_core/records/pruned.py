@@ -20,11 +20,13 @@ class Pruned(NamedTuple):
     archive: str
     records: int  # how many have gone
     changed: float  # when the last of them was written
+    erasure: str = ""  # the stream that records it, if the values were erased
 
     @staticmethod
     def of(fact: Fact) -> "Pruned":
         body = fact.record.body
-        return Pruned(fact.at, body["archive"], len(body["marks"]) // _MARK + 1, body["changed"])
+        records = len(body["marks"]) // _MARK + 1
+        return Pruned(fact.at, body["archive"], records, body["changed"], body.get("erasure", ""))
 
 
 def mark(seal: str) -> str:
@@ -52,7 +54,12 @@ def trace(stream: str) -> str:
     return digest(stream)[:12]
 
 
+def pruned_in(state: Json) -> Pruned | None:
+    """Of the stream with this state."""
+    first = next(iter(getattr(state, "effects", {}).values()), state)
+    return getattr(first, "pruned", None)
+
+
 def archived(state: Json) -> int:
     """How many records of the stream with this state are no longer in the ledger."""
-    first = next(iter(getattr(state, "effects", {}).values()), state)
-    return found.records if (found := getattr(first, "pruned", None)) else 0
+    return found.records if (found := pruned_in(state)) else 0

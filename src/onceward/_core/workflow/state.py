@@ -9,7 +9,7 @@ from ..growing import plus
 from ..isolation.profiles import Policy
 from ..isolation.read_set import Dependency, Reads
 from ..records import on_workflow
-from ..records.identity import Request, tag
+from ..records.identity import Request, is_nameless, tag
 from ..records.pruned import PRUNED, Pruned
 from ..records.types import Fact, Impossible, Json, Record, Row
 from .mishap import TOPIC, Mishap
@@ -199,7 +199,8 @@ class Workflow:
     @property
     def key(self) -> str | None:
         """The business key in the id of a workflow function."""
-        return self.id.partition(":")[2] or None if self.name and self.keyed else None
+        has_one = self.name and self.keyed and not is_nameless(self.id)
+        return self.id.partition(":")[2] or None if has_one else None
 
     @property
     def failed(self) -> bool:

@@ -6,7 +6,6 @@ GRACE = 3600  # seconds, for a provider's outage or a deploy to pass
 
 
 async def listings(visit: Visit) -> Findings:
-    """A failure's text is not read, since a hook's exception may quote a URL or a token."""
     rows = await visit.ask("doctor_listings", grace=GRACE)
     for app, tool, overdue, done, row in rows:
         what = f"the undo of {tool.removesuffix(':undo')}" if tool.endswith(":undo") else tool

@@ -9,10 +9,12 @@ from ..._core.effect import steps
 from ..._core.effect.key import Key
 from ..._core.effect.state import BARE, Effect
 from ..._core.messaging.message import Message
+from ..._core.records.identity import workflow_stream
 from ..._core.records.types import Now, Record, Write
 from ..._core.safety import holds, secrets
 from ..._core.safety.holds import Hold
 from ..._core.workflow.state import Workflow
+from ..._logs import detail
 from ..._runtime.store import Store
 from ..._runtime.stream import Draft
 from ..._tasks import Tasks
@@ -79,10 +81,8 @@ class Journal:
             if self._is_new((effect_id, body["attempt"])):
                 effect = state[effect_id]
                 note = secrets.of(state.undone_by(effect) or effect).text(body.get("note", ""))
-                text = "The outcome of attempt %d at %s is unknown: %s"
-                _line(
-                    logging.WARNING, "unknown", state, effect_id, text, body["attempt"], ..., note
-                )
+                text, why = "The outcome of attempt %d at %s is unknown%s", detail(note, effect_id)
+                _line(logging.WARNING, "unknown", state, effect_id, text, body["attempt"], ..., why)
         elif by := body.get("decided_by" if kind == "withdrawn" else "by"):
             did = _DECISIONS.get(kind, "gave it up")
             if kind == "decided":
@@ -144,7 +144,8 @@ def _line(level: int, event: str, state: Any, effect_id: str, text: str, *values
         workflow_id = _workflow_of(state.undone_by(effect) or effect)
         name = f"{tool} (effect {effect_id})"
     elif isinstance(state, Workflow):
-        app, workflow_id, name = state.app, state.id, f"the workflow {state.id}"
+        app, workflow_id = state.app, state.id
+        name = f"{state.name or 'a block'} ({workflow_stream(app, workflow_id)})"
     elif isinstance(state, Message):
         tool, name = state.letter.destination, f"the message {effect_id}"
     extra = {"event": event, "app": app, "tool": tool}

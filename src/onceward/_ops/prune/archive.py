@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -12,6 +12,7 @@ from ..._core.records.envelope import Envelope
 from ..._core.records.pruned import PRUNED, mark, marks_in
 from ..._core.records.types import Head, Json, Record
 from ..._files import durable
+from ..._ledger.payload import Payloads
 from ..._ledger.sealed_file import Kind, Source, envelope_in, envelope_line, failing, line
 from ..._ledger.seals import Stretch, stream_of
 from .session import PruneSession
@@ -59,11 +60,11 @@ class Draft:
 
 
 @contextlib.contextmanager
-def writing(path: Path, ledger_id: str) -> Iterator[Draft]:
-    """The file gets its name, durably, only if the block ends well. It replaces nothing."""
+def writing(path: Path, ledger_id: str, replace: bool = False) -> Iterator[Draft]:
+    """The file gets its name, durably, only if the block ends well."""
     with failing("write", ARCHIVE, path):
         _clear_drafts(path.parent)
-        with durable.writing(path, private=True, replace=False, prefix=_DRAFT) as file:
+        with durable.writing(path, private=True, replace=replace, prefix=_DRAFT) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield Draft(Path(file.name), file, ledger_id)
 
@@ -84,8 +85,35 @@ class Chain(NamedTuple):
     marks: str
 
 
+def chains(envelopes: Iterable[Envelope], payloads: Payloads) -> Iterator[Chain]:
+    for stream, records in itertools.groupby(envelopes, stream_of):
+        marks: list[str] = []
+        for last in records:
+            if last.route_status == PRUNED:
+                marks = [marks_in(payloads.decode(last.payload))]
+            marks.append(mark(last.payload_digest))
+        yield Chain(stream, Head(last.log_id, last.payload_digest), "".join(marks))
+
+
+def rewrite(path: Path, session: PruneSession, without: Container[str]) -> None:
+    """Takes these streams out of an archive, and seals it anew. The folder's lock keeps turns."""
+    ledger_id = session.ledger_id().wait()
+    with (
+        failing("rewrite", ARCHIVE, path),
+        durable.locked(path.parent),
+        writing(path, ledger_id, replace=True) as draft,
+    ):
+        for envelope in (old := Reader(path, session)).envelopes():
+            if stream_of(envelope) not in without:
+                draft.add(envelope)
+        at = old.seal.issued_at / 1e6
+        draft.seal(session.seal_apart(ARCHIVE.name, draft.sum.record, at).wait())
+        for _ in Reader(draft.path, session).envelopes():
+            pass
+
+
 class Reader:
-    """What `chains` gives counts only once it has ended, since the file's own seal comes last."""
+    """What it gives counts only once it has ended, since the file's own seal comes last."""
 
     seal: Envelope
 
@@ -96,19 +124,16 @@ class Reader:
         self.sum = _Sum(self._ledger_id)
 
     def chains(self) -> Iterator[Chain]:
+        for chain in chains(self.envelopes(), self._payloads):
+            self.streams += 1
+            yield chain
+
+    def envelopes(self) -> Iterator[Envelope]:
         """Raises `Invalid` at the first thing that is not as it was written."""
         with failing("read", ARCHIVE, self._path), self._path.open("rb") as file:
             source = Source(ARCHIVE, self._path, file)
             source.require_ledger(self._ledger_id)
-            verified = self._verified(source)
-            for stream, envelopes in itertools.groupby(verified, stream_of):
-                marks: list[str] = []
-                for last in envelopes:
-                    if last.route_status == PRUNED:
-                        marks = [marks_in(self._payloads.decode(last.payload))]
-                    marks.append(mark(last.payload_digest))
-                self.streams += 1
-                yield Chain(stream, Head(last.log_id, last.payload_digest), "".join(marks))
+            yield from self._verified(source)
             (tail,) = self._session.verified([Stretch(ARCHIVE.name, Head(), [self.seal])]).wait()
             source.require_sealed(tail, self.sum.record)
 

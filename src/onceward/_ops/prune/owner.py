@@ -29,11 +29,11 @@ class Owner:
     def _run(self, name: str, **values: Any) -> list[Any]:
         return self._connection.execute(SQL[name], values).fetchall()
 
-    def require_rights(self) -> None:
+    def require_rights(self, command: str) -> None:
         if not self._run("prune_allowed")[0][0]:
             raise Misconfigured(
                 "This role may not delete from the ledger, as no runtime role should. Run "
-                "`onceward prune` with the --database-url of the database's owner."
+                f"`onceward {command}` with the --database-url of the database's owner."
             )
 
     def firsts(self, streams: list[str]) -> dict[str, int | None]:
@@ -46,6 +46,10 @@ class Owner:
         while rows := self._run("prune_copy", heads=asked, most=COPIED, **place):
             yield from (envelopes := [Envelope(*row) for row in rows])
             place = {"stream": stream_of(envelopes[-1]), "log_id": envelopes[-1].log_id}
+
+    def arrivals(self) -> Iterator[tuple[str, bytes]]:
+        """Each with its body as it is stored."""
+        return self._connection.cursor().stream(SQL["arrival_bodies"])
 
     def delete_behind(self, remainders: Mapping[str, Head]) -> int:
         """Also takes those records' values out of the search index. Gives how many went."""

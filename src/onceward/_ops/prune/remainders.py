@@ -32,10 +32,10 @@ def record(
         body |= {"app": state.app, "key": latest.key, "effects": lean}
         return Record(PRUNED, latest.id, body)
     if isinstance(state, Workflow):
-        return Record(PRUNED, "", _of_workflow(state, secrets.of(state) | nearby) | body)
+        return Record(PRUNED, "", of_workflow(state, secrets.of(state) | nearby) | body)
     if isinstance(state, Resource):
         return Record(PRUNED, "", state.stored() | body)
-    return Record(PRUNED, state.id, _of_message(state) | body)
+    return Record(PRUNED, state.id, of_message(state) | body)
 
 
 def _short(value: Json, secret: bool = False) -> Json:
@@ -80,7 +80,7 @@ def _lean(effect: Effect, nearby: secrets.Secrets) -> Effect:
     return lean
 
 
-def _of_workflow(workflow: Workflow, hidden: secrets.Secrets) -> dict[str, Json]:
+def of_workflow(workflow: Workflow, hidden: secrets.Secrets) -> dict[str, Json]:
     body = {name: getattr(workflow, name) for name in REMAINING}
     secret = _secret(workflow.secret, hidden, workflow.args)
     body["args"] = _args(workflow.args, secret)
@@ -114,7 +114,7 @@ def _signals(workflow: Workflow) -> list[str]:
     return [known for known in workflow.waits.payloads if known not in lost]
 
 
-def _of_message(message: Message) -> dict[str, Json]:
+def of_message(message: Message) -> dict[str, Json]:
     *address, payload, _, origin = message.letter
     more = {
         "place": message.place,

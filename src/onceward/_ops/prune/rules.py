@@ -16,6 +16,7 @@ from ..._core.records.identity import effect_stream, workflow_stream
 from ..._core.records.types import Head
 from ..._core.workflow.state import Workflow
 
+WORKFLOW, KEY, MESSAGE, RESOURCE = "workflow:", "effect:", "message:", "resource:"
 MOST_GENERATIONS = 1000  # that one remainder holds
 QUIET = 300.0  # after so long a resource's records may go: its remainder says all that they do
 

@@ -9,28 +9,24 @@ import secrets
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..._bus.session import BusHost
-from ..._core.effect.key import Key
-from ..._core.effect.state import Effect
 from ..._core.errors import Conflict, Error, Invalid
 from ..._core.messaging.message import Forgotten
-from ..._core.records.identity import effect_stream
 from ..._core.records.pruned import FORGOTTEN, mark, trace
 from ..._core.records.types import Record
-from ..._core.workflow.state import Workflow
 from ..brakes import BrakeSession
 from . import archive, remainders, rules
 from .archive import ARCHIVE, Chain
 from .owner import Owner
 from .plan import Plan
-from .rules import NEEDED, RECENT, UNFINISHED, UNTRUSTED, Found
+from .rules import KEY, MESSAGE, RECENT, RESOURCE, UNTRUSTED, WORKFLOW, Found
 from .session import PruneSession
+from .survey import Survey
 
-WORKFLOW, KEY, MESSAGE, RESOURCE = "workflow:", "effect:", "message:", "resource:"
 NOUNS = {WORKFLOW: "workflows", KEY: "keys", MESSAGE: "messages"}
 
 
@@ -97,13 +93,13 @@ class _Prune:
         self._cutoff = self._now - older_than
         self._name = _archive_name(now)
         self._left: Counter[str] = Counter()
-        self._seen = 0
+        self._survey = Survey(self._session, owner, plan, self._cutoff, now, progress)
 
     def run(self, folder: Path | None, archived: Callable[[Path], None]) -> Totals:
         totals = Totals(dry_run=folder is None)
-        self._owner.require_rights()
+        self._owner.require_rights("prune")
         self._require_no_quarantine()
-        self._survey()
+        self._find_what_stays()
         chosen = self._chosen()
         if folder is None:
             for found in (found for page in chosen for found in page):
@@ -134,56 +130,11 @@ class _Prune:
                 "missing: see `onceward quarantine status`."
             )
 
-    def _read(self, names: list[str], doing: str) -> list[Found]:
-        self._seen += len(names)
-        self._progress(f"{doing} ({self._seen:,} streams read)")
-        page, firsts = list(self._session.streams(names)), self._owner.firsts(names)
-        return [found._replace(first=firsts[found.name] or 0) for found in page]
-
-    def _effects(self, page: Iterable[Found]) -> dict[str, Effect | None]:
-        """Those that the workflows among these have asked for. None if it cannot be trusted."""
-        workflows = (f.state for f in page if isinstance(f.state, Workflow) and not f.bare)
-        wanted: dict[str, list[str]] = {}
-        for id in (id for workflow in workflows for id in rules.effect_ids(workflow)):
-            wanted.setdefault(effect_stream(id), []).append(id)
-        keys = self._session.streams(wanted)
-        return {id: None if k.fault else k.state.find(id) for k in keys for id in wanted[k.name]}
-
-    def _objection(self, found: Found, effects: dict[str, Effect | None]) -> str | None:
-        if why := rules.objection(found, self._cutoff, self._now):
-            return why
-        if isinstance(found.state, Key):
-            whys = map(self._plan.why_left, rules.members(found.state))
-            if any(why in (UNTRUSTED, UNFINISHED) for why in whys):
-                return NEEDED
-        elif isinstance(found.state, Workflow) and not found.bare:
-            for id in filter(effects.__contains__, rules.effect_ids(found.state)):
-                effect = effects[id]
-                if why := rules.trouble(effect, self._cutoff) if effect else UNTRUSTED:
-                    return why
-        return self._plan.why_left(found.name)
-
-    def _leave(self, found: Found, why: str) -> None:
-        self._plan.leave(found.name, why)
-        self._plan.need(rules.needs(found.state), NEEDED)
-
-    def _survey(self) -> None:
-        """Finds the workflows and messages that stay, and all that they need."""
-        for kind in (WORKFLOW, MESSAGE):
-            for names in self._session.names(kind):
-                page = self._read(names, "Looking for unfinished work")
-                old = (f for f in page if not rules.objection(f, self._cutoff, self._now))
-                effects = self._effects(old)
-                for found in page:
-                    if why := self._objection(found, effects):
-                        self._leave(found, why)
-                    self._mind(found)
-        while names := self._plan.unfollowed():
-            for found in self._read(names, "Following what that needs"):
-                self._leave(found, NEEDED)
+    def _find_what_stays(self) -> None:
+        self._survey.take(self._mind)
         for kind in (RESOURCE, "series:", "lane:") if self._forget_after is not None else ():
             for names in self._session.names(kind):
-                for found in self._read(names, "Looking for what must be remembered"):
+                for found in self._survey.read(names, "Looking for what must be remembered"):
                     self._mind(found)
 
     def _mind(self, found: Found) -> None:
@@ -201,8 +152,8 @@ class _Prune:
         for kind in (KEY, MESSAGE, WORKFLOW, RESOURCE):
             for names in self._session.names(kind):
                 chosen = []
-                for found in self._read(names, "Archiving"):
-                    why = self._objection(found, {})
+                for found in self._survey.read(names, "Archiving"):
+                    why = self._survey.objection(found, {})
                     goes = not why and self._may_forget(found)
                     if not goes:
                         self._mind(found)
@@ -236,13 +187,13 @@ class _Prune:
         """Pages of the archived streams that nothing speaks for now, with their marks."""
         for archived in self._plan.archived(kind):
             page, unmoved = (
-                self._read(list(archived), "Forgetting" if forgetting else "Pruning"),
+                self._survey.read(list(archived), "Forgetting" if forgetting else "Pruning"),
                 [],
             )
-            effects = self._effects(page)
+            effects = self._survey.effects(page)
             for found in page:
                 head, marks = archived[found.name]
-                if why := self._objection(found, effects) if found.head == head else RECENT:
+                if why := self._survey.objection(found, effects) if found.head == head else RECENT:
                     self._spare(found, why, counted=not (forgetting or found.bare))
                 else:
                     unmoved.append((found, marks))
@@ -253,7 +204,7 @@ class _Prune:
         """For a stream that was archived, and stays after all."""
         if counted:
             self._left[why] += 1
-        self._leave(found, why)
+        self._survey.leave(found, why)
         self._mind(found)
 
     def _replace(self, kind: str, totals: Totals) -> None:

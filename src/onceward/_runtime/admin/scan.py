@@ -10,6 +10,7 @@ from ..._core.errors import Unavailable
 from ..._core.records.envelope import VAULT_AWAY
 from ..._core.records.pruned import FORGOTTEN, PRUNED, archived
 from ..._core.records.types import Head, Impossible, Write
+from ..._core.safety.erasure import ERASURE
 from ..._core.workflow.schedule import SCHEDULE
 from ..._core.workflow.state import Workflow
 from ..ports import Ledger
@@ -21,7 +22,7 @@ PAGE = 100
 STEP = 500  # records of one stream at a time: a lane grows for as long as it is used
 
 # These tell of no effect.
-_NO_HISTORY = ("message:", "lane:", "producer:", "series:", f"{SCHEDULE}:", FORGOTTEN)
+_NO_HISTORY = ("message:", "lane:", "producer:", "series:", f"{SCHEDULE}:", FORGOTTEN, ERASURE)
 
 
 class Catalogue(Protocol):

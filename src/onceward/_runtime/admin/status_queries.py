@@ -12,6 +12,7 @@ from ..._core.errors import Exposure, Held, Invalid, Residue
 from ..._core.isolation.resource import Resource
 from ..._core.records.identity import (
     effect_id_in,
+    is_nameless,
     is_resource,
     is_workflow,
     plain,
@@ -253,7 +254,7 @@ class StatusQueries:
             state = "residue" if residue else state
         cause = workflow.cause and f"{workflow.cause['type']}: {workflow.cause['message']}"
         return Status(
-            workflow.id or called or stream.name,
+            called if called and not is_nameless(called) else workflow.id or stream.name,
             "held" if found else state,
             plain(workflow.result) if state == "committed" else None,
             cause,
