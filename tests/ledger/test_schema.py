@@ -28,7 +28,7 @@ async def test_sixteen_processes_apply_each_migration_once_although_one_is_kille
     cluster, empty_database
 ):
     url, processes = cluster.url(database=empty_database), []
-    versions = list(range(1, schema.VERSION + 1))
+    versions = sorted(schema.MIGRATIONS)
     waiting = """
         SELECT count(*) FROM pg_stat_activity
         WHERE datname = current_database() AND wait_event_type = 'Lock'

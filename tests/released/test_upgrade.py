@@ -11,25 +11,11 @@ import psycopg
 import pytest
 from support import upgraded
 from support.paths import ROOT
-from support.programs import need
+from support.released_source import released as released
 
 from onceward._ledger import keys, schema
 
-RELEASE = "9db313c"
 ROLE = "onceward_runtime"
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """The folder of the released source."""
-    archive = subprocess.run(
-        [need("git"), "archive", RELEASE, "src"], cwd=ROOT, capture_output=True, check=False
-    )
-    if archive.returncode:
-        pytest.skip(f"needs the commit {RELEASE}, which this checkout lacks")
-    folder = tmp_path_factory.mktemp("released")
-    subprocess.run([need("tar"), "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder / "src"
 
 
 def upgrade(deploy, released, cluster, database, folder):

@@ -23,8 +23,8 @@ def doctor(database_url: DatabaseUrl = None, as_json: AsJson = False) -> None:
     may not look at is reported as unseen.
 
     \b
-    durability   fsync, full_page_writes or synchronous_commit turned down, and
-                 unlogged tables
+    durability   fsync, full_page_writes or synchronous_commit turned down, a
+                 server on macOS that does not really flush, and unlogged tables
     replication  no standby, an asynchronous one, or a synchronous one that is
                  missing; to see its lag, the role needs pg_read_all_stats
     slots        a replication slot that pins old WAL

@@ -1,5 +1,6 @@
 """`migrate` and `keys`: what a ledger needs before its first worker starts."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -31,21 +32,19 @@ def migrate(
 ) -> None:
     """Create or upgrade the schema. Run it as the database's owner.
 
-    It applies all missing migrations or none. Later migrations keep the grants of --runtime-role up
-    to date.
+    It applies all missing migrations or none, and can run while workers do. Later migrations keep
+    the grants of --runtime-role up to date.
     """
     from .._ledger import embedded, schema
 
-    with ledger.plain_errors():
-        if url := ledger.chosen(database_url):
-            applied = schema.migrate(url, runtime_role)
-        else:
-            with embedded.acquire(_settings.home()) as share:
-                applied = schema.migrate(share.url(), runtime_role)
+    with ledger.plain_errors(), contextlib.ExitStack() as stack:
+        if not (url := ledger.chosen(database_url)):
+            url = stack.enter_context(embedded.acquire(_settings.home())).url()
+        applied, version = schema.migrate(url, runtime_role), schema.installed(url)
     if as_json:
-        terminal.emit({"version": schema.VERSION, "applied": applied, "runtime_role": runtime_role})
+        terminal.emit({"version": version, "applied": applied, "runtime_role": runtime_role})
         return
-    terminal.say(f"The schema is {'now' if applied else 'already'} at version {schema.VERSION}.")
+    terminal.say(f"The schema is {'now' if applied else 'already'} at version {version}.")
     if runtime_role:
         terminal.say(f"Workers can run as the role {runtime_role}.")
 

@@ -60,18 +60,35 @@ def options(url: str) -> dict[str, Any]:
     return {**_DEFAULTS, **parameters(url), **fixed}
 
 
-def check_server(version: int, fsync: str, encoding: str) -> None:
+def check_server(version: int, encoding: str, commits_reach: str) -> None:
+    """Takes the row of the statement `server`."""
     if version < OLDEST_SERVER * 10000:
         raise Misconfigured(f"This PostgreSQL is too old. Use version {OLDEST_SERVER} or newer.")
     if encoding != "UTF8":
         raise Misconfigured(
             f"The database's encoding is {encoding}. Use one made with ENCODING 'UTF8'."
         )
-    if fsync != "on":
+    if commits_reach == "memory":
         raise Misconfigured(
             "PostgreSQL runs with fsync=off, so a power cut could erase the record of an effect "
             "that was sent. Set fsync=on in its configuration, and reload or restart it."
         )
+    if commits_reach == "drive cache":
+        raise Misconfigured(
+            "PostgreSQL on macOS leaves commits in the drive's cache, so a power cut could erase "
+            "the record of an effect that was sent. Run this once, which needs no restart: "
+            'psql postgres -c "ALTER SYSTEM SET wal_sync_method = fsync_writethrough" '
+            '-c "SELECT pg_reload_conf()"'
+        )
+
+
+class Outdated(Misconfigured):
+    """The ledger has a schema that this version of Onceward cannot use."""
+
+
+def _is_outdated(error: psycopg.Error) -> bool:
+    """Whether it is the refusal of the SQL function `footing`."""
+    return error.sqlstate == "55000" and error.diag.table_name == "migrations"
 
 
 def unreachable(error: Exception) -> Unavailable:
@@ -106,6 +123,8 @@ class Line:
                 self._fail(error)
                 raise
             except psycopg.Error as error:
+                if _is_outdated(error):
+                    raise self._fail(Outdated(error.diag.message_primary or "")) from None
                 if self._connection and not self._connection.closed and not _is_general(error):
                     raise
                 await self.close()

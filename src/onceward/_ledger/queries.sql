@@ -1,8 +1,8 @@
 -- name: append
-SELECT onceward.append(%(batch)s::jsonb)
+SELECT onceward.append(%(batch)s::jsonb, knows => $VERSION)
 
 -- name: append_in_transaction
-SELECT onceward.append(%(batch)s::jsonb, patient => true)
+SELECT onceward.append(%(batch)s::jsonb, patient => true, knows => $VERSION)
 FROM onceward.ledger WHERE id = %(ledger)s::uuid
 
 -- name: read
@@ -27,7 +27,7 @@ ORDER BY log_id DESC OFFSET %(last)s LIMIT 1
 -- name: open_lease
 INSERT INTO onceward.leases (expires_at)
 VALUES (clock_timestamp() + %(seconds)s * interval '1 second')
-RETURNING epoch, extract(epoch FROM clock_timestamp())::float8, onceward.footing(),
+RETURNING epoch, extract(epoch FROM clock_timestamp())::float8, onceward.footing($VERSION),
           extract(epoch FROM expires_at)::float8, NULL
 
 -- name: renew_lease
@@ -38,7 +38,7 @@ WITH renewed AS (
     WHERE epoch = %(epoch)s AND NOT ended AND set_config('synchronous_commit', 'off', true) = 'off'
     RETURNING epoch, expires_at
 )
-SELECT epoch, extract(epoch FROM clock_timestamp())::float8, onceward.footing(),
+SELECT epoch, extract(epoch FROM clock_timestamp())::float8, onceward.footing($VERSION),
        extract(epoch FROM expires_at)::float8,
        (SELECT extract(epoch FROM expires_at)::float8 FROM onceward.leases WHERE epoch = %(epoch)s)
 FROM (VALUES (1)) one LEFT JOIN renewed ON true
@@ -46,14 +46,14 @@ FROM (VALUES (1)) one LEFT JOIN renewed ON true
 -- name: origin
 SELECT noted.place, noted.timeline, noted.synchronous,
        here.place, here.timeline, current_setting('synchronous_standby_names') <> '',
-       extract(epoch FROM coalesce(seen_at, clock_timestamp()))::float8, onceward.footing()
+       extract(epoch FROM coalesce(seen_at, clock_timestamp()))::float8, onceward.footing($VERSION)
 FROM onceward.whereabouts() here LEFT JOIN onceward.origin noted ON true
 
 -- name: adopt_origin
 -- It does not wait for the disk: if it is lost, the same change is only noticed again.
 INSERT INTO onceward.origin (place, timeline, synchronous, seen_at)
 SELECT %(place)s::text, %(timeline)s::text, %(synchronous)s, clock_timestamp()
-WHERE onceward.footing() ^@ (%(server)s || '|')
+WHERE onceward.footing($VERSION) ^@ (%(server)s || '|')
   AND set_config('synchronous_commit', 'off', true) = 'off'
 ON CONFLICT (only_row) DO UPDATE
 SET place = excluded.place, timeline = excluded.timeline, synchronous = excluded.synchronous,
@@ -196,8 +196,16 @@ SELECT asked.key,
 FROM jsonb_each(%(heads)s::jsonb) asked
 
 -- name: server
-SELECT current_setting('server_version_num')::integer, current_setting('fsync'),
-       current_setting('server_encoding')
+-- On Neon a commit waits for its safekeepers, as for a standby. Anybody can SET a name like theirs,
+-- but pg_settings lists it only if a loaded module defines it.
+SELECT current_setting('server_version_num')::integer, current_setting('server_encoding'),
+       CASE WHEN current_setting('fsync') = 'off' THEN
+                CASE WHEN current_setting('synchronous_standby_names') <> '' AND EXISTS (
+                    SELECT FROM pg_settings WHERE name = 'neon.safekeepers' AND setting <> ''
+                ) THEN 'neon' ELSE 'memory' END
+            WHEN version() LIKE '%-darwin%'
+             AND current_setting('wal_sync_method') <> 'fsync_writethrough' THEN 'drive cache'
+            ELSE 'disk' END
 
 -- name: identity
 SELECT id::text FROM onceward.ledger

@@ -18,8 +18,10 @@ from .visit import Finding, Findings, Visit
 
 
 async def version(visit: Visit) -> Findings:
-    await schema.check(visit)
-    yield Finding("ok", f"Version {schema.VERSION}, as this Onceward needs.")
+    if (found := await schema.check(visit)) == schema.VERSION:
+        yield Finding("ok", f"Version {found}, as this Onceward needs.")
+    else:
+        yield Finding("ok", f"Version {found}, which allows this Onceward of {schema.VERSION}.")
 
 
 async def keys(visit: Visit) -> Findings:

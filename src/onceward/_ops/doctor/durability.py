@@ -14,29 +14,37 @@ _COMMIT_ON = "Set synchronous_commit=on, for the server and for this role and da
 
 
 async def settings(visit: Visit) -> Findings:
-    values, found = await visit.settings(), []
+    values, is_neon, found = await visit.settings(), await _is_neon(visit), []
     try:
-        check_server(int(values["server_version_num"]), values["fsync"], values["server_encoding"])
+        check_server(*(await visit.ask("server"))[0])
     except Misconfigured as error:
         found.append(refusal(error, "Use another server."))
     for (table,) in await visit.ask("doctor_unlogged"):
         text = f"The table onceward.{table} is unlogged: a crash empties it, and no standby has it."
         found.append(Finding("fault", text, f"ALTER TABLE onceward.{table} SET LOGGED"))
-    if values["full_page_writes"] == "off":
+    if values["full_page_writes"] == "off" and not is_neon:
         text = "full_page_writes is off, so a power cut can leave pages half written."
         fix = "Set full_page_writes=on, unless the file system never tears a page."
         found.append(Finding("warning", text, fix))
     if (commit := values["synchronous_commit"]) in ("off", "local"):
         text = f"synchronous_commit is {commit}. Only the ledger's own writes override that."
         found.append(Finding("warning", text, _COMMIT_ON))
-    well = f"PostgreSQL {values['server_version'].split()[0]} flushes each commit to disk."
+    keeps = "has Neon's storage keep each commit" if is_neon else "flushes each commit to disk"
+    well = f"PostgreSQL {values['server_version'].split()[0]} {keeps}."
     for finding in found or [Finding("ok", well)]:
         yield finding
 
 
+async def _is_neon(visit: Visit) -> bool:
+    ((_, _, commits_reach),) = await visit.ask("server")
+    return bool(commits_reach == "neon")
+
+
 async def replication(visit: Visit) -> Findings:
     values, standbys = await visit.settings(), await visit.ask("doctor_standbys")
-    if values["synchronous_standby_names"].strip():
+    if await _is_neon(visit):
+        yield Finding("ok", "Synchronous, to Neon's safekeepers.")
+    elif values["synchronous_standby_names"].strip():
         async for finding in _synchronous(values, standbys):
             yield finding
     elif standbys:
@@ -94,8 +102,10 @@ def _wanted(setting: str) -> tuple[int, set[str]]:
 
 
 async def slots(visit: Visit) -> Findings:
-    well = True
+    well, is_neon = True, await _is_neon(visit)
     for name, active, status, size in await visit.ask("doctor_slots"):
+        if is_neon and name == "wal_proposer_slot":
+            continue  # Neon's own, which must never be dropped
         drop = f"SELECT pg_drop_replication_slot('{name}')"
         fix = f"Let its reader catch up or, if that is gone for good: {drop}"
         if status == "lost":

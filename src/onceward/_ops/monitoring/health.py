@@ -7,6 +7,7 @@ from collections.abc import Collection
 from ... import _settings
 from ..._core.errors import Error
 from ..._ledger.bus import indexed_apps
+from ..._ledger.connection import Outdated
 from ..._ledger.keys.transit import Transit
 from ..._ledger.postgres import Postgres
 from ..._runtime.worker import Worker
@@ -63,9 +64,11 @@ class Health:
             transit.close()
 
     def why_unhealthy(self) -> str | None:
-        """Only what a restart would mend."""
+        """Only what a new process would mend."""
         if self.ended and not self.draining:
             return "The worker has failed."
+        if self.worker and not self.draining and isinstance(self._ledger.failure, Outdated):
+            return "The ledger's schema needs a newer Onceward."
         if self.worker and not self.draining and time.monotonic() > self._beaten + STUCK_AFTER:
             return "The worker is stuck."
         return None
