@@ -56,9 +56,9 @@ class Console:
         self._stack = stack
         self._browser = browser
 
-    def add(self, name, role="operator"):
+    def add(self, name, role="operator", limits=None):
         if name not in self.passwords:
-            self.passwords[name] = operators.add(_settings.operator_path(), name, role)
+            self.passwords[name] = operators.add(_settings.operator_path(), name, role, limits)
         return self.passwords[name]
 
     async def stranger(self, **options):

@@ -183,7 +183,9 @@ def test_the_commands_keep_only_a_hash_in_a_private_file():
     path = _settings.operator_path()
     assert password not in path.read_text() and path.stat().st_mode & 0o777 == 0o600
     assert operators.identify(path, "ada", password).role == "viewer"
-    assert json.loads(command("list", "--json").stdout) == [{"name": "ada", "role": "viewer"}]
+    assert json.loads(command("list", "--json").stdout) == [
+        {"name": "ada", "role": "viewer", "apps": [], "tenants": []}
+    ]
     assert command("remove", "ada").returncode == 0
     gone = command("remove", "ada")
     assert gone.returncode == 1 and "nobody named 'ada'" in gone.stderr

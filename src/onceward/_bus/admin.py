@@ -15,6 +15,7 @@ from .._runtime.admin.seen import Seen, decide_on
 from .._runtime.admin.status_queries import PAGE, Status
 from .._runtime.stream import Draft, Stream
 from .bus import Bus
+from .revoked import Revoked
 
 
 class MessageAdmin:
@@ -76,7 +77,8 @@ class MessageAdmin:
         if is_message_id(id):
             return await self._record(id, "discarded", by, seen)
         require_name(by)
-        if not await self._bus.index.drop_arrivals([id]):
+        revoked = await Revoked.named(self._bus, (await self._arrival(id)).producer)
+        if not await (revoked.drop([id], by) if revoked else self._bus.index.drop_arrivals([id])):
             raise _no_such(id)
 
     async def drop_arrivals(self, producer: str | None) -> int:

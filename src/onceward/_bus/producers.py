@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 
+from .._core.errors import Conflict
 from .._core.messaging import producer as rules
 from .._core.messaging.producer import Producer
 from .._core.messaging.wire import Credential
@@ -10,6 +11,7 @@ from .._core.safety.authorship import require_name
 from .._runtime.session.commands import command
 from .._runtime.stream import Draft
 from .._runtime.worker import Worker
+from .revoked import Leftovers, Revoked
 from .session import BusCommands
 
 
@@ -52,6 +54,27 @@ class Producers(BusCommands):
         return await self._change(
             name, by, lambda known: Record("revoked", "", {"through": known.newest, "by": by})
         )
+
+    @command
+    async def leftovers(self, worker: Worker, name: str) -> Leftovers:
+        """What `discard` would discard."""
+        return await (await self._revoked(name)).survey()
+
+    @command
+    async def discard(self, worker: Worker, name: str, by: str) -> Leftovers:
+        """Its unfinished messages under revoked keys, and its arrivals."""
+        require_name(by)
+        return await (await self._revoked(name)).discard(by)
+
+    async def _revoked(self, name: str) -> Revoked:
+        await self._bus.store.refresh([stream := self._bus.producer(name)])
+        rules.require_known(stream.state, name)
+        if not stream.state.revoked:
+            raise Conflict(
+                f"{name} is not revoked, so nothing was discarded. Run "
+                f"`onceward producers revoke {name}` first."
+            )
+        return Revoked(self._bus, stream)
 
     async def _change(self, name: str, by: str, word: Callable[[Producer], Record]) -> Producer:
         require_name(by)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from .._core.errors import Invalid
-from .._core.messaging.producer import Producer
+from .._core.messaging.producer import REMOTE, Producer
 from .._core.messaging.wire import Credential
 from .._files import durable
 from .._runtime.session import Command
@@ -98,9 +98,49 @@ def retire(
 def revoke(
     name: Name, by: By = None, database_url: DatabaseUrl = None, as_json: AsJson = False
 ) -> None:
-    """Accept none of its keys, and hold its messages that still wait."""
+    """Accept none of its keys, and hold its messages that still wait.
+
+    `discard` then clears those away.
+    """
     who = decider(by)
     _report(_run(database_url, lambda p: p.revoke(name, who)), as_json)
+
+
+@producers.command()
+def discard(
+    name: Name,
+    apply: Annotated[bool, typer.Option("--apply", help="Discard them. Else only show.")] = False,
+    by: By = None,
+    database_url: DatabaseUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Discard a revoked producer's waiting and held messages, and its arrivals.
+
+    What it has sent under a later key stays. JSON: name, applied, messages (a count for each
+    destination), arrivals and unverified.
+    """
+    name = name.removeprefix(REMOTE)
+    who = decider(by) if apply else ""
+    left = _run(database_url, lambda p: p.discard(name, who) if apply else p.leftovers(name))
+    if as_json:
+        terminal.emit({"name": name, "applied": apply, **left._asdict()})
+        return
+    if left.messages:
+        rows = [(to, f"{number:,}") for to, number in sorted(left.messages.items())]
+        terminal.table(("DESTINATION", "MESSAGES"), rows)
+    messages = terminal.count(left.messages.total(), "message")
+    what = f"{messages} and {terminal.count(left.arrivals, 'arrival')} of {name}"
+    if not (left.messages or left.arrivals):
+        terminal.say(f"{name} has left nothing to discard.")
+    elif apply:
+        terminal.say(f"Recorded for {who}: discarded {what}.")
+    else:
+        terminal.say(f"Nothing was recorded. With --apply, this discards {what}.")
+    if left.unverified:
+        terminal.prose(
+            f"Left out for a bad seal: {terminal.count(left.unverified, 'message')}. "
+            "`onceward verify` says more."
+        )
 
 
 @producers.command("list")

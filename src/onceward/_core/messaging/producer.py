@@ -47,11 +47,15 @@ class Producer(Plain):
     def _on_revoked(self, body: dict[str, Json], fact: Fact) -> None:
         self.revoked, self.revoked_at = body["through"], fact.at
 
+    def _on_dropped(self, body: dict[str, Json], fact: Fact) -> None:
+        """It only says who has deleted which arrivals."""
+
     CHANGES: ClassVar[Changes] = {
         "allowed": _on_allowed,
         "keyed": _on_keyed,
         "retired": _on_retired,
         "revoked": _on_revoked,
+        "dropped": _on_dropped,
     }
 
 
@@ -63,6 +67,10 @@ def allowed(name: str, sends_to: Collection[str], reads: Collection[str], by: st
     rights = {"sends_to": sends_to, "reads": reads}
     body = {right: sorted({*map(checked_destination, names)}) for right, names in rights.items()}
     return Record("allowed", "", {"name": name, **body, "by": by})
+
+
+def dropped(arrivals: Collection[str], by: str) -> Record:
+    return Record("dropped", "", {"arrivals": sorted(arrivals), "by": by})
 
 
 def require_known(producer: Producer, name: str) -> None:

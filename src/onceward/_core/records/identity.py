@@ -241,6 +241,10 @@ def shorten(text: str, most: int = 200) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
 
 
+def is_name(text: str) -> bool:
+    return _NAME.fullmatch(text) is not None
+
+
 def checked_name(what: str, name: str) -> str:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise Invalid(

@@ -41,7 +41,14 @@ class Finder(BusCommands):
         await Indexer(worker, self._ledger).catch_up(progress=progress)
 
     @command
-    async def find(self, worker: Worker, value: str | int, app: str | None, limit: int) -> Found:
+    async def find(
+        self,
+        worker: Worker,
+        value: str | int,
+        app: str | None,
+        limit: int,
+        admits: Callable[[Match], bool] = lambda _: True,
+    ) -> Found:
         """Catches up for a while, reads what the index still lacks, and counts any rest."""
         if isinstance(value, bool) or not isinstance(value, str | int):
             raise Invalid(f"Give the value to find as text, not as {shorten(repr(value), 60)}.")
@@ -65,7 +72,8 @@ class Finder(BusCommands):
             new = [name for name in dict.fromkeys(names) if name not in faulty]
             readings = await reader.read(new)
             faulty |= dict.fromkeys(new, False) | {r.stream: True for r in readings if r.fault}
-            matches += [m async for m in _matches(readings, sought, ids) if app in (None, m.app)]
+            found = _matches(readings, sought, ids)
+            matches += [m async for m in found if app in (None, m.app) and admits(m)]
             if len(matches) > limit or len(look.hits) < most:
                 break
             most *= 2  # some hits were out of date

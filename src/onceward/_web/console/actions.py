@@ -6,15 +6,14 @@ from typing import NamedTuple
 from ..._core.errors import Conflict, Held, Invalid
 from ..._core.messaging.message import is_on_bus
 from ..._core.records.types import Json
-from ..._ops.progress import Progress, Trail
-from ..._ops.session import OperatorSession
+from ..._ops.progress import Trail
 from ..._runtime.session import Changed, Command
 from . import briefing, render
 from . import inbox_forms as forms
 from .briefing import Briefing
 from .briefing_choices import Choice
 from .frame import Visit
-from .inbox_items import MOST_WORKFLOWS, InboxSession, Item
+from .inbox_items import Item
 
 # Finds the choice that was asked for among an item's own, or raises `Conflict`.
 Pick = Callable[[Item, list[Choice]], Choice]
@@ -42,12 +41,12 @@ class Outcome(NamedTuple):
 
 class Actions:
     def __init__(self, visit: Visit) -> None:
-        self._site, self._by = visit.site, visit.operator.name
+        self._view, self._by = visit.view, visit.operator.name
 
     async def find(self, tokens: Iterable[forms.Token]) -> dict[str, Item]:
         """Those that still wait, by their names and as they stand now."""
         streams = list(dict.fromkeys(token.stream for token in tokens))
-        items = await InboxSession(self._site).items(streams)
+        items = await self._view.inbox().items(streams)
         return {forms.Token.of(item).name: item for item in items}
 
     async def preview(self, item: Item | None, entry: forms.Activity, pick: Pick) -> Outcome:
@@ -69,8 +68,7 @@ class Actions:
         if not (item and outcome.item and (choice := outcome.choice)):
             return outcome
         try:
-            ids = item.hold.workflow_ids[:MOST_WORKFLOWS]
-            unfinished = await Progress(self._site).unfinished(item.app, ids)
+            unfinished = await self._view.unfinished(item)
             await self._decision(item, choice, outcome.given)
         except (Conflict, Held, Invalid) as error:
             if isinstance(error, Changed):
@@ -83,13 +81,13 @@ class Actions:
         return outcome._replace(trail=Trail(choice.action, item.hold.effect_id, attempts, ends))
 
     async def _why_gone(self, id: str) -> str:
-        by = await Progress(self._site).last_decider(id)
+        by = await self._view.last_decider(id)
         last = f" The last decision on it was by {by}." if by else ""
         then = "Nothing more was recorded" if by == self._by else "Nothing was recorded for you"
         return f"It no longer waits for this decision.{last} {then}."
 
     def _decision(self, item: Item, choice: Choice, given: Given) -> Command[None]:
-        operator = OperatorSession(self._site, item.app, item.seen)
+        operator = self._view.deciding(item)
         action, id, by = choice.action, item.hold.effect_id, self._by
         if action in ("happened", "not_happened"):
             return operator.resolve(id, action == "happened", list(given.result), by)

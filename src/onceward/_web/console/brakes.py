@@ -4,7 +4,6 @@ from fastapi import APIRouter, Response
 
 from ..._core.errors import Conflict
 from ..._core.records.identity import shorten
-from ..._ops.brakes import BrakeSession
 from .frame import Visiting
 
 routes = APIRouter()
@@ -14,7 +13,7 @@ routes = APIRouter()
 async def resume(visit: Visiting) -> Response:
     app, tool, by = visit.form.get("app", ""), visit.form.get("tool", ""), visit.operator.name
     try:
-        await BrakeSession(visit.site).resume(app, tool, by)
+        await visit.view.resume(app, tool, by)
     except Conflict as error:
         visit.flash(shorten(str(error), 400), "warn")
     else:

@@ -121,6 +121,7 @@ class Briefing:
     context: list[str] = field(default_factory=list)  # whose it is, and since when
     result_label: str = ""  # empty if a result would be of no use
     result_hint: str = ""
+    revoked: str = ""  # the producer, if that is why it is held
 
     @property
     def name(self) -> str:
@@ -168,6 +169,7 @@ def of(item: Item) -> Briefing:
         letter = item.message.letter
         told.values = [("from", letter.producer), ("key", letter.key), ("payload", letter.payload)]
         told.events = [Event(item.message.created, "Sent")]
+        told.revoked = letter.producer if hold.kind == "revoked" else ""
     elif item.own and item.own.args:
         told.values = list(secrets.args_of(item.own).items())
     told.traceback = hidden.text(hold.traceback)

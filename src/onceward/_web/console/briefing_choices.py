@@ -69,7 +69,7 @@ def choices(item: Item) -> list[Choice]:
     if kind == "bad_seal":
         return []
     if kind == "unverified_message":
-        outcome = "It is deleted for good. It never entered the ledger, so no record is sealed."
+        outcome = "It is deleted for good. It never entered the ledger."
         return [Choice("abort", "Discard", outcome)]
     if item.message:
         return [
@@ -189,7 +189,8 @@ def _if_not(item: Item, after: Effect) -> str:
 def _aborts(item: Item) -> Iterator[Choice]:
     key, effect = item.key, item.effect
     found: dict[str, str] = {}
-    for workflow in [item.own] if item.own else item.workflows.values():
+    members = [workflow for id, workflow in item.workflows.items() if id not in item.closed]
+    for workflow in [item.own] if item.own else members:
         with suppress(Conflict):
             decisions.require_abortable(workflow)
             found[workflow.id] = f"{workflow.id} is given up. {_undoing(workflow, effect)}"

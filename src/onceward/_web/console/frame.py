@@ -16,12 +16,11 @@ from starlette.responses import HTMLResponse, RedirectResponse
 
 from ..._core.errors import Held
 from ..._core.safety.brakes import Brakes
-from ..._ops.brakes import BrakeSession
-from ..._ops.surveys import Surveys
-from ..api.site import BODY_TIMEOUT, Site
+from ..api.site import BODY_TIMEOUT
 from . import render
 from .operators import Operator
 from .sessions import Session, Sessions
+from .view import View, Views
 
 Form = ImmutableMultiDict[str, str]
 
@@ -34,11 +33,10 @@ _OWN_PAGE = re.compile(rf"{render.ROOT}/[\w/-]*(\?[!-~]*)?", re.ASCII)
 
 @dataclass(frozen=True, slots=True)
 class Console:
-    site: Site
+    views: Views
     sessions: Sessions
     protected: bool  # by TLS, its own or a proxy's
     cookie: str
-    surveys: Surveys
 
 
 class SignedOut(Exception):
@@ -70,9 +68,8 @@ class Visit:
         return address(self.request)
 
     @property
-    def site(self) -> Site:
-        """The host for a session."""
-        return self.console.site
+    def view(self) -> View:
+        return self.console.views.within(self.operator.limits)
 
     def flash(self, text: str, tone: Literal["good", "warn", "bad", "info"] = "good") -> None:
         """Shown once, on the next whole page."""
@@ -143,7 +140,7 @@ async def admitted(visit: Annotated[Visit, Depends(signed_in)]) -> Visit:
     if visit.request.method != "GET" and not visit.operator.may_act:
         raise HTTPException(403, "A viewer cannot decide anything. That takes the operator role.")
     try:
-        visit.brakes = await BrakeSession(visit.site).brakes()
+        visit.brakes = await visit.view.brakes()
     except Held as error:  # a bad seal there must not keep people from the other pages
         visit.brakes_fault = error.reason
     return visit

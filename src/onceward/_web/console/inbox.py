@@ -6,12 +6,11 @@ from fastapi import APIRouter, Response
 
 from ..._core.errors import Invalid
 from ..._ledger.inbox import MOST_COUNTED, Pile, Place
-from ..._ops.progress import Progress
 from . import briefing, inbox_bulk, inbox_memory, render
 from . import inbox_forms as forms
 from .briefing import Briefing
 from .frame import Visit, Visiting
-from .inbox_items import Filter, InboxSession, Page
+from .inbox_items import Filter, Page
 
 routes = APIRouter()
 
@@ -50,11 +49,13 @@ async def _listing(visit: Visit) -> dict[str, Any]:
     memory, decided = inbox_memory.of(visit), query.get("decided", "")
     receipt = next((r for r in memory.receipts.values() if r.id == decided), None)
 
-    trail, session = receipt and receipt.row.trail, InboxSession(visit.site)
+    trail, session = receipt and receipt.row.trail, visit.view.inbox()
     piles = await session.piles()
     page = await session.search(id, list(filter(chosen.admits, piles)), place, PAGE_SIZE)
     asked = {**chosen._asdict(), "id": id, "after": after}
-    told, more = _within_a_form(page) if not id.strip() else ([*map(briefing.of, page.items)], None)
+    told, more = (
+        _within_a_form(page) if not id.strip() else ([*map(briefing.of, page.items)], page.more)
+    )
     here = {item.name for item in told}
     return {
         "items": told,
@@ -63,7 +64,7 @@ async def _listing(visit: Visit) -> dict[str, Any]:
         "page": forms.page_name(),
         "decided": decided,
         "receipt": receipt,
-        "progress": await Progress(visit.site).of(trail) if trail else "",
+        "progress": await visit.view.progress(trail) if trail else "",
         "unsent": "unsent" in query,
         "asked": asked,
         "back": render.url("/", **asked),

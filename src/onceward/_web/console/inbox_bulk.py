@@ -22,7 +22,7 @@ from . import render
 from .actions import Actions, Outcome
 from .briefing_choices import LABELS, Choice
 from .frame import Visit
-from .inbox_items import Filter, InboxSession, Item
+from .inbox_items import Filter, Item
 
 log = logging.getLogger("onceward")
 
@@ -133,7 +133,7 @@ async def add_matching(
     visit: Visit, review: Review, chosen: Filter, id: str, kept: Mapping[str, forms.Activity]
 ) -> None:
     """Each with what has been typed for it."""
-    actions, session = Actions(visit), InboxSession(visit.site)
+    actions, session = Actions(visit), visit.view.inbox()
     piles = list(filter(chosen.admits, await session.piles()))
     after: Place | None = Place()
     names: set[str] = set()  # an item that moves on meanwhile can come up again
@@ -149,11 +149,11 @@ async def add_matching(
 async def carry_out(visit: Visit, review: Review, note: str, done: Callable[[Row], None]) -> None:
     """Decides each row that is ready apart. `note` is the reason of those that have none."""
     ready = [row for row in review.rows if row.state == "ready"]
-    why = "It was not tried, since the ledger did not answer."
+    why, limits = "It was not tried, since the ledger did not answer.", visit.operator.limits
     try:
         for start in range(0, len(ready), DECIDED_AT_ONCE):
             session = visit.console.sessions.find(visit.session.token)
-            if not (session and session.operator.may_act):
+            if not (session and session.operator.may_act and session.operator.limits == limits):
                 why = "It was not tried, since your session or your role had ended."
                 break
             rows = ready[start : start + DECIDED_AT_ONCE]

@@ -8,7 +8,6 @@ from starlette.exceptions import HTTPException
 from ..._core.errors import Conflict, Invalid
 from ..._core.records.identity import canonical, digest
 from ..._core.safety.authorship import LONGEST_NOTE
-from ..._ops.progress import Progress
 from . import inbox_bulk as bulk
 from . import inbox_forms as forms
 from . import inbox_memory as memories
@@ -127,8 +126,10 @@ async def show_review(visit: Visiting, id: str = "") -> Response:
     review = _review(memories.of(visit), id)
     is_running = bool(review.task and not review.task.done())
     followed = [] if is_running else [row for row in review.rows if row.trail][:MOST_FOLLOWED]
-    session = Progress(visit.site)
-    progress = {row.entry.token.name: await session.of(row.trail) for row in followed if row.trail}
+    view = visit.view
+    progress = {
+        row.entry.token.name: await view.progress(row.trail) for row in followed if row.trail
+    }
     return visit.page("inbox_bulk.html", review=review, running=is_running, progress=progress)
 
 

@@ -1,6 +1,6 @@
 """Finds what waits for a person, a page at a time. Only that page's streams are read."""
 
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..._app.values import schemas
 from ..._bus import admin as messages
 from ..._bus.accounts import masked
+from ..._bus.revoked import Revoked
 from ..._bus.session import BusCommands, BusHost
 from ..._core.effect.key import Key
 from ..._core.effect.state import BARE, Effect
@@ -23,13 +24,14 @@ from ..._core.records.identity import (
 from ..._core.records.types import Now
 from ..._core.safety.holds import Hold
 from ..._core.workflow.state import Workflow
-from ..._ledger.inbox import Pile, Place
+from ..._ledger.inbox import MOST_COUNTED, Pile, Place
 from ..._runtime.admin.nearby_secrets import Nearby
 from ..._runtime.admin.seen import Seen
 from ..._runtime.admin.status_queries import PAGE, merge
 from ..._runtime.session.commands import command
 from ..._runtime.stream import Draft, Stream
 from ..._runtime.worker import Worker
+from .limits import BEHIND_OTHERS, NAMING_OTHERS, Boundary
 
 MOST_READS = 4  # for one page, where streams that the index lists turn out to have no hold
 MOST_WORKFLOWS = 5  # that are shown with an effect which they share
@@ -37,6 +39,7 @@ MOST_FOUND = 100
 UNSEEN = Seen((), "", "")  # of what no stream that can be trusted tells
 ON_BUS = ("message:", "lane:", "producer:")
 UNKNOWN_TYPES = schemas.ToolTypes()
+NO_BOUNDARY = Boundary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +57,7 @@ class Item:
     message: Message | None = None
     listed: datetime | None = None  # when it entered the inbox, which is what orders a page
     types: schemas.ToolTypes = UNKNOWN_TYPES  # of its effect
+    closed: frozenset[str] = frozenset()  # its workflows that reach beyond the operator's limits
 
     @property
     def effect(self) -> Effect | None:
@@ -83,13 +87,39 @@ class Page(NamedTuple):
 class InboxSession(BusCommands):
     """Make one for each request, since it keeps the tools' types that it has read."""
 
-    def __init__(self, host: BusHost) -> None:
+    def __init__(self, host: BusHost, boundary: Boundary = NO_BOUNDARY) -> None:
         super().__init__(host)
+        self._boundary = boundary
         self._types: dict[tuple[str, str, bool], schemas.ToolTypes] = {}
 
     @command
-    def piles(self, worker: Worker) -> Awaitable[list[Pile]]:
-        return self._ledger.piles.all()
+    async def piles(self, worker: Worker) -> list[Pile]:
+        limits, found = self._boundary.limits, []
+        for pile in await self._ledger.piles.all():
+            if limits.covers(pile.app):
+                found.append(pile)
+            elif pile.what == "message" or limits.has_app(pile.app):
+                own = await self._places(worker, [pile], Place(), MOST_COUNTED + 1)
+                found += [pile._replace(height=len(own))] if own else []
+        return found
+
+    async def _places(
+        self, worker: Worker, piles: Sequence[Pile], after: Place, most: int
+    ) -> list[Place]:
+        """The oldest that are within the limits."""
+        limits = self._boundary.limits
+        if all(limits.covers(pile.app) for pile in piles):
+            return await self._ledger.piles.oldest(piles, after, most)
+        piles = [pile for pile in piles if not (limits.tenants and pile.what == "message")]
+        found: list[Place] = []
+        while len(found) < most:
+            places = await self._ledger.piles.oldest(piles, after, MOST_COUNTED)
+            own = await self._boundary.within(worker.store, (place.stream for place in places))
+            found += (place for place in places if place.stream in own)
+            if len(places) < MOST_COUNTED:
+                break
+            after = places[-1]
+        return found[:most]
 
     @command
     async def holds_in(self, worker: Worker, names: Sequence[str]) -> dict[str, list[Hold]]:
@@ -102,17 +132,32 @@ class InboxSession(BusCommands):
     async def search(
         self, worker: Worker, id: str, piles: Sequence[Pile], after: Place, size: int
     ) -> Page:
-        """Those with this id if one is given, and else a page of the piles."""
-        if id.strip():
-            return Page(await self._called(worker, id) or await self._called(worker, id.strip()))
-        return await self._page(worker, piles, after, size)
+        """Those with this id, or of this revoked producer. With neither, a page of the piles."""
+        if not (name := id.strip()):
+            return await self._page(worker, piles, after, size)
+        items = await self._called(worker, id) or await self._called(worker, name)
+        if self._boundary.limits.covers(name) and (revoked := await Revoked.named(self._bus, name)):
+            page = await self._left_by(worker, revoked, after.stream, size)
+            return page if after.stream else Page(items + page.items, page.more)
+        return Page(items)
+
+    async def _left_by(self, worker: Worker, revoked: Revoked, after: str, size: int) -> Page:
+        """Also its messages that no worker has come upon yet, which the index does not list."""
+        ids = await self._boundary.within(worker.store, (a.id for a in await revoked.arrivals()))
+        names = sorted(id for id in ids if id > after)
+        async for streams in revoked.messages(after):
+            names += (stream.name for stream in streams)
+            if len(names) > size:
+                break
+        more = Place(datetime.fromtimestamp(0, UTC), names[size - 1]) if names[size:] else None
+        return Page(await self._items(worker, names[:size]), more)
 
     async def _page(self, worker: Worker, piles: Sequence[Pile], after: Place, size: int) -> Page:
         """Oldest first. A stream's items are never split between two pages."""
         items: list[Item] = []
         for _ in range(MOST_READS):
             room = size - len(items)
-            places = await self._ledger.piles.oldest(piles, after, room + 1)
+            places = await self._places(worker, piles, after, room + 1)
             since = {place.stream: place.since for place in places[:room]}
             items += (
                 _dated(item, since[item.stream]) for item in await self._items(worker, list(since))
@@ -146,6 +191,7 @@ class InboxSession(BusCommands):
             return await self._items(worker, [message_stream(id) if is_message_id(id) else id])
         id = shorten(id, LONGEST_ID)
         names = [workflow_stream(app, id) for app in await self._ledger.apps_with(id)]
+        names = sorted(await self._boundary.within(worker.store, names))
         streams = [worker.store.workflow(name) for name in names]
         await worker.store.read(streams)
         for workflow in (stream.state for stream in streams):
@@ -175,9 +221,27 @@ class InboxSession(BusCommands):
         nearby = await worker.desk.nearby(streams)
         for stream in streams:
             found[stream.name] = await self._items_of(worker, stream, nearby)
-        return [await self._typed(item) for items in found.values() for item in items]
+        own = [await self._within(worker, item) for items in found.values() for item in items]
+        return [await self._typed(item) for item in own if item]
 
     items = command(_items)
+
+    async def _within(self, worker: Worker, item: Item) -> Item | None:
+        """Without what it tells of work outside the limits. None if it is outside them itself."""
+        boundary, store, hold = self._boundary, worker.store, item.hold
+        if boundary.limits.covers(item.message.letter.producer if item.message else item.app):
+            return item
+        subject = item.effect or item.own
+        if not (subject and boundary.limits.covers(item.app, subject.tenant)):
+            return None
+        if item.own and not await boundary.has_all_of(store, item.own):
+            return None
+        outside = await boundary.outside(store, item.app, hold.workflow_ids)
+        hold = replace(hold, workflow_ids=tuple(w for w in hold.workflow_ids if w not in outside))
+        if hold.kind in NAMING_OTHERS:
+            hold = replace(hold, reason=BEHIND_OTHERS, action="")
+        closed = [id for id, w in item.workflows.items() if not await boundary.has_all_of(store, w)]
+        return replace(item, hold=hold, closed=frozenset(closed))
 
     async def _typed(self, item: Item) -> Item:
         if not (item.key and (effect := item.effect)):

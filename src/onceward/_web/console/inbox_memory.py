@@ -81,7 +81,7 @@ def add(kept: dict[str, T], name: str, value: T, most: int) -> None:
 def of(visit: Visit) -> Memory:
     """That of the operator, with anything that their browser sent while it was signed out."""
     memories: Memories = visit.request.app.state.inbox
-    memory = memories.operators[visit.operator.name]
+    memory = memories.operators[visit.operator.owner]
     by, entries = memories.rescued.pop(_rescue_id(visit.request), ("", []))
     if by == visit.operator.name:
         memory.keep(entries)

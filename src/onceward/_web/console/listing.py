@@ -10,7 +10,6 @@ from ..._core.messaging.message import is_on_bus
 from ..._core.messaging.producer import REMOTE
 from ..._core.records.identity import checked_name
 from ..._ledger.overview import Place
-from ..._ops.find.finder import Finder, caveats
 from . import render
 from .frame import Visit, Visiting
 
@@ -51,12 +50,11 @@ async def workflows(
     if state and state not in STATES:
         raise Invalid(f"The state must be one of {', '.join(STATES)}.")
     given = None if before is None else Place(_EPOCH + before * _TICK, stream)
-    rows, next = await visit.console.surveys.begun(given, app or None, state or None, PAGE)
-    summaries = await Finder(visit.site).summaries([(row.stream, row.id) for row in rows])
+    rows, next = await visit.view.begun(given, app or None, state or None, PAGE)
     older = next and {"before": (next.at - _EPOCH) // _TICK, "stream": next.stream}
     return visit.page(
         "workflows.html",
-        rows=list(zip(rows, summaries, strict=True)),
+        rows=rows,
         app=app,
         state=state,
         states=STATES,
@@ -69,7 +67,7 @@ async def workflows(
 async def _search(visit: Visit, text: str, app: str, limit: int) -> Response:
     if is_on_bus(text.strip()):
         return visit.redirect(render.url("/workflow", id=text.strip()))
-    found = await Finder(visit.site).find(text, app or None, limit)
+    found, caveats = await visit.view.find(text, app or None, limit)
     if len(found.matches) == 1 and not found.more and "id" in (only := found.matches[0]).matched:
         return visit.redirect(render.url("/workflow", app=only.app, id=only.id))
     return visit.page(
@@ -77,6 +75,6 @@ async def _search(visit: Visit, text: str, app: str, limit: int) -> Response:
         q=text,
         app=app,
         found=found,
-        caveats=[caveat.replace("`", "") for caveat in caveats(found)],
+        caveats=[caveat.replace("`", "") for caveat in caveats],
         longer=min(4 * limit, MOST_FOUND) if found.more and limit < MOST_FOUND else None,
     )

@@ -13,20 +13,50 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
+from ..._app.exports import ALL_TENANTS
+from ..._app.tenants import LONGEST
 from ..._core.errors import Invalid, Misconfigured
-from ..._core.records.identity import shorten
+from ..._core.messaging.producer import REMOTE, WEBHOOK
+from ..._core.records.identity import canonical, digest, is_name, normal_text, shorten
 from ..._files import LARGEST, durable, private
+from .limits import Limits
 
 Role = Literal["viewer", "operator"]
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_.@+-]{0,99}$"
+
+
+def _app(text: str) -> str:
+    """A remote producer, or a source of webhooks, stands where an app would."""
+    name = text.strip()
+    if not is_name(name.removeprefix(REMOTE if name.startswith(REMOTE) else WEBHOOK)):
+        raise ValueError(f"{shorten(text)!r} names no app, remote:PRODUCER or webhook:SOURCE")
+    return name
+
+
+def _tenant(text: str) -> str:
+    name = normal_text(text)
+    if not (name.strip() and name.isprintable()) or len(name) > LONGEST or name == ALL_TENANTS:
+        raise ValueError(f"{shorten(text)!r} names no one tenant")
+    return name
 
 
 class Operator(BaseModel, frozen=True, extra="forbid"):
     name: Annotated[str, Field(pattern=NAME)]
     role: Role
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$", repr=False)]
+    apps: tuple[Annotated[str, AfterValidator(_app)], ...] = ()
+    tenants: tuple[Annotated[str, AfterValidator(_tenant)], ...] = ()
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.apps, self.tenants)
+
+    @property
+    def owner(self) -> str:
+        """Names what the server keeps for them, which they lose with a change of limits."""
+        return digest(self.name, canonical([[*self.apps], [*self.tenants]]))
 
     @property
     def may_act(self) -> bool:
@@ -71,25 +101,37 @@ def identify(path: Path, name: str, password: str) -> Operator | None:
     return operator if matches else None
 
 
-def add(path: Path, name: str, role: Role) -> str | None:
-    """Returns the new password, or None if this only changed the role of a name that was there."""
+def add(path: Path, name: str, role: Role | None, limits: Limits | None = None) -> str | None:
+    """Returns the new password, or None if the name was there. That keeps what is given as None."""
     if not re.fullmatch(NAME, name):
         raise Invalid(
             f"{shorten(name)!r} cannot name an operator. Use up to 100 of A-Z, a-z, 0-9 and "
             "_.@+-, starting with a letter or a digit."
         )
+    changes = ({} if limits is None else _checked(limits)._asdict()) | (
+        {"role": role} if role else {}
+    )
     with _changing(path) as operators:
         if (known := operators.get(name.lower())) is None:
             password = secrets.token_hex(18)
-            operators[name.lower()] = Operator(name=name, role=role, sha256=_hash(password))
+            new = Operator(name=name, role="operator", sha256=_hash(password))
+            operators[name.lower()] = new.model_copy(update=changes)
             return password
-        if known.role == role:
+        if (changed := known.model_copy(update=changes)) == known:
             raise Invalid(
-                f"{known.name} has the role {role} already. For a new password, run "
-                f"`onceward operators remove {known.name}` first."
+                f"{known.name} has the role {known.role}{' and those limits' * bool(limits)} "
+                f"already. For a new password, run `onceward operators remove {known.name}` first."
             )
-        operators[name.lower()] = known.model_copy(update={"role": role})
+        operators[name.lower()] = changed
         return None
+
+
+def _checked(limits: Limits) -> Limits:
+    try:
+        apps, tenants = {*map(_app, limits.apps)}, {*map(_tenant, limits.tenants)}
+    except ValueError as error:
+        raise Invalid(f"{error}. Give the option once for each name.") from None
+    return Limits(tuple(sorted(apps)), tuple(sorted(tenants)))
 
 
 def remove(path: Path, name: str) -> None:
@@ -116,7 +158,9 @@ def _changing(path: Path) -> Iterator[dict[str, Operator]]:
         real.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with durable.locked(real.parent):
             yield (operators := load(real))
-            text = _File(format=1, operators=list(operators.values())).model_dump_json(indent=2)
+            # So a server that knows no limits refuses only a file that has some.
+            listed = _File(format=1, operators=list(operators.values()))
+            text = listed.model_dump_json(indent=2, exclude_defaults=True)
             with durable.writing(real, private=True) as file:
                 file.write(f"{text}\n".encode())
 

@@ -16,7 +16,6 @@ from ..._core.records.plain import BUS
 from ..._core.safety.holds import Hold
 from ..._ledger.overview import MOST_HOLDS, PERIODS, SLOTS, Holds, Queued, Traffic
 from .frame import Visiting
-from .inbox_items import InboxSession
 
 CHOICES = PERIODS[1:]
 AGES = (300.0, 3600.0, 86400.0)
@@ -83,8 +82,7 @@ def needing_people(rows: list[Holds], found: Mapping[str, list[Hold]]) -> list[H
 async def overview(visit: Visiting, period: int = 900) -> Response:
     if period not in CHOICES:
         raise Invalid(f"The period must be one of {', '.join(map(str, CHOICES))} seconds.")
-    traffic, holds, queued = await visit.console.surveys.figures(period, AGES)
-    found = await InboxSession(visit.site).holds_in([row.stream for row in holds if row.stream])
+    traffic, holds, found, queued = await visit.view.figures(period, AGES)
     total, tools = figures(traffic, needing_people(holds, found), queued)
     return visit.page(
         "overview.html",

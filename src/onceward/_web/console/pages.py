@@ -32,6 +32,7 @@ from . import (
 )
 from .guard import Guard
 from .sessions import Sessions
+from .view import Views
 
 log = logging.getLogger("onceward")
 
@@ -43,7 +44,7 @@ def mount(api: FastAPI, site: Site, listener: socket.socket, protected: bool) ->
     # A browser shares a host's cookies among its ports.
     cookie = f"{'__Secure-' if protected else ''}onceward-{listener.getsockname()[1]}"
     sessions = Sessions(_settings.operator_path())
-    console.state.console = frame.Console(site, sessions, protected, cookie, Surveys(site))
+    console.state.console = frame.Console(Views(site, Surveys(site)), sessions, protected, cookie)
     console.state.inbox = inbox_memory.Memories()
     console.add_exception_handler(frame.SignedOut, _to_sign_in)
     for kind in (Error, HTTPException, RequestValidationError, Exception):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, FastAPI, Query, Response
 
-from ..._app.exports import Exports, described
+from ..._app.exports import described
 from ..._core.errors import Invalid
 from ..._core.reconcile import words
 from ..._core.reconcile.findings import DISPUTES, Finding
@@ -53,7 +53,7 @@ async def upload(upload: uploads.Uploading) -> Response:
     visit, name, data = upload.visit, shorten(upload.name), upload.data
     if not name:
         return _start(visit, "Choose a file first.")
-    received = await Exports(visit.site).now()
+    received = await visit.view.now()
     try:
         async with _memory(visit).reading:
             columns = await asyncio.to_thread(table.columns, data, name)
@@ -61,7 +61,7 @@ async def upload(upload: uploads.Uploading) -> Response:
         return _start(visit, str(error))
     told = visit.form.get("saved", "")
     file = File(
-        owner=visit.operator.name,
+        owner=visit.operator.owner,
         size=2 * len(data),  # its columns are a part of it
         name=name,
         data=data,
@@ -75,11 +75,11 @@ async def upload(upload: uploads.Uploading) -> Response:
 
 @routes.get("/reconcile/file")
 async def describe(visit: Visiting, id: str = "") -> Response:
-    file = _memory(visit).find(visit.operator.name, File, id)
+    file = _memory(visit).find(visit.operator.owner, File, id)
     return visit.page(
         "reconcile_file.html",
         file=file,
-        tools=form.tools(await Exports(visit.site).subjects(None)),
+        tools=form.tools(await visit.view.subjects()),
         form=form,
         more_columns=len(file.columns) == MOST_COLUMNS,
     )
@@ -88,7 +88,7 @@ async def describe(visit: Visiting, id: str = "") -> Response:
 @routes.post("/reconcile/file")
 async def compare(visit: Visiting, id: str = "") -> Response:
     memory = _memory(visit)
-    file = memory.find(visit.operator.name, File, id)
+    file = memory.find(visit.operator.owner, File, id)
     memory.keep(file)
     try:
         file.typed, file.problem = form.typed(visit.form), ""
@@ -103,7 +103,7 @@ async def _compare(visit: Visit, file: File) -> Comparison:
     columns, scope = form.options(file)
     async with _memory(visit).reading:
         export = await asyncio.to_thread(Export, file.data, file.name, columns, form.spell)
-        plan = await Exports(visit.site).plan(export, scope)
+        plan = await visit.view.plan(export, scope)
     findings = [found for found in plan.report.findings if found.kind != "agrees"]
     kept = plan._replace(report=plan.report._replace(findings=findings))
     return Comparison(
@@ -122,7 +122,7 @@ async def _compare(visit: Visit, file: File) -> Comparison:
 async def findings(
     visit: Visiting, id: str = "", only: str = "", page: Annotated[int, Query(ge=1)] = 1
 ) -> Response:
-    comparison = _memory(visit).find(visit.operator.name, Comparison, id)
+    comparison = _memory(visit).find(visit.operator.owner, Comparison, id)
     state, changed = _progress(comparison)
     sections = _sections(comparison, changed)
     if only and only not in sections:
@@ -148,10 +148,10 @@ async def findings(
 async def apply(visit: Visiting, id: str = "") -> Response:
     """Records the very plan that was shown, in one task however often it is asked to."""
     by = visit.operator.name
-    comparison = _memory(visit).find(by, Comparison, id)
+    comparison = _memory(visit).find(visit.operator.owner, Comparison, id)
     if comparison.applying is None:
         _memory(visit).keep(comparison)
-        comparison.applying = asyncio.ensure_future(Exports(visit.site).apply(comparison.plan, by))
+        comparison.applying = asyncio.ensure_future(visit.view.apply(comparison.plan, by))
         comparison.applying.add_done_callback(_log_failure)
     await asyncio.wait([comparison.applying], timeout=PATIENCE)
     return visit.redirect(render.url("/reconcile/findings", id=id))
@@ -187,7 +187,7 @@ def _start(visit: Visit, problem: str = "") -> Response:
         "reconcile.html",
         400 if problem else 200,
         problem=problem,
-        files=list(_memory(visit).of(visit.operator.name, File).values()),
+        files=list(_memory(visit).of(visit.operator.owner, File).values()),
         uploads=uploads,
         lifetime=LIFETIME,
     )

@@ -55,11 +55,13 @@ class Sessions:
         return session
 
     def find(self, token: str) -> Session | None:
-        """Reads the file each time, so that a removal or a new role holds from the next request."""
+        """Reads the file each time, so that any change holds from the next request."""
         if not (session := self._live.get(token)):
             return None
         current = operators.load(self.path).get(session.operator.name.lower())
         if current and current.sha256 == session.operator.sha256 and self._clock() < session.ends:
+            if current.limits != session.operator.limits:
+                session.flashes = []
             session.operator = current
             return session
         self.end(token)

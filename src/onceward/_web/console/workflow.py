@@ -2,18 +2,16 @@
 
 import math
 import secrets
-from collections.abc import Awaitable, Iterator
-from typing import Annotated, Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, Query, Response
-from starlette.exceptions import HTTPException
 
 from ..._bus import accounts as messages
 from ..._core.dedup import retry_report as retries
 from ..._core.dedup.dedup import is_business_key
 from ..._core.effect.contract import POST
 from ..._core.effect.state import BARE, Effect
-from ..._core.errors import Invalid
 from ..._core.events import signalling
 from ..._core.isolation import guarantees
 from ..._core.isolation.profiles import ANOMALIES, UNKNOWN_SAFE, Policy
@@ -22,11 +20,10 @@ from ..._core.messaging.producer import REMOTE
 from ..._core.records.identity import checked_name, workflow_stream
 from ..._core.workflow import awaited
 from ..._core.workflow.state import Workflow
-from ..._ops.ledger import Account, LedgerSession, Run
+from ..._ops.ledger import Account, Run
 from . import timeline
 from .frame import Visit, Visiting
-
-T = TypeVar("T")
+from .view import Shown, Summary
 
 PAGE = 50  # effects
 MOST_PARTS = 200  # of one run
@@ -47,32 +44,33 @@ class Refused(NamedTuple):
 async def workflow(
     visit: Visiting, id: str = "", app: str = "", page: Annotated[int, Query(ge=1)] = 1
 ) -> Response:
-    session = LedgerSession(visit.site)
     if app:
         checked_name("an app", app.removeprefix(REMOTE))
     if is_on_bus(id.strip()):
-        return visit.page("message.html", **_of_message(await _found(session.message(id.strip()))))
+        return visit.page("message.html", **_of_message(await visit.view.message(id.strip())))
     # An id may begin or end with a space, but more often it was pasted with one.
     for text in dict.fromkeys((id, id.strip() or id)):
         workflow_stream(app, text)
-        if apps := [app] if app else await session.apps_with(text):
+        if apps := [app] if app else await visit.view.apps_with(text):
             break
     if len(apps) > 1:
         return visit.page("which_app.html", id=text, apps=apps)
-    account = await _found(session.account(text, apps[0] if apps else None))
-    return visit.page("workflow.html", refused=Refused(), **_values(account, page))
+    return _page(
+        visit, await visit.view.work(text, apps[0] if apps else None), 200, Refused(), page
+    )
 
 
 async def again(visit: Visit, app: str, id: str, status: int, refused: Refused) -> Response:
-    account = await _found(LedgerSession(visit.site).account(id, app))
-    return visit.page("workflow.html", status, refused=refused, **_values(account, 1))
+    return _page(visit, await visit.view.work(id, app), status, refused, 1)
 
 
-async def _found(account: Awaitable[T]) -> T:
-    try:
-        return await account
-    except Invalid as error:
-        raise HTTPException(404, str(error)) from None
+def _page(
+    visit: Visit, work: Shown | Summary, status: int, refused: Refused, page: int
+) -> Response:
+    if isinstance(work, Summary):
+        return visit.page("work_summary.html", status, work=work, most=MOST_PARTS)
+    values = _values(work.account, page)
+    return visit.page("workflow.html", status, refused=refused, outside=work.outside, **values)
 
 
 def _of_message(account: messages.Account) -> dict[str, Any]:

@@ -8,11 +8,10 @@ from ..._app.values.codec import DEFAULT_MAX_BYTES, Codec
 from ..._app.values.typed_text import parsed
 from ..._core.errors import Conflict, Held, Invalid
 from ..._core.records.identity import checked_name, shorten
-from ..._ops.ledger import LedgerSession
-from ..._ops.session import OperatorSession
 from ..._runtime.session import Changed
 from . import render, workflow
 from .frame import Visit, Visiting
+from .view import Shown
 
 routes = APIRouter()
 
@@ -26,7 +25,7 @@ async def signal(visit: Visiting) -> Response:
         value = parsed("The payload", text) if text.strip() else None
         payload = Codec("The payload", Any, DEFAULT_MAX_BYTES).store(value)
         key, by = visit.form.get("key", ""), visit.operator.name
-        is_new = await OperatorSession(visit.site, app).signal(id, name, payload, key, by)
+        is_new = await (await visit.view.steering(app, id)).signal(id, name, payload, key, by)
     except (Conflict, Held, Invalid) as error:
         refused = workflow.Refused(shorten(str(error), 400), name, text)
         status = 400 if isinstance(error, Invalid) else 409
@@ -43,10 +42,12 @@ async def abort(visit: Visiting) -> Response:
     """Refused if the workflow has moved on since its page was drawn."""
     app, id = _subject(visit)
     try:
-        seen = (await LedgerSession(visit.site).account(id, app)).seen
+        work = await visit.view.work(id, app)
+        seen = work.account.seen if isinstance(work, Shown) else None
+        operator = await visit.view.steering(app, id, seen)
         if not seen or seen.stamp != visit.form.get("stamp"):
             raise Changed()
-        await OperatorSession(visit.site, app, seen).abort_work(id, visit.operator.name)
+        await operator.abort_work(id, visit.operator.name)
     except (Conflict, Held) as error:
         return await workflow.again(visit, app, id, 409, workflow.Refused(str(error)))
     visit.flash("Recorded the abort. A worker undoes what can be undone.")
