@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 OPTIONAL = ("langchain", "langgraph", "pydantic_ai", "agents", "openai", "temporalio", "dbos")
+OPTIONAL += ("django", "sqlalchemy", "psycopg2", "celery", "IPython")
 OPTIONAL += ("stripe", "mcp", "onceward.integrations.", "onceward.connectors.")
 
 

@@ -16,6 +16,7 @@ from . import nesting, sending, settling, signalling, step, tool, waiting, workf
 from .admin import Admin
 from .block import Block
 from .checks import Check, Staged, name_of
+from .declare.cells import Cells
 from .declare.policy import PolicyOptions, policy_of
 from .declare.signature import KeySpec, Signature, is_async
 from .declare.tool_options import CallTerms, contract_of
@@ -67,6 +68,8 @@ class App(Admin):
         self._max_bytes = max_bytes
         self._payloads = Codec("The payload", Any, max_bytes, replayed=False)
         self._signals = Codec("The payload", Any, max_bytes)
+        self._cells = Cells()
+        self._replace_earlier_apps()
 
     @overload
     def tool(self, function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
@@ -86,7 +89,27 @@ class App(Admin):
         return declared.public()
 
     def _add_tool(self, declared: "_Tool") -> None:
-        _register(self._tools, "tool", declared.contract.tool, declared)
+        if self._register(self._tools, "tool", declared.contract.tool, declared):
+            self._restart()
+
+    def _register(self, declared: dict[str, Any], kind: str, name: str, code: object) -> bool:
+        """Whether it has replaced an earlier one."""
+        if not self._cells.admit((kind, name), earlier := declared.get(name)):
+            raise Invalid(
+                f"This app already has a {kind} named {name}, and the two would share their keys. "
+                "Give one another name with name=."
+            )
+        declared[name] = code
+        if earlier:
+            earlier.is_replaced = True
+        return earlier is not None
+
+    def _add_inbox(self, destination: str, inbox: Inbox, refusal: str) -> None:
+        if not self._cells.admit(("inbox", destination), earlier := self._inboxes.get(destination)):
+            raise Invalid(f"This app already has {refusal}")
+        self._inboxes[destination] = inbox
+        if earlier:
+            self._restart()
 
     @overload
     def workflow(self, function: Callable[P, R], /) -> Workflow[P, R]: ...
@@ -126,9 +149,13 @@ class App(Admin):
         declared = workflow.Declared(self, function, signature, rules, tenancy, version)
         cron = schedule if schedule is None or isinstance(schedule, Cron) else Cron(schedule)
         scheduled = cron and declared.scheduled(cron)
-        _register(self._workflows, "workflow", name, declared)
+        has_replaced = self._register(self._workflows, "workflow", name, declared)
         if scheduled:
             self._schedules[name] = scheduled
+        else:
+            self._schedules.pop(name, None)
+        if has_replaced:
+            self._restart()
         return declared.public()
 
     @overload
@@ -181,20 +208,17 @@ class App(Admin):
 
         A worker runs `concurrency` of them at once. One that fails `tries` times is held.
         """
-        if checked_destination(destination) in self._inboxes:
-            raise Invalid(f"This app already has an inbox for {destination}.")
+        checked_destination(destination)
 
         def declare(function: F) -> F:
-            limit = seconds("timeout", timeout)
-            self._inboxes[destination] = Inbox(self, function, concurrency, tries, limit)
+            inbox = Inbox(self, function, concurrency, tries, seconds("timeout", timeout))
+            self._add_inbox(destination, inbox, f"an inbox for {destination}.")
             return function
 
         return declare
 
     def on_hold(self, function: F, /) -> F:
         """Declares `notify(hold)`, which some worker calls for each new hold until it returns."""
-        if (destination := notices.destination(self.name)) in self._inboxes:
-            raise Invalid("This app already has an on_hold function. Have that call the other.")
         if not is_function_of(function, 1):
             raise Invalid("on_hold takes a function of one argument, the hold.")
 
@@ -205,7 +229,10 @@ class App(Admin):
             return function(notices.hold_in(message.payload))
 
         handle = asynchronous if is_async(function) else plain
-        self._inboxes[destination] = Inbox(self, handle, *NOTICE_LIMITS)
+        refusal = "an on_hold function. Have that call the other."
+        self._add_inbox(
+            notices.destination(self.name), Inbox(self, handle, *NOTICE_LIMITS), refusal
+        )
         return function
 
     def on_decision(self, function: F, /) -> F:
@@ -213,8 +240,6 @@ class App(Admin):
 
         It is told when an agent's hold is ended outside its framework, by a person or by proof.
         """
-        if (destination := decided.destination(self.name)) in self._inboxes:
-            raise Invalid("This app already has an on_decision function. Have that call the other.")
         if not is_function_of(function, 1):
             raise Invalid("on_decision takes a function of one argument, the decision.")
 
@@ -229,7 +254,10 @@ class App(Admin):
             await play_async(script(message))
 
         handle = asynchronous if is_async(function) else lambda message: play(script(message))
-        self._inboxes[destination] = Inbox(self, handle, *DECISION_LIMITS)
+        refusal = "an on_decision function. Have that call the other."
+        self._add_inbox(
+            decided.destination(self.name), Inbox(self, handle, *DECISION_LIMITS), refusal
+        )
         return function
 
     async def send(
@@ -243,7 +271,7 @@ class App(Admin):
     ) -> str:
         """Sends a message, once for each key, and gives its id.
 
-        It is a part of `tx`, a psycopg connection, or of the handler or workflow that it is in.
+        It is a part of the transaction `tx`, or of the handler or workflow that it is in.
         """
         return await play_async(sending.send(self, destination, payload, key, ordered, tx, True))
 
@@ -286,7 +314,7 @@ class App(Admin):
     ) -> None:
         """Sends a signal, once for each key. It is kept until the workflow receives it.
 
-        It is a part of `tx`, a psycopg connection, or of the handler that it is in.
+        It is a part of the transaction `tx`, or of the handler that it is in.
         """
         await play_async(signalling.signal(self, workflow_id, name, payload, key, tx, True))
 
@@ -346,12 +374,3 @@ class App(Admin):
         """Has the calling workflow commit only once that one has, and abort if that one does."""
         inside, patience = require_inside(self, "depend_on()"), seconds("wait", wait)
         await inside.session.depend_on(inside.caller(), workflow_id, patience)
-
-
-def _register(declared: dict[str, Any], kind: str, name: str, code: object) -> None:
-    if name in declared:
-        raise Invalid(
-            f"This app already has a {kind} named {name}, and the two would share their keys. "
-            "Give one another name with name=."
-        )
-    declared[name] = code

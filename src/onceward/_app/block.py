@@ -11,6 +11,7 @@ from .._ops.monitoring import spans
 from .._runtime.ports import Caller
 from . import checks
 from .execute.calling import Script, play, play_async
+from .execute.django_hooks import require_no_atomic
 from .owner import Owner
 from .scope import InWorkflow, require_outside, restore, scope, strand
 
@@ -35,6 +36,7 @@ class Block:
 
     def _enter(self) -> Script[Self]:
         require_outside(self.id)
+        require_no_atomic("begin()")
         session = yield self._app._session().begin(Caller(), self._opening)
         inside = InWorkflow(self._app, session, strand())
         self._entered, self._suspend = (inside, scope.set(inside)), False

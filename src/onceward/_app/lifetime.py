@@ -2,18 +2,30 @@
 
 import asyncio
 import atexit
+import multiprocessing.util
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import Context
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from .._runtime.ports import Code, Scheduled
 from .._runtime.session import Session
 from . import tool, workflow
+from .declare.cells import Cell, replaced
 from .declare.version import Version
-from .execute import idleness, loop_hooks, process_hooks, sigterm, thread_hooks, unawaited
+from .execute import (
+    django_hooks,
+    idleness,
+    loop_hooks,
+    process_hooks,
+    sigterm,
+    thread_hooks,
+    unawaited,
+)
 from .inbox import Inbox
 from .scope import InHandler, scope
 
@@ -43,7 +55,10 @@ class Lifetime:
         self._health: Health | None = None  # of the latest worker, also while that drains
         self._entries = 0
         self._meters: list[Meter] = []
+        self._cell = Cell.here()
+        self._is_replaced = False
         _apps.add(self)
+        django_hooks.install()
 
     def why_not_ready(self) -> str | None:
         """None while its worker can take work. It answers at once, and starts nothing."""
@@ -74,6 +89,8 @@ class Lifetime:
 
             with self._lock:
                 host = self._running
+                if self._is_replaced:
+                    raise replaced(f"The app {self.name}")
                 if host is None or host.failure:
                     host = Host(
                         self.name,
@@ -84,10 +101,31 @@ class Lifetime:
                         inboxes=self._inboxes,
                     )
                     self._running, self._health = host, host.health
-                    _started.add(self)
+                    _stop_at_exit(host)
                     sigterm.drain_first(host)
                     for meter in self._meters:
                         host.listen(meter)
+        return host
+
+    def _replace_earlier_apps(self) -> None:
+        """An app that a cell has made before must not take work with the code that it had."""
+        for app in list(_apps):
+            if app.name == self.name and self._cell.replaces(app._cell):
+                app._is_replaced = True
+                app._retire()
+
+    def _restart(self) -> None:
+        """Code that a cell has replaced takes over as in a deploy."""
+        if (old := self._retire()) and not old.failure:
+            places = self._host().places
+            places.plain, places.home = old.places.plain, old.places.home
+
+    def _retire(self) -> "Host | None":
+        """It does not wait, since the calls in flight may be running on this thread's loop."""
+        with self._lock:
+            host, self._running = self._running, None
+        if host:
+            host.stop()
         return host
 
     def _code(self) -> Code:
@@ -109,7 +147,6 @@ class Lifetime:
             if self._entries > 0 or self._running is None:
                 return None
             host, self._running = self._running, None
-            _started.discard(self)
         return host.stop()
 
     async def __aenter__(self) -> Self:
@@ -147,22 +184,33 @@ class Lifetime:
 
 
 _apps: weakref.WeakSet[Lifetime] = weakref.WeakSet()
-_started: set[Lifetime] = set()
-_inherited: list["Host | None"] = []
+_started: set["Host"] = set()  # until they have ended
+_inherited: list["Host"] = []
+
+
+def _stop_at_exit(host: "Host") -> None:
+    """The children of multiprocessing and of Celery end without running `atexit`."""
+    if not _started and multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _stop_all, exitpriority=100)
+    if celery := sys.modules.get("celery.signals"):
+        celery.worker_process_shutdown.connect(_stop_all)
+    _started.add(host)
+    # In the caller's context, the callback would keep its workflow in memory.
+    Context().run(host.ended.add_done_callback, lambda _: _started.discard(host))
 
 
 @atexit.register
-def _stop_all() -> None:
-    for stopped in [app._running.stop() for app in list(_started) if app._running]:
+def _stop_all(**_: object) -> None:
+    for stopped in [host.stop() for host in _started.copy()]:
         stopped.result()
 
 
 def _forget_all() -> None:
     """A forked child has none of its parent's threads, and must leave its connections alone."""
     for app in _apps:  # also one that another thread was just starting, under its lock
-        _inherited.append(app._running)
         app._running, app._lock, app._entries = None, threading.Lock(), 0
         app._health = None
+    _inherited.extend(_started)
     _started.clear()
 
 

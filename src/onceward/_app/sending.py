@@ -12,6 +12,7 @@ from .._core.records.identity import normal_text
 from .._runtime.ports import Call
 from . import tenants, within
 from .execute.calling import Script
+from .execute.django_hooks import PASS_TX, require_no_atomic
 from .inbox import handling_of
 from .owner import Owner
 from .scope import InWorkflow, scope, workflow_of
@@ -45,6 +46,7 @@ def send(
         return (yield from _stage(inside, letter, keyed=key is not None))
     bus = BusSession(app._host())
     if tx is None:
+        require_no_atomic(what, PASS_TX)
         id: str = yield bus.send(letter)
         return id
     require_connection(tx, is_async, what)

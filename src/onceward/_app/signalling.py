@@ -14,6 +14,7 @@ from .._runtime.ports import Call
 from .._runtime.session import Command
 from . import slots, tenants, within
 from .execute.calling import Script
+from .execute.django_hooks import CALL_AFTER, PASS_TX, require_no_atomic
 from .inbox import handling_of
 from .owner import Owner
 from .scope import InWorkflow, strand, workflow_of
@@ -34,8 +35,10 @@ def signal(
     elif inside := workflow_of(app, what):
         if tx is not None:
             raise Invalid(f"In a workflow, {what} is one of its effects, so it takes no tx.")
+        require_no_atomic(what, CALL_AFTER)
         yield effect_of(inside, built_in.signal_request(sending, keyed=key is not None))
     elif tx is None:
+        require_no_atomic(what, PASS_TX)
         yield BusSession(app._host()).signal(sending)
     else:
         require_connection(tx, is_async, what)

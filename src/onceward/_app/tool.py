@@ -18,10 +18,12 @@ from .._ops.monitoring import spans
 from .._runtime.ports import Call, Cancel, Order
 from . import replies, results, slots, tenants, within
 from .declare import omitted
+from .declare.cells import Cells, replaced
 from .declare.signature import Fit, Signature, is_async
 from .declare.tool_options import CallTerms, contract_of
 from .declare.tool_types import Duration, RecordsOptions, UndoOptions
 from .execute.calling import Script, like
+from .execute.django_hooks import require_no_atomic
 from .execute.executors import Job, Origin
 from .execute.runner import serving
 from .owner import Owner
@@ -66,6 +68,8 @@ class Declared:
         self.role = role
         self.undo_code: Declared | None = None
         self.records_hook: RecordsHook | None = None
+        self.is_replaced = False
+        self._cells = Cells()
         self._app = app
         self._terms = terms
         self._follows = follows
@@ -90,7 +94,7 @@ class Declared:
 
     def _add(self, hook: str, function: Callable[..., Any], **terms: Any) -> None:
         what = f"The {hook} of {self.contract.tool}"
-        if hook in self._hooks:
+        if not self._cells.admit(hook, hook in self._hooks):
             raise Invalid(f"{what} is already declared.")
         fit = Fit(what, function, self.signature, 1 if self._follows else 0)
         self._amend(**terms)
@@ -114,7 +118,7 @@ class Declared:
     def records(self, function: Any = None, /, **options: Unpack[RecordsOptions]) -> Any:
         if function is None:
             return functools.partial(self.records, **options)
-        if self.records_hook or self.contract.read_only:
+        if self.contract.read_only or not self._cells.admit("records", self.records_hook):
             why = "has its records hook already" if self.records_hook else "only reads"
             raise Invalid(f"{self.contract.tool} {why}, so it takes none.")
         self.records_hook = RecordsHook(self.contract.tool, function, self._listed, **options)
@@ -125,7 +129,7 @@ class Declared:
         return replies.of_value("send", self.result.fitted(value), self.result, self._classify)
 
     def classify(self, function: F, /) -> F:
-        if self._classify or is_async(function):
+        if is_async(function) or not self._cells.admit("classify", self._classify):
             raise Invalid(f"{self.contract.tool} can have one classifier, a plain function.")
         self._classify = function
         return function
@@ -156,7 +160,7 @@ class Declared:
     def _follow(self, role: str, options: UndoOptions, function: Any) -> Any:
         if function is None:
             return functools.partial(self._follow, role, options)
-        if getattr(self.contract, role):
+        if not self._cells.admit(role, getattr(self.contract, role)):
             raise Invalid(f"The {role} of {self.contract.tool} is already declared.")
         contract = contract_of(function, options, UndoOptions)
         code = Declared(self._app, function, contract, self.signature, self._terms, self, role)
@@ -197,6 +201,8 @@ class Declared:
         enters: bool = False,  # a workflow, on its way
     ) -> Call:
         contract, kept = self.contract, inside or enters
+        if self.is_replaced:
+            raise replaced(f"The tool {contract.tool}")
         if contract.expires_in is not None and not (contract.confirm and contract.undo and kept):
             lacks = "a confirm and a cancel" if kept else "a workflow to confirm or cancel it"
             raise Invalid(f"{contract.tool} is a reservation, so it needs {lacks}.")
@@ -207,6 +213,7 @@ class Declared:
         return call
 
     def _call(self, *args: Any, **kwargs: Any) -> Script[Any]:
+        require_no_atomic(self.contract.tool)
         if self.contract.read_only:
             return (yield from self._read(args, kwargs))
         if (way := detour.get()) and way.app is self._app and way.within is scope.get():
@@ -265,6 +272,8 @@ class Declared:
         if self.signature.is_method and not (args and hasattr(args[0], name)):
             # `object.method.on_commit` is looked up on the function, which knows no object.
             raise Invalid(f"{tool} is a method, so pass its object: {name}.on_commit(self, ...).")
+        if self.contract.quote:
+            require_no_atomic(f"{tool}.on_commit, which has a quote,")
         call, quoted = self._request(args, kwargs, inside), None
         if call.request.key is None and (way := detour.get()) and way.within is scope.get():
             raise Invalid(f"An agent's resume would stage {tool} again, so it needs a key.")

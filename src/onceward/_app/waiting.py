@@ -17,6 +17,7 @@ from .._runtime.session import Wanted
 from . import tenants
 from .declare.tool_types import Duration
 from .execute.calling import Script
+from .execute.django_hooks import CALL_AFTER, require_no_atomic
 from .owner import Owner
 from .results import value_of
 from .scope import InWorkflow, require_inside, strand, workflow_of
@@ -95,6 +96,7 @@ def result(app: Owner, id: str, timeout: Duration | None, is_async: bool) -> Scr
     what = "result()" if is_async else "result_sync()"
     workflow_stream(app.name, id)
     tenants.require_own(id)
+    require_no_atomic(what, CALL_AFTER)
     if inside := workflow_of(app, what):
         if timeout is not None:
             raise Invalid(f"In a workflow, {what} takes no timeout.")

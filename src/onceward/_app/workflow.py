@@ -27,8 +27,10 @@ from .._runtime.ports import Caller, Cancel, Scheduled
 from .._runtime.session import Run, Session, WorkflowSession
 from . import checks, nesting, signalling, tenants, within
 from .checks import Check
+from .declare.cells import Cells, replaced
 from .declare.signature import Fit, Signature
 from .execute.calling import Do, Script, like, play, play_async
+from .execute.django_hooks import CALL_AFTER, PASS_TX, require_no_atomic
 from .execute.executors import Job, Origin
 from .execute.idleness import Question
 from .execute.runner import serving
@@ -104,7 +106,9 @@ class Declared:
         self.name = signature.name
         self.policy = policy
         self.secret = signature.secret
+        self.is_replaced = False
         self._checks: list[Fit] = []
+        self._cells = Cells()
         self._app = app
         self._signature = signature
         self._fit = Fit(signature.name, function, signature)
@@ -122,7 +126,14 @@ class Declared:
         return function
 
     def check(self, function: F, /) -> F:
-        self._checks.append(Fit(f"A check of {self.name}", function, self._signature, 1, "staged"))
+        fit = Fit(f"A check of {self.name}", function, self._signature, 1, "staged")
+        name = checks.name_of(function)
+        others = [one for one in self._checks if checks.name_of(one.function) != name]
+        is_taken = len(others) < len(self._checks)
+        is_anew = getattr(function, "__name__", "<lambda>") != "<lambda>" and self._cells.admit(
+            name, is_taken
+        )
+        self._checks = [*(others if is_anew else self._checks), fit]
         return function
 
     @property
@@ -166,6 +177,8 @@ class Declared:
 
     def _opening(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Opening, Any]:
         name = self._signature.name
+        if self.is_replaced:
+            raise replaced(f"The workflow {name}")
         values, stored, defaulted, key, former_keys = self._signature.bind(args, kwargs)
         tenant = self._tenancy.of(values)
         start = f"{name}@{tenants.escaped(tenant)}:" if tenant else f"{name}:"
@@ -200,6 +213,7 @@ class Declared:
         return located
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], retry: bool) -> Script[Any]:
+        require_no_atomic(self.name)
         opening, values = self._opening(args, kwargs)
         if retry:
             opening = opening._replace(retry=True)
@@ -261,6 +275,7 @@ class Declared:
         if handling:
             yield from handling.join(BusSession(host).starting(opening))
         elif tx is None:
+            require_no_atomic(f"{self.name}.start()", PASS_TX)
             yield Session(host).start(Caller(), opening)
         else:
             require_connection(tx, is_async, self.name)
@@ -271,6 +286,7 @@ class Declared:
         """As an effect of another workflow, whose abort leaves this one be."""
         if tx is not None:
             raise Invalid(f"In a workflow, {self.name}.start() is an effect, so it takes no tx.")
+        require_no_atomic(f"{self.name}.start()", CALL_AFTER)
         marks = (*opening.secret, *inside.session.secrets.carriers(opening.args))
         request = built_in.start_request(opening._replace(secret=marks))
         id: str = (yield signalling.effect_of(inside, request)).result

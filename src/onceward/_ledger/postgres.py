@@ -174,7 +174,7 @@ class Postgres:
         values = {**batch.encode([sealed]), "ledger": self.id}
         if not (rows := await execute(SQL["append_in_transaction"], values)):
             raise Invalid("tx is connected to another database than the app's ledger.")
-        return batch.verdict(sealed, rows[0][0])
+        return batch.verdict(sealed, json.loads(rows[0][0]))
 
     async def before_last(self, stream: str, last: int) -> Head:
         rows = await self._query(SQL["before_last"], {"stream": stream, "last": last})

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ..._core.errors import NotSent, Refused
 from ..scope import Attempt, guard, scope
+from . import django_hooks
 from .mailbox import Mailbox
 from .orphan_threads import OrphanThreads, of_call
 from .threads import Threads, start_thread
@@ -135,9 +136,10 @@ class Executors:
 
     def _run(self, job: Job) -> None:
         try:
-            value = _begin(job)
-            if inspect.iscoroutine(value):
-                value = asyncio.run(value)  # a plain function that only hands on a coroutine
+            with django_hooks.connections_for_job():
+                value = _begin(job)
+                if inspect.iscoroutine(value):
+                    value = asyncio.run(value)  # a plain function that only hands on a coroutine
         except BaseException as error:
             self._fail(job, error)
         else:

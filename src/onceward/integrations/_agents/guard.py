@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..._app.app import App
 from ..._app.declare.tool_types import Duration
 from ..._app.execute.calling import Do, Script
+from ..._app.execute.django_hooks import require_no_atomic
 from ..._app.execute.executors import Origin
 from ..._app.results import value_of
 from ..._app.scope import Detour, InWorkflow, detour, scope, workflow_of
@@ -151,6 +152,8 @@ class Guard:
         """Raises only what is the framework's, or its user's, to handle."""
         tool, use = self._foreign(use), use._replace(place=self._placed(use.place, use.context))
         calls: list[ModelCall] = []
+        if tool or declared_in(use.function):
+            require_no_atomic(use.tool)  # here, since the model could do nothing about it
         try:
             if tool:
                 return (yield from self._write(tool, use, calls))
