@@ -95,7 +95,17 @@ def own_settings(monkeypatch, tmp_path):
     monkeypatch.delenv("ONCEWARD_DATABASE_URL", raising=False)
     monkeypatch.delenv("ONCEWARD_KEY_FILE", raising=False)
     monkeypatch.delenv("ONCEWARD_KEY", raising=False)
+    monkeypatch.delenv("ONCEWARD_WITNESS", raising=False)
     monkeypatch.setenv("ONCEWARD_HOME", str(tmp_path / "onceward home"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_home(tmp_path_factory):
+    """For the workers of fixtures that outlast a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("ONCEWARD_WITNESS", raising=False)
+        patch.setenv("ONCEWARD_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
 
 
 @pytest.fixture(scope="session")

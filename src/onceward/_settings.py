@@ -12,6 +12,7 @@ from ._core.errors import Misconfigured
 _PART = r"\w(?:[\w.-]*\w)?"
 _TRANSIT_KEY = re.compile(rf"({_PART}(?:/{_PART})*)/({_PART})", re.ASCII)
 _ADDRESS = re.compile(r"https?://[^\s/@?#]+(?:/[^\s@?#]*)?")
+_DATABASE = re.compile(r"\Apostgres(?:ql)?(?:\+\w+)?://|(?:\A|\s)(?:host|dbname|service)\s*=")
 _HEADER = re.compile(r"[!-~]*")
 _PASTED = re.compile(
     r"""
@@ -80,6 +81,18 @@ def operator_path() -> Path:
 
 def database_url() -> str | None:
     return _text("ONCEWARD_DATABASE_URL") or None
+
+
+def witness() -> Path | str | None:
+    """A folder, or the URL of a database."""
+    if _DATABASE.search(_text("ONCEWARD_WITNESS")):
+        return _text("ONCEWARD_WITNESS")
+    if "://" in _text("ONCEWARD_WITNESS") or is_pasted(_text("ONCEWARD_WITNESS")):
+        raise Misconfigured(
+            "ONCEWARD_WITNESS must be the path of a folder, or a URL that starts with "
+            "postgresql://, with no quotes around it."
+        )
+    return _expanded(_text("ONCEWARD_WITNESS"))
 
 
 def vault() -> Vault | None:

@@ -1,8 +1,11 @@
-"""Background tasks that are kept alive, and logged if they fail."""
+"""Background tasks that are kept alive, and logged if they fail; and background threads."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextvars import Context
 from typing import Any, TypeVar
 
 from ._core.errors import Error
@@ -44,3 +47,26 @@ async def within(seconds: float, future: "asyncio.Future[Any]") -> bool:
     if not future.done():
         await asyncio.wait([future], timeout=seconds)
     return future.done()
+
+
+def start_thread(name: str, target: Callable[..., object], *args: object) -> None:
+    """Starts one of Onceward's own, which takes nothing from the code that happens to need it."""
+    Context().run(threading.Thread(target=target, args=args, name=name, daemon=True).start)
+
+
+async def on_thread(name: str, work: Callable[[], T]) -> T:
+    """Runs `work` on a new thread, or in place if none can be had, as when Python 3.12 exits."""
+    done: Future[T] = Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except Exception as error:
+            done.set_exception(error)
+
+    try:
+        start_thread(name, run)
+    except RuntimeError:
+        run()
+    return await asyncio.wrap_future(done)

@@ -17,6 +17,7 @@ from .._bus.bus import Bus
 from .._bus.consumer import Consumer
 from .._core.errors import Invalid, Unavailable
 from .._core.records.types import Write
+from .._ledger import witness
 from .._ledger.postgres import Execute, Postgres
 from .._ops.find.indexer import Indexer
 from .._ops.monitoring import notices
@@ -28,13 +29,14 @@ from .._runtime.session import Work
 from .._runtime.store import Store
 from .._runtime.stream import Draft
 from .._runtime.worker import Worker
+from .._tasks import start_thread
 from . import connect, listings
 from .execute import loop_hooks
 from .execute.executors import Executors
 from .execute.handler_pool import HandlerPool
 from .execute.mailbox import Mailbox
 from .execute.runner import serving
-from .execute.threads import RuntimeLoop, start_thread
+from .execute.threads import RuntimeLoop
 from .inbox import Inbox
 from .values.schema_publisher import Publisher
 
@@ -56,7 +58,10 @@ _elapsed = functools.partial(
 
 
 class Host:
-    """Starts at once, and stops for good. With no `code` it only serves a person's commands."""
+    """Starts at once, and stops for good. With no `code` it only serves a person's commands.
+
+    One that `sends` nothing, and lets no producer send, leaves a changed server to those that do.
+    """
 
     url: str
     ledger: Postgres
@@ -73,6 +78,7 @@ class Host:
         inboxes: Mapping[str, Inbox] | None = None,
         places: Executors | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
+        sends: bool = True,
     ) -> None:
         if code is not None:
             loop_hooks.install_for_anyio()
@@ -94,6 +100,7 @@ class Host:
         self._waiting: dict[Caller, tuple[Deliver, float]] = {}
         self._serving: dict[Caller, asyncio.Task[None]] = {}
         self._pid = os.getpid()
+        self._sends, self._url_given = sends, url
         start_thread("onceward", self._run, app, url, embedded, lease, code)
 
     async def ask(self, work: Work[T], caller: Caller | None = None) -> T:
@@ -215,7 +222,9 @@ class Host:
             self.ended.set_result(None)
 
     def _connect(self, app: str, url: str, lease: float) -> Postgres:
-        return Postgres(url, _settings.key_source(), app, lease, _settings.vault())
+        kept_by = witness.chosen(embedded=not (self._url_given or _settings.database_url()))
+        key, vault = _settings.key_source(), _settings.vault()
+        return Postgres(url, key, app, lease, vault, kept_by, self._sends)
 
     def _assemble(self, app: str, url: str, lease: float, code: Code) -> Worker:
         self.ledger = self._connect(app, url, lease)
@@ -253,7 +262,7 @@ class Host:
             await self.ledger.close()
             await worker.lease.end()
         finally:
-            await self.ledger.close()
+            await self.ledger.leave()
             for lender in self._lenders:
                 lender.close()
 

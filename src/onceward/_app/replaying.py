@@ -43,7 +43,7 @@ class _ReplayHost(Host):
 
     def __init__(self, app: Lifetime) -> None:
         self._app = app
-        super().__init__(app.name, app._url, app._embedded, app._lease, None)
+        super().__init__(app.name, app._url, app._embedded, app._lease, None, sends=False)
 
     def _connect(self, app: str, url: str, lease: float) -> Postgres:
         return cast(Postgres, ReadOnly(super()._connect(app, url, lease), url))

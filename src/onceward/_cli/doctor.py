@@ -35,6 +35,8 @@ def doctor(database_url: DatabaseUrl = None, as_json: AsJson = False) -> None:
     schema       a version that is too old or too new, and missing grants
     keys         a key that is missing, open to others, or not this ledger's
     code         holds and due work that no running worker has the code for
+    witness      one that cannot be written or reached, or that is new to a
+                 ledger which other hosts use
     brakes       a quarantine, a restore that will cause one, and paused tools
     listings     a records hook that is an hour overdue, or has failed for an
                  hour; the cause is only in the workers' logs, since it may quote

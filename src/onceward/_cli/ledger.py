@@ -39,7 +39,7 @@ def operator(url: str | None) -> Iterator["Host"]:
     from .._app.host import Host
 
     logs.nowhere("onceward")
-    host = Host("operator", chosen(url), embedded=True, lease=LEASE, code=None)
+    host = Host("operator", chosen(url), embedded=True, lease=LEASE, code=None, sends=False)
     try:
         with plain_errors():
             yield host

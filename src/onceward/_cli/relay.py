@@ -107,7 +107,7 @@ def _run(
 
     ours = [notices.destination(None)] if holds else []
     logs.to_stderr()
-    host = Host("relay", ledger.chosen(url), True, ledger.LEASE, None)
+    host = Host("relay", ledger.chosen(url), True, ledger.LEASE, None, sends=False)
 
     def stop(*_: object) -> None:
         host.stop()

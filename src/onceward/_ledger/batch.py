@@ -29,12 +29,13 @@ _SEAL = 1 + Envelope._fields.index("payload_digest")
 class Sealed:
     """A write as `onceward.append` takes it: its share of each of the batch's arrays."""
 
-    __slots__ = ("envelopes", "heads", "last", "number", "parts", "rows", "size", "wakes")
+    __slots__ = ("effect", "envelopes", "heads", "last", "number", "parts", "rows", "size", "wakes")
 
     def __init__(self, sealer: Sealer, write: Write, number: int) -> None:
         self.number, self.size = str(number), 0
         self.heads: list[Head] = []
         self.last: tuple[str, Head] | None = None  # the stream and the place of its last record
+        self.effect: tuple[str, Head] | None = None  # the same, of the last about an effect
         self.parts: list[tuple[Any, ...]] = []
         self.envelopes: list[tuple[Any, ...]] = []
         self.rows: list[tuple[Any, ...]] = []
@@ -49,6 +50,8 @@ class Sealed:
                     self.size += len(envelope[-1])
                 head = Head(head[0] + len(new), new[-1][_SEAL])
                 self.last = (stream, head)
+                if stream.startswith("effect:"):
+                    self.effect = self.last
             self.rows.append((number, stream, head[0], write.at, *row))
             self.heads.append(head)
 
@@ -143,6 +146,11 @@ class Batcher:
         for write, _ in batch:
             if write.last and verdict(write, left_out) is write.heads:
                 self._lineage.wrote(left_out["footing"], *write.last)
+                break
+        # Nothing is sent on the strength of this commit before the witness has it.
+        for write, _ in batch:
+            if write.effect and verdict(write, left_out) is write.heads:
+                await self._lineage.witness(left_out["footing"], *write.effect)
                 break
         for write, future in batch:
             if not future.done():

@@ -13,6 +13,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from .._core.errors import Error, Misconfigured, Unavailable
+from .._core.records.identity import digest
 from .sql import SQL
 
 log = logging.getLogger("onceward")
@@ -25,6 +26,13 @@ _DEFAULTS = {
     "connect_timeout": "5",
     "target_session_attrs": "read-write",
 }
+_WHERE = (
+    ("host", "PGHOST"),
+    ("hostaddr", "PGHOSTADDR"),
+    ("port", "PGPORT"),
+    ("dbname", "PGDATABASE"),
+    ("service", "PGSERVICE"),
+)
 _MALFORMED = (
     "The database URL is malformed. Give it as postgresql://USER:PASSWORD@HOST/DATABASE. "
     "Write @ and / in a password as %40 and %2F."
@@ -58,6 +66,13 @@ def options(url: str) -> dict[str, Any]:
     """What to connect with. Nothing here outlives a statement, so poolers are welcome."""
     fixed = {"client_encoding": "UTF8", "autocommit": True, "prepare_threshold": None}
     return {**_DEFAULTS, **parameters(url), **fixed}
+
+
+def address(url: str) -> str:
+    """A digest of where a URL leads, which is the same for every role."""
+    given = parameters(url)
+    parts = (str(given.get(name) or os.environ.get(variable, "")) for name, variable in _WHERE)
+    return digest(*map(ascii, parts))[:12]
 
 
 def check_server(version: int, encoding: str, commits_reach: str) -> None:

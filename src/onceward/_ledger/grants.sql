@@ -8,3 +8,4 @@ GRANT SELECT, INSERT, UPDATE, DELETE ON onceward.senders TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onceward.permits, onceward.cooldowns TO {role};
 GRANT SELECT, INSERT, UPDATE ON onceward.listings, onceward.tool_types TO {role};
 GRANT SELECT, INSERT, UPDATE ON onceward.search, onceward.search_entries TO {role};
+GRANT SELECT, INSERT, UPDATE ON onceward.runs TO {role};

@@ -1,27 +1,25 @@
 """Whether this is still the database that acknowledged the ledger's writes.
 
 The ledger notes the cluster, database and timeline that it lives in, which gives a restore or a
-promotion away. A process that outlives the change is a witness besides: it knows whether commits
-waited for a standby, and whether its own last writes are still there.
+promotion away. Any other new run of the server may be a restore too, unless somebody vouches for
+it: a process that outlived the change, and finds its own last writes, or else the witnesses.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._core.records.pruned import marks_in, passed
-from .._core.records.types import Examination, Head, Json
+from .._core.records.types import Examination, Head
+from .attendance import SURELY_KEPT_AFTER, Attendance
 from .connection import Line
 from .sql import SQL
-
-# A renewal does not wait for the disk, so a mere crash can lose those of the last moments.
-SURELY_KEPT_AFTER = 5.0
+from .testimony import Testimony, lacks
 
 RESTORED = "the ledger was restored or copied into another database"
 PROMOTED = "a standby was promoted, or a backup recovered, and no worker can vouch for it"
 ASYNCHRONOUS = "a standby was promoted that commits had not waited for"
 ROLLED_BACK = "writes that the database had acknowledged are gone"
+UNVOUCHED = "the server was restarted or restored, and no worker or witness can vouch for it"
 
 
 class Origin(NamedTuple):
@@ -56,6 +54,16 @@ def moved(noted: Origin | None, now: Origin) -> str | None:
     return None
 
 
+def doubt(cause: str | None, found: Testimony, site: str | None) -> str | None:
+    """What is left of `cause`, which is PROMOTED or none, once the witnesses have been heard."""
+    if not found.changed:
+        return cause
+    # A new timeline is often a recovery, which can also lose a host that was then between visits.
+    if found.complete and (cause is None or found.sites == {site}):
+        return None
+    return cause or UNVOUCHED
+
+
 def origins(row: Any) -> tuple[Origin | None, Origin]:
     """What the `origin` statement says that the ledger has noted, and what is so now."""
     return Origin(*row[:3]) if row[0] else None, Origin(*row[3:6])
@@ -64,10 +72,13 @@ def origins(row: Any) -> tuple[Origin | None, Origin]:
 class Lineage:
     """A footing is a server's, followed by what else makes a worker look again: see the SQL."""
 
-    def __init__(self, line: Line, decode: Callable[[bytes], dict[str, Json]]) -> None:
-        self._line, self._decode = line, decode
+    def __init__(self, line: Line, attendance: Attendance) -> None:
+        self._line = line
+        self._attendance = attendance
         self._known: Origin | None = None  # when this process last examined it
-        self._examined: Origin | None = None
+        self._examined: tuple[Origin, str, Testimony] | None = None  # with its server
+        self._adopted = ""  # the server
+        self._went_back = False  # a renewal is gone, though the server is the same
         self._server = ""  # of the latest renewal
         self._synchronous = False
         self._epoch = 0
@@ -78,6 +89,14 @@ class Lineage:
     def wrote(self, footing: str, stream: str, head: Head) -> None:
         self._written[_server(footing)] = (time.monotonic(), stream, head)
 
+    async def witness(self, footing: str, stream: str, head: Head) -> None:
+        """A write to a server that this process has not vetted lets nothing be sent."""
+        if _server(footing) == self._adopted:
+            await self._attendance.wrote(stream, head)
+
+    def footing(self, renewed_on: str) -> str:
+        return f"{renewed_on}|back" if self._went_back else renewed_on
+
     def renewed(self, row: Any, asked: int | None) -> None:
         """Takes a row of the statement that opens or renews the lease `asked`."""
         epoch, _, footing, expires, before = row
@@ -86,6 +105,8 @@ class Lineage:
             ours = asked == self._epoch and bool(renewals)
             kept = (before is not None and before >= renewals[0].expires) if ours else None
             self._left.append(_Departure(self._synchronous, kept))
+        elif asked == self._epoch and renewals and (before or 0) < renewals[-1].expires:
+            self._went_back = True
         if epoch != self._epoch or server != self._server:
             renewals.clear()
             if asked and epoch and before:
@@ -103,18 +124,30 @@ class Lineage:
         if epoch == self._epoch:
             self._renewals.clear()
 
-    async def examine(self) -> Examination | None:
+    async def examine(self, decisive: bool) -> Examination | None:
         """None until the lease, too, has been renewed on the server that answers now."""
+        left, attendance, self._went_back = list(self._left), self._attendance, False
+        found = await attendance.hear(others=self._known is None or bool(left))
         (row,) = await self._line.patiently(SQL["origin"], {})
         (noted, now), since, footing = origins(row), row[6], row[7]
-        if (server := _server(footing)) != self._server:
+        if (server := _server(footing)) != self._server or left != self._left:
             return None
-        self._examined, left = now, list(self._left)
         kept = all(departure.lease_kept is not False for departure in left)
         loss = self._loss(noted, now, left, kept and await self._writes_are_there(server))
-        return Examination(
-            footing, server, loss, since, doubtful=loss == PROMOTED, witnessed=len(left)
-        )
+        occasion = server
+        if loss in (None, PROMOTED) and found.lost:
+            if not (loss or left or found.changed):
+                occasion = f"{server} {found.settled}"  # one run can be put back more than once
+            loss = ROLLED_BACK
+        elif loss == PROMOTED or not (loss or attendance.name in found.last_at_work):
+            loss = doubt(loss, found, attendance.site)
+        self._examined = (now, server, found)
+        doubtful = loss in (PROMOTED, UNVOUCHED)
+        if doubtful and not (attendance.sends or decisive):
+            self._examined, loss, doubtful = None, None, False
+        elif doubtful:
+            await attendance.vouch(found)
+        return Examination(footing, occasion, loss, since, doubtful, witnessed=len(left))
 
     def _loss(
         self, noted: Origin | None, now: Origin, left: list[_Departure], kept: bool
@@ -132,30 +165,28 @@ class Lineage:
         return None if was_there else by_ledger
 
     async def _writes_are_there(self, server: str) -> bool:
-        for other, (_, stream, head) in list(self._written.items()):
-            if other != server and not await self._has(stream, head):
-                return False
-        return True
+        writes = (write for other, write in self._written.items() if other != server)
+        records = [(stream, *head, self._attendance.kept) for _, stream, head in writes]
+        return not await lacks(self._line.patiently, records)
 
-    async def _has(self, stream: str, head: Head) -> bool:
-        """Whether the record is there, or was until a prune took it."""
-        values = {"stream": stream, "log_id": head.log_id, "seal": head.seal}
-        if await self._line.patiently(SQL["has_record"], values):
+    async def adopt(self, examination: Examination) -> bool:
+        """Takes the database as it was examined, once any loss is on record, if it still is so."""
+        if not self._examined:
             return True
-        remainders = await self._line.patiently(SQL["remainder"], values)
-        return any(passed(marks_in(self._decode(payload)), head) for (payload,) in remainders)
-
-    async def adopt(self, examination: Examination) -> None:
-        """Takes the database as it was examined, once any loss is on record."""
-        if self._examined:
-            # A process that has only just come knows nothing of the time before it came.
-            stayed = self._known is not None and not examination.witnessed
-            values = self._examined._asdict() | {"server": examination.server, "stayed": stayed}
-            await self._line.patiently(SQL["adopt_origin"], values)
-        self._known = self._examined
+        (origin, server, found), attendance = self._examined, self._attendance
+        # A process that has only just come knows nothing of the time before it came.
+        stayed = self._known is not None and not examination.witnessed
+        values = origin._asdict() | {"server": server, "stayed": stayed}
+        await self._line.patiently(SQL["adopt_origin"], values)
+        if attendance.sends or attendance.name or examination.loss:
+            if not await attendance.stamp(found, durably=bool(examination.loss)):
+                return False
+            await attendance.sign(self._line.patiently, self._epoch)
+        self._known, self._adopted = origin, server
         del self._left[: examination.witnessed]
-        kept = (examination.server, self._server)
+        kept = (server, self._server)
         self._written = {s: write for s, write in self._written.items() if s in kept}
+        return True
 
 
 def _server(footing: str) -> str:

@@ -23,9 +23,10 @@ from .._core.records.pruned import PRUNED
 from .._core.records.types import Examination, Head, Part, Record, Row, Tail, Write
 from .._settings import KeySource, Vault
 from . import batch, schema
+from .attendance import Attendance
 from .bus import Index
 from .channel import Channel
-from .connection import Line, unreachable
+from .connection import Line, address, unreachable
 from .inbox import Piles
 from .keys.transit import Transit
 from .lineage import Lineage
@@ -38,6 +39,7 @@ from .sql import SQL
 from .tool_types import TypeTable
 from .vault_key import VaultKey, require_no_vault
 from .vault_seals import VaultSeals, is_vaults
+from .witness import Witness
 
 log = logging.getLogger("onceward")
 
@@ -57,7 +59,14 @@ class Postgres:
     _seals: FileSeals | VaultSeals
 
     def __init__(
-        self, url: str, key: KeySource, producer: str, lease: float, vault: Vault | None = None
+        self,
+        url: str,
+        key: KeySource,
+        producer: str,
+        lease: float,
+        vault: Vault | None = None,
+        witness: Witness | None = None,
+        sends: bool = False,
     ) -> None:
         timeout = max(lease, SHORTEST_TIMEOUT)
         self._writes, self._aside, self._reads = (Line(url, timeout) for _ in range(3))
@@ -71,7 +80,8 @@ class Postgres:
         self._query: Execute = self._reads.patiently
         self._lent: Execute | None = None
         self._most: int | None = None
-        self._lineage = Lineage(self._reads, lambda stored: self.payloads.decode(stored))
+        self._attendance = Attendance(self._reads, self._aside, address(url), witness, sends)
+        self._lineage = Lineage(self._reads, self._attendance)
         self._batcher = batch.Batcher(self._writes, self._aside, self._lineage)
         self._numbers = itertools.count()
         self._key_source = key
@@ -84,6 +94,7 @@ class Postgres:
         """Refuses a server, schema or key that it is not safe to run on."""
         await schema.check(self._reads)
         self.id = (await self._reads.once(SQL["identity"]))[0][0]
+        await self._attendance.open(self.id)
         self._key_stamp = self._stamp()
         if self._transit and self._vault_key:
             return await self._open_vault(self._transit, self._vault_key)
@@ -130,7 +141,7 @@ class Postgres:
     def failure(self) -> Error | None:
         """Why leases, writes or reads are not going through, if they are not."""
         failure = self._leases.failure or self._writes.failure or self._reads.failure
-        return failure or self.vault_failure
+        return failure or self.vault_failure or self._attendance.failure
 
     @property
     def vault_failure(self) -> Error | None:
@@ -139,6 +150,14 @@ class Postgres:
     def sever(self) -> None:
         for line in self._lines:
             line.sever()
+        self._attendance.sever()
+
+    async def leave(self) -> None:
+        """Closes for good, and lets go of the witness."""
+        try:
+            await self._attendance.leave(reachable=not self._leases.failure)
+        finally:
+            await self.close()
 
     async def close(self) -> None:
         for line in self._lines:
@@ -227,15 +246,16 @@ class Postgres:
         (row,) = await self._leases.once(SQL[name], {"epoch": epoch, "seconds": seconds})
         self._lineage.renewed(row, epoch)
         if epoch is None:
+            await self._attendance.sign(self._leases.once, row[0])
             # Opening waits for the disk, so its time is stale. Records would be dated by that.
             return await self.renew(row[0], seconds)
-        return (row[0], row[1], row[2]) if row[0] else None
+        return (row[0], row[1], self._lineage.footing(row[2])) if row[0] else None
 
-    async def examine(self) -> Examination | None:
-        return await self._lineage.examine()
+    async def examine(self, decisive: bool) -> Examination | None:
+        return await self._lineage.examine(decisive)
 
-    async def adopt(self, examination: Examination) -> None:
-        await self._lineage.adopt(examination)
+    async def adopt(self, examination: Examination) -> bool:
+        return await self._lineage.adopt(examination)
 
     async def unfinished(self, after: str, most: int) -> list[str]:
         rows = await self._reads.patiently(SQL["unfinished"], {"after": after, "most": most})

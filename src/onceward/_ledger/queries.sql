@@ -50,7 +50,9 @@ FROM (VALUES (1)) one LEFT JOIN renewed ON true
 -- name: origin
 SELECT noted.place, noted.timeline, noted.synchronous,
        here.place, here.timeline, current_setting('synchronous_standby_names') <> '',
-       extract(epoch FROM coalesce(seen_at, clock_timestamp()))::float8, onceward.footing($VERSION)
+       extract(epoch FROM coalesce(
+           seen_at, (SELECT min(applied_at) FROM onceward.migrations)
+       ))::float8, onceward.footing($VERSION)
 FROM onceward.whereabouts() here LEFT JOIN onceward.origin noted ON true
 
 -- name: adopt_origin
@@ -62,14 +64,6 @@ WHERE onceward.footing($VERSION) ^@ (%(server)s || '|')
 ON CONFLICT (only_row) DO UPDATE
 SET place = excluded.place, timeline = excluded.timeline, synchronous = excluded.synchronous,
     seen_at = CASE WHEN %(stayed)s THEN excluded.seen_at ELSE origin.seen_at END
-
--- name: has_record
-SELECT 1 FROM onceward.log
-WHERE destination = %(stream)s AND log_id = %(log_id)s AND payload_digest = %(seal)s
-
--- name: remainder
-SELECT payload FROM onceward.log
-WHERE destination = %(stream)s AND route_status = 'pruned' ORDER BY log_id DESC LIMIT 1
 
 -- name: unfinished
 SELECT stream FROM onceward.streams

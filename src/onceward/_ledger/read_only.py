@@ -50,6 +50,8 @@ class ReadOnly:
         await self.__ledger.close()
         await self.__line.close()
 
+    leave = close
+
     async def read(self, heads: Mapping[str, Head]) -> dict[str, Tail]:
         """Those who ask for whole streams share a query, which none of them can cancel."""
         if any(head != LATEST for head in heads.values()):

@@ -47,11 +47,17 @@ class Ledger(Protocol):
         that cannot lose any leaves it empty, and is never examined.
         """
 
-    async def examine(self) -> Examination | None:
-        """None until the lease has been renewed on the server that answers."""
+    async def examine(self, decisive: bool) -> Examination | None:
+        """None until the lease has been renewed on the server that answers.
 
-    async def adopt(self, examination: Examination) -> None:
-        """Takes the database as it was found, so that the same loss is not found again."""
+        A process that sends nothing leaves a doubt to those that do, unless it is `decisive`.
+        """
+
+    async def adopt(self, examination: Examination) -> bool:
+        """Takes the database as it was found, so that the same loss is not found again.
+
+        False if it has changed since.
+        """
 
     async def unfinished(self, after: str, most: int) -> list[str]:
         """The next streams of workflows and keys on which anything is still to be done."""

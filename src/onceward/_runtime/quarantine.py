@@ -23,8 +23,8 @@ log = logging.getLogger("onceward")
 
 PAGE = 200
 PAUSE = 0.25
-WITNESS_WAIT = 15.0  # for a worker that outlived a promotion to reach the new primary
-REFRESH = 60.0  # of the time up to which a backup of the ledger is known to be whole
+WITNESS_WAIT = 15.0  # for those who can vouch for a changed server to reach it
+REFRESH = 10.0  # of the stamp, and of the time up to which a backup is known to be whole
 
 _Change = Callable[[Key, Effect], Record | None]
 
@@ -60,36 +60,38 @@ class Watch:
 
     async def vet(self, stale: str) -> None:
         """Finds the footing that follows `stale`. Raises if the brakes cannot be trusted."""
-        store = self._store
         async with self._turn:
-            if store.footing != stale or not self._lease.footing:
-                return
-            self._vetted_at = self._lease.elapsed()
-            while True:
-                examination = await self._examine()
-                if examination.loss:
-                    await store.abandon_faulty()
-                    self._lease.forfeit(self._lease.epoch)  # its number may be given out again
-                await store.refresh([store.brakes])
-                head = store.brakes.head
-                if examination.loss:
-                    await self._record(examination, examination.loss, None)
-                await self._ledger.adopt(examination)
-                await self._mark()
-                if store.brakes.head == head:
-                    break
-            latest = store.brakes.state.latest
-            if latest and latest.began != store.quarantine_seen:
-                await store.abandon_faulty()  # which also reads what others have marked
-                store.quarantine_seen = latest.began
-            store.footing = self._lease.footing = examination.footing
+            if self._store.footing == stale and self._lease.footing:
+                await self._vet(decisive=False, patience=WITNESS_WAIT)
 
-    async def _examine(self) -> Examination:
+    async def _vet(self, decisive: bool, patience: float) -> None:
+        store = self._store
+        self._vetted_at = self._lease.elapsed()
+        while True:
+            examination = await self._examine(decisive, patience)
+            if examination.loss:
+                await store.abandon_faulty()
+                self._lease.forfeit(self._lease.epoch)  # its number may be given out again
+            await store.refresh([store.brakes])
+            head = store.brakes.head
+            if examination.loss:
+                await self._record(examination, examination.loss, None)
+            adopted = await self._ledger.adopt(examination)
+            await self._mark()
+            if adopted and store.brakes.head == head:
+                break
+        latest = store.brakes.state.latest
+        if latest and latest.began != store.quarantine_seen:
+            await store.abandon_faulty()  # which also reads what others have marked
+            store.quarantine_seen = latest.began
+        store.footing = self._lease.footing = examination.footing
+
+    async def _examine(self, decisive: bool, patience: float) -> Examination:
         began = self._lease.elapsed()
         while True:
-            if (examination := await self._ledger.examine()) is None:
+            if (examination := await self._ledger.examine(decisive)) is None:
                 self._lease.hurry()
-            elif not examination.doubtful or self._lease.elapsed() - began > WITNESS_WAIT:
+            elif not examination.doubtful or self._lease.elapsed() - began >= patience:
                 return examination
             await asyncio.sleep(PAUSE)
 
@@ -163,16 +165,19 @@ class Watch:
     async def impose(self, by: str, cause: str, since: float | None) -> None:
         """A person's word that records may be lost, from `since` at the latest."""
         require_name(by)
-        examination = await self._examine()
-        await self.brakes()
-        earliest = examination.since if since is None else min(since, examination.since)
-        await self._record(examination._replace(since=earliest), cause, by)
-        await self.vet(self._store.footing)
+        async with self._turn:
+            examination = await self._examine(decisive=True, patience=0)
+            if examination.loss:
+                await self._vet(decisive=True, patience=0)
+            earliest = examination.since if since is None else min(since, examination.since)
+            await self._record(examination._replace(since=earliest), cause, by)
+            await self._vet(decisive=True, patience=0)
 
     async def release(self, by: str, tools: Sequence[str], nothing_lost: bool) -> int:
         """Ends it for these tools, or for all. Returns how many held effects that has cleared."""
         require_name(by)
-        await self.brakes()
+        async with self._turn:
+            await self._vet(decisive=True, patience=0 if nothing_lost else WITNESS_WAIT)
         stream = self._store.brakes
 
         def decide(draft: Draft) -> None:

@@ -25,12 +25,12 @@ from .._app import tenants
 from .._app.app import App
 from .._app.declare.signature import is_async
 from .._app.execute.calling import Do, Script, like, play, play_async
-from .._app.execute.threads import start_thread
 from .._app.scope import restore
 from .._core.backoff import Backoff
 from .._core.errors import Conflict, Error, Held, Invalid, Unavailable
 from .._core.records.identity import digest
 from .._runtime.session.engines import EngineSession, Execution, Failure, Rerun
+from .._tasks import start_thread
 from . import _dbos_tenants, _engines
 
 __all__ = ["Onceward"]

@@ -51,6 +51,7 @@ def environment(url: str, key_path: Path) -> Iterator[None]:
         "ONCEWARD_KEY": None,
         "ONCEWARD_OPERATOR_FILE": None,
         "ONCEWARD_VAULT_KEY": None,
+        "ONCEWARD_WITNESS": None,
     }
     before = {name: os.environ.get(name) for name in ours}
     _set(ours)

@@ -13,11 +13,12 @@ from types import CoroutineType
 from typing import Any, NamedTuple
 
 from ..._core.errors import NotSent, Refused
+from ..._tasks import start_thread
 from ..scope import Attempt, guard, scope
 from . import django_hooks
 from .mailbox import Mailbox
 from .orphan_threads import OrphanThreads, of_call
-from .threads import Threads, start_thread
+from .threads import Threads
 
 log = logging.getLogger("onceward")
 

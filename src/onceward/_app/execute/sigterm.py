@@ -7,8 +7,8 @@ import threading
 from concurrent.futures import Future, wait
 from contextvars import Context
 
+from ..._tasks import start_thread
 from .runner import Runner
-from .threads import start_thread
 
 _hosts: set[Runner] = set()
 _ending: Future[None] | None = None

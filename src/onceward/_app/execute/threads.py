@@ -6,41 +6,16 @@ as one of its calls hangs.
 
 import asyncio
 import socket
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextvars import Context
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
+
+from ..._tasks import on_thread, start_thread
 
 KEPT_FOR = 1.0
 CALL_THREAD = "onceward-call"
 
-T = TypeVar("T")
 _Work = Callable[[], object]
-
-
-def start_thread(name: str, target: Callable[..., object], *args: object) -> None:
-    """Starts one of Onceward's own, which takes nothing from the code that happens to need it."""
-    Context().run(threading.Thread(target=target, args=args, name=name, daemon=True).start)
-
-
-async def on_thread(name: str, work: Callable[[], T]) -> T:
-    """Runs `work` on a new thread, or in place if none can be had, as when Python 3.12 exits."""
-    done: Future[T] = Future()
-    done.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            done.set_result(work())
-        except Exception as error:
-            done.set_exception(error)
-
-    try:
-        start_thread(name, run)
-    except RuntimeError:
-        run()
-    return await asyncio.wrap_future(done)
 
 
 class RuntimeLoop(asyncio.SelectorEventLoop):

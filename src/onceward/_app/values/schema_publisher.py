@@ -16,7 +16,7 @@ from ..._core.errors import Error
 from ..._core.records.types import Json
 from ..._ledger.connection import Line
 from ..._ledger.tool_types import TypeTable
-from ..execute.threads import on_thread
+from ..._tasks import on_thread
 from ..results import uses_result
 from ..tool import Declared
 from .codec import Codec

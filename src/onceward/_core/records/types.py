@@ -74,10 +74,10 @@ class Examination(NamedTuple):
     """What a look at the database shows."""
 
     footing: str
-    server: str
+    server: str  # all who find the same loss give the same
     loss: str | None  # why acknowledged records may be gone
     since: float  # those from before this time are not
-    doubtful: bool  # another worker may yet vouch that nothing was lost
+    doubtful: bool  # another worker or its witness may yet vouch that nothing was lost
     witnessed: int  # how many changes of server this process has lived through
 
 

@@ -30,7 +30,8 @@ class Reader:
         self._database = database
 
     async def __aenter__(self) -> Self:
-        self.host = Host("operator", self._database.cluster.url(), False, _LEASE, code=None)
+        url = self._database.cluster.url()
+        self.host = Host("operator", url, False, _LEASE, code=None, sends=False)
         self.operator = OperatorSession(self.host, terms.APP)
         return self
 

@@ -81,7 +81,7 @@ def _alone() -> Iterator[None]:
 
 @contextlib.asynccontextmanager
 async def _operator(url: str) -> AsyncIterator[Host]:
-    host = Host("operator", url, embedded=False, lease=shop.LEASE, code=None)
+    host = Host("operator", url, embedded=False, lease=shop.LEASE, code=None, sends=False)
     try:
         async with asyncio.timeout(PATIENCE):
             yield host

@@ -3,7 +3,7 @@
 import psycopg
 
 from ..._core.errors import Error
-from . import access, brakes, contents, durability, listings, vacuum
+from . import access, brakes, contents, durability, listings, vacuum, witness
 from .visit import Finding, Visit, refusal
 
 CHECKS = {
@@ -17,6 +17,7 @@ CHECKS = {
     "schema": contents.version,
     "keys": contents.keys,
     "code": contents.code,
+    "witness": witness.witness,
     "brakes": brakes.brakes,
     "listings": listings.listings,
 }

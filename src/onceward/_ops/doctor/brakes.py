@@ -8,6 +8,7 @@ from ..._core.records.types import Head, Impossible, Tail
 from ..._core.safety.brakes import BRAKES, Brakes
 from ..._ledger import lineage
 from ..._ledger.postgres import as_stretch
+from . import witness
 from .contents import verifier
 from .visit import Finding, Findings, Visit
 
@@ -16,12 +17,14 @@ _RESTORE = "Follow docs/restore.md, which ends with `onceward quarantine release
 
 async def brakes(visit: Visit) -> Findings:
     noted, now = lineage.origins((await visit.ask("origin"))[0])
-    if cause := lineage.moved(noted, now):
+    cause = lineage.moved(noted, now)
+    if cause in (None, lineage.PROMOTED):
+        cause = await witness.loss(visit, cause)
+    if cause:
         text = f"The next worker to start will put the ledger in quarantine: {cause}."
+        if cause in (lineage.PROMOTED, lineage.UNVOUCHED):
+            text = f"Unless another host vouches for the server, t{text[1:]}"
         yield Finding("fault", text, _RESTORE)
-    if now.timeline is None:
-        text = "This role may not read the timeline, so a promotion can pass unnoticed."
-        yield Finding("unseen", text, "After each failover, follow docs/restore.md.")
     try:
         tail = await _read(visit)
     except Error:
