@@ -2,11 +2,7 @@
 SELECT onceward.append(%(batch)s::jsonb, knows => $VERSION)
 
 -- name: append_in_transaction
-<<<<<<< HEAD
-SELECT onceward.append(%(batch)s::jsonb, patient => true, knows => $VERSION)
-=======
-SELECT onceward.append(%(batch)s::jsonb, patient => true)::text
->>>>>>> 3658de3 (Take an ORM's transaction as tx, keep tools out of atomic(), and let cells run again)
+SELECT onceward.append(%(batch)s::jsonb, patient => true, knows => $VERSION)::text
 FROM onceward.ledger WHERE id = %(ledger)s::uuid
 
 -- name: read
