@@ -56,7 +56,7 @@ KeySource = Path | KeyVariable
 
 
 def home() -> Path:
-    """Where the embedded database and the default key file live."""
+    """Where the embedded database, the default key file and the default witness live."""
     return _path("ONCEWARD_HOME") or platformdirs.user_data_path("onceward").absolute()
 
 

@@ -132,7 +132,7 @@ async def test_celery_redelivers_a_task_and_lets_a_call_end(ledger, tmp_path):
     save("celery", tmp_path, "tasks", {"celeryconfig.py": config, "jobs.py": JOBS})
     with running(ledger, tmp_path, "-c", "import jobs; jobs.bill.delay('7')") as sender:
         assert await sender.ends() == 0, sender.output
-    line = "celery --app jobs:celery worker --concurrency 1 --without-heartbeat".split()
+    line = ["celery", "--app", "jobs:celery", "worker", "--concurrency", "1", "--without-heartbeat"]
     with serving(ledger, tmp_path, *line) as server:
         await until(lambda: "file receipt 7" in acts(tmp_path), 60)
         with running(ledger, tmp_path, "-c", "import jobs; jobs.start.delay()") as sender:

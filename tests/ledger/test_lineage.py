@@ -1,41 +1,16 @@
-"""Standbys are promoted and disks rolled back, under workers and behind their backs."""
+"""Standbys are promoted and servers crash, under workers and behind their backs."""
 
 import asyncio
 import contextlib
-import subprocess
 
-import psycopg
 import pytest
-from conftest import ROLE
 from support.pruning import Pruner
-from support.restoring import Shop, brakes, cause, command
+from support.restoring import Shop, cause, copy, either, sql
 from support.shop import held
 from support.waiting import until
 
 from onceward._cli import prune as prune_command
 from onceward._ledger import lineage
-from onceward._ledger.embedded import Cluster
-
-
-def copy(source, folder):
-    """A server with a copy of another's disk, which is stopped meanwhile."""
-    source.stop()
-    folder.mkdir(mode=0o700)
-    subprocess.run(["cp", "-a", source.data, folder], check=True)
-    subprocess.run(["chown", f"--reference={source.folder}", folder], check=True)
-    source.start()
-    return Cluster(folder)
-
-
-def sql(cluster, statement):
-    with psycopg.connect(cluster.url(), autocommit=True) as connection:
-        cursor = connection.execute(statement)
-        return cursor.fetchall() if cursor.description else []
-
-
-def either(first, second):
-    hosts = f"{first.socket_path.parent},{second.socket_path.parent}"
-    return f"postgresql://{ROLE}@/postgres?host={hosts}&port={first.socket_path.suffix[1:]}"
 
 
 class Pair:
@@ -115,10 +90,11 @@ async def test_a_worker_that_lost_nothing_cannot_vouch_for_an_asynchronous_stand
         assert await cause(app) == lineage.ASYNCHRONOUS
 
 
-@pytest.mark.parametrize("survives", [True, False])
-async def test_a_synchronous_standby_is_trusted_on_the_word_of_a_worker(
-    pair, survives, monkeypatch
+@pytest.mark.parametrize("voucher", ["worker", "witness", None])
+async def test_a_synchronous_standby_is_trusted_on_the_word_of_a_worker_or_a_witness(
+    pair, voucher, monkeypatch, tmp_path
 ):
+    survives = voucher == "worker"
     monkeypatch.setattr("onceward._runtime.quarantine.WITNESS_WAIT", 15 if survives else 0.5)
     await pair.synchronise()
     shop, newcomer = Shop(), Shop()
@@ -128,9 +104,11 @@ async def test_a_synchronous_standby_is_trusted_on_the_word_of_a_worker(
         if not survives:
             await running.aclose()
         pair.fail_over()
+        if voucher != "witness":
+            monkeypatch.setenv("ONCEWARD_HOME", str(tmp_path / "another host"))
 
         async with newcomer.app(pair.url) as app:
-            assert await cause(app) == (None if survives else lineage.PROMOTED)
+            assert await cause(app) == (None if voucher else lineage.PROMOTED)
         if survives:
             await shop.book("8", mails=True)
             assert shop.mails.acts == ["7", "8"]
@@ -186,36 +164,6 @@ async def test_a_workers_last_write_that_was_pruned_is_no_loss(
         private_ledger.cluster.start()
         await shop.mail("8")
         assert await cause(app) is None
-
-
-@pytest.mark.parametrize("survives", [True, False])
-async def test_a_disk_that_is_rolled_back_shows_only_to_a_witness(
-    private_ledger, tmp_path, survives
-):
-    shop, first = Shop(), private_ledger.cluster
-    async with shop.app() as app:
-        await brakes(app)
-    snapshot = copy(first, tmp_path / "snapshot")
-    url = either(first, snapshot)
-    async with contextlib.AsyncExitStack() as running:
-        running.callback(snapshot.stop)
-        async with contextlib.AsyncExitStack() as worker:
-            await worker.enter_async_context(app := shop.app(url))
-            await shop.mail("7")
-            if not survives:
-                await worker.aclose()
-            first.kill()
-            snapshot.start()
-            if not survives:
-                await command("quarantine", "status", "--database-url", url)
-                await command("quarantine", "begin", "--database-url", url)
-                await worker.enter_async_context(app := shop.app(url))
-
-            assert (await held(shop.mail("7"))).kind == "quarantined"
-            assert await cause(app) == (
-                lineage.ROLLED_BACK if survives else "a backup was restored"
-            )
-    assert shop.mails.acts == ["7"]
 
 
 async def test_a_server_that_hides_its_identity_still_works(private_ledger):

@@ -127,7 +127,7 @@ async def test_nothing_of_theirs_can_be_read_and_nothing_happens_again(
                 one.charge("alices", "card-alices", "id-alices"),
                 one.mail(BOB, "It goes to street-alices"),
             ):
-                with pytest.raises(ow.Error, match="happened.*it was erased"):
+                with pytest.raises(ow.Error, match=r"happened.*it was erased"):
                     await repeat
             assert await one.book(BOB, "bobs") == "booked-bobs"
         assert (await fresh.status(f"book:{ALICE}")).state == "committed"

@@ -4,7 +4,11 @@ import asyncio
 import json
 import subprocess
 
+import psycopg
+from conftest import ROLE
+
 import onceward as ow
+from onceward._ledger.embedded import Cluster
 from support import forked
 from support.shop import Provider
 
@@ -51,6 +55,27 @@ class Shop:
 
         self.charge, self.mail, self.book = charge, mail, book
         return app
+
+
+def copy(source, folder):
+    """A server with a copy of another's disk, which is stopped meanwhile."""
+    source.stop()
+    folder.mkdir(mode=0o700)
+    subprocess.run(["cp", "-a", source.data, folder], check=True)
+    subprocess.run(["chown", f"--reference={source.folder}", folder], check=True)
+    source.start()
+    return Cluster(folder)
+
+
+def sql(cluster, statement):
+    with psycopg.connect(cluster.url(), autocommit=True) as connection:
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else []
+
+
+def either(first, second):
+    hosts = f"{first.socket_path.parent},{second.socket_path.parent}"
+    return f"postgresql://{ROLE}@/postgres?host={hosts}&port={first.socket_path.suffix[1:]}"
 
 
 def dump(ledger):

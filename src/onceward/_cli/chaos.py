@@ -24,6 +24,7 @@ PROGRESS_PAUSE = 10.0
 class Part(StrEnum):
     WORKFLOWS = "workflows"
     WAITS = "waits"
+    RESTORES = "restores"
     GATEWAY = "gateway"
     ADAPTER = "adapter"
 
@@ -104,6 +105,9 @@ def _print(report: dict[str, Any]) -> None:
         _print_tables(report)
     if Part.WAITS in report["parts"]:
         _print_waits(report["waits"])
+    if Part.RESTORES in report["parts"]:
+        counted = ("injected", "effects_forgotten", "quarantines", "held", "duplicates")
+        _table("Restore", report["restores"], *counted)
     if doors := {name: row for name, row in report["models"]["doors"].items() if row["writes"]}:
         faults = {name: {"injected": n} for name, n in report["models"]["faults"].items()}
         _table("Fault that a model met", faults, "injected")

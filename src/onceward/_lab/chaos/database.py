@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +16,8 @@ from ..._ledger import schema
 from ..._ledger.embedded import Cluster
 from .bus import office
 from .disk import Disk
+
+HOME = "home"  # in a rig's folder: the ONCEWARD_HOME of its workers, which has their witness
 
 _SETTINGS = {
     "shared_buffers": "16MB",
@@ -62,6 +66,7 @@ class Database:
         if on_disk:
             settings["recovery_init_sync_method"] = "syncfs"
         self.cluster = _Small(folder / "server", settings)
+        self.home = folder / HOME
         self._folder = folder
         self._durable = durable
         self._disk = Disk(folder / "disk.img", self.cluster.data) if on_disk else None
@@ -115,8 +120,32 @@ class Database:
         """So that no cycle depends on an earlier one, or is slowed by it."""
         self.sql(
             "TRUNCATE onceward.log, onceward.streams, onceward.leases, onceward.arrivals, "
-            "onceward.listings, onceward.permits, onceward.cooldowns, entries"
+            "onceward.listings, onceward.permits, onceward.cooldowns, onceward.runs, "
+            "onceward.origin, entries"
         )
+        shutil.rmtree(self.home, ignore_errors=True)
+
+    def back_up(self, copy: Path) -> None:
+        """Of a server that is not running."""
+        subprocess.run(["cp", "-a", self.cluster.data, copy], check=True)
+
+    def restore(self, copy: Path, recovers: bool) -> None:
+        """One that `recovers` is on a new timeline once it has started."""
+        for entry in self.cluster.data.iterdir():  # the folder itself may be a mount
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        subprocess.run(["cp", "-a", *copy.iterdir(), self.cluster.data], check=True)
+        if recovers:
+            with (self.cluster.data / "postgresql.auto.conf").open("a") as settings:
+                settings.write("restore_command = 'false'\nhot_standby = off\n")
+            (self.cluster.data / "recovery.signal").touch()
+
+    @contextlib.contextmanager
+    def hiding_timeline(self, hides: bool) -> Iterator[None]:
+        """As a hosted service does that refuses the functions of the write-ahead log."""
+        if hides:
+            self.sql("REVOKE EXECUTE ON FUNCTION pg_current_wal_insert_lsn FROM PUBLIC")
+        yield
+        self.sql("GRANT EXECUTE ON FUNCTION pg_current_wal_insert_lsn TO PUBLIC")
 
     def kill(self) -> None:
         self.cluster.kill()

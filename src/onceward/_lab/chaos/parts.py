@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..._extras import install_command
 
-WORKFLOWS, WAITS = "workflows", "waits"
+WORKFLOWS, WAITS, RESTORES = "workflows", "waits", "restores"
 
 
 class Needs(NamedTuple):
@@ -20,7 +20,7 @@ NEEDS = {
     ),
     "adapter": Needs("pydantic-ai", ("pydantic_ai",), (f"{__package__}.models.agent",)),
 }
-PARTS = (WORKFLOWS, WAITS, *NEEDS)
+PARTS = (WORKFLOWS, WAITS, RESTORES, *NEEDS)
 
 
 def lacking() -> dict[str, str]:

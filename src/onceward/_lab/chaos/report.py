@@ -19,6 +19,8 @@ The fields that their names do not explain:
 - bus: `tries` counts handlers that began, and `handlers_struck` the faults that met a running one.
 - waits: all figures of that part. Only its power cuts also count elsewhere. Under `limits`,
   `at_limit` counts the requests that took a limit's last place, and `excused` those that came late.
+- restores: for each kind, the effects that the provider had and the backup lacked, the cycles that
+  ended in quarantine, and the workflows that then waited for a person.
 """
 
 from collections import Counter
@@ -26,7 +28,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..checker import ANOMALIES
-from . import audit, books, hooks, terms, undos
+from . import audit, books, hooks, restores, terms, undos
 from .bus import verdict
 from .bus.plan import Kind
 from .deals import Scene
@@ -141,6 +143,7 @@ def document(
             },
             **row("waits", ("effects", "acknowledged", "lost", "bad_seals", "bystanders_held")),
         },
+        "restores": {str(r): row(f"restores/{r}", restores.COUNTS) for r in restores.Restore},
         "models": {
             "doors": {name: door(name) for name in map(str, models.DOORS)},
             "faults": row("models/faults", map(str, (*shop.Fault, *models.Blow))),

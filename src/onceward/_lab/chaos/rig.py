@@ -11,14 +11,14 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from . import crew, script, server, worker
+from . import crew, restores, script, server, worker
 from .client import Client
 from .cycle import Cycle
 from .database import Database
 from .judge import Result
 from .mishaps import commands
 from .models import round
-from .parts import NEEDS, WAITS, WORKFLOWS
+from .parts import NEEDS, RESTORES, WAITS, WORKFLOWS
 from .waits import round as waits
 from .waits import worker as waits_worker
 
@@ -77,6 +77,11 @@ async def _cycle(seed: int, setup: Setup, database: Database, provider: Client) 
         database.empty()
         folder = Path(setup.folder, WAITS)
         await waits.play(result, database, provider, folder, setup.power_cuts, setup.keep_in)
+    if RESTORES in setup.parts and not setup.plain:
+        database.empty()
+        folder = Path(setup.folder, RESTORES)
+        await restores.play(result, database, provider, folder, setup.guarded, setup.keep_in)
+        database.empty()
     url = None if setup.plain else database.worker_url
     await round.play(result, setup.parts, url, Path(setup.folder, "models"), setup.keep_in)
     result.add("cycles")

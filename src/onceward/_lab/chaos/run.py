@@ -20,7 +20,7 @@ from typing import Any
 from ..._ledger import keys
 from . import disk, report
 from .crew import until
-from .database import kill_with_group
+from .database import HOME, kill_with_group
 from .judge import Result
 from .parts import WAITS, WORKFLOWS, lacking
 from .rig import Setup
@@ -41,7 +41,7 @@ def run(
     durable: bool = True,
     guarded: bool = True,
 ) -> dict[str, Any]:
-    """The last three are for controls: plain retries, no fsync, and deals with no protection."""
+    """The last three are for controls: plain retries, no fsync, and no protection or witness."""
     began = time.monotonic()
     skipped = {part: why for part, why in lacking().items() if part in parts}
     parts = [part for part in parts if part not in skipped]
@@ -91,7 +91,7 @@ class _Rigs:
                 stdin=pipe,
                 stdout=pipe,
                 stderr=log,
-                env=self._environment | {"TMPDIR": sockets},
+                env=self._environment | {"TMPDIR": sockets, "ONCEWARD_HOME": str(folder / HOME)},
                 start_new_session=True,  # Ctrl-C must not reach it halfway through a mount
                 limit=1 << 24,
             )

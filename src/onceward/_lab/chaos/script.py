@@ -66,12 +66,12 @@ class Script:
 def write(seed: int, power_cuts: bool) -> Script:
     dice = random.Random(f"script:{seed}")
     blows = [list(Blow)[seed % len(Blow)]]
-    orders = [_order(dice, kind, n) for kind in terms.KINDS for n in range(ORDERS_PER_KIND)]
+    orders = [draw_order(dice, kind, n) for kind in terms.KINDS for n in range(ORDERS_PER_KIND)]
 
     freezes = None
     if blows[0] is Blow.SEND_AFTER_FREEZE:
         kind = dice.choices(terms.KINDS, weights=(2, 5, 2, 1))[0]
-        freezes = _order(dice, kind, "frozen")._replace(callers=(0,))
+        freezes = draw_order(dice, kind, "frozen")._replace(callers=(0,))
         if kind == terms.LOOKUP:
             # An abort would leave the expected duplicate standing, and blur it into an A4.
             freezes = freezes._replace(declined="")
@@ -83,7 +83,7 @@ def write(seed: int, power_cuts: bool) -> Script:
 
     overdue, expiring = {}, []
     if dice.random() < 0.2:
-        orders.append(_order(dice, terms.LOOKUP, "overdue")._replace(declined="", at=0.0))
+        orders.append(draw_order(dice, terms.LOOKUP, "overdue")._replace(declined="", at=0.0))
         overdue[orders[-1].operation(terms.STEPS[0])] = _OVERDUE_BY
     if dice.random() < 0.2:
         steps = (terms.RENEW,)
@@ -102,12 +102,12 @@ def write(seed: int, power_cuts: bool) -> Script:
 def _with_hooks(plan: Plan, orders: list[Order]) -> Plan:
     """Adds the orders of the providers that have hooks, and those that get a request twice."""
     dice = random.Random(f"hooks:{plan.seed}")
-    orders += [_order(dice, kind, 0) for kind in terms.LIKE]
+    orders += [draw_order(dice, kind, 0) for kind in terms.LIKE]
 
     def operations(kind: str, name: str) -> list[str]:
         """A new order's effects, or else its undos. An abort would blur the former into an A4."""
         aborts = dice.random() < 1 / 3
-        orders.append(_order(dice, kind, name)._replace(declined="email" if aborts else ""))
+        orders.append(draw_order(dice, kind, name)._replace(declined="email" if aborts else ""))
         return [*map(orders[-1].operation, terms.UNDOS.values() if aborts else terms.STEPS)]
 
     overdue = {dice.choice(operations(kind, "overdue")): _OVERDUE_BY for kind in terms.CAN_LIST}
@@ -119,7 +119,7 @@ def _with_hooks(plan: Plan, orders: list[Order]) -> Plan:
     return replace(plan, overdue=plan.overdue | overdue, doubled=doubled, fragile=_FRAGILE)
 
 
-def _order(dice: random.Random, kind: str, name: int | str) -> Order:
+def draw_order(dice: random.Random, kind: str, name: int | str) -> Order:
     declined = dice.choices(("", "charge", "email"), weights=(15, 4, 1))[0]
     callers = tuple(dice.sample(range(WORKERS), 2 if dice.random() < 0.15 else 1))
     at = dice.uniform(0, SPREAD)

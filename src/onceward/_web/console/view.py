@@ -160,12 +160,13 @@ class View(BusCommands):
     async def _tells_only_of_own(self, worker: Worker, account: Account) -> bool:
         """An effect with no tenant counts as a workflow's own until others share it."""
         runs = [run.workflow for run in account.runs]
-        causes = [one.cause for run in runs for one in (run, *run.parts.all.values()) if one.cause]
+        causes = [run.cause for run in runs]
+        causes += (part.cause for run in runs for part in run.parts.all.values())
         named = [id for effect in account.effects if not effect.tenant for id in _askers(effect)]
         named += (one.on for run in account.runs for one in run.outline.dependencies())
         return not (
             account.faults
-            or any(cause.get("kind") in NAMING_OTHERS for cause in causes)
+            or any(cause.get("kind") in NAMING_OTHERS for cause in causes if cause)
             or any(e.tenant not in (None, *self._limits.tenants) for e in account.effects)
             or any(id.startswith(BARE) for id in named)
             or await self._boundary.outside(worker.store, account.app, named)
