@@ -18,6 +18,7 @@ from bench import (
     length,
     messages,
     outage,
+    protection,
     resources,
     scaling,
     sleepers,
@@ -33,6 +34,7 @@ from bench.harness import Benchmark, durable_cluster, machine
 BENCHMARKS: dict[str, Benchmark] = {
     "workflows": workflows,
     "workers": workers,
+    "protection": protection,
     "growth": growth,
     "length": length,
     "scaling": scaling,

@@ -64,6 +64,7 @@ def create_ledger(cluster: Cluster, name: str) -> dict[str, str]:
         "ONCEWARD_KEY": "",
         "ONCEWARD_KEY_FILE": str(key_file),
         "ONCEWARD_VAULT_KEY": "",
+        "ONCEWARD_WITNESS": str(cluster.folder / "witness"),
     }
 
 

@@ -47,6 +47,7 @@ async def test_a_missing_record_is_not_always_proof(app, doubt):
 
 @pytest.mark.parametrize("secret", ["email", ()])
 async def test_a_listing_that_fails_shows_no_secret_however_old(app, caplog, secret):
+    caplog.set_level("DEBUG", "onceward")
     charge = Books().tool(app, secret=secret)
 
     @charge.records(every=0.1)
@@ -62,6 +63,7 @@ async def test_a_listing_that_fails_shows_no_secret_however_old(app, caplog, sec
 
 
 async def test_a_listing_that_fails_shows_no_secret_that_only_a_step_was_given(app, caplog):
+    caplog.set_level("DEBUG", "onceward")
     charge = Books().tool(app)
 
     @app.step(secret="password")
@@ -79,6 +81,7 @@ async def test_a_listing_that_fails_shows_no_secret_that_only_a_step_was_given(a
 
 
 async def test_a_listing_that_fails_shows_no_secret_of_an_effects_workflow(app, caplog):
+    caplog.set_level("DEBUG", "onceward")
     charge = Books().tool(app)
 
     @app.tool(key="order", secret="password")

@@ -10,6 +10,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from support.running import WORKER, running
+from support.stored import stream_of
 from support.vault import moving, site, vault  # noqa: F401
 from support.waiting import until
 
@@ -132,10 +133,10 @@ async def test_the_log_has_a_line_for_all_that_needs_a_person(app, caplog):
 
     lines = [record for record in caplog.records if hasattr(record, "event")]
     assert [(r.event, r.levelname, r.app, r.tool, r.workflow_id) for r in lines] == [
-        ("residue", "ERROR", "shop", "charge", "book:order-late"),
-        ("unknown", "WARNING", "shop", "charge", "book:order-lost"),
-        ("hold", "WARNING", "shop", "charge", "book:order-lost"),
-        ("decision", "INFO", "shop", "charge", "book:order-lost"),
+        ("residue", "ERROR", "shop", "charge", stream_of("book:order-late")),
+        ("unknown", "WARNING", "shop", "charge", stream_of("book:order-lost")),
+        ("hold", "WARNING", "shop", "charge", stream_of("book:order-lost")),
+        ("decision", "INFO", "shop", "charge", stream_of("book:order-lost")),
     ]
     assert [record.effect_id for record in lines[1:]] == [id] * 3
     assert "ada said that it happened" in caplog.text and "no reply to [secret]" in caplog.text

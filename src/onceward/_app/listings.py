@@ -113,11 +113,11 @@ class Listing:
     def _failure(self, error: Exception, is_private: bool) -> str:
         """A provider's record may repeat a secret of any age, so no list of them would be whole."""
         note = of_error(error).note
-        if is_private:
+        if is_private or not log.isEnabledFor(logging.DEBUG):
             place = traceback.extract_tb(error.__traceback__)[-1]
             note = (
                 f"{type(error).__name__}, raised in {place.name} ({Path(place.filename).name}, "
-                f"line {place.lineno}). Its message may quote a secret, and is left out."
+                f"line {place.lineno}). Its message may quote a user's data, and is left out."
             )
         log.warning("The records of %s were not listed: %s", self._hook.tool, note)
         return type(error).__name__  # which is stored, and not encrypted

@@ -35,7 +35,7 @@ async def tls(visit: Visit) -> Findings:
     if connection.info.host.startswith(("/", "@")):
         yield Finding("ok", "The connection is a socket on this host, which needs no TLS.")
     elif not connection.pgconn.ssl_in_use:
-        text = "The connection has no TLS, so arguments and results cross the network in the clear."
+        text = "The connection has no TLS, so whoever is on its path can take it over."
         yield Finding("warning", text, f"Set ssl=on at the server. {_VERIFY}")
     elif used[b"sslmode"] != b"verify-full":
         text = "The connection has TLS, but does not check the server's name."

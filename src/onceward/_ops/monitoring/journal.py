@@ -149,7 +149,9 @@ def _line(level: int, event: str, state: Any, effect_id: str, text: str, *values
     elif isinstance(state, Message):
         tool, name = state.letter.destination, f"the message {effect_id}"
     extra = {"event": event, "app": app, "tool": tool}
-    extra |= {"effect_id": effect_id or None, "workflow_id": workflow_id}
+    # An id holds a business key, so the name of its stream stands for it, as it can in a command.
+    stream = app and workflow_id and workflow_stream(app, workflow_id)
+    extra |= {"effect_id": effect_id or None, "workflow_id": stream}
     log.log(level, text, *(name if value is ... else value for value in values), extra=extra)
 
 
