@@ -293,8 +293,9 @@ async def test_an_error_that_quotes_another_effects_secret_is_not_stored(app, le
         await join("7")
 
     stored = ledger.sql("SELECT payload FROM onceward.log WHERE route_status = 'observed'")
-    for said in (str(caught.value), caplog.text, str(stored)):
+    for said in (str(caught.value), str(stored)):
         assert "no reply for 7/[secret]" in said and "hunter2" not in said
+    assert "is unknown" in caplog.text and "hunter2" not in caplog.text
 
 
 async def test_the_hold_of_a_bug_hides_the_secret_of_a_shared_effect(app):

@@ -74,9 +74,10 @@ async def test_a_full_room_keeps_out_neither_a_known_producer_nor_one_to_be_admi
 async def test_one_address_leaves_room_for_the_next(site):
     east = site.add("east")
     large = (envelope(east, site.inbox, str(n), "x" * 1_000_000) for n in itertools.count())
-    answers = [await site.post(next(large), address="203.0.113.200") for _ in range(11)]
+    answers = [await site.post(next(large), address="203.0.113.200") for _ in range(9)]
 
-    assert [outcome(answer) for answer in answers] == [(202, None)] * 9 + [FULL] * 2
+    # Encrypted, each takes a third more.
+    assert [outcome(answer) for answer in answers] == [(202, None)] * 7 + [FULL] * 2
     assert (await site.post(next(large), address="198.51.100.1")).status_code == 202
 
 

@@ -204,8 +204,9 @@ async def test_verify_names_each_bad_record_and_show_still_works(ledger):
 
     spoil(ledger, effect, 2)
     spoil(ledger, forged, 1, 3)
-    ledger.sql("DELETE FROM onceward.log WHERE destination LIKE '%:cut' AND log_id = 2")
-    ledger.sql("DELETE FROM onceward.log WHERE destination LIKE '%:gone'")
+    delete = "DELETE FROM onceward.log WHERE destination = %s"
+    ledger.sql(f"{delete} AND log_id = 2", [stream_of("book:cut")])
+    ledger.sql(delete, [stream_of("book:gone")])
 
     expected = [
         f"record 2 of {effect}: its seal does not match",
@@ -215,7 +216,7 @@ async def test_verify_names_each_bad_record_and_show_still_works(ledger):
         f"record 1 of {stream_of('book:gone')} is missing",
     ]
     found = await report("verify", exits=1)
-    assert ([item["fault"] for item in found["faults"]], found["ok"]) == (expected, False)
+    assert sorted(item["fault"] for item in found["faults"]) == sorted(expected) and not found["ok"]
     rebuilt = (await run("verify", "--reindex", exits=1)).stdout
     assert all(fault in rebuilt for fault in expected)
     assert "Rebuilt the index for 8 streams" in rebuilt

@@ -189,7 +189,7 @@ def test_a_shared_effect_rests_on_the_work_of_the_deal_that_first_asked_for_it(f
     stage, van = Stage(*cast.values()), f"{'0' * 32}-1"
     stage.send(cast["lead"], terms.ROOM, "hall", on="lead")
     stage.world.send(0, Request(terms.tool(terms.DEDUPLICATING, terms.ROOM), van, deals.VAN))
-    intent = {"destination": "", "route_status": "intent", "effect_id": van}
+    intent = {"destination": "", "workflow": None, "route_status": "intent", "effect_id": van}
     intent["payload"] = f'{{"by":"{cast[first].workflow_id}"}}'
 
     events = audit.declarations(stage.books(), judge.Evidence({}, [], [intent]))

@@ -16,7 +16,7 @@ STATEMENTS = {
     "read_restated": {"heads": json.dumps({**dict.fromkeys(FEW, -1), "long": -1}), "most": None},
     "places": {"heads": json.dumps(dict.fromkeys(FEW, 1))},
     "before_last": {"stream": "9000", "last": 1},
-    "has_record": {"stream": "9000", "log_id": 1, "seal": "seal"},
+    "missing_records": {"records": '[["9000", 1, "seal", 0], ["lost", 1, "seal", 0]]'},
     "indexed": {"streams": FEW},
     "named": {"start": "9000"},
     "stream_names": {"after": "", "most": 100},

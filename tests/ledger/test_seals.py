@@ -253,7 +253,7 @@ async def test_a_history_from_another_ledger_with_the_same_key_is_held(ledger):
         ledger.sql(f"INSERT INTO onceward.log VALUES ({', '.join(['%s'] * len(row))})", row)
 
     async with shop.worker() as app:
-        assert await until(lambda: with_bad_seals(app)) == {"book:7"}
+        assert await until(lambda: with_bad_seals(app)) == {stream}  # its id is in that record
         error = await held(shop.book("7"))
         assert f"record 1 of {stream}: its seal does not match" in error.reason
         assert "mail" not in shop.acts_for("7")

@@ -56,10 +56,10 @@ async def test_a_forged_record_does_not_pass_on_the_seal_of_one_in_the_same_plac
 async def test_one_streams_records_do_not_pass_for_anothers(ledger):
     await book("1")
     ledger.sql(
-        """
+        f"""
         CREATE DOMAIN alias AS text COLLATE "C";
         CREATE FUNCTION alike(alias, text) RETURNS boolean
-        RETURN $1::text = replace($2, 'book:2', 'book:1');
+        RETURN $1::text = replace($2, '{SECOND}', '{FIRST}');
         CREATE OPERATOR = (LEFTARG = alias, RIGHTARG = text, FUNCTION = alike);
         ALTER TABLE onceward.log ALTER destination TYPE alias
         """

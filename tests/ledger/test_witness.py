@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import psycopg
 import pytest
 from support.restoring import Shop, cause, command, sql
 from support.shop import held
@@ -109,6 +110,35 @@ async def test_a_running_worker_notices_a_snapshot(snapshot):
         assert (await held(shop.mail("7"))).kind == "quarantined"
         assert await cause(app) == lineage.ROLLED_BACK
     assert shop.mails.acts == ["7"]
+
+
+@pytest.mark.parametrize("running", [True, False], ids=["under a worker", "with no worker"])
+async def test_a_machine_that_is_put_back_with_its_memory_is_noticed(ledger, running):
+    """The server seems never to have stopped, and has only older rows."""
+    shop, rows = Shop(), {}
+
+    def put_back():
+        with psycopg.connect(ledger.owner_url) as connection:
+            for table, data in rows.items():
+                connection.execute(f"DELETE FROM {table}")
+                with connection.cursor().copy(f"COPY {table} FROM STDIN") as copy:
+                    copy.write(data)
+
+    async with shop.app() as app:
+        await shop.mail("6")
+        with psycopg.connect(ledger.owner_url) as connection:
+            for table in "onceward.leases", "onceward.runs", "onceward.streams", "onceward.log":
+                with connection.cursor().copy(f"COPY {table} TO STDOUT") as copy:
+                    rows[table] = b"".join(copy)
+        await shop.mail("7")
+        if running:
+            put_back()
+            assert await until(lambda: cause(app)) == lineage.ROLLED_BACK
+    if not running:
+        put_back()
+
+    assert await cause_of_holding(shop, "7") == lineage.ROLLED_BACK
+    assert shop.mails.acts == ["6", "7"]
 
 
 async def test_a_recovery_to_a_point_in_time_is_noticed_with_the_timeline_hidden(

@@ -139,7 +139,7 @@ async def test_the_log_has_a_line_for_all_that_needs_a_person(app, caplog):
         ("decision", "INFO", "shop", "charge", stream_of("book:order-lost")),
     ]
     assert [record.effect_id for record in lines[1:]] == [id] * 3
-    assert "ada said that it happened" in caplog.text and "no reply to [secret]" in caplog.text
+    assert "ada said that it happened" in caplog.text and "no reply to" not in caplog.text
     assert PASSWORD not in caplog.text
 
 

@@ -13,6 +13,7 @@ from support.running import WORKER, running
 from support.waiting import reaches, until
 
 import onceward as ow
+from onceward._bus.arrivals import STRANGERS
 from onceward._ledger.bus import Arrival
 from onceward._ledger.sql import SQL
 
@@ -134,9 +135,9 @@ async def test_approvals_residue_and_messages_are_told_without_secrets(app, ledg
     with pytest.raises(ow.Aborted):
         await book("7")
     await app.send("billing", {})
-    host, limits = app._host(), {"most": 9, "most_each": 9, "most_bytes": 99}
+    host = app._host()
     stranger = Arrival("arrival-" + "0" * 32, "envelope", "east", "billing", "its seal is bad")
-    await host.ask(lambda _: host.bus.index.hold_arrival(stranger, b"{}", limits))
+    await host.ask(lambda _: host.bus.index.hold_arrival(stranger, b"{}", STRANGERS, ""))
     await until(lambda: len(heard) == 4)
     await app.approve(id, by="bob")
     await until(lambda: len(heard) == 5)

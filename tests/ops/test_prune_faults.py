@@ -4,6 +4,7 @@
 import asyncio
 import codecs
 import itertools
+import json
 import resource
 import signal
 import subprocess
@@ -129,7 +130,8 @@ async def test_an_archive_verifies_until_a_line_is_changed(prune, tmp_path):
     copy.write_bytes(codecs.BOM_UTF8 + b"".join(lines).replace(b"\n", b"\r\n"))
     assert (await report("verify", "--archive", copy))["records"] == records
 
-    altered = [line.replace(b":900", b":901") for line in lines]
+    one, other = (json.loads(line)["payload"].encode() for line in lines[1:3])
+    altered = [line.replace(one, other) for line in lines]
     for damaged, words in (
         (altered, "its seal does not match"),
         (lines[:1] + lines[2:], "record 1 of effect:"),

@@ -259,12 +259,12 @@ async def in_one_commit(app, link, opener, calls):
 
 
 async def test_a_write_that_the_server_rejects_does_not_fail_its_neighbours(ledger, link):
-    ledger.sql("ALTER TABLE onceward.log ADD CHECK (position('poison'::bytea IN payload) = 0)")
+    ledger.sql("ALTER TABLE onceward.log ADD CHECK (octet_length(payload) < 1200)")
     bank, orders = Provider(), [str(number) for number in range(10)]
 
     async with linked_app(ledger, link) as app:
         charge = tool(app, "charge", bank)
-        calls = map(charge, [*orders[:5], "poison", *orders[5:]])
+        calls = map(charge, [*orders[:5], "poison" * 80, *orders[5:]])
         tasks = await in_one_commit(app, link, charge("opener"), calls)
 
         with pytest.raises(ow.Unavailable, match="rejected a write"):

@@ -13,6 +13,7 @@ from support.waiting import reaches, until
 
 import onceward as ow
 from onceward._ledger.postgres import Postgres
+from onceward._runtime.workflow import finish
 
 
 class Gauge:
@@ -210,9 +211,15 @@ async def test_a_backlog_of_plain_functions_takes_few_threads_and_starves_no_ten
             gate.release(301)
 
 
-async def test_the_code_of_a_workflow_does_not_notice_that_it_was_queued(app, ledger):
-    gauge, handled = Gauge(is_open=False), []
+async def test_the_code_of_a_workflow_does_not_notice_that_it_was_queued(app, monkeypatch):
+    gauge, handled, suspend = Gauge(is_open=False), [], finish.suspend
     mail, _ = declare(app, gauge, concurrency=1)
+
+    async def slowly(*arguments):
+        await asyncio.sleep(1.5)  # in which its other call looks at the queue again
+        return await suspend(*arguments)
+
+    monkeypatch.setattr(finish, "suspend", slowly)
 
     @app.workflow(key="order")
     async def careful(order: int):

@@ -263,7 +263,7 @@ async def test_a_success_between_the_reapers_read_and_its_write_stands(
     answer = worker.call("mail", "7")
     await gate.reached()
     worker.freeze()
-    loss = link.hold("its worker was lost")
+    loss = link.hold('"observed"')
 
     async with ow.App("shop", database_url=link.instead_of(ledger.url)) as reaper:
         await loss.sprung()
@@ -307,7 +307,7 @@ async def test_a_survivor_with_no_tool_code_records_the_loss(ledger, provider, s
 async def test_a_survivor_records_the_loss_when_the_reaper_has_died_too(
     ledger, provider, link, spawn, has_code
 ):
-    loss = link.hold("its worker was lost")
+    loss = link.hold('"observed"')
     worker, reaper = await asyncio.gather(
         spawn(), spawn(link.instead_of(ledger.url), has_code=False)
     )

@@ -152,28 +152,33 @@ class Judge:
                 self.problems.append(f"{found.anomaly}: {found.message.removesuffix('.')}")
         if self._world.provider.entries and "cannot tell" in report.verdicts.values():
             self.problems.append(f"the checker cannot tell: {report.verdicts}")
+        for id, facts in self._workflows():
+            self._check_workflow(id, facts)
+            self._check_nothing_held(id, facts)
+        self._note_mutual_sharing()
+
+    def _workflows(self):
+        """Each one's id and records."""
         for stream, facts in self._world.database.log.items():
             if is_workflow(stream):
-                self._check_workflow(stream.split(":", 2)[2], facts)
-                self._check_nothing_held(stream, facts)
-        self._note_mutual_sharing()
+                yield facts[0].record.body["id"], facts
 
     def _check_workflow(self, id, facts):
         self._check_ending(self._world.jobs[id], facts)
 
-    def _check_nothing_held(self, stream, facts):
+    def _check_nothing_held(self, id, facts):
         workflow = Workflow()
         for fact in facts:
             workflow.apply(fact)
         if workflow.phase == "committed" and workflow.blocked:
-            self.problems.append(f"still held: {stream} has committed")
+            self.problems.append(f"still held: {id} has committed")
 
     def _note_mutual_sharing(self):
         """Notes whether workflows came to rest on each other by sharing, and how that ended."""
         shares, endings = defaultdict(set), {}
-        for stream, facts in self._world.database.log.items():
-            id, number = stream.rpartition(":")[2], 0
-            for kind, _, body in (fact.record for fact in facts) if is_workflow(stream) else ():
+        for id, facts in self._workflows():
+            number = 0
+            for kind, _, body in (fact.record for fact in facts):
                 number += kind == "begun"
                 if kind == "depends" and body["via"]:
                     shares[id, number].add((body["on"], body["number"]))
@@ -201,9 +206,9 @@ class Judge:
                 self.problems.append(f"wrong commit: {job.id} was to give up")
 
     def _aborted(self):
-        for stream, facts in self._world.database.log.items():
-            if is_workflow(stream) and any(fact.record.kind == "aborting" for fact in facts):
-                yield stream.split(":")[2]
+        for id, facts in self._workflows():
+            if any(fact.record.kind == "aborting" for fact in facts):
+                yield id
 
     def _person_may_abort(self, job):
         refused = any(s.staged and (s.tool, s.order) in self._world.refused for s in job.steps)

@@ -1,4 +1,4 @@
-"""One customer comes through every door, and is then looked for in all that Onceward has written."""
+"""One customer comes through every door, and is looked for in all that Onceward has written."""
 
 import asyncio
 import base64

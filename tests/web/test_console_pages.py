@@ -238,7 +238,7 @@ async def test_a_busy_log_is_read_in_bounded_stretches(app, ledger):
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback((line := Line(ledger.url, 30)).close)
         reader = Overview(line, most=45)
-        traffic = await reader.traffic(now, 86400)
+        traffic = await reader.traffic(now, 86400, payloads_of(ledger.key_file))
         total, (tool,) = overview.figures(traffic, [])
         assert (traffic.period, traffic.whole, tool.tool) == (6 * 3600, True, "ping")
         assert (sum(total.ended), sum(total.unknown)) == (20, 0)

@@ -234,7 +234,11 @@ async def test_every_route_keeps_to_the_limits(world, console, ledger, limits):
     await reaches(shop.app, world.own[-1], "committed")
 
     await BrakeSession(shop.app._host()).impose("root", f"{FOREIGN} was restored", None)
-    assert "in quarantine" in (await walk.get("/")).text
+
+    async def is_told():
+        return "in quarantine" in (await walk.get("/")).text
+
+    await until(is_told)
 
     routers = [page.routes for page in (*pages.PAGES, reconcile)]
     assert walk.routes == {(m, r.path) for rs in routers for r in rs.routes for m in r.methods}

@@ -112,5 +112,5 @@ def _tell(app: str, verdicts: Counter[str], findings: Iterable[Finding]) -> None
         terminal.say()
     if not verdicts:
         return terminal.say(f"There is no unfinished workflow of {app} to replay.")
-    counts = ", ".join(f"{number:,} {verdict}" for verdict, number in verdicts.most_common())
+    counts = ", ".join(f"{number:,} {verdict}" for verdict, number in sorted(verdicts.items()))
     terminal.say(f"Replayed {terminal.count(verdicts.total(), 'workflow')} of {app}: {counts}.")

@@ -5,8 +5,8 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import psycopg
 
@@ -40,7 +40,8 @@ class Attendance:
         self, reads: Line, writes: Line, address: str, witness: Witness | None, sends: bool
     ) -> None:
         self.sends = sends
-        self.failure: Error | None = None  # of the witness, which all work then waits for
+        self._failure: Error | None = None  # of the witness
+        self._is_writing = False
         self._reads, self._writes = reads, writes
         self._address = address
         self._witness = witness
@@ -48,6 +49,11 @@ class Attendance:
         self._run = ""  # that this process has stamped
         self._others: list[Mark] = []  # as they were when the ledger was last held against them
         self._unsure: _Stamp | None = None
+
+    @property
+    def failure(self) -> Error | None:
+        """What keeps this process from attending, which all work then waits for."""
+        return self._failure or (self._writes.failure if self._is_writing else None)
 
     @property
     def name(self) -> str | None:
@@ -78,7 +84,14 @@ class Attendance:
         """Tells the workers with other witnesses, which may be waiting for this one."""
         if new := sorted(found.heard - found.vouched):
             values = {"run": found.run, "latest": found.latest, "witnesses": new}
-            await self._writes.patiently(SQL["vouch"], values)
+            await self._write(SQL["vouch"], values)
+
+    async def _write(self, statement: bytes, values: Mapping[str, Any]) -> list[Any]:
+        self._is_writing = True
+        try:
+            return await self._writes.patiently(statement, values)
+        finally:
+            self._is_writing = False
 
     async def stamp(self, found: Testimony, durably: bool) -> bool:
         """Takes the run as it was found. False if the server has changed again."""
@@ -86,7 +99,7 @@ class Attendance:
             taken = await self._try(lambda witness: witness.take(self._address))
             self._mark = taken or Mark(f"{secrets.token_hex(6)}:")
         durably = durably or found.run != self._run
-        if not await self._stamp(self._writes.patiently, self._mark, found.run, durably, 0):
+        if not await self._stamp(self._write, self._mark, found.run, durably, 0):
             return False
         await self._keep()
         if durably and self._others:
@@ -134,10 +147,10 @@ class Attendance:
             try:
                 await self._witness.write(self._mark)
             except Error as error:
-                self.failure = error
+                self._failure = error
                 await asyncio.sleep(RETRY_PAUSE)
             else:
-                self.failure = None
+                self._failure = None
                 return
 
     async def _try(self, work: Callable[[Witness], Awaitable[T]]) -> T | None:
@@ -147,7 +160,7 @@ class Attendance:
                 result = await work(witness)
             except Error as error:
                 if self.name or (witness.named and self.sends):
-                    self.failure = error
+                    self._failure = error
                     await asyncio.sleep(RETRY_PAUSE)
                     continue
                 log.warning(
@@ -158,7 +171,7 @@ class Attendance:
                 self._witness = None
                 await witness.close()
             else:
-                self.failure = None
+                self._failure = None
                 return result
         return None
 
@@ -170,7 +183,7 @@ class Attendance:
         """Once the lease has ended. As the last to stamp the run, it can vouch for it alone."""
         try:
             with contextlib.suppress(Error, psycopg.Error):
-                if reachable and not self.failure and self._run and (mark := self._mark):
+                if reachable and not self._failure and self._run and (mark := self._mark):
                     left = await self._stamp(self._writes.once, mark, self._run, True, mark.kept)
                     if left and self._witness:
                         await self._witness.write(self._mark)

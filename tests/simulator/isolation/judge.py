@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from onceward._core.isolation.profiles import PROFILES
-from onceward._core.records.identity import effect_id_in, is_workflow, workflow_stream
+from onceward._core.records.identity import effect_id_in, workflow_stream
 from onceward._core.workflow.state import Workflow
 
 from .. import judge
@@ -138,8 +138,7 @@ class Judge(judge.Judge):
             self.problems.append(f"unapproved: {effect.id} went out with {order.args}")
 
     def _commits(self):
-        streams = filter(is_workflow, self._world.database.log)
-        workflows = (self.workflow(stream.split(":")[2]) for stream in streams)
+        workflows = (self.workflow(id) for id, _ in self._workflows())
         return {w.id: w.result for w in workflows if w.phase == "committed"}
 
     def history(self):
@@ -178,9 +177,9 @@ class Judge(judge.Judge):
 
     def pledged_to(self, id):
         """The workflows on whose commit this one relied when it released something for good."""
-        for stream, facts in self._world.database.log.items():
+        for other, facts in self._workflows():
             if any(f.record.kind == "pledged" and f.record.body["to"] == id for f in facts):
-                yield stream.split(":")[2]
+                yield other
 
     def _check_ending(self, job, facts):
         self.problems += endings.faults(self._world, job, facts)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from onceward._core.records.identity import effect_id_in, is_workflow, workflow_stream
+from onceward._core.records.identity import effect_id_in, workflow_stream
 from onceward._lab.chaos.provider import operation
 
 from .. import judge
@@ -113,10 +113,10 @@ class Judge(judge.Judge):
 
     def history(self):
         events, results = self._recorded(), {}
-        for stream, facts in self._world.database.log.items():
-            for kind, _, body in (fact.record for fact in facts) if is_workflow(stream) else ():
+        for id, facts in self._workflows():
+            for kind, _, body in (fact.record for fact in facts):
                 if kind in ("committing", "committed") and "result" in body:
-                    results[stream.partition(":")[2]] = body["result"]
+                    results[f"shop:{id}"] = body["result"]
         for attempt in (event for event in events if event["event"] == "attempt"):
             attempt["tool"] = attempt["tool"].removesuffix(RENAMED)
         done = {(e.request.tool, e.request.order) for e in self._world.provider.entries}

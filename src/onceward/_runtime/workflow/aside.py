@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Iterable
+from typing import NoReturn
 
 from ..._core.errors import Held
 from ..._core.workflow.outcome import Ending
@@ -15,6 +16,8 @@ REPLAY = 0.05  # for each request so far, a run stays in memory that long before
 
 async def from_queue(run: Run, waited: float, held: Held) -> None:
     """Returns if the run is to stay, as when one of its calls is under way."""
+    if run.is_dismissed:
+        await _unwind(run)
     if not run.is_swept or run.steps or waited < len(run.stream.state.asks) * REPLAY:
         return
     effects = (id and run.key(id).state.find(id) for id in (c.effect_id for c in run.pending))
@@ -36,6 +39,11 @@ async def step(run: Run, held: Held, callers: Iterable[Caller]) -> None:
         return
     if run.stop and not run.over:
         run.dismiss(Ending("waiting", error=held))
-        while not run.is_closed:  # so that its code is not unwound before it is suspended
-            await run.store.changed(run.stream, 1.0)
-        raise Dismissed
+        await _unwind(run)
+
+
+async def _unwind(run: Run) -> NoReturn:
+    """Not before the run is suspended."""
+    while not run.is_closed:
+        await run.store.changed(run.stream, 1.0)
+    raise Dismissed

@@ -79,7 +79,7 @@ class Run:
     waiter: Any = None  # its `Waiter`, from its first sleep or receive on
     probe: Probe | None = None  # of its function, while that runs
     dry: Dry | None = None
-    is_closed = _is_dismissed = False
+    is_closed = is_dismissed = False
 
     def __init__(
         self,
@@ -163,7 +163,7 @@ class Run:
 
     def dismiss(self, ending: Ending) -> None:
         """Ends a function that only waits. Whatever it asks for as it unwinds is cancelled too."""
-        self.over = self._is_dismissed = True
+        self.over = self.is_dismissed = True
         if self.stop:
             self.stop(ending)
 
@@ -311,7 +311,7 @@ class Run:
         await self.store.change([self.stream], decide)
 
     def receive(self, caller: Caller) -> Frame:
-        if self._is_dismissed:
+        if self.is_dismissed:
             raise Dismissed
         caller.workflow_id = self.id
         if isinstance(caller, Call) and (self.secrets or caller.request.contract.secret):
