@@ -24,10 +24,10 @@ from support.waiting import reaches, until
 import onceward as ow
 from onceward import _settings
 from onceward._core.messaging import wire
+from onceward._ops.boundary import Limits
 from onceward._ops.brakes import BrakeSession
 from onceward._web.console import operators, pages, reconcile
 from onceward._web.console.inbox import PAGE_SIZE
-from onceward._web.console.limits import Limits
 
 console = consoles.console
 expect.set_options(timeout=30_000)

@@ -46,8 +46,8 @@ def add(
 
     It needs no database. JSON: name, role, apps, tenants and password, which is null for a change.
     """
+    from .._ops.boundary import Limits
     from .._web.console import operators
-    from .._web.console.limits import Limits
 
     limits = Limits(tuple(app or ()), tuple(tenant or ()))
     if limits and unlimited:

@@ -13,6 +13,8 @@ from .._runtime.session.commands import command
 from .._runtime.stream import Stream
 from .._runtime.worker import Worker
 
+Unfinished = list[Stream[Workflow]]
+
 _NOTHING = "Nothing is left for a worker to do."
 _ATTEMPTS = {
     None: "A worker is sending it.",
@@ -33,9 +35,7 @@ class Trail(NamedTuple):
 
 class Progress(BusCommands):
     @command
-    async def unfinished(
-        self, worker: Worker, app: str, ids: Sequence[str]
-    ) -> list[Stream[Workflow]]:
+    async def unfinished(self, worker: Worker, app: str, ids: Sequence[str]) -> Unfinished:
         """Their heads move on with a decision, whose own records then count as no worker's."""
         streams = [worker.store.workflow(workflow_stream(app, id)) for id in ids]
         await worker.store.read(streams)

@@ -25,13 +25,13 @@ from ..._core.records.types import Now
 from ..._core.safety.holds import Hold
 from ..._core.workflow.state import Workflow
 from ..._ledger.inbox import MOST_COUNTED, Pile, Place
+from ..._ops.boundary import BEHIND_OTHERS, NAMING_OTHERS, Boundary
 from ..._runtime.admin.nearby_secrets import Nearby
 from ..._runtime.admin.seen import Seen
 from ..._runtime.admin.status_queries import PAGE, merge
 from ..._runtime.session.commands import command
 from ..._runtime.stream import Draft, Stream
 from ..._runtime.worker import Worker
-from .limits import BEHIND_OTHERS, NAMING_OTHERS, Boundary
 
 MOST_READS = 4  # for one page, where streams that the index lists turn out to have no hold
 MOST_WORKFLOWS = 5  # that are shown with an effect which they share

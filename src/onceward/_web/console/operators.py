@@ -21,7 +21,7 @@ from ..._core.errors import Invalid, Misconfigured
 from ..._core.messaging.producer import REMOTE, WEBHOOK
 from ..._core.records.identity import canonical, digest, is_name, normal_text, shorten
 from ..._files import LARGEST, durable, private
-from .limits import Limits
+from ..._ops.boundary import Limits
 
 Role = Literal["viewer", "operator"]
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_.@+-]{0,99}$"

@@ -3,7 +3,7 @@
 What lies outside their limits is answered like what does not exist.
 """
 
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
@@ -21,23 +21,27 @@ from ..._core.records.identity import effect_id_in, effect_stream, shorten
 from ..._core.records.plain import BUS
 from ..._core.safety.brakes import Brakes
 from ..._core.safety.holds import Hold
-from ..._core.workflow.state import Workflow
 from ..._files.export import Export
 from ..._ledger.overview import Begun, Holds, Place, Queued, Traffic
+from ..._ops.boundary import (
+    BEHIND_OTHERS,
+    NAMING_OTHERS,
+    Boundary,
+    BoundarySession,
+    Limits,
+    Owners,
+    askers,
+)
 from ..._ops.brakes import BrakeSession
 from ..._ops.find.finder import Finder, caveats
 from ..._ops.find.found import Found, Match
 from ..._ops.ledger import Account, LedgerSession
-from ..._ops.progress import Progress, Trail
+from ..._ops.progress import Progress, Trail, Unfinished
 from ..._ops.session import OperatorSession
 from ..._ops.surveys import Surveys
 from ..._runtime.session import Seen
-from ..._runtime.session.commands import command
-from ..._runtime.stream import Stream
-from ..._runtime.worker import Worker
 from ..api.site import Site
 from .inbox_items import MOST_WORKFLOWS, InboxSession, Item
-from .limits import BEHIND_OTHERS, NAMING_OTHERS, Boundary, Limits, Owners
 
 T = TypeVar("T")
 
@@ -73,14 +77,7 @@ class View(BusCommands):
     def __init__(self, site: Site, surveys: Surveys, boundary: Boundary) -> None:
         super().__init__(site)
         self._surveys, self._boundary, self._limits = surveys, boundary, boundary.limits
-
-    @command
-    def _within(self, worker: Worker, names: Iterable[str]) -> Awaitable[set[str]]:
-        return self._boundary.within(worker.store, names)
-
-    @command
-    def _outside(self, worker: Worker, app: str, ids: Iterable[str]) -> Awaitable[frozenset[str]]:
-        return self._boundary.outside(worker.store, app, ids)
+        self._bounds = BoundarySession(self._host, boundary)
 
     def _require_all_of(self, app: str, what: str) -> None:
         if not self._limits.covers(app):
@@ -109,7 +106,7 @@ class View(BusCommands):
         """For one of the choices that an item of `inbox` offers."""
         return OperatorSession(self._host, item.app, item.seen)
 
-    def unfinished(self, item: Item) -> Awaitable[list[Stream[Workflow]]]:
+    def unfinished(self, item: Item) -> Awaitable[Unfinished]:
         return Progress(self._host).unfinished(item.app, item.hold.workflow_ids[:MOST_WORKFLOWS])
 
     def progress(self, trail: Trail) -> Awaitable[str]:
@@ -120,11 +117,15 @@ class View(BusCommands):
         if not (is_message_id(id) or effect_id_in(id)):
             return None
         name = message_stream(id) if is_message_id(id) else effect_stream(id)
-        return await Progress(self._host).last_decider(id) if await self._within([name]) else None
+        return (
+            await Progress(self._host).last_decider(id)
+            if await self._bounds.within([name])
+            else None
+        )
 
     async def apps_with(self, id: str) -> list[str]:
         apps = filter(self._limits.has_app, await LedgerSession(self._host).apps_with(id))
-        return [app for app in apps if not await self._outside(app, [id])]
+        return [app for app in apps if not await self._bounds.outside(app, [id])]
 
     async def message(self, id: str) -> messages.Account:
         account = await self._found(id, LedgerSession(self._host).message(id))
@@ -141,11 +142,11 @@ class View(BusCommands):
         subject = account.workflow or next(iter(account.effects), None)
         if not (subject and self._limits.covers(account.app, subject.tenant)):
             raise _not_found(id)
-        if not await self._tells_only_of_own(account):
+        if not await self._bounds.tells_only_of_own(account):
             own = [e for e in account.effects if e.tenant in self._limits.tenants]
             return Summary(account.app, account.status.id, account.status.state, own)
         named = [id for queue in account.resources for id in (*queue.held_by, *queue.waiting)]
-        named += (id for e in account.effects for id in _askers(e) if not id.startswith(BARE))
+        named += (id for e in account.effects for id in askers(e) if not id.startswith(BARE))
         ids = {"", *(effect.id for effect in account.effects)}
         holds = tuple(
             replace(hold, reason=BEHIND_OTHERS, effect_id="")
@@ -154,24 +155,7 @@ class View(BusCommands):
             for hold in account.status.holds
         )
         account = replace(account, status=replace(account.status, holds=holds))
-        return Shown(account, await self._outside(account.app, named))
-
-    @command
-    async def _tells_only_of_own(self, worker: Worker, account: Account) -> bool:
-        """An effect with no tenant counts as a workflow's own until others share it."""
-        runs = [run.workflow for run in account.runs]
-        causes = [run.cause for run in runs]
-        causes += (part.cause for run in runs for part in run.parts.all.values())
-        named = [id for effect in account.effects if not effect.tenant for id in _askers(effect)]
-        named += (one.on for run in account.runs for one in run.outline.dependencies())
-        return not (
-            account.faults
-            or any(cause.get("kind") in NAMING_OTHERS for cause in causes if cause)
-            or any(e.tenant not in (None, *self._limits.tenants) for e in account.effects)
-            or any(id.startswith(BARE) for id in named)
-            or await self._boundary.outside(worker.store, account.app, named)
-            or not all([await self._boundary.has_all_of(worker.store, run) for run in runs])
-        )
+        return Shown(account, await self._bounds.outside(account.app, named))
 
     async def _found(self, id: str, account: Awaitable[T]) -> T:
         try:
@@ -205,7 +189,9 @@ class View(BusCommands):
         found: list[Begun] = []
         for _ in range(MOST_LISTINGS):
             rows, before = await self._surveys.begun(before, app, state, LISTED_AT_ONCE)
-            own = await self._within([row.stream for row in rows if self._limits.has_app(row.app)])
+            own = await self._bounds.within(
+                [row.stream for row in rows if self._limits.has_app(row.app)]
+            )
             found += (row for row in rows if row.stream in own)
             if len(found) > most:
                 return found[:most], Place(found[most - 1].at, found[most - 1].stream)
@@ -223,7 +209,7 @@ class View(BusCommands):
             return found, caveats(found)
         matches = []
         for match in found.matches:
-            outside = await self._outside(match.app, match.workflow_ids)
+            outside = await self._bounds.outside(match.app, match.workflow_ids)
             own = tuple(id for id in match.workflow_ids if id not in outside)
             matches.append(replace(match, workflow_ids=own))
         told = ["Some work could not be searched, and it may be yours."] * bool(caveats(found))
@@ -237,7 +223,9 @@ class View(BusCommands):
             raise HTTPException(403, "The overview counts the work of all tenants together.")
         traffic, holds, queued = await self._surveys.figures(period, ages)
         has_app = self._limits.has_app
-        own = await self._within([h.stream for h in holds if h.stream and h.app.startswith(BUS)])
+        own = await self._bounds.within(
+            [h.stream for h in holds if h.stream and h.app.startswith(BUS)]
+        )
         holds = [row for row in holds if has_app(row.app) or row.stream in own]
         found = await self.inbox().holds_in([row.stream for row in holds if row.stream])
         traffic = traffic._replace(attempts=[row for row in traffic.attempts if has_app(row.app)])
@@ -265,10 +253,6 @@ class View(BusCommands):
     def apply(self, plan: Plan, by: str) -> Awaitable[list[Finding]]:
         """Takes a plan that was made under these limits."""
         return Exports(self._host).apply(plan, by)
-
-
-def _askers(effect: Effect) -> tuple[str, ...]:
-    return (effect.sender, *effect.members)
 
 
 def _not_found(id: str) -> HTTPException:

@@ -5,16 +5,20 @@ of webhooks that sent it, and to no tenant. An arrival only claims a sender, so 
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from typing import Any, NamedTuple
 
-from ..._core.effect.key import Key
-from ..._core.messaging.message import Message, is_arrival_id
-from ..._core.records.identity import effect_id_in, effect_stream, workflow_stream
-from ..._core.workflow.state import Workflow
-from ..._runtime.admin.status_queries import PAGE
-from ..._runtime.store import Store
-from ..._runtime.stream import Stream
+from .._core.effect.key import Key
+from .._core.effect.state import BARE, Effect
+from .._core.messaging.message import Message, is_arrival_id
+from .._core.records.identity import effect_id_in, effect_stream, workflow_stream
+from .._core.workflow.state import Workflow
+from .._runtime.admin.status_queries import PAGE
+from .._runtime.session.commands import Commands, Host, command
+from .._runtime.store import Store
+from .._runtime.stream import Stream
+from .._runtime.worker import Worker
+from .ledger import Account
 
 MOST_KNOWN = 200_000
 NAMING_OTHERS = ("resource", "dependency", "deadlock")  # kinds of holds and causes
@@ -112,3 +116,38 @@ class Boundary(NamedTuple):
             and all(staged.request.tenant in allowed for staged in workflow.staged.values())
             and not await self.outside(store, app, kin)
         )
+
+
+class BoundarySession(Commands):
+    def __init__(self, host: Host, boundary: Boundary) -> None:
+        super().__init__(host)
+        self._boundary, self._limits = boundary, boundary.limits
+
+    @command
+    def within(self, worker: Worker, names: Iterable[str]) -> Awaitable[set[str]]:
+        return self._boundary.within(worker.store, names)
+
+    @command
+    def outside(self, worker: Worker, app: str, ids: Iterable[str]) -> Awaitable[frozenset[str]]:
+        return self._boundary.outside(worker.store, app, ids)
+
+    @command
+    async def tells_only_of_own(self, worker: Worker, account: Account) -> bool:
+        """An effect with no tenant counts as a workflow's own until others share it."""
+        runs = [run.workflow for run in account.runs]
+        causes = [run.cause for run in runs]
+        causes += (part.cause for run in runs for part in run.parts.all.values())
+        named = [id for effect in account.effects if not effect.tenant for id in askers(effect)]
+        named += (one.on for run in account.runs for one in run.outline.dependencies())
+        return not (
+            account.faults
+            or any(cause.get("kind") in NAMING_OTHERS for cause in causes if cause)
+            or any(e.tenant not in (None, *self._limits.tenants) for e in account.effects)
+            or any(id.startswith(BARE) for id in named)
+            or await self._boundary.outside(worker.store, account.app, named)
+            or not all([await self._boundary.has_all_of(worker.store, run) for run in runs])
+        )
+
+
+def askers(effect: Effect) -> tuple[str, ...]:
+    return (effect.sender, *effect.members)
