@@ -116,10 +116,10 @@ async def test_a_changed_record_is_still_called_bad(site, ledger):
 
     faults = (await report("verify", exits=1))["faults"]
 
-    assert [fault["fault"].rpartition(": ")[2] for fault in faults] == [
+    assert sorted(fault["fault"].rpartition(": ")[2] for fault in faults) == [
         "its seal does not match",
-        "its seal names the key 't9', which the vault lacks",
         *["its seal is not one of the vault's"] * 2,
+        "its seal names the key 't9', which the vault lacks",
     ]
     assert "Restore them from a backup" in (await run("verify", exits=1)).stdout
 

@@ -152,12 +152,12 @@ class Judge:
                 self.problems.append(f"{found.anomaly}: {found.message.removesuffix('.')}")
         if self._world.provider.entries and "cannot tell" in report.verdicts.values():
             self.problems.append(f"the checker cannot tell: {report.verdicts}")
-        for id, facts in self._workflows():
+        for id, facts in self._each_workflow():
             self._check_workflow(id, facts)
             self._check_nothing_held(id, facts)
         self._note_mutual_sharing()
 
-    def _workflows(self):
+    def _each_workflow(self):
         """Each one's id and records."""
         for stream, facts in self._world.database.log.items():
             if is_workflow(stream):
@@ -176,7 +176,7 @@ class Judge:
     def _note_mutual_sharing(self):
         """Notes whether workflows came to rest on each other by sharing, and how that ended."""
         shares, endings = defaultdict(set), {}
-        for id, facts in self._workflows():
+        for id, facts in self._each_workflow():
             number = 0
             for kind, _, body in (fact.record for fact in facts):
                 number += kind == "begun"
@@ -206,7 +206,7 @@ class Judge:
                 self.problems.append(f"wrong commit: {job.id} was to give up")
 
     def _aborted(self):
-        for id, facts in self._workflows():
+        for id, facts in self._each_workflow():
             if any(fact.record.kind == "aborting" for fact in facts):
                 yield id
 

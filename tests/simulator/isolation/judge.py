@@ -138,7 +138,7 @@ class Judge(judge.Judge):
             self.problems.append(f"unapproved: {effect.id} went out with {order.args}")
 
     def _commits(self):
-        workflows = (self.workflow(id) for id, _ in self._workflows())
+        workflows = (self.workflow(id) for id, _ in self._each_workflow())
         return {w.id: w.result for w in workflows if w.phase == "committed"}
 
     def history(self):
@@ -177,7 +177,7 @@ class Judge(judge.Judge):
 
     def pledged_to(self, id):
         """The workflows on whose commit this one relied when it released something for good."""
-        for other, facts in self._workflows():
+        for other, facts in self._each_workflow():
             if any(f.record.kind == "pledged" and f.record.body["to"] == id for f in facts):
                 yield other
 

@@ -113,7 +113,7 @@ class Judge(judge.Judge):
 
     def history(self):
         events, results = self._recorded(), {}
-        for id, facts in self._workflows():
+        for id, facts in self._each_workflow():
             for kind, _, body in (fact.record for fact in facts):
                 if kind in ("committing", "committed") and "result" in body:
                     results[f"shop:{id}"] = body["result"]
