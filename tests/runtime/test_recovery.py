@@ -13,6 +13,9 @@ from support.shop import held
 from support.waiting import reaches, until
 
 import onceward as ow
+from onceward._ledger.postgres import Postgres
+from onceward._runtime.ports import Superseded
+from onceward._runtime.workflow import finish
 
 provider, link, spawn = faults.provider, faults.link, faults.spawn
 
@@ -451,3 +454,29 @@ async def test_a_tool_that_acts_and_raises_is_unknown_and_is_resolved_before_its
         "find-charge",
         "refund-1",
     ]
+
+
+async def test_a_run_that_ends_with_no_record_is_taken_up_by_the_holder_of_its_claim(
+    ledger, monkeypatch
+):
+    app, runs, end = ow.App("shop", lease=2), [], finish.finish
+
+    @app.workflow(key="order")
+    async def book(order: str) -> str:
+        runs.append(order)
+        return "booked"
+
+    async def outswept(*_):
+        return []  # other workers are always first, and cannot have it
+
+    async def not_at_first(run, ending):
+        if len(runs) == 1:
+            monkeypatch.setattr(Postgres, "sweep", outswept)
+            raise Superseded("it is run again")
+        await end(run, ending)
+
+    monkeypatch.setattr(finish, "finish", not_at_first)
+    async with app:
+        await reaches(app, await book.start("7"), "committed")
+
+    assert runs == ["7", "7"]

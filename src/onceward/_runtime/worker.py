@@ -113,7 +113,7 @@ class Worker:
             codes = of_effects + codes
         due += await self._ledger.sweep(self.app, codes, self.lease.seconds, most - len(due))
         self._is_behind = len(due) >= most or (self._is_behind and self._room.is_full)
-        for name, label in due:
+        for name, label in dict([*due, *self.workflows.dropped()]).items():
             if is_resource(name):
                 self.tasks.spawn(self.effects.resources.tend(self.store.named(name)))
             elif not is_workflow(name):

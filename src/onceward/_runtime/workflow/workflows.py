@@ -52,6 +52,7 @@ class Workflows:
         self._queued: set[Stream[Workflow]] = set()  # suspects that wait for their turn
         self._runs: dict[Stream[Workflow], Run] = {}
         self._waiting: dict[Run, Cancel] = {}  # those that are about to go dormant
+        self._dropped: dict[str, tuple[float, str]] = {}
         self._loans = UnstoredArguments(effects, code)
         self.newer = versions.NewerWork(code, store.lease.elapsed)
         effects.leave_queue = self._leave_queue
@@ -370,9 +371,17 @@ class Workflows:
             del self._runs[run.stream]
         run.stream.notify()
         if workflow.run == run.token and not workflow.finished and not run.stream.fault:
-            # Something unforeseen kept it from recording its end, so have it swept up.
-            retry = self._store.lease.now().earliest + self._store.lease.seconds
-            self._tasks.spawn(self._store.ledger.postpone(run.stream.name, retry, None))
+            retry = self._store.lease.elapsed() + self._store.lease.seconds
+            self._dropped[run.stream.name] = (retry, workflow.name or "")
+
+    def dropped(self) -> list[tuple[str, str]]:
+        """The stream and function of each run that ended with no record, and is due again.
+
+        While the lease of its claim lasts, no other worker can take it up.
+        """
+        now = self._store.lease.elapsed()
+        due = [name for name, (retry, _) in self._dropped.items() if retry <= now]
+        return [(name, self._dropped.pop(name)[1]) for name in due]
 
     async def _play(self, run: Run, live: Any) -> Ending | None:
         """Runs the function, if the workflow has one and is still open."""
