@@ -302,11 +302,13 @@ async def test_a_limit_holds_whatever_the_databases_default_isolation(ledger):
     assert gauge.peak[None] == 1
 
 
-async def test_the_queue_of_a_tool_that_is_gone_turns_into_holds(ledger, monkeypatch):
+@pytest.mark.parametrize("due_at", ["NULL", "now()"], ids=["in the queue", "taken out"])
+async def test_the_queue_of_a_tool_that_is_gone_turns_into_holds(ledger, monkeypatch, due_at):
     gauge = Gauge()
     async with deployed(declare, gauge, rate=(1, 600), wait=0.3) as (app, (mail, job)):
         await mail(0)
         await reaches(app, await job.start(1), "waiting")
+    ledger.sql(f"UPDATE onceward.streams SET due_at = {due_at} WHERE topic ^@ 'queued:'")
     monkeypatch.setattr("onceward._runtime.effect.backlog.STRANDED_AFTER", 1)
     async with deployed(declare, gauge, name="email") as (app, _):
         await hold_of(app, "unsent")

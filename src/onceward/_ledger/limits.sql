@@ -30,15 +30,21 @@ SELECT * FROM onceward.sweep_fairly(
 )
 
 -- name: strand
--- Any worker may take up the queued effects of a tool that none has had for so long.
-UPDATE onceward.streams SET code = 'loss', due_at = clock_timestamp()
-WHERE app = %(app)s AND topic ^@ 'queued:' AND due_at IS NULL AND code = ANY (ARRAY(
-    SELECT code FROM (
-        SELECT DISTINCT code FROM onceward.streams
-        WHERE app = %(app)s AND topic ^@ 'queued:' AND due_at IS NULL
-    ) queues
+-- Any worker may take up the queued effects of a tool that none has had for so long. Those that
+-- its last worker had taken out are overdue.
+WITH queued AS (
+    SELECT stream, code FROM onceward.streams
+    WHERE app = %(app)s AND topic ^@ 'queued:' AND due_at IS NULL
+    UNION ALL
+    SELECT stream, code FROM onceward.streams
+    WHERE app = %(app)s AND topic ^@ 'queued:' AND due_at < now() AND place IS NULL
+), gone AS MATERIALIZED (
+    SELECT code FROM (SELECT DISTINCT code FROM queued) queues
     WHERE NOT EXISTS (
         SELECT FROM onceward.leases WHERE app = %(app)s AND code = ANY (codes)
           AND expires_at > now() - %(seconds)s * interval '1 second'
     )
-))
+)
+UPDATE onceward.streams SET code = 'loss', due_at = clock_timestamp()
+WHERE stream = ANY (ARRAY(SELECT stream FROM queued JOIN gone USING (code)))
+  AND topic ^@ 'queued:'
