@@ -112,7 +112,7 @@ async def test_a_running_worker_notices_a_snapshot(snapshot):
     assert shop.mails.acts == ["7"]
 
 
-@pytest.mark.parametrize("running", [True, False], ids=["under a worker", "with no worker"])
+@pytest.mark.parametrize("running", ["an idle worker", "a call", None])
 async def test_a_machine_that_is_put_back_with_its_memory_is_noticed(ledger, running):
     """The server seems never to have stopped, and has only older rows."""
     shop, rows = Shop(), {}
@@ -124,15 +124,23 @@ async def test_a_machine_that_is_put_back_with_its_memory_is_noticed(ledger, run
                 with connection.cursor().copy(f"COPY {table} FROM STDIN") as copy:
                     copy.write(data)
 
-    async with shop.app() as app:
+    async def renewed():
+        before = ledger.sql(expiries := "SELECT expires_at FROM onceward.leases")
+        await until(lambda: ledger.sql(expiries) != before)
+
+    async with shop.app(lease=30) as app:
         await shop.mail("6")
         with psycopg.connect(ledger.owner_url) as connection:
             for table in "onceward.leases", "onceward.runs", "onceward.streams", "onceward.log":
                 with connection.cursor().copy(f"COPY {table} TO STDOUT") as copy:
                     rows[table] = b"".join(copy)
         await shop.mail("7")
+        await renewed()
+        await renewed()  # the worker has had the reply to the one before
         if running:
             put_back()
+            if running == "a call":
+                assert (await held(shop.mail("7"))).kind == "quarantined"
             assert await until(lambda: cause(app)) == lineage.ROLLED_BACK
     if not running:
         put_back()
@@ -280,6 +288,19 @@ async def test_a_damaged_mark_vouches_for_nothing(private_ledger):
     restart(private_ledger)
 
     assert await cause_of_holding(shop, "7") == lineage.UNVOUCHED
+
+
+async def test_a_witness_whose_files_are_put_back_too_does_not_vouch(snapshot, tmp_path):
+    await mail(shop := Shop(), "6")
+    taken, home = snapshot(), _settings.home()
+    subprocess.run(["cp", "-a", home, tmp_path / "backup"], check=True)
+    await mail(shop, "7")
+    taken.put_back()
+    shutil.rmtree(home)
+    subprocess.run(["cp", "-a", tmp_path / "backup", home], check=True)
+
+    assert await cause_of_holding(shop, "7") == lineage.UNVOUCHED
+    assert shop.mails.acts == ["6", "7"]
 
 
 async def test_a_copy_of_the_embedded_databases_home_does_not_vouch_for_itself(tmp_path):

@@ -23,8 +23,8 @@ class Shop:
         self.failing = set()  # orders whose workflow raises after its charge
         self.stalled = set()  # orders whose workflow does not get past its charge
 
-    def app(self, url=None, *, find_refunds=True, **charging):
-        app = ow.App("shop", database_url=url, lease=1)
+    def app(self, url=None, *, find_refunds=True, lease=1, **charging):
+        app = ow.App("shop", database_url=url, lease=lease)
 
         @app.tool(key="order", **QUICK | charging)
         async def charge(order: str) -> dict:

@@ -100,7 +100,7 @@ class Host:
         self._waiting: dict[Caller, tuple[Deliver, float]] = {}
         self._serving: dict[Caller, asyncio.Task[None]] = {}
         self._pid = os.getpid()
-        self._sends, self._url_given = sends, url
+        self._sends = sends
         start_thread("onceward", self._run, app, url, embedded, lease, code)
 
     async def ask(self, work: Work[T], caller: Caller | None = None) -> T:
@@ -222,7 +222,7 @@ class Host:
             self.ended.set_result(None)
 
     def _connect(self, app: str, url: str, lease: float) -> Postgres:
-        kept_by = witness.chosen(embedded=not (self._url_given or _settings.database_url()))
+        kept_by = witness.chosen()
         key, vault = _settings.key_source(), _settings.vault()
         return Postgres(url, key, app, lease, vault, kept_by, self._sends)
 

@@ -56,7 +56,7 @@ class Sealed:
             self.heads.append(head)
 
 
-def encode(writes: Sequence[Sealed]) -> dict[str, str]:
+def encode(writes: Sequence[Sealed], renewal: tuple[int, float] | bool = False) -> dict[str, str]:
     """The values for the `append` statement."""
     batch: dict[str, list[Any]] = {"parts": [], "envelopes": [], "rows": [], "wakes": []}
     parts, envelopes, rows, wakes = batch.values()
@@ -65,7 +65,7 @@ def encode(writes: Sequence[Sealed]) -> dict[str, str]:
         envelopes += write.envelopes
         rows += write.rows
         wakes += write.wakes
-    return {"batch": to_json(batch).decode()}
+    return {"batch": to_json({**batch, "renewal": renewal}).decode()}
 
 
 def verdict(write: Sealed, left_out: dict[str, str]) -> list[Head] | str:
@@ -134,9 +134,9 @@ class Batcher:
                 await asyncio.sleep(RETRY_PAUSE)
 
     async def _commit(self, line: Line, batch: list[_Waiting]) -> None:
-        values = encode([write for write, _ in batch])
         pause = 0.0
         while True:
+            values = encode([write for write, _ in batch], self._lineage.renewal)
             try:
                 left_out = (await line.once(SQL["append"], values))[0][0]
                 break

@@ -78,7 +78,8 @@ class Lineage:
         self._known: Origin | None = None  # when this process last examined it
         self._examined: tuple[Origin, str, Testimony] | None = None  # with its server
         self._adopted = ""  # the server
-        self._went_back = False  # a renewal is gone, though the server is the same
+        self._setbacks = 0  # renewals that were found gone, and that no examination has weighed
+        self._weighed = 0  # those of them that the examination under way knows of
         self._server = ""  # of the latest renewal
         self._synchronous = False
         self._epoch = 0
@@ -95,7 +96,20 @@ class Lineage:
             await self._attendance.wrote(stream, head)
 
     def footing(self, renewed_on: str) -> str:
-        return f"{renewed_on}|back" if self._went_back else renewed_on
+        return f"{renewed_on}|back" if self._setbacks else renewed_on
+
+    def expires(self, epoch: int | None) -> float:
+        """Until when that lease was last extended, as far as this process knows."""
+        return self._renewals[-1].expires if self._renewals and epoch == self._epoch else 0.0
+
+    @property
+    def renewal(self) -> tuple[int, float] | bool:
+        """For `onceward.append`, which lets nothing be sent from a ledger that lacks it."""
+        return bool(self._setbacks) or (self._epoch or 0, self.expires(self._epoch))
+
+    def went_back(self) -> None:
+        """A renewal is gone. A mere crash can lose one, so this only calls for an examination."""
+        self._setbacks += 1
 
     def renewed(self, row: Any, asked: int | None) -> None:
         """Takes a row of the statement that opens or renews the lease `asked`."""
@@ -105,8 +119,8 @@ class Lineage:
             ours = asked == self._epoch and bool(renewals)
             kept = (before is not None and before >= renewals[0].expires) if ours else None
             self._left.append(_Departure(self._synchronous, kept))
-        elif asked == self._epoch and renewals and (before or 0) < renewals[-1].expires:
-            self._went_back = True
+        elif before is None and self.expires(asked):
+            self.went_back()
         if epoch != self._epoch or server != self._server:
             renewals.clear()
             if asked and epoch and before:
@@ -126,8 +140,8 @@ class Lineage:
 
     async def examine(self, decisive: bool) -> Examination | None:
         """None until the lease, too, has been renewed on the server that answers now."""
-        left, attendance, self._went_back = list(self._left), self._attendance, False
-        found = await attendance.hear(others=self._known is None or bool(left))
+        left, attendance, self._weighed = list(self._left), self._attendance, self._setbacks
+        found = await attendance.hear(others=self._known is None or bool(left or self._weighed))
         (row,) = await self._line.patiently(SQL["origin"], {})
         (noted, now), since, footing = origins(row), row[6], row[7]
         if (server := _server(footing)) != self._server or left != self._left:
@@ -172,6 +186,7 @@ class Lineage:
     async def adopt(self, examination: Examination) -> bool:
         """Takes the database as it was examined, once any loss is on record, if it still is so."""
         if not self._examined:
+            self._setbacks, self._weighed = self._setbacks - self._weighed, 0
             return True
         (origin, server, found), attendance = self._examined, self._attendance
         # A process that has only just come knows nothing of the time before it came.
@@ -183,6 +198,7 @@ class Lineage:
                 return False
             await attendance.sign(self._line.patiently, self._epoch)
         self._known, self._adopted = origin, server
+        self._setbacks, self._weighed = self._setbacks - self._weighed, 0
         del self._left[: examination.witnessed]
         kept = (server, self._server)
         self._written = {s: write for s, write in self._written.items() if s in kept}

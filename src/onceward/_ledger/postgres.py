@@ -243,7 +243,12 @@ class Postgres:
 
     async def renew(self, epoch: int | None, seconds: float) -> tuple[int, float, str] | None:
         name = "open_lease" if epoch is None else "renew_lease"
-        (row,) = await self._leases.once(SQL[name], {"epoch": epoch, "seconds": seconds})
+        values = {"epoch": epoch, "seconds": seconds, "known": self._lineage.expires(epoch)}
+        (row,) = await self._leases.once(SQL[name], values)
+        if row[4] is not None and row[4] < self._lineage.expires(epoch):
+            # Extending it wipes out what tells a write so. From now on, the write must say it.
+            self._lineage.went_back()
+            (row,) = await self._leases.once(SQL[name], values | {"known": 0})
         self._lineage.renewed(row, epoch)
         if epoch is None:
             await self._attendance.sign(self._leases.once, row[0])

@@ -35,7 +35,8 @@ RETURNING epoch, extract(epoch FROM clock_timestamp())::float8, onceward.footing
 -- attempt is taken to have ended before the time in its own sealed record.
 WITH renewed AS (
     UPDATE onceward.leases SET expires_at = clock_timestamp() + %(seconds)s * interval '1 second'
-    WHERE epoch = %(epoch)s AND NOT ended AND set_config('synchronous_commit', 'off', true) = 'off'
+    WHERE epoch = %(epoch)s AND NOT ended AND extract(epoch FROM expires_at)::float8 >= %(known)s
+      AND set_config('synchronous_commit', 'off', true) = 'off'
     RETURNING epoch, expires_at
 )
 SELECT epoch, extract(epoch FROM clock_timestamp())::float8, onceward.footing($VERSION),

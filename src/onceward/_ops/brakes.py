@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Sequence
 
+from .._core.errors import Conflict
 from .._core.safety.brakes import Brakes
 from .._runtime.session.commands import Commands, command
 from .._runtime.worker import Worker
@@ -11,6 +12,13 @@ class BrakeSession(Commands):
     @command
     def brakes(self, worker: Worker) -> Awaitable[Brakes]:
         return worker.watch.brakes()
+
+    def require_no_quarantine(self, done: str) -> None:
+        if self.brakes().wait().quarantine:
+            raise Conflict(
+                f"Stopped, as the ledger is in quarantine. Nothing is {done} while records may be "
+                "missing: see `onceward quarantine status`."
+            )
 
     @command
     def impose(self, worker: Worker, by: str, cause: str, since: float | None) -> Awaitable[None]:

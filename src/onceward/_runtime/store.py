@@ -251,6 +251,7 @@ class Store:
 
     async def _catch_up(self, draft: Draft, before: list[Head], verdict: str) -> None:
         if verdict == "moved":
+            self.lease.hurry()
             raise _Moved
         if verdict == "fenced":
             self.lease.forfeit(draft.epoch)

@@ -52,7 +52,7 @@ async def play(
     witnessed: bool,
     keep_in: str | None,
 ) -> None:
-    """Unless it is `witnessed`, the witness is put back with the ledger, which is the control."""
+    """Unless it is `witnessed`, the witness's disk goes back too, which is the control."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     round = _Round(result.seed, database, provider, folder, witnessed)
@@ -83,6 +83,7 @@ class _Round:
         self._crew = Crew(drawn, database, provider.port, folder / "workers.log", False, True)
         self._database, self._provider, self._folder = database, provider, folder
         self._witnessed = witnessed
+        self._marks: dict[Path, bytes] = {}
 
     async def run(self) -> tuple[dict[str, int], list[str]]:
         self._provider.reset(self._plan)
@@ -120,7 +121,7 @@ class _Round:
         known = self._effects().total()
         await asyncio.to_thread(self._database.back_up, self._folder / "backup")
         if not self._witnessed:
-            shutil.copytree(self._database.home, self._folder / "home")
+            self._marks = {path: path.read_bytes() for path in self._database.home.rglob("*.mark")}
         await asyncio.to_thread(self._database.cluster.start)
         return known
 
@@ -136,10 +137,10 @@ class _Round:
         if self.fault is not Restore.RESTART:
             recovers = self.fault is Restore.HIDDEN
             await asyncio.to_thread(database.restore, self._folder / "backup", recovers)
-        if self.fault is Restore.NEW_HOSTS or not self._witnessed:
+        for path, mark in self._marks.items():
+            path.write_bytes(mark)  # in place, as a disk's snapshot is: a copy would be noticed
+        if self.fault is Restore.NEW_HOSTS:
             shutil.rmtree(self._database.home)
-        if not self._witnessed:
-            shutil.copytree(self._folder / "home", self._database.home)
         await asyncio.to_thread(database.cluster.start)
         if self.fault is Restore.RUNNING:
             await asyncio.sleep(self._dice.uniform(0, _SPREAD))

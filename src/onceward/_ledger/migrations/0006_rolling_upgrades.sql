@@ -37,7 +37,7 @@ $$;
 -- Appends a batch of writes. Returns its "footing", and the writes left out, each with the reason:
 --   conflict  one of its streams does not end where the writer believed
 --   fenced    the writer's lease is over
---   moved     the footing is not the one that the writer has vetted
+--   moved     the footing is not the one that the writer has vetted, or its last renewal is gone
 --   done      this very write is in the log already, so the reply to its commit was lost
 --
 -- parts:     [write, stream, last log_id, last seal, first new seal, fencing epoch or null,
@@ -46,6 +46,7 @@ $$;
 -- rows:      [write, stream, head, time, app, label, code, state, owner, due_at, held_at, blocked,
 --             place, topic]
 -- wakes:     [write, stream]
+-- renewal:   [epoch, until when it was last extended], or true if one is known to be gone
 CREATE FUNCTION onceward.append(
     batch jsonb, patient boolean DEFAULT false, knows integer DEFAULT 2
 ) RETURNS jsonb
@@ -58,6 +59,7 @@ AS $$
 DECLARE
     left_out jsonb;
     footing text;
+    went_back boolean;
 BEGIN
     IF patient THEN
         PERFORM set_config('lock_timeout', '0', true);
@@ -65,6 +67,11 @@ BEGIN
     -- Prune takes it alone, so that no record goes between the check below and the insert.
     PERFORM pg_advisory_xact_lock_shared('onceward.log'::regclass::oid::bigint);
     footing := onceward.footing(knows);
+    -- A machine that is put back with its memory has the footing that it had.
+    went_back := batch->'renewal' = 'true' OR (
+        SELECT NOT ended AND extract(epoch FROM expires_at)::float8 < (batch->'renewal'->>1)::float8
+        FROM onceward.leases WHERE epoch = (batch->'renewal'->>0)::bigint
+    );
 
     -- Settings can change under an open connection. These are the rules of `check_server`.
     IF current_setting('fsync') = 'off' THEN
@@ -96,7 +103,7 @@ BEGIN
                         WHERE destination = p->>1 AND log_id = (p->2)::bigint + 1
                           AND payload_digest = p->>4
                     ) THEN 'done' ELSE 'conflict' END
-                WHEN p->>6 <> footing THEN 'moved'
+                WHEN p->>6 <> footing OR (went_back AND p->>6 IS NOT NULL) THEN 'moved'
                 WHEN coalesce(last.payload_digest, '') <> p->>3
                   OR (SELECT head FROM onceward.streams WHERE stream = p->>1) > (p->2)::bigint
                     THEN 'conflict'

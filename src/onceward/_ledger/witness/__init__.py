@@ -8,10 +8,9 @@ from .mark import Mark, Witness
 __all__ = ["Mark", "Witness", "chosen"]
 
 
-def chosen(embedded: bool) -> Witness:
-    """The witness that the settings name, for the embedded database or for another."""
-    place, home = _settings.witness(), _settings.home()
+def chosen() -> Witness:
+    """The witness that the settings name."""
+    place = _settings.witness()
     if isinstance(place, str):
         return DatabaseWitness(place)
-    folder = place or home / "witness"
-    return FolderWitness(folder, place is not None, embedded and folder.is_relative_to(home))
+    return FolderWitness(place or _settings.home() / "witness", named=place is not None)

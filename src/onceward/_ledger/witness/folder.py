@@ -31,13 +31,12 @@ _SLOT = ".mark"
 
 
 class FolderWitness:
-    """One that lies `beside_ledger` would be put back with it, so a copy of it counts for none."""
+    """It may have been put back along with the ledger, so a copy of it vouches for nothing."""
 
-    def __init__(self, folder: Path, named: bool, beside_ledger: bool) -> None:
+    def __init__(self, folder: Path, named: bool) -> None:
         self.site = digest(socket.gethostname(), ascii(folder))[:12]
         self.named = named
         self._root = self._folder = folder
-        self._beside_ledger = beside_ledger
         self._file: FileIO | None = None
         self._flush: asyncio.TimerHandle | None = None
 
@@ -82,8 +81,7 @@ class FolderWitness:
             mark = last._replace(slot=slot, visit=last.visit + 1, anchor=self._new_anchor())
             _put(file, mark)
             durable.flush(file)
-            if mark.anchor or not last.slot:
-                durable.sync(self._folder)
+            durable.sync(self._folder)
             if last.anchor:
                 self._anchor_path(last.anchor).unlink(missing_ok=True)
         except BaseException:
@@ -113,8 +111,6 @@ class FolderWitness:
 
     def _new_anchor(self) -> str:
         """An empty file, and the time of its inode, which no tool for copying can set."""
-        if not self._beside_ledger:
-            return ""
         (path := self._anchor_path(name := secrets.token_hex(6))).touch(0o600)
         return f"{name} {path.stat().st_ctime_ns}"
 
@@ -123,9 +119,7 @@ class FolderWitness:
 
     def _is_original(self, mark: Mark) -> bool:
         with suppress(OSError):
-            return not mark.anchor or mark.anchor.endswith(
-                f" {self._anchor_path(mark.anchor).stat().st_ctime_ns}"
-            )
+            return mark.anchor.endswith(f" {self._anchor_path(mark.anchor).stat().st_ctime_ns}")
         return False
 
     async def write(self, mark: Mark) -> None:

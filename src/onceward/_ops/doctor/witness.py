@@ -44,7 +44,7 @@ async def loss(visit: Visit, cause: str | None) -> str | None:
 
 @contextlib.asynccontextmanager
 async def _opened(visit: Visit) -> AsyncIterator[Witness]:
-    kept = chosen(embedded=False)  # which matters only to a process that writes
+    kept = chosen()
     try:
         await kept.open((await visit.ask("identity"))[0][0])
         yield kept

@@ -14,7 +14,6 @@ from pathlib import Path
 
 from ..._bus.session import BusHost
 from ..._core.effect.key import Key
-from ..._core.errors import Conflict
 from ..._core.isolation.resource import Resource
 from ..._core.messaging.message import Message
 from ..._core.records.identity import is_nameless
@@ -91,7 +90,7 @@ class _Erasing:
 
     def run(self, files: Sequence[Path], by: str | None) -> Report:
         report, search = Report(by is not None), self._search
-        self._require_no_quarantine()
+        self._brakes.require_no_quarantine("erased")
         cut_short = self._cut_short()
         search.run(files, (name for found in cut_short for name in found.state.streams))
         streams = [found for page in self._pages(sorted(search.roles)) for found in page]
@@ -127,13 +126,6 @@ class _Erasing:
             for found in (*self._session.streams([report.erasure]), *cut_short):
                 self._append(found, "erased", **counts, archives=archives)
         return report
-
-    def _require_no_quarantine(self) -> None:
-        if self._brakes.brakes().wait().quarantine:
-            raise Conflict(
-                "Stopped, as the ledger is in quarantine. Nothing is erased while records may be "
-                "missing: see `onceward quarantine status`."
-            )
 
     def _cut_short(self) -> list[Found]:
         """Their streams may no longer be found by any text, so the next erasure takes them."""
@@ -179,7 +171,7 @@ class _Erasing:
         if eraser is None:
             report.erased += map(self._item, due)
             return
-        self._require_no_quarantine()
+        self._brakes.require_no_quarantine("erased")
         marks = {
             chain.stream: chain.marks
             for chain in archive.chains(

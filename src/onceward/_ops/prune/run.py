@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..._bus.session import BusHost
-from ..._core.errors import Conflict, Error, Invalid
+from ..._core.errors import Error, Invalid
 from ..._core.messaging.message import Forgotten
 from ..._core.records.pruned import FORGOTTEN, mark, trace
 from ..._core.records.types import Record
@@ -98,7 +98,7 @@ class _Prune:
     def run(self, folder: Path | None, archived: Callable[[Path], None]) -> Totals:
         totals = Totals(dry_run=folder is None)
         self._owner.require_rights("prune")
-        self._require_no_quarantine()
+        self._brakes.require_no_quarantine("pruned")
         self._find_what_stays()
         chosen = self._chosen()
         if folder is None:
@@ -118,17 +118,10 @@ class _Prune:
                 self._replace(kind, totals)
             for kind in (KEY, MESSAGE, WORKFLOW) if self._forget_after is not None else ():
                 self._forget(kind, totals)
-        self._require_no_quarantine()
+        self._brakes.require_no_quarantine("pruned")
         totals.leases = self._owner.drop_leases(self._cutoff, really=folder is not None)
         totals.left = dict(self._left.most_common())
         return totals
-
-    def _require_no_quarantine(self) -> None:
-        if self._brakes.brakes().wait().quarantine:
-            raise Conflict(
-                "Stopped, as the ledger is in quarantine. Nothing is pruned while records may be "
-                "missing: see `onceward quarantine status`."
-            )
 
     def _find_what_stays(self) -> None:
         self._survey.take(self._mind)
@@ -197,7 +190,7 @@ class _Prune:
                     self._spare(found, why, counted=not (forgetting or found.bare))
                 else:
                     unmoved.append((found, marks))
-            self._require_no_quarantine()
+            self._brakes.require_no_quarantine("pruned")
             yield unmoved
 
     def _spare(self, found: Found, why: str, counted: bool = True) -> None:
