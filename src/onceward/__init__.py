@@ -18,7 +18,7 @@ arguments.
 
 from ._app.app import App
 from ._app.block import Block
-from ._app.checks import Staged
+from ._app.checks import Earlier, Flow, Staged
 from ._app.declare.tool_types import Tool
 from ._app.inbox import Message
 from ._app.records_hook import Listed
@@ -26,6 +26,7 @@ from ._app.replies import ABSENT, PARTIAL, PENDING
 from ._app.scope import Attempt, current
 from ._app.tenants import SHARED, tenant
 from ._app.workflow import Workflow
+from ._app.workspace import Snapshot, Workspace
 from ._core.dedup.decided import Decision
 from ._core.errors import (
     Aborted,
@@ -42,6 +43,7 @@ from ._core.errors import (
 )
 from ._core.safety.holds import Hold
 from ._core.workflow.awaited import Signal, Wait
+from ._core.workflow.flow import Change
 from ._core.workflow.schedule import Cron
 from ._ops.find.found import Found, Match
 from ._runtime.admin.status_queries import Status
@@ -55,10 +57,13 @@ __all__ = [
     "App",
     "Attempt",
     "Block",
+    "Change",
     "Conflict",
     "Cron",
     "Decision",
+    "Earlier",
     "Error",
+    "Flow",
     "Found",
     "Held",
     "Hold",
@@ -70,6 +75,7 @@ __all__ = [
     "NotSent",
     "Refused",
     "Signal",
+    "Snapshot",
     "Staged",
     "Stale",
     "Status",
@@ -78,6 +84,7 @@ __all__ = [
     "Unsafe",
     "Wait",
     "Workflow",
+    "Workspace",
     "current",
     "tenant",
 ]

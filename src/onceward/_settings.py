@@ -60,6 +60,10 @@ def home() -> Path:
     return _path("ONCEWARD_HOME") or platformdirs.user_data_path("onceward").absolute()
 
 
+def workspaces() -> Path:
+    return home() / "workspaces"
+
+
 def key_path() -> Path:
     return _path("ONCEWARD_KEY_FILE") or home() / "keys.json"
 

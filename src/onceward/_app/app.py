@@ -12,10 +12,10 @@ from .._core.records.identity import checked_name, workflow_stream
 from .._core.workflow.opening import Opening
 from .._core.workflow.schedule import Cron
 from .._ops.monitoring import notices
-from . import nesting, sending, settling, signalling, step, tool, waiting, workflow
+from . import nesting, sending, settling, signalling, step, tool, waiting, workflow, workspace
 from .admin import Admin
 from .block import Block
-from .checks import Check, Staged, name_of
+from .checks import Check, Flow, name_of
 from .declare.cells import Cells
 from .declare.policy import PolicyOptions, policy_of
 from .declare.signature import KeySpec, Signature, is_async
@@ -28,6 +28,7 @@ from .tenants import Tenancy, TenantSpec, ambient
 from .values.codec import DEFAULT_MAX_BYTES, Codec
 from .waiting import When
 from .workflow import Workflow
+from .workspace import Folder, Snapshot, Workspace
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -188,7 +189,7 @@ class App(Admin):
         workflow_id: str,
         *,
         deadline: Duration | None = None,
-        checks: Sequence[Callable[[list[Staged]], Any]] = (),
+        checks: Sequence[Callable[[Flow], Any]] = (),
         **policy: Unpack[PolicyOptions],
     ) -> Block:
         """A workflow as a `with` block. Left open, it aborts after `deadline`: a day by default."""
@@ -369,6 +370,40 @@ class App(Admin):
         inside = require_inside(self, "speculate()")
         result: R = await nesting.speculate(inside, branches, choose)
         return result
+
+    async def workspace(
+        self,
+        folder: Folder,
+        *,
+        start: str | None = None,
+        keep: Duration = 0,
+        approval: bool = False,
+    ) -> Workspace:
+        """Gives the calling workflow a private copy of a folder, whose changes commit with it.
+
+        It can `start` from a snapshot, and `keep` its own for a time after the workflow has ended.
+        With `approval`, a person sees the diff first.
+        """
+        return await play_async(workspace.open_one(self, folder, start, keep, approval))
+
+    def workspace_sync(
+        self,
+        folder: Folder,
+        *,
+        start: str | None = None,
+        keep: Duration = 0,
+        approval: bool = False,
+    ) -> Workspace:
+        """`workspace` for plain code."""
+        return play(workspace.open_one(self, folder, start, keep, approval))
+
+    async def snapshots(self, workflow_id: str) -> list[Snapshot]:
+        """Those that this host has of a workflow's workspaces, oldest first."""
+        return await play_async(workspace.snapshots(self, workflow_id))
+
+    def snapshots_sync(self, workflow_id: str) -> list[Snapshot]:
+        """`snapshots` for plain code."""
+        return play(workspace.snapshots(self, workflow_id))
 
     async def depend_on(self, workflow_id: str, *, wait: Duration = 60) -> None:
         """Has the calling workflow commit only once that one has, and abort if that one does."""

@@ -3,18 +3,30 @@
 import asyncio
 import copy
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from .._core.effect.contract import POST
 from .._core.errors import Invalid, Refused, Unavailable
-from .._core.records.identity import shorten
+from .._core.records.identity import plain, shorten
+from .._core.workflow.flow import Change, Result, Tracer, diff_of
 from .._runtime.ports import Call
 from .._runtime.session import Unreleased
 from .execute.calling import Do, Script
 from .owner import Owner
 from .scope import InStep, InWorkflow, scope
+
+
+@dataclass(frozen=True, slots=True)
+class Earlier:
+    """An effect, a read or a step that has its result. The values are plain JSON."""
+
+    name: str
+    result: Any = field(repr=False)
+    key: str | None = None
+    args: dict[str, Any] = field(default_factory=dict, repr=False)
+    """Those of an effect."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,11 +40,33 @@ class Staged:
     """What the tool's quote answers now, if it has one and nothing has been reserved."""
     result: Any = field(default=None, repr=False)
     """That of a reservation."""
+    sources: tuple[Earlier, ...] = ()
+    """The earlier results that its arguments contain."""
+
+
+class Flow(list[Staged]):
+    """What a check is given: the staged effects, and what has led to them."""
+
+    def __init__(
+        self,
+        staged: Iterable[Staged] = (),
+        sent: Iterable[Earlier] = (),
+        changes: Iterable[Change] = (),
+    ) -> None:
+        super().__init__(staged)
+        self.sent = list(sent)
+        """The effects that have already happened."""
+        self.changes = list(changes)
+        """What its workspaces would do to their folders."""
+
+    @property
+    def diff(self) -> str:
+        return diff_of(self.changes)
 
 
 class Check(NamedTuple):
     name: str
-    call: Callable[[list[Staged]], Any]
+    call: Callable[[Flow], Any]
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -45,16 +79,18 @@ def run(app: Owner, inside: InWorkflow, checks: list[Check], is_async: bool) -> 
     """Raises a veto. Returning anything but None or True is one too."""
     if not checks:
         return
-    items = yield inside.session.unreleased(inside.caller())
-    if items is None:
+    whole = yield inside.session.unreleased(inside.caller())
+    if whole is None:
         return
-    staged = []
-    for item in items:
-        staged.append((yield from _shown(app, inside, item)))
+    staged, tracer = [], Tracer(whole.earlier if whole.unreleased else ())
+    for item in whole.unreleased:
+        sources = tuple(map(_earlier, tracer.sources(item.request.args)))
+        staged.append(replace((yield from _shown(app, inside, item)), sources=sources))
+    sent = list(map(_earlier, whole.sent))
     for name, check in checks:
         token = scope.set(InStep(name, inside))
         try:
-            verdict = check(list(staged))
+            verdict = check(Flow(staged, sent, whole.changes))
             if inspect.iscoroutine(verdict):
                 verdict = yield from _awaited(verdict, is_async)
         finally:
@@ -62,6 +98,13 @@ def run(app: Owner, inside: InWorkflow, checks: list[Check], is_async: bool) -> 
         if verdict is not None and verdict is not True:
             why = "" if verdict is False else f": {shorten(str(verdict))}"
             raise Refused(f"the check {name} vetoed the commit{why}")
+
+
+def _earlier(found: Result) -> Earlier:
+    result = copy.deepcopy(plain(found.value))
+    if effect := found.effect:
+        return Earlier(found.name, result, effect.key, copy.deepcopy(plain(effect.args)))
+    return Earlier(found.name, result)
 
 
 def _awaited(verdict: Any, is_async: bool) -> Script[Any]:

@@ -29,6 +29,7 @@ from .._runtime.session import Work
 from .._runtime.store import Store
 from .._runtime.stream import Draft
 from .._runtime.worker import Worker
+from .._runtime.workspace.keeper import Keeper
 from .._tasks import start_thread
 from . import connect, listings
 from .execute import loop_hooks
@@ -101,6 +102,7 @@ class Host:
         self._serving: dict[Caller, asyncio.Task[None]] = {}
         self._pid = os.getpid()
         self._sends = sends
+        self._workspaces = _settings.workspaces()
         start_thread("onceward", self._run, app, url, embedded, lease, code)
 
     async def ask(self, work: Work[T], caller: Caller | None = None) -> T:
@@ -206,6 +208,7 @@ class Host:
                 self.bus = Bus(self.ledger, worker.store, worker.tasks)
                 for tool in ours.values():
                     tool.worker, tool.bus = worker, self.bus
+                worker.effects.keeper = Keeper(self._workspaces, worker.store, worker.tasks, ours)
                 _listen(worker.store, Journal(worker.store, worker.tasks).note)
                 runner.run(self._main(worker, sweep=code is not None))
         except BaseException as error:
@@ -245,6 +248,7 @@ class Host:
             worker.tasks.spawn(self._watch(worker))
             if sweep:
                 worker.tasks.spawn(listings.keep(worker, self.ledger.tools, worker.code.tools))
+                worker.tasks.spawn(worker.effects.keeper.keep())
                 self.keep_indexing(worker)
             publisher = Publisher(worker.app, self.url, self._tools)
             worker.tasks.spawn(publisher.keep())
@@ -258,10 +262,13 @@ class Host:
             await worker.drain()
             if not self.ledger.failure:
                 await publisher.finish()
+                if sweep:
+                    await worker.effects.keeper.tidy_last()
             await self._cancel_all()
             await self.ledger.close()
             await worker.lease.end()
         finally:
+            worker.effects.keeper.close()
             await self.ledger.leave()
             for lender in self._lenders:
                 lender.close()

@@ -15,7 +15,7 @@ from .._core.workflow.opening import Opening
 from .._core.workflow.outcome import Answer
 from .._runtime.ports import Caller
 from .._runtime.session import Command, EnteredPart, WorkflowSession
-from . import slots
+from . import slots, workspace
 from .declare.signature import is_async
 from .execute.calling import Script, play_async
 from .scope import InWorkflow, scope
@@ -76,6 +76,10 @@ def nest(
         except Exception as error:
             yield session.fail(closer, entry, opening.id, error)
             raise
+        except asyncio.CancelledError:
+            if session.has_workspaces:
+                yield session.take_back_files(entry)
+            raise
         finally:
             scope.reset(token)
         yield session.complete(closer, entry, answer)
@@ -115,6 +119,7 @@ async def speculate(
 
 async def _branch(inside: InWorkflow, frame: Frame, branch: Callable[[], Any]) -> Any:
     scope.set(inside.entering(frame))
+    workspace.branch.set((inside.session.id, frame.part))
     value = branch() if is_async(branch) else await asyncio.to_thread(_plain, inside, frame, branch)
     return await value if inspect.isawaitable(value) else value
 

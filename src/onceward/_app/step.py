@@ -120,7 +120,7 @@ def recorded(
             stored, why = codec.try_store(value)
             if why:
                 more["failure"] = {"unstorable": session.secrets.text(why)}
-        yield session.remember(writer, slot, stored, **more)
+        yield session.remember(writer, slot, stored, name, **more)
     except BaseException:
         session.leave(caller)
         raise

@@ -38,6 +38,7 @@ from . import (
     setup,
     signals,
     terminal,
+    trying,
     verify,
     versions,
     worker,
@@ -46,6 +47,7 @@ from . import (
 # The sections of `--help`, by who uses a command.
 GROUPS = {
     "Develop": ("demo", "explain", "list", "show", "find"),
+    "Try an agent": ("try", "stage"),
     "Deploy": ("replay", "versions"),
     "Decide on held work": (
         *("holds", "resolve", "approve", "deny", "continue", "reconcile"),
@@ -79,7 +81,7 @@ cli = typer.Typer(
 for group in (
     *(demo, setup, worker, report, find, decide, reconcile, go_on, verify, checkpoint),
     *(explain, history, chaos),
-    *(replay, versions, signals),
+    *(replay, versions, signals, trying),
     *(doctor, brakes, prune, erase),
     *(serve, operators, producers, relay, reap, messages),
     *(mcp, mcp_servers, audit, census, probe),

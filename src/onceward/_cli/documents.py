@@ -68,7 +68,15 @@ def account(found: Account) -> Document:
         ],
         "holds": [asdict(hold) for hold in status.holds],
         "faults": found.faults,
-    }
+    } | _flow(found)
+
+
+def _flow(found: Account) -> Document:
+    """Only where there is something to tell."""
+    flow = found.flow
+    diffs = [{"folder": folder, "diff": diff} for folder, diff in flow.diffs]
+    carried = [{"tool": one.tool, "from": one.sources} for one in flow.unsent if one.sources]
+    return {"flow": {"diffs": diffs, "carried": carried}} if diffs or carried else {}
 
 
 def waits(found: Iterable[awaited.Wait]) -> list[Document]:

@@ -40,6 +40,12 @@ def mcp(
     workflows: Annotated[
         bool, typer.Option("--workflows", help="Let the model begin, commit and abort workflows.")
     ] = False,
+    workspace: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DIR", help="Give each workflow a private copy of the server's folder."
+        ),
+    ] = None,
     require: Annotated[
         list[str] | None,
         typer.Option(metavar="PROFILE", help="A profile that workflows must meet."),
@@ -87,7 +93,7 @@ def mcp(
         raise Misconfigured(f"`onceward mcp` needs an extra: {install_command(*extras)}")
     from .._mcp.config import loading as configuration
 
-    settings = _given(contracts=contracts, id=server_id, timeout=timeout)
+    settings = _given(contracts=contracts, id=server_id, timeout=timeout, workspace=workspace)
     if not http and (tokens or tls_cert or tls_key or behind_proxy or (host, port) != (HOST, PORT)):
         raise Invalid("--host, --port, --tokens, --tls-* and --behind-proxy need --http.")
     if command and not config:
@@ -98,6 +104,9 @@ def mcp(
         raise Invalid(f'With --config, --{min(settings)} goes in a server\'s "onceward" object.')
     else:
         entries, from_file = configuration.from_file(config)
+    if any(entry.workspace for entry in entries):
+        _prepare_for_workspaces()
+        workflows = True
     flags = _given(
         app=app, replay_window=replay_window, workflows=workflows or None, require=require or None
     )
@@ -128,6 +137,18 @@ def mcp(
     logs.to_stderr(edit=_briefly)
     with ledger.plain_errors():
         asyncio.run(running.run(entries, rules, ledger.chosen(database_url), serve, shared=http))
+
+
+def _prepare_for_workspaces() -> None:
+    from .._workspace import sandbox
+
+    if not find_spec("pygit2"):
+        raise Misconfigured(f"A workspace needs an extra: {install_command('workspace')}")
+    if why := sandbox.why_not():
+        terminal.note(
+            f"Absolute paths are not contained, as {why}. Only those in a call's arguments lead "
+            "into the workspace, and not those in a hook or a script."
+        )
 
 
 def _given(**options: object) -> dict[str, object]:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from .._core.events import COMPLETES, RECORDS, in_records
+from .._core.workflow.workspace import without_diff
 from . import terminal
 from .documents import Document
 from .terminal import prose, say
@@ -19,6 +20,7 @@ _PROOFS = {
     "stored": "the provider has a refusal on record",
     "found": "it turned out to have happened",
 }
+_IN_DIFF = {"+": "green", "-": "red", "=": "bold", "@": "dim"}
 _TOLD = ("listed", "queued", "waits", "woke", "unwaited")
 _VERIFIED = {True: "what it undoes is gone", False: "what it undoes still stands"}
 
@@ -69,6 +71,7 @@ def account(found: Document) -> None:
         shared = found["kind"] == "effect" or len(effect["workflow_ids"]) > 1
         _effect(effect, workflows=shared, runs=retried)
     _unsent(found)
+    _flow(found.get("flow"))
     for item in found["holds"]:
         say()
         hold(item)
@@ -107,11 +110,28 @@ def _unsent(found: Document) -> None:
             say((staged["tool"], "bold"), "  ", terminal.state(staged["state"]))
             note("", "It was staged before the bad record, and may have been sent since.")
         _field("key", staged["key"])
-        _field("arguments", _value(staged["args"]))
+        _field("arguments", _value(without_diff(staged["tool"], staged["args"])))
         _field("part", staged["part"])
         _field("resource", staged["resource"])
         if known and (why := staged["approval"]):
             note("approval", f"will be asked for at the commit: {why}")
+
+
+def _flow(flow: Document | None) -> None:
+    if not flow:
+        return
+    for item in flow["carried"]:
+        say()
+        say((item["tool"], "bold"), f"  carries what came from {', '.join(item['from'])}")
+    for item in flow["diffs"]:
+        say()
+        say((f"changes to {item['folder']}", "bold"))
+        diff(item["diff"])
+
+
+def diff(text: str) -> None:
+    for line in text.removesuffix("\n").split("\n") if text else ():
+        say((line.expandtabs(4), _IN_DIFF.get(line[:1], "")))
 
 
 def hold(item: Document) -> None:
@@ -206,7 +226,8 @@ def _effect(
         _field("key", effect["key"])
         _field("tenant", effect["tenant"])
         # Nobody can answer for arguments that were cut short.
-        _field("arguments", _value(effect["args"], whole=bool(effect["approval"])))
+        args = without_diff(effect["tool"], effect["args"])
+        _field("arguments", _value(args, whole=bool(effect["approval"])))
         _field("part", ", ".join(effect["parts"]))
         _field("resource", effect["resource"])
     if workflows:

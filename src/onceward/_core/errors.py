@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
 
 class Error(Exception):
@@ -90,7 +92,15 @@ class SignalTimeout(Error, TimeoutError):
 
 
 class Stale(Error):
-    """The write rests on a read that is out of date. Nothing was sent: read again, then write."""
+    """The write rests on a read that is out of date. Nothing was sent: read again, then write.
+
+    For a workspace, `files` are those to mend in it, and `diff` is what others have done to them.
+    """
+
+    def __init__(self, message: str = "", **about: Any) -> None:
+        super().__init__(message, **about)
+        self.files: tuple[Path, ...] = ()
+        self.diff = ""
 
 
 class Unsafe(Error):

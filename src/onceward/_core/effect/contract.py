@@ -143,6 +143,19 @@ SIGNAL = Contract("onceward:signal", dedupes_for=LONGEST, limits=NONE)  # and it
 START = Contract("onceward:start", dedupes_for=LONGEST, limits=NONE)  # and starts other workflows
 BUILT_IN = {one.tool: one for one in (POST, SIGNAL, START)}  # their provider is the ledger itself
 
+BUILT_IN_PREFIX = "onceward:"  # which no tool of a user's can have
+_APPLY = "onceward:apply@"
+
+
+def applying(site: str) -> Contract:
+    """Puts a workspace's changes into the real folder, on one host. Its journal deduplicates."""
+    undo = Contract(f"onceward:revert@{site}", dedupes_for=LONGEST, pause_after=None, limits=NONE)
+    return replace(undo, tool=_APPLY + site, undo=undo)
+
+
+def is_apply(tool: str) -> bool:
+    return tool.startswith(_APPLY)
+
 
 @lru_cache(maxsize=1024)
 def _read(text: bytes) -> Contract:

@@ -10,6 +10,7 @@ from .queue import Place, Queue
 
 CALL = "call:"  # starts the party of an effect that is asked for outside any workflow
 LOOK_AGAIN = 0.25
+MOST_RECENT = 5
 RESTATE_AFTER = 200  # records
 
 
@@ -39,6 +40,8 @@ class Resource:
     app = name = ""
     version = 0  # counts the holders that wrote, and have let go
     setbacks = 0  # counts those of them that took a write back
+    # The effects that ended its latest versions. Only words rest on them, so none is restated.
+    recent: tuple[tuple[int, tuple[str, ...]], ...] = ()
     changed = 0.0
     length = 0  # of its stream
     restated = 0  # the place of the latest restatement
@@ -96,8 +99,9 @@ class Resource:
             self.queue = self.queue.without(party)
             self.setbacks += bool(claim.wrote and body.get("setback"))
             self.holders[party] = claim._replace(lingers=tuple(body["lingers"]))
-            if not body["lingers"]:
-                self.version += bool(self.holders.pop(party).wrote)
+            if not body["lingers"] and (wrote := self.holders.pop(party).wrote):
+                self.recent = (*self.recent[1 - MOST_RECENT :], (self.version, wrote))
+                self.version += 1
         else:
             raise Impossible(f"a record of the kind {kind!r} by {party!r}, which holds nothing")
         self.changed = fact.at

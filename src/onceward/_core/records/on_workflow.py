@@ -88,6 +88,7 @@ class Failure(TypedDict, total=False):
 class Step(Slot, Failure):
     value: Json
     part: NotRequired[str]
+    name: NotRequired[str]
 
 
 class Waits(Slot, total=False):
@@ -207,6 +208,7 @@ ASKED = Kind[Asked]("asked")
 STAGED = Kind[Staged]("staged")
 UNSTAGED = Kind[Slot]("unstaged")
 STEP = Kind[Step]("step")
+WORKSPACE = Kind[dict[str, Json]]("workspace")  # the fields of an `Opened`
 CHECKED = Kind[Empty]("checked")
 ENTERED = Kind[Entered]("entered")
 RETURNED = Kind[Returned]("returned")

@@ -331,6 +331,9 @@ def of_mishap(workflow: Workflow, mishap: Mishap) -> Hold:
             "Deploy code that asks for the same again, and it goes on. Or an operator runs "
             f"{go_on}, and {mishap.then}; or undoes all with {abort}."
         )
+    elif mishap.kind == "stale":
+        again = f"call it again, or run {go_on}" if workflow.name else "commit it again"
+        action = f"Mend those files, and {again}. Or an operator undoes all with {abort}."
     elif workflow.name is None:
         action = f"Enter it again before its deadline, or an operator undoes all with {abort}."
     else:

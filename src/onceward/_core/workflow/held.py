@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 
 from ..effect.state import Effect
-from ..errors import Held
+from ..errors import Held, Stale
+from ..records.identity import shorten
 from ..safety import holds
-from .mishap import Mishap
+from .flow import Change
+from .mishap import STALE, Mishap
 from .state import Workflow, WorkflowHold
+from .workspace import within_limit
+
+LONGEST_DIFF = 4000  # in a hold
+HOW_TO_MEND = (
+    "Lines that conflict stand between markers. Of any other file, the workspace's own version is "
+    "beside it, under a name that ends in .onceward-conflict, and that must go."
+)
 
 
 class WorkflowHeld(Held):
@@ -39,3 +49,26 @@ class MishapHold(Held):
         self.mishap = mishap
         self.forget = forget
         self.let_go = let_go
+
+
+class StaleWorkspace(Stale, MishapHold):
+    """A commit that waits until these `paths` are mended in the `copy`."""
+
+    def __init__(
+        self,
+        workflow: Workflow,
+        folder: str,
+        copy: Path,
+        paths: Sequence[str],
+        theirs: Sequence[Change],
+        masked: Callable[[str], str],
+    ) -> None:
+        reason = (
+            f"The workflow {workflow.id} has not committed, as others have changed {folder} where "
+            f"it has too. Both versions are now in its workspace, {copy}: "
+            f"{shorten(', '.join(paths), 500)}. {HOW_TO_MEND}"
+        )
+        shown = masked(within_limit(theirs, LONGEST_DIFF))
+        MishapHold.__init__(self, workflow, Mishap(STALE, masked(reason), traceback=shown))
+        self.folder, self.paths = folder, paths
+        self.files, self.diff = tuple(copy / path for path in paths), within_limit(theirs)

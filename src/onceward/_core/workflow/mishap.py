@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from ..records.types import Json
 
-KINDS = ("bug", "failing", "diverged", "crashed")
+STALE = "stale"  # a workspace conflicts with its folder
+KINDS = ("bug", "failing", "diverged", "crashed", STALE)
 TOPIC = "mishap"  # in the index, of the holds that new code may end
 CRASHES = 3  # so many workers lost in a row are taken to be the work's own doing
 

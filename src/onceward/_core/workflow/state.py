@@ -12,14 +12,14 @@ from ..records import on_workflow
 from ..records.identity import Request, is_nameless, tag
 from ..records.pruned import PRUNED, Pruned
 from ..records.types import Fact, Impossible, Json, Record, Row
-from .mishap import TOPIC, Mishap
+from .mishap import STALE, TOPIC, Mishap
 from .parts import UNFINISHED, Parts
 from .waits import START, Wait, Waits
 
 _ALWAYS = ("claimed", "suspended", "awaited", "withdrew", "left", "marked")
 _UNTIL_ABORT = ("cleared", "asked", "behind", "discarded", "disputed")
 _WHILE_RUNNING = (
-    *("step", "staged", "read", "wants", "stale", "depends"),
+    *("step", "staged", "read", "wants", "stale", "depends", "workspace"),
     *("entered", "returned", "discarding", "checked", "unstaged", "continued", "stopping"),
 )
 _OF_WAITS = ("waits", "woke", "unwaited", "signalled")
@@ -106,6 +106,15 @@ class Staged(NamedTuple):
         )
 
 
+class Opened(NamedTuple):
+    """A workspace."""
+
+    folder: str
+    site: str  # the host that has its files
+    id: str
+    approval: bool
+
+
 class WorkflowHold(NamedTuple):
     """A hold that is the workflow's own, rather than that of an unknown effect."""
 
@@ -167,6 +176,8 @@ class Workflow:
     replaced: tuple[str, ...] = ()  # refused effects whose slot was asked for anew
     steps: Mapping[str, Json] = {}
     step_parts: Mapping[str, str] = {}  # of the steps that are in one
+    step_names: Mapping[str, str] = {}
+    workspaces: Mapping[str, Opened] = {}  # by folder
     refusals: Mapping[str, str] = {}  # the steps that were reads which their provider refused
     failures: Mapping[str, Json] = {}  # the steps that raised, or whose value could not be kept
     reads = Reads()
@@ -310,6 +321,8 @@ class Workflow:
                 self.steps = plus(self.steps, body["slot"], body["value"])
                 if "part" in body:
                     self.step_parts = plus(self.step_parts, body["slot"], body["part"])
+                if "name" in body:
+                    self.step_names = plus(self.step_names, body["slot"], body["name"])
                 if "refusal" in body:
                     self.refusals = {**self.refusals, body["slot"]: body["refusal"]}
                 if "failure" in body:
@@ -443,6 +456,8 @@ class Workflow:
                 self.depends += (Dependency.read(body),)
             case "behind":
                 self.behind = tuple(dict.fromkeys((*self.behind, (body["on"], body["number"]))))
+            case "workspace":
+                self.workspaces = {**self.workspaces, body["folder"]: Opened(**body)}
             case "checked":
                 self.checked = True
             case "pledged":
@@ -516,7 +531,8 @@ class Workflow:
         # Only running the function needs its code: any worker can commit or undo.
         code = f"workflow:{self.name}" if self.name and self.phase == "open" else ""
         held_at = self.mishap and self.mishap.since
-        topic = TOPIC if code and self._needs_new_code else None
+        is_mended = self.mishap and self.mishap.kind == STALE  # a re-run would disturb that
+        topic = TOPIC if code and self._needs_new_code and not is_mended else None
         if self.owner is not None:
             return Row(self.app, label, code, self.phase, self.owner, None, held_at, topic=topic)
         times = (self.resume_at, self.deadline if self.phase == "open" else None)

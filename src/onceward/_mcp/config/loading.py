@@ -41,6 +41,7 @@ class ServerConfig(NamedTuple):
     read_timeout: float | None = None
     start_timeout: float | None = None
     required: bool = False  # the gateway does not start without it
+    workspace: Path | None = None  # the folder that each workflow has its own copy of
 
     def allows(self, tool: str) -> bool:
         return (self.only is None or tool in self.only) and tool not in self.without
@@ -61,7 +62,8 @@ def from_command(command: Sequence[str], settings: Mapping[str, Json]) -> Server
         raise Invalid(f"{shorten(command[0])} is no program that can be run. Check it and $PATH.")
     own = files.validated(OfServer, settings, "The command line")
     program = Program.inheriting(command)
-    return _entry(program, "", identity.of_command(program, own.id), own, files.load)
+    entry = _entry(program, "", identity.of_command(program, own.id), own, files.load)
+    return _in_workspace(entry, own.workspace)
 
 
 def from_file(path: Path) -> tuple[list[ServerConfig], dict[str, Json]]:
@@ -82,6 +84,8 @@ def from_file(path: Path) -> tuple[list[ServerConfig], dict[str, Json]]:
             known = identity.of_configured(key, source, server.onceward.id)
             entry = _entry(source, prefix, known, server.onceward, load)
             entry = _timed(_filtered(entry, key, server, settings), server, settings)
+            folder = server.onceward.workspace
+            entry = _in_workspace(entry, folder and str(filled.path(folder)))
             for other, earlier in entries.items():
                 if entry.name == earlier.name or entry.prefix == earlier.prefix:
                     raise Invalid(f"Its name or id is too like that of {shorten(other)!r}.")
@@ -111,6 +115,16 @@ def _entry(
     return ServerConfig(
         source, prefix, known.name, known.place, contracts, own.timeout, named=named
     )
+
+
+def _in_workspace(entry: ServerConfig, folder: str | None) -> ServerConfig:
+    if folder is None:
+        return entry
+    if not isinstance(entry.source, Program):
+        raise Invalid("Only a server with a command can be put in a workspace.")
+    if not os.path.isdir(os.path.expanduser(folder)):
+        raise Invalid(f"Its workspace, {shorten(folder)}, is no folder.")
+    return entry._replace(workspace=Path(folder).expanduser().resolve())
 
 
 def _filtered(entry: ServerConfig, key: str, server: Server, settings: Settings) -> ServerConfig:

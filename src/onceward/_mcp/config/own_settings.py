@@ -33,6 +33,7 @@ class OfServer(Part):
     contracts: Json = None
     id: Annotated[str, Field(max_length=LONGEST_NAME)] | None = None
     timeout: Span = TIMEOUT
+    workspace: Annotated[str, Field(min_length=1)] | None = None
 
 
 _SETTINGS = {*OfFile.model_fields, *OfServer.model_fields}

@@ -11,6 +11,7 @@ from mcp_types import INVALID_PARAMS
 
 from ..._app.host import Host
 from ..._app.values.codec import Codec
+from ..._contracts.calls import is_reply
 from ..._contracts.format import KEY
 from ..._core.dedup import dedup
 from ..._core.dedup.dedup import AGAIN, TOKEN, Stopped
@@ -26,8 +27,8 @@ from ..._core.safety import secrets
 from ..._runtime.ports import Call, Caller, Code, ToolCode
 from ..._runtime.session.gateway import GatewaySession, MayBeOne, Target, Terms, Write
 from ..._runtime.session.gateway import Identity as ServerIdentity
-from .ports import Fronted, Incoming, Rules
-from .writes import code, own, words
+from .ports import Fronted, Incoming, Rules, Workspaces
+from .writes import code, in_workspace, own, words
 from .writes.catalog import Catalog, Tool
 from .writes.code import Live
 from .writes.order import Turns
@@ -74,6 +75,8 @@ class Gate:
             await self.__aexit__()
             raise
         self._starting.append(asyncio.create_task(self._follow_aliases()))
+        for copies in filter(None, (one.fronted.workspaces for one in self._catalogs.values())):
+            self._starting.append(asyncio.create_task(self._end_idle_servers(copies)))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -90,6 +93,11 @@ class Gate:
             with contextlib.suppress(Error):
                 await self._learn_aliases()
             await asyncio.sleep(LOOK_FOR_ALIASES)
+
+    async def _end_idle_servers(self, copies: Workspaces) -> None:
+        while True:
+            await asyncio.sleep(LOOK_FOR_ALIASES)
+            await asyncio.shield(copies.stop(only_ended=True))
 
     async def _learn_aliases(self) -> None:
         if (aliases := await self._session.aliases()) != self._aliases:
@@ -131,9 +139,18 @@ class Gate:
         try:
             if server is None:
                 return await self._call_own(incoming)
-            return await self._call(server, incoming)
+            return await self._with_news(incoming, await self._call(server, incoming))
         except Error as error:
             return words.of_error(incoming.tool, error)
+
+    async def _with_news(self, incoming: Incoming, reply: Json) -> Json:
+        """A model hears that a read is out of date before it has built more on it."""
+        workflow = self._workflow_of(incoming)
+        if workflow and workflow != OUTSIDE and is_reply(reply):
+            with contextlib.suppress(Error):  # which must not take the place of an outcome
+                for sentence in await self._session.news(workflow):
+                    reply = words.noted(reply, {}, sentence)
+        return reply
 
     async def _call(self, server: str, incoming: Incoming, again: str | None = None) -> Json:
         tries: list[Write] = []
@@ -170,6 +187,16 @@ class Gate:
         meta = {name: v for name, v in incoming.meta.items() if not name.startswith("onceward/")}
         named = self._workflow_of(incoming)
         workflow = None if named == OUTSIDE else named
+        own_window = tool.terms.replay_window
+        window = self._rules.replay_window if own_window is None else own_window
+        if (copies := self._catalogs[server].fronted.workspaces) and named != OUTSIDE:
+            if workflow is None and tool.terms.read_only:  # or it would miss the workflow's writes
+                await self._session.require_outside(shorten(incoming.client), tool.name)
+            elif workflow and copies.is_for(args):
+                if tool.keys(args, _key_in(incoming.meta)):
+                    raise Invalid("A write to a workspace can have no key. Nothing was sent.")
+                call = copies, workflow, tool, _ARGUMENTS.store(args), meta, window
+                return await in_workspace.call(self._session, *call)
         live = Live(incoming.send, meta, undoable=workflow is not None)
         if tool.terms.read_only:
             return await self._read(tool, args, live, workflow)
@@ -184,8 +211,6 @@ class Gate:
         identity: Identity = "again" if again else "key" if keys else "fingerprint"
         key = keys[0] if keys else TOKEN + entry.token if entry.token else None
         request = tool.request(args, key)._replace(former_keys=tuple(keys[1:]))
-        own_window = tool.terms.replay_window
-        window = self._rules.replay_window if own_window is None else own_window
         arrival = Arrival(entry, identity, tool.nature, window)
         if identity == "key" and given is None:
             arrival = arrival._replace(contract_key=key)

@@ -5,6 +5,7 @@ Everything here is JSON as it is on the wire. A reply is a result of `tools/call
 """
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ..._contracts.format import TIMEOUT, ToolContract
@@ -38,6 +39,18 @@ class Server(Protocol):
         """
 
 
+class Workspaces(Protocol):
+    """A server's further processes, each of which works in one workflow's copy of a folder."""
+
+    folder: Path
+
+    def is_for(self, args: dict[str, Json]) -> bool: ...
+
+    async def call(self, copy: Path, tool: str, args: dict[str, Json], meta: Json) -> Json: ...
+
+    async def stop(self, only_ended: bool = False) -> None: ...
+
+
 class Fronted(NamedTuple):
     """A server, and what the user has said of it."""
 
@@ -48,6 +61,7 @@ class Fronted(NamedTuple):
     timeout: float = TIMEOUT
     program: str = ""  # a word for its program or host. Two servers with the same may be one.
     formerly: Sequence[str] = ()  # what else the ledger may have this very server under
+    workspaces: Workspaces | None = None
 
 
 class Incoming(NamedTuple):

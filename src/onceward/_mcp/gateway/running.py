@@ -10,9 +10,10 @@ from mcp.server.lowlevel.server import Server
 from ..._core.errors import Invalid
 from ..._tasks import settle
 from ..config.identity import Identity, recognised
-from ..config.loading import ServerConfig
+from ..config.loading import Program, ServerConfig
 from .catalog import Catalog
 from .clients import Audience
+from .copies import Copies
 from .declared import Declared, Start
 from .front import Front
 from .gate import Gate
@@ -56,12 +57,18 @@ async def run(
         if serving:
             serving.cancel()
             await asyncio.wait([serving], timeout=LAST_REPLIES * 3)
-        await asyncio.gather(*(upstream.stop() for upstream in upstreams))
+        copies = (one.workspaces for one in fronted if one.workspaces)
+        await asyncio.gather(*(u.stop() for u in upstreams), *(one.stop() for one in copies))
 
 
 def _fronted(upstream: Declared, entry: ServerConfig) -> Fronted:
     place, program, formerly = recognised(entry.source, Identity(entry.name, entry.place))
-    return Fronted(upstream, entry.name, place, entry.contracts, entry.timeout, program, formerly)
+    fronted = Fronted(
+        upstream, entry.name, place, entry.contracts, entry.timeout, program, formerly
+    )
+    if entry.workspace and isinstance(entry.source, Program):
+        return fronted._replace(workspaces=Copies(entry, entry.source, entry.workspace))
+    return fronted
 
 
 def _signalled() -> "asyncio.Future[None]":

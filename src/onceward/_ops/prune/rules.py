@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..._core.dedup.call_bindings import CallBindings
 from ..._core.dedup.series import Series
 from ..._core.effect import steps
-from ..._core.effect.contract import BUILT_IN, Contract
+from ..._core.effect.contract import BUILT_IN_PREFIX, Contract
 from ..._core.effect.key import Key
 from ..._core.effect.state import BARE, Effect
 from ..._core.isolation.resource import Resource
@@ -135,7 +135,7 @@ def _remembered_for(effect: Effect) -> float:
 
 
 def _window(contract: Contract) -> float:
-    if contract.tool in BUILT_IN:
+    if contract.tool.startswith(BUILT_IN_PREFIX):
         return 0.0
     if contract.void or (contract.lookup and not contract.retained_for):
         return math.inf

@@ -24,6 +24,8 @@ from ..._core.workflow.state import Workflow
 from ..store import Store
 from ..stream import Draft, Stream
 from ..worker import Worker
+from . import flow
+from .flow import NOTHING, Leadup
 from .nearby_secrets import Nearby, all_runs
 from .scan import Catalogue, faults_in
 from .seen import Seen
@@ -87,6 +89,7 @@ class Account:
     runs: list[Run] = field(default_factory=list)  # oldest first
     seen: Seen | None = None  # of a workflow, for a decision that rests on this account
     schedule: Event | None = None  # the latest record of the one that started it
+    flow: Leadup = NOTHING  # of the workflow, or of the one that asks for the effect's approval
 
     @property
     def workflow(self) -> Workflow | None:
@@ -154,7 +157,8 @@ class Accounts:
             # Only a call outside any workflow commits or aborts by itself.
             status = Status(id, effect.state, status.result, status.cause, waits=status.waits)
         status = replace(status, exposed=tuple(filter(None, [sharing.exposure(effect)])))
-        return await self._account(key.state.app, status, {id: key})
+        account = await self._account(key.state.app, status, {id: key})
+        return replace(account, flow=await flow.around(self._store, key.state.app, effect))
 
     async def _of_workflow(self, app: str, id: str, stream: Stream[Workflow]) -> Account:
         seen = Seen.of(Draft(self._store.lease.now(), 0), [stream], "")
@@ -172,7 +176,9 @@ class Accounts:
                 found += (await self._desk.status(None, earlier)).holds
         status = replace(status, holds=tuple(found))
         account = await self._account(app, status, keys, placed, [stream, *parents])
-        return replace(account, seen=seen, schedule=await self._schedule(workflow))
+        has_any = workflow.staged and not account.faults
+        leadup = await flow.of(self._store, workflow) if has_any else NOTHING
+        return replace(account, seen=seen, schedule=await self._schedule(workflow), flow=leadup)
 
     async def _schedule(self, workflow: Workflow) -> Event | None:
         if not (workflow.name and _SCHEDULED.fullmatch(workflow.key or "")):

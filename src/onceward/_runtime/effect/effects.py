@@ -42,6 +42,8 @@ RECHECK = 0.1  # of a workflow that waits for its turn, and may come to be suspe
 
 
 class Effects:
+    keeper: Any  # of its host's workspaces
+
     # Raises if the run of that workflow, which has waited so long for its turn, is suspended.
     leave_queue: Callable[[str, float, Held], Awaitable[None]]
 

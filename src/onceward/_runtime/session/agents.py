@@ -12,6 +12,7 @@ from ..._core.workflow.outcome import Answer
 from ..dedup.conversation import Conversation, Decision, ModelCall
 from ..ports import Caller
 from ..worker import Worker
+from ..workflow import news
 from .commands import Commands, Work, command
 from .workflows import Session
 
@@ -84,6 +85,12 @@ class AgentSession(Commands):
     @command
     def left_behind(self, worker: Worker, place: Place) -> Awaitable[list[Effect]]:
         return self._on(worker).left_behind(place)
+
+    @command
+    async def news(self, worker: Worker) -> list[str]:
+        """Of the resources that the workflow around the agent has read."""
+        run = self._around()
+        return await news.of_reads(worker.store, worker.effects, run.workflow) if run else []
 
     @command
     def end_run(self, worker: Worker, place: Place) -> Awaitable[None]:

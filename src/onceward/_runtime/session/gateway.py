@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..._core.dedup.series import SeriesEntry
 from ..._core.effect import sharing
 from ..._core.effect.state import Effect
-from ..._core.errors import Conflict, Held
+from ..._core.errors import Conflict, Held, Stale
 from ..._core.records.types import Json
 from ..admin.status_queries import Status
 from ..dedup import client_blocks
@@ -17,10 +17,12 @@ from ..dedup.series import Logs, Writes
 from ..dedup.series_notes import Write
 from ..ports import Call, Caller
 from ..worker import Worker
-from ..workflow import ordering
+from ..workflow import news, ordering
+from ..workspace import client_calls
+from ..workspace.client_calls import InCopy, Made
 from .commands import Commands, Host, command
 
-__all__ = ["GatewaySession", "Identity", "MayBeOne", "Report", "Target", "Terms", "Write"]
+__all__ = ["GatewaySession", "Identity", "InCopy", "MayBeOne", "Report", "Target", "Terms", "Write"]
 
 
 class Target(NamedTuple):
@@ -139,6 +141,28 @@ class GatewaySession(Commands):
             await ordering.read(run, call, worker.effects.token())
 
     @command
+    async def in_workspace(self, worker: Worker, workflow: str, call: InCopy) -> Made:
+        async with self._blocks.turn(workflow) as run:
+            if run.token is None:
+                raise Conflict(f"The workflow {workflow} has committed. Nothing was sent.")
+            return await client_calls.make(run, call)
+
+    @command
+    def require_outside(self, worker: Worker, client: str, tool: str) -> Awaitable[None]:
+        return self._blocks.require_outside(client, tool)
+
+    @command
+    async def news(self, worker: Worker, workflow: str) -> list[str]:
+        """Of the resources that it has read."""
+        stream = await worker.desk.workflow(worker.app, workflow)
+        is_open = stream and stream.state.phase == "open"
+        return (
+            await news.of_reads(worker.store, worker.effects, stream.state)
+            if stream and is_open
+            else []
+        )
+
+    @command
     def begin(self, worker: Worker, caller: Caller, client: str) -> Awaitable[str]:
         return self._blocks.begin(client, caller)
 
@@ -147,8 +171,8 @@ class GatewaySession(Commands):
         """Commits the workflow, or aborts it."""
         try:
             await self._blocks.end(id, abort_by)
-        except Held:
-            if not (await worker.desk.status(worker.app, id)).holds:
+        except Held as held:
+            if isinstance(held, Stale) or not (await worker.desk.status(worker.app, id)).holds:
                 raise
         return await _report(worker, [id])
 

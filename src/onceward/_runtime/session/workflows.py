@@ -35,6 +35,7 @@ from ..workflow import (
 from ..workflow.parts import EnteredPart
 from ..workflow.run import Dry, Run, StepError
 from ..workflow.waits import Wanted
+from ..workspace import hooks
 from .commands import Command, Commands, Host, Work, command
 
 T = TypeVar("T")
@@ -287,7 +288,7 @@ class WorkflowSession(Session):
         return worker.effects.read(call, "quote")
 
     @command
-    async def unreleased(self, worker: Worker, caller: Caller) -> list[staging.Unreleased] | None:
+    async def unreleased(self, worker: Worker, caller: Caller) -> staging.Whole | None:
         """What the checks of the caller's part are to see; None if it has passed them."""
         items = await staging.unreleased(self._run, caller)
         if self.dry and items is not None:
@@ -297,23 +298,38 @@ class WorkflowSession(Session):
     # Steps.
 
     @command
-    def recall(
+    async def recall(
         self, worker: Worker, caller: Caller, identity: str, formers: Iterable[str]
-    ) -> Awaitable[tuple[str, Answer | None, Json]]:
+    ) -> tuple[str, Answer | None, Json]:
         """A step's slot, and its value or its failure if an earlier run recorded one."""
-        return self._run.recall(caller, identity, formers)
+        run = self._run
+        slot, answer, failure = await run.recall(caller, identity, formers)
+        if run.stream.state.workspaces:
+            frame, known = caller.frame or run.root, answer is not None
+            with run.needing(frame, slot):
+                await hooks.each(
+                    run, lambda use: use.before_step(frame, caller.strand, slot, known)
+                )
+        return slot, answer, failure
 
     @command
-    def remember(
+    async def remember(
         self,
         worker: Worker,
         /,
         caller: Caller,
         slot: str,
         value: Json,
+        name: str,
         **more: Unpack[on_workflow.Failure],
-    ) -> Awaitable[None]:
-        return self._run.remember(caller, slot, value, **more)
+    ) -> None:
+        """`name` starts with the kind of what is recorded. The files come before the record."""
+        run, (kind, _, own) = self._run, name.partition(":")
+        if run.stream.state.workspaces:
+            frame, label = run.receive(caller), own if kind == "step" else ""
+            with run.needing(frame, slot):
+                await hooks.each(run, lambda use: use.after_step(frame, caller.strand, slot, label))
+        await run.remember(caller, slot, value, own, **more)
 
     @command
     async def reject_step(
@@ -399,6 +415,15 @@ class WorkflowSession(Session):
         self, worker: Worker, caller: Caller, entry: EnteredPart, id: str, error: BaseException
     ) -> Awaitable[None]:
         return parts.fail(self._run, caller, entry, id, error)
+
+    @property
+    def has_workspaces(self) -> bool:
+        return bool((run := self._around()) and run.stream.state.workspaces and not run.over)
+
+    @command
+    def take_back_files(self, worker: Worker, entry: EnteredPart) -> Awaitable[None]:
+        """Those of a nested workflow that is cancelled, before the code around it goes on."""
+        return hooks.leave(self._run, entry.frames, at_once=True)
 
     def abandon(self, caller: Caller, entry: EnteredPart) -> None:
         self._host.post(parts.abandon, caller, entry)

@@ -16,6 +16,7 @@ from ..._core.workflow.release import confirm_slot
 from ..._core.workflow.state import Staged, WorkflowHold
 from ..early_answer import EarlyAnswer
 from ..ports import Call
+from ..workspace import hooks
 from . import abandoned_work, divergence, ordering, write_conflicts
 from .joining import join
 from .run import Run
@@ -166,6 +167,8 @@ async def _ask(
         frame.expected.discard(slot)
         if effect.resource:
             run.races.write(effect.resource, call.strand, slot)
+        if run.workflow.workspaces:
+            await hooks.each(run, lambda use: use.before_effect(frame, call.strand, slot, True))
     else:
         if (allowed := _vetted(run, frame, request)) is not request:
             item = item._replace(request=allowed)
@@ -177,6 +180,8 @@ async def _ask(
         if turn:
             await ordering.acquire(run, call, turn, slot)
             write_conflicts.require_no_hidden_write(run, item)
+        if run.workflow.workspaces:
+            await hooks.each(run, lambda use: use.before_effect(frame, call.strand, slot, False))
         admit = functools.partial(run.admit, caller=call)
         effect, mine = await join(
             run, slot, item, admit, after=after, extra=call.extra, in_branch=bool(call.branch)
@@ -198,6 +203,9 @@ async def _ask(
     finally:
         if early:
             run.vet(early)
+    if run.stream.state.workspaces:
+        tool = effect.contract.tool
+        await hooks.each(run, lambda use: use.after_effect(frame, call.strand, slot, tool))
     answer = run.effects.answer(stream, effect)
     if answer.unstorable and not answer.value and not run.is_block:
         own_hold = WorkflowHold("result_lost", effect.id, slot, answer.unstorable)
@@ -213,6 +221,7 @@ async def _ask(
 def _can_answer_early(run: Run, call: Call, effect: Effect) -> bool:
     """Only a function can be run again, and only its own strand makes one call at a time."""
     is_own = not (run.is_block or run.over or call.branch or call.frame or run.unmet)
+    is_own = is_own and not run.workspaces  # whose snapshot must come first
     is_simple = not (effect.contract.confirm or effect.contract.verify or effect.approval)
     return is_own and is_simple and call.answer_early is not None
 

@@ -10,11 +10,13 @@ from ..._core.records.types import Fact, Record
 from ..._core.workflow.commit import Known, next_move
 from ..._core.workflow.failures import pause_in
 from ..._core.workflow.held import MishapHold, WorkflowHeld
+from ..._core.workflow.mishap import STALE
 from ..._core.workflow.moves import Commit
 from ..._core.workflow.outcome import Ending, stored_outcome
 from ..._core.workflow.view import Snapshot
 from ..store import Untrusted
 from ..stream import Draft
+from ..workspace import hooks
 from . import abandoned_work, mishaps, undo
 from .commit import commit
 from .ending import leave_queues
@@ -78,6 +80,8 @@ async def _ask_to_commit(run: Run, ending: Ending) -> None:
     # Excused are: what a re-run no longer asks for, refusals that its code has caught, and those
     # that a block's earlier turns were given.
     excused = await abandoned_work.settle(run, run.root)
+    if run.stream.state.workspaces:
+        await hooks.conclude(run)
     excused |= {slot for slot, call in run.caught.items() if not call.overlooked}
     excused |= run.stream.state.seen & run.stream.state.asks.keys()
     result, unstorable, *_ = ending.answer
@@ -158,7 +162,7 @@ async def suspend(run: Run, why: Error | None, turn_over: bool = False) -> bool:
                 "forget": list(why.forget),
                 "let_go": list(why.let_go),
             }
-            if not (idle or why.mishap.kind == "crashed"):
+            if not (idle or why.mishap.kind in ("crashed", STALE)):
                 since = workflow.mishap.since if workflow.mishap else now
                 until["resume_at"] = now + max(steps.BACKOFF.lasting(now - since), FIRST_RETRY)
         elif behind and not behind.over(draft.state(behind.stream)):

@@ -29,7 +29,8 @@ async def require_decision(run: Run, frame: Frame, error: BaseException) -> bool
     keeps_trying = not run.is_block and any(e.nature == "passing" for e in of_steps.values())
     keeps_trying = keeps_trying or not (run.has_caller or natures == {"deliberate"})
     # What a part does is no guide to the effects of its siblings, which its abort could undo.
-    if frame is run.root and not (keeps_trying or has_effects(run) or run.workflow.waits.all):
+    has_work = has_effects(run) or run.workflow.waits.all or run.workflow.workspaces
+    if frame is run.root and not (keeps_trying or has_work):
         return natures == {"deliberate"}
     cause = run.cause(error)
     told = f"{cause['type']}: {shorten(cause['message'], 500)}".removesuffix(": ")

@@ -14,7 +14,7 @@ from ..._core.workflow.outcome import Answer
 from ..._core.workflow.state import Staged
 from ..ports import Call
 from ..stream import Draft
-from . import abandoned_work, dependencies, waiting, write_conflicts
+from . import abandoned_work, dependencies, news, waiting, write_conflicts
 from .run import Run
 
 READ_TRIES = 5
@@ -117,10 +117,13 @@ def _oldest_read(run: Run, name: str, part: str) -> int | None:
 
 
 async def _stale(run: Run, call: Call, turn: str, name: str, part: str) -> Stale:
+    resource, version = run.effects.resources.stream(name).state, _oldest_read(run, name, part)
+    since = resource.version if version is None else version
+    what = await news.writes_since(run.store, resource, since, call.request.tenant)
     message = (
         f"{call.request.contract.tool} was not sent: other work has changed {shorten(name)!r} "
-        "since this workflow read it. Read it again, and write on that; nothing else can change "
-        "it now."
+        f"since this workflow read it.{what} Read it again, and write on that; nothing else can "
+        "change it now."
     )
     body: on_workflow.Stale = {
         "slot": turn,

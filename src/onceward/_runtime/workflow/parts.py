@@ -23,6 +23,7 @@ from ..._core.workflow.parts import CANCELLED
 from ..._core.workflow.state import Workflow
 from ..ports import Caller
 from ..stream import Draft
+from ..workspace import hooks
 from . import abandoned_work, ending, mishaps, undo, waiting
 from .run import Run
 
@@ -95,6 +96,8 @@ async def nest(
             raise await _replayed_abort(run, caller, opening.id, slot)
     home = opening.id if opening.keyed else None
     frame = outer.inner(slot, outer.at_home(identity, slot), policy, home)
+    with run.needing(outer, slot):
+        await hooks.each(run, lambda use: use.enter(frame, caller.strand))
     return EnteredPart(outer, slot, [_enter(run, frame)])
 
 
@@ -194,6 +197,7 @@ async def fail(run: Run, caller: Caller, entry: EnteredPart, id: str, error: Bas
             run.require_whole(frame)
         for frame in frames:
             await mishaps.require_decision(run, frame, error)
+        await hooks.leave(run, entry.frames, at_once=False)
         await _drop(run, caller, [frame.part for frame in frames], run.cause(error))
         raise await _discarded(run, id, entry.slot, error)
 
@@ -265,6 +269,9 @@ async def branch(
     for number, name in enumerate(names):
         frame = whole.inner(name, f"{whole.path}/{number}", Policy())
         frames.append(_enter(run, frame) if _is_played(run, name) else None)
+    played = [frame.part for frame in frames[1:] if frame]
+    with run.needing(outer, slot):
+        await hooks.each(run, lambda use: use.fork(outer, caller.strand, slot, played))
     return EnteredPart(outer, slot, frames, parts.all[slot].state == "returned")
 
 
@@ -277,7 +284,9 @@ async def choose(run: Run, caller: Caller, entry: EnteredPart, winner: Frame) ->
     with run.needing(entry.outer, entry.slot):
         won = [await _returned(run, winner, None), on_workflow.RETURNED("", {"part": whole})]
         won = won if _is_news(run, won[0]) else []
+        await hooks.win(run, entry.outer, entry.slot, winner.part, entry.decided)
         await _drop(run, caller, losers, LOST, *won)
+        await hooks.each(run, lambda use: use.adopt(entry.outer, winner.part))
         for frame in filter(None, entry.frames):
             for slot in frame.missed if frame is not winner else ():
                 run.unmet.pop(slot, None)

@@ -77,6 +77,7 @@ class Run:
     early: EarlyAnswer | None = None  # of the latest call that its function has made itself
     is_swept = False  # a worker has taken it up with nobody waiting
     waiter: Any = None  # its `Waiter`, from its first sleep or receive on
+    workspaces: Any = None  # its `Workspaces`, once it has one
     probe: Probe | None = None  # of its function, while that runs
     dry: Dry | None = None
     is_closed = is_dismissed = False
@@ -151,7 +152,9 @@ class Run:
         self.over = self.is_closed = True
         if self.waiter:
             self.waiter.close()
-        self.waiter = self.probe = None
+        if self.workspaces:
+            self.workspaces.close()
+        self.waiter = self.probe = self.workspaces = None
         if not self.pending:
             self._keys.clear()
             self.staged_live.clear()
@@ -451,7 +454,12 @@ class Run:
         return slot, Answer(workflow.steps[slot]), workflow.failures.get(slot)
 
     async def remember(
-        self, caller: Caller, slot: str, value: Json, **more: Unpack[on_workflow.Failure]
+        self,
+        caller: Caller,
+        slot: str,
+        value: Json,
+        name: str = "",
+        **more: Unpack[on_workflow.Failure],
     ) -> None:
         """`more` is the `refusal` or the `failure` that it ended in instead."""
         if self._retries:
@@ -461,5 +469,7 @@ class Run:
             body = cast(on_workflow.Step, {"slot": slot, "value": value, **more})
             if caller.frame and caller.frame.part:
                 body["part"] = caller.frame.part
+            if name:
+                body["name"] = name
             await self.record(caller, on_workflow.STEP("", body))
         self.steps.discard(slot)

@@ -3,17 +3,21 @@
 import asyncio
 from typing import Any, NamedTuple
 
+from ..._core.effect.contract import is_apply
 from ..._core.errors import Conflict, Error
 from ..._core.isolation.profiles import vetted
 from ..._core.records import on_workflow
 from ..._core.records.identity import Request, canonical, digest
+from ..._core.records.types import Json
 from ..._core.safety import secrets
+from ..._core.workflow import flow
 from ..._core.workflow.frame import Frame
 from ..._core.workflow.outcome import Answer
 from ..._core.workflow.release import confirm_slot
 from ..._core.workflow.state import Staged, Workflow
 from ..ports import Call, Caller
 from ..stream import Draft
+from ..workspace import hooks
 from . import abandoned_work, asking, divergence, ordering, write_conflicts
 from .run import Run
 
@@ -24,6 +28,15 @@ class Unreleased(NamedTuple):
     request: Request
     live: Any
     reserved: Answer | None = None
+
+
+class Whole(NamedTuple):
+    """What checks see."""
+
+    unreleased: list[Unreleased]
+    sent: list[flow.Result]
+    earlier: list[flow.Result]  # of all effects, reads and steps
+    changes: list[flow.Change]
 
 
 async def stage(run: Run, call: Call) -> None:
@@ -119,7 +132,7 @@ def _is_staged(run: Run, workflow: Workflow, slot: str, item: Staged) -> bool:
     return bool(same)
 
 
-async def unreleased(run: Run, caller: Caller) -> list[Unreleased] | None:
+async def unreleased(run: Run, caller: Caller) -> Whole | None:
     """What a commit would release for the caller's part, each effect once; None if it has passed.
 
     This is final: the part takes nothing more, but for the reads of its checks.
@@ -130,6 +143,8 @@ async def unreleased(run: Run, caller: Caller) -> list[Unreleased] | None:
     await run.drain(frame)
     run.require_whole(frame)
     await abandoned_work.settle(run, frame)
+    if frame is run.root:
+        await hooks.conclude(run)
     workflow, found = run.workflow, {}
     parts = workflow.parts
 
@@ -148,10 +163,16 @@ async def unreleased(run: Run, caller: Caller) -> list[Unreleased] | None:
     for slot, item in {**workflow.staged, **run.staged}.items():
         if counts(item.part):
             found.setdefault(item.name, Unreleased(item.request, run.staged_live.get(slot)))
-    frame.checked = digest(canonical([[name, item.request.args] for name, item in found.items()]))
+    changes = await hooks.changes(run, frame)
+    seen: list[Json] = [[name, item.request.args] for name, item in found.items()]
+    frame.checked = digest(canonical([*seen, *map(str, changes)]))
     if frame.part and parts.all[frame.part].checked == frame.checked:
         return None  # a re-run must not take back what has passed
     frame.checking = True
     if not workflow.checked and any(item.request.approval for item in found.values()):
         await run.record(None, on_workflow.CHECKED("", {}))
-    return list(found.values())
+    earlier = flow.results(workflow, map(run.effect, workflow.effect_ids))
+    kept = {ask.effect_id for ask in workflow.asks.values() if counts(ask.part)}
+    sent = [one for one in earlier if one.effect and one.effect.id in kept]
+    items = [item for item in found.values() if not is_apply(item.request.contract.tool)]
+    return Whole(items, sent, earlier, changes)

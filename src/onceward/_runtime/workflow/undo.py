@@ -15,6 +15,7 @@ from ..._core.workflow.state import Workflow
 from ..admin.seen import Seen, decide_on
 from ..store import Store
 from ..stream import Draft, Stream
+from ..workspace import hooks
 from . import ending
 from .run import Run
 
@@ -135,6 +136,7 @@ async def discard(run: Run, part: str) -> list[Effect]:
             await run.store.change([run.stream, *set(doubtful.values())], withdraw)
         await _take_back(run, ids)
         await run.store.change([run.stream, *nested], conclude)
+    await hooks.discard(run, part)
     return [run.effect(id) for id in reversed(ids)]
 
 

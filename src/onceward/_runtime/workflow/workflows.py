@@ -23,6 +23,7 @@ from ..ports import Caller, Cancel, Code, Dismissed, Superseded
 from ..store import Store, Untrusted
 from ..stream import Draft, Stream
 from ..suspects import Suspects
+from ..workspace import hooks
 from . import aside, finish, mishaps, versions
 from .run import Run
 from .unstored_arguments import UnstoredArguments
@@ -200,6 +201,8 @@ class Workflows:
         if ending.how == "returned":
             caller.patience = PATIENCE
         if run.token is None:
+            if run.workspaces:
+                run.workspaces.close()
             return
         await self._carry(run, ending)
         stream = run.stream
@@ -348,6 +351,8 @@ class Workflows:
                     await finish.go_dormant(run, ending.error)
                     ending = None
                 elif ending and ending.how in ("suspended", "idle"):
+                    if run.workspaces:
+                        await hooks.each(run, lambda use: use.end_turn())
                     await finish.suspend(run, None, turn_over=ending.how == "suspended")
                 else:
                     await finish.finish(run, ending)

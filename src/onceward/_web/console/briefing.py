@@ -7,16 +7,18 @@ from typing import NamedTuple
 
 from ..._app.values import schemas
 from ..._core.effect import steps
+from ..._core.effect.contract import is_apply
 from ..._core.effect.state import Effect
 from ..._core.effect.traces import Attempt
 from ..._core.records.identity import canonical, plain, sent_id, shorten
 from ..._core.records.types import Json
 from ..._core.safety import holds, quarantine, secrets
 from ..._core.safety.secrets import Secrets
+from ..._core.workflow.workspace import has_diff, without_diff
 from . import inbox_forms as forms
 from . import render
 from .briefing_choices import Choice, choices, correctable
-from .inbox_items import Item
+from .inbox_items import Item, Leadup
 
 MOST_ATTEMPTS = 5
 MOST_IN_LINE = 6  # of an item's values, in the line that tells it from others
@@ -43,6 +45,7 @@ _TITLES = {
     "stalled": "{it} cannot be run to its end",
     "bug": "{it} has met a bug",
     "diverged": "{it} went another way when it was run again",
+    "stale": "{it} conflicts with changes to its folder",
     "crashed": "{it} takes its workers down",
     "bad_seal": "The records of {it} cannot be trusted",
     "failing": "{it} keeps failing",
@@ -121,6 +124,7 @@ class Briefing:
     context: list[str] = field(default_factory=list)  # whose it is, and since when
     result_label: str = ""  # empty if a result would be of no use
     result_hint: str = ""
+    leadup: Leadup | None = None
     revoked: str = ""  # the producer, if that is why it is held
 
     @property
@@ -211,7 +215,9 @@ def _add_result(told: Briefing, item: Item, effect: Effect) -> None:
 
 
 def _subject(item: Item) -> str:
-    if effect := item.effect:
+    if (effect := item.effect) and is_apply(effect.contract.tool) and has_diff(effect.args):
+        return f"the changes to {shorten(effect.args['folder'], 80)}"
+    if effect:
         key = "" if effect.key is None else f" for “{shorten(effect.key, 80)}”"
         undoes = f", the undo of {item.original.contract.tool}," if item.original else ""
         return (
@@ -225,7 +231,9 @@ def _subject(item: Item) -> str:
 
 
 def _add_effect(told: Briefing, item: Item, effect: Effect) -> None:
-    told.tool, told.values = effect.contract.tool, list((effect.args or {}).items())
+    told.tool, told.leadup = effect.contract.tool, item.leadup
+    args = without_diff(told.tool, effect.args) if item.leadup.diffs else effect.args
+    told.values = list((args or {}).items())
     told.known = [told.known[0].replace(f" (effect {effect.id})", "")]
     if told.kind == "approval":
         told.known = _of_approval(item, effect)

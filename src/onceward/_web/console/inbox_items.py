@@ -26,6 +26,8 @@ from ..._core.safety.holds import Hold
 from ..._core.workflow.state import Workflow
 from ..._ledger.inbox import MOST_COUNTED, Pile, Place
 from ..._ops.boundary import BEHIND_OTHERS, NAMING_OTHERS, Boundary
+from ..._runtime.admin import flow
+from ..._runtime.admin.flow import Leadup as Leadup
 from ..._runtime.admin.nearby_secrets import Nearby
 from ..._runtime.admin.seen import Seen
 from ..._runtime.admin.status_queries import PAGE, merge
@@ -58,6 +60,7 @@ class Item:
     listed: datetime | None = None  # when it entered the inbox, which is what orders a page
     types: schemas.ToolTypes = UNKNOWN_TYPES  # of its effect
     closed: frozenset[str] = frozenset()  # its workflows that reach beyond the operator's limits
+    leadup: Leadup = flow.NOTHING  # to an approval
 
     @property
     def effect(self) -> Effect | None:
@@ -222,7 +225,7 @@ class InboxSession(BusCommands):
         for stream in streams:
             found[stream.name] = await self._items_of(worker, stream, nearby)
         own = [await self._within(worker, item) for items in found.values() for item in items]
-        return [await self._typed(item) for item in own if item]
+        return [await self._with_leadup(worker, await self._typed(item)) for item in own if item]
 
     items = command(_items)
 
@@ -242,6 +245,11 @@ class InboxSession(BusCommands):
             hold = replace(hold, reason=BEHIND_OTHERS, action="")
         closed = [id for id, w in item.workflows.items() if not await boundary.has_all_of(store, w)]
         return replace(item, hold=hold, closed=frozenset(closed))
+
+    async def _with_leadup(self, worker: Worker, item: Item) -> Item:
+        if item.hold.kind != "approval" or item.closed or not item.effect:
+            return item
+        return replace(item, leadup=await flow.around(worker.store, item.app, item.effect))
 
     async def _typed(self, item: Item) -> Item:
         if not (item.key and (effect := item.effect)):

@@ -20,6 +20,7 @@ from ..._core.messaging.producer import REMOTE
 from ..._core.records.identity import checked_name, workflow_stream
 from ..._core.workflow import awaited
 from ..._core.workflow.state import Workflow
+from ..._core.workflow.workspace import without_diff
 from ..._ops.ledger import Account, Run
 from . import timeline
 from .frame import Visit, Visiting
@@ -100,6 +101,7 @@ def _values(account: Account, page: int) -> dict[str, Any]:
         "takes_signals": own.phase == "open" and own.name and not account.faults,
         "signal_key": f"console-{secrets.token_hex(8)}",
         "signalling": signalling,
+        "without_diff": without_diff,
         "pruned": next((one.pruned for one in (account.workflow, *effects[:1]) if one), None),
         "status": account.status,
         "entries": entries,

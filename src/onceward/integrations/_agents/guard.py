@@ -335,10 +335,12 @@ class Guard:
         return words.of_rejection(effect) if effect else None
 
     def reminder(self, place: Place, context: Context) -> Script[str | None]:
-        """Words for a model whose conversation has moved on from calls that can go out now."""
+        """Words on calls that a model has moved on from, and on reads that are out of date."""
         place = self._placed(place, context)
         effects = yield self._session(place).left_behind(place)
-        return words.of_unsent(effects) if effects else None
+        news = (yield self._session(place).news()) if self._workflow() else []
+        told = [*([words.of_unsent(effects)] if effects else []), *map(words.said, news)]
+        return "\n".join(told) or None
 
     def finish(self, place: Place, context: Context) -> Script[None]:
         """Raises `Held` unless the run may end."""

@@ -119,7 +119,7 @@ class Catalog:
         if tool.terms.hook_tools() and isinstance(meta := definition.get("_meta"), dict):
             # Its hooks may be hidden, and behind the gateway they would be asked about other ids.
             definition["_meta"] = {name: item for name, item in meta.items() if name != CONTRACT}
-        if self._rules.workflows and tool.joins_workflows:
+        if self._rules.workflows and (tool.joins_workflows or self.fronted.workspaces):
             schema = object_at(definition, "inputSchema") or {"type": "object"}
             takes = {**object_at(schema, "properties"), WORKFLOW: _IN_WORKFLOW}
             definition["inputSchema"] = {**schema, "properties": takes}

@@ -12,6 +12,7 @@ from ...._core.records.identity import canonical, shorten
 from ...._core.records.types import Json
 from ...._core.safety import secrets
 from ...._core.safety.holds import moment
+from ...._core.workflow.held import HOW_TO_MEND, StaleWorkspace
 from ...._runtime.session.gateway import Write
 from .catalog import Tool
 
@@ -121,6 +122,13 @@ def _without_reply(tool: Tool, effect: Effect) -> str:
 def of_error(name: str, error: Error) -> Json:
     if isinstance(error, Stopped):
         return _of_stop(name, error)
+    if isinstance(error, StaleWorkspace):
+        files = shorten(", ".join(f"{error.folder}/{path}" for path in error.paths), 2000)
+        text = (
+            f"Nothing was kept or sent yet, as others have changed the same files: {files}. "
+            f"{HOW_TO_MEND} The workflow is still open: mend them in it, and commit again."
+        )
+        return said(f"{text} What the others did:\n{error.diff}" if error.diff else text, "stale")
     if isinstance(error, Held):
         return said(f"{error} {_ASK}", "held", error.effect_id)
     earlier = "An earlier call like it may have happened: onceward_status can tell."

@@ -1,0 +1,1 @@
+"""Ties a workspace's files to its workflow. Only `keeper` and `hooks` are imported up front."""

@@ -1,0 +1,218 @@
+"""A worker's part in its host's workspaces: it applies commits, and frees what has ended."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..._core.effect.contract import Contract, applying
+from ..._core.effect.evidence import Reply
+from ..._core.errors import Error, NotSent, Refused
+from ..._core.records.types import Json
+from ..._tasks import Tasks, on_thread, settle, within
+from ..._workspace.home import Home, Lock, Owner, remove
+from ..ports import Cancel, Order, ToolCode
+from ..store import Store
+
+if TYPE_CHECKING:
+    from ..._workspace.files import Files
+
+log = logging.getLogger("onceward")
+
+THREAD = "onceward-workspace"
+PAUSE = 2.0
+LAST_TIDY = 30.0
+REMEMBERED = 16  # workspaces, whose files thus need not all be read again at their next turn
+KEPT_IF_REFUSED = 86400.0
+KEPT_IF_UNKNOWN = 7 * 86400.0  # to a ledger that has been put back, or has forgotten the workflow
+
+is_installed = functools.cache(lambda: find_spec("pygit2") is not None)
+
+
+class Keeper:
+    """`tools` are its worker's built-in ones. It adds to them once the host has a workspace."""
+
+    def __init__(
+        self, home: Path, store: Store, tasks: Tasks, tools: MutableMapping[str, ToolCode]
+    ) -> None:
+        self.home = Home(home)
+        self.users: set[Any] = set()  # the runs' `Workspaces`, until they are closed
+        self._store, self._tasks, self._tools = store, tasks, tools
+        self._known: dict[Path, Files] = {}
+        self._guard = threading.Lock()
+        self._alarm: asyncio.Future[None] | None = None
+        self._tidying = asyncio.Lock()
+        self._failure = ""
+
+    def offer_tool(self) -> None:
+        if (site := self.home.site) and is_installed():
+            contract = applying(site)
+            if contract.tool not in self._tools:
+                self._tools[contract.tool] = _Tool(contract, self._apply, self._tasks, self._undo)
+
+    def files(self, place: Path) -> Files | None:
+        """None unless that workspace is whole. Any thread may ask."""
+        from ..._workspace.files import Files
+
+        with self._guard:
+            known = self._known.pop(place, None)
+            found = known if known and known.is_current else Files.at(self.home, place)
+            return found and self.remember(found)
+
+    def remember(self, files: Files) -> Files:
+        self._known[files.place] = files
+        for place in list(self._known)[:-REMEMBERED]:
+            self._known.pop(place, None)
+        return files
+
+    def snapshots(self, stream: str) -> list[tuple[str, Path, str, float]]:
+        found = []
+        for place in self.home.places() if is_installed() else ():
+            owner = Owner.read(place)
+            if (
+                owner
+                and owner[:2] == (self._store.ledger.id, stream)
+                and (one := self.files(place))
+            ):
+                with one.mutex:
+                    found += [
+                        (one.id_of(p), one.folder, p.label, p.at) for p in one.points.listed()
+                    ]
+        return sorted(found, key=lambda snapshot: snapshot[3])
+
+    @contextmanager
+    def _using(self, id: str) -> Iterator[Files]:
+        if (files := self.files(self.home.path / id)) is None:
+            raise Refused(f"its workspace is gone from {self.home.path}")
+        with files.mutex:
+            yield files
+
+    def _apply(self, order: Order) -> Json:
+        id, base, tree = (order.args[name] for name in ("workspace", "base", "tree"))
+        with self._using(id) as files:
+            try:
+                return files.apply(order.sent_id, base, tree)
+            except Refused as refusal:
+                if owner := Owner.read(files.place):
+                    owner._replace(keep=max(owner.keep, KEPT_IF_REFUSED)).write(files.place)
+                last = files.id_of(files.points.listed()[-1])
+                then = f"For a day, a workflow can go on from start={last!r}"
+                raise Refused(f"{refusal}. {then}", stored=True) from None
+
+    def _undo(self, order: Order) -> Json:
+        done = order.undoes and order.undoes.result
+        if not done:
+            raise Refused("a person has said that it happened, so what it changed is not known")
+        with self._using(order.args["workspace"]) as files:
+            return files.apply(order.sent_id, done["after"], done["before"])
+
+    def hurry(self) -> None:
+        if self._alarm:
+            settle(self._alarm, None)
+
+    async def keep(self) -> None:
+        while True:
+            self._alarm = asyncio.get_running_loop().create_future()
+            await self.tidy()
+            await within(PAUSE, self._alarm)
+
+    def close(self) -> None:
+        for user in list(self.users):
+            user.close()
+
+    async def tidy_last(self) -> None:
+        """A short script leaves nothing behind, unless the database has just gone away."""
+        if self.home.site:
+            await within(LAST_TIDY, self._tasks.spawn(self.tidy()))
+
+    async def tidy(self) -> None:
+        async with self._tidying:
+            await self._tidy()
+
+    async def _tidy(self) -> None:
+        self.offer_tool()
+        if not (self.home.site and is_installed() and (places := self.home.places())):
+            return
+        try:
+            owners = await on_thread(THREAD, lambda: self._finish_commits(places))
+            streams = {place: self._store.workflow(o.stream) for place, o in owners.items()}
+            await self._store.read(streams.values())
+            for place, stream in streams.items():
+                workflow, owner = stream.state, owners[place]
+                is_over = workflow.number > owner.number or (
+                    workflow.finished and workflow.number == owner.number
+                )
+                if not stream.fault and (is_over or workflow.number < owner.number):
+                    await on_thread(THREAD, functools.partial(self._free, place, is_over))
+        except (OSError, Error) as error:
+            if str(error) != self._failure:
+                log.warning("A workspace could not be tidied, and will be tried again: %s", error)
+            self._failure = str(error)
+
+    def _finish_commits(self, places: list[Path]) -> dict[Path, Owner]:
+        """Of any app. Gives the workspaces that belong to this ledger."""
+        from ..._workspace.apply import finish_in
+
+        found = {}
+        for place in places:
+            with suppress(OSError):  # the effect's own hold tells of that
+                finish_in(place)
+            if (owner := Owner.read(place)) and owner.ledger == self._store.ledger.id:
+                found[place] = owner
+        return found
+
+    def _free(self, place: Path, is_over: bool) -> None:
+        lock, now = Lock(place), time.time()
+        with suppress(FileNotFoundError):  # another worker was first
+            if not (is_over or place.stat().st_mtime + KEPT_IF_UNKNOWN < now) or not lock.take(0):
+                return
+            try:
+                self._known.pop(place, None)
+                remove(place / "copies")
+                owner = Owner.read(place)
+                if owner and owner.keep and owner.ended is None:
+                    owner._replace(ended=now).write(place)
+                elif not owner or (owner.ended or 0) + owner.keep <= now:
+                    self.home.delete(place)
+            finally:
+                lock.release()
+
+
+class _Tool:
+    def __init__(
+        self,
+        contract: Contract,
+        act: Callable[[Order], Json],
+        tasks: Tasks,
+        undo: Callable[[Order], Json] | None = None,
+    ) -> None:
+        self.contract, self._act, self._tasks = contract, act, tasks
+        self.undo_code = _Tool(contract.undo, undo, tasks) if contract.undo and undo else None
+
+    def can(self, hook: str, live: Any) -> bool:
+        return hook == "send"
+
+    def start(self, order: Order, done: Callable[[Reply, Any], None]) -> Cancel:
+        async def act() -> None:
+            if not order.may_start():
+                return done(Reply("not_sent", "its worker's lease had lapsed"), None)
+            try:
+                result = await on_thread(THREAD, lambda: self._act(order))
+            except Refused as refusal:
+                done(Reply("refused", str(refusal), stored=refusal.stored), refusal)
+            except Exception as error:
+                seen = "not_sent" if isinstance(error, NotSent) else "unknown"
+                done(Reply(seen, str(error)), error)
+            else:
+                done(Reply("confirmed", "", result), result)
+
+        self._tasks.spawn(act())
+        return lambda: None  # it is left to end

@@ -1,0 +1,260 @@
+"""A re-run finds the files as they were, and a part that is discarded takes its changes along."""
+
+import asyncio
+import os
+import sys
+from collections import Counter
+
+import pytest
+from support.folders import append, contents, freed, kept
+from support.shop import held
+from support.waiting import reaches, until
+
+import onceward as ow
+
+
+class Faults:
+    """Has a function meet a bug at each of these places once, so that it is run again."""
+
+    def __init__(self, *places):
+        self.left, self.calls = list(places), Counter()
+
+    def at(self, place):
+        if place in self.left:
+            self.left.remove(place)
+            raise KeyError(place)
+
+
+async def to_its_end(app, job):
+    return await reaches(app, await job.start(), "committed", "aborted")
+
+
+async def test_each_rerun_sees_what_the_first_run_saw(app, folder):
+    faults, seen = Faults(1, 2, 3), set()
+
+    @app.step
+    async def think(path: str, n: int) -> None:
+        faults.calls["think"] += 1
+        append(f"{path}/log", f"step {n}\n")
+
+    @app.tool
+    async def act(path: str) -> None:
+        faults.calls["act"] += 1
+        append(f"{path}/log", "tool\n")
+
+    @app.workflow
+    async def job():
+        work = await app.workspace(folder)
+        log, path = work.path / "log", str(work.path)
+        for place in (1, 2, 3):
+            append(log, "code\n")
+            await (act(path) if place == 2 else think(path, place))
+            seen.add((place, log.read_text(), (work.path / "junk").exists()))
+            if place in faults.left:
+                (work.path / "junk").touch()
+            faults.at(place)
+
+    assert (await to_its_end(app, job)).state == "committed"
+    assert (folder / "log").read_text() == "code\nstep 1\ncode\ntool\ncode\nstep 3\n"
+    assert len(seen) == 3 and faults.calls == {"think": 2, "act": 1}
+    assert not (folder / "junk").exists()
+
+
+async def test_what_a_tool_did_to_the_files_outlasts_its_hold(app, folder):
+    @app.tool(wait=0.1)
+    async def act(path: str) -> None:
+        append(f"{path}/log", "tool\n")
+        raise ConnectionError
+
+    @app.workflow(key="n")
+    async def job(n: int):
+        work = await app.workspace(folder)
+        append(work.path / "log", "before\n")
+        await act(str(work.path))
+        append(work.path / "log", "after\n")
+
+    hold = await held(job(1))
+    await held(job(1))
+    await app.resolve(hold.effect_id, happened=True, by="operator")
+    await reaches(app, "job:1", "committed")
+    assert (folder / "log").read_text() == "before\ntool\nafter\n"
+
+
+async def test_concurrent_steps_and_one_that_a_deploy_adds_all_keep_their_changes(app, folder):
+    faults, runs, last = Faults("first", "second"), [], asyncio.Event()
+
+    @app.step
+    async def write(path: str, name: str) -> None:
+        if name == "slow":
+            await last.wait()
+        append(f"{path}/{name}", name)
+        last.set()
+
+    @app.workflow
+    async def job():
+        path = str((await app.workspace(folder)).path)
+        if runs:
+            await write(path, "added")
+        runs.append(1)
+        await asyncio.gather(write(path, "slow"), write(path, "quick"))
+        faults.at("first")
+        faults.at("second")
+
+    assert (await to_its_end(app, job)).state == "committed"
+    assert all((folder / name).read_text() == name for name in ("added", "slow", "quick"))
+
+
+FIXES = {"minus": "a - b", "plus": "a + b", "times": "a * b"}
+
+
+@pytest.mark.parametrize("again", [False, True], ids=["once", "run again"])
+async def test_three_branches_try_fixes_and_only_the_winner_lands(app, folder, mail, mails, again):
+    faults = Faults(*["end"] * again)
+    (folder / "sums.py").write_text("def add(a, b):\n    return 0\n")
+    (folder / "test_sums.py").write_text(
+        "import unittest, sums\n"
+        "class Sums(unittest.TestCase):\n"
+        "    def test_add(self): self.assertEqual(sums.add(2, 3), 5)\n"
+    )
+    before = contents(folder)
+
+    @app.workflow
+    async def job():
+        work = await app.workspace(folder)
+        append(work.path / "log", "begun\n")
+
+        @app.step
+        async def passes(name: str) -> bool:
+            (work.path / "sums.py").write_text(f"def add(a, b):\n    return {FIXES[name]}\n")
+            words = sys.executable, "-B", "-m", "unittest", "-q"
+            suite = await asyncio.create_subprocess_exec(*words, cwd=work.path)
+            return await suite.wait() == 0
+
+        async def attempt(name):
+            append(work.path / "log", f"{name}\n")
+            await mail.on_commit(name)
+            return name, await passes(name)
+
+        branches = (lambda name=name: attempt(name) for name in FIXES)
+        await app.speculate(*branches, choose=lambda all: next(one for one in all if one[1]))
+        append(work.path / "log", "ended\n")
+        assert len(list(work.path.parent.parent.iterdir())) == 1
+        faults.at("end")
+
+    assert (await to_its_end(app, job)).state == "committed"
+    assert (folder / "sums.py").read_text().endswith("a + b\n") and mails == ["plus"]
+    assert (folder / "log").read_text() == "begun\nplus\nended\n"
+    assert contents(folder).keys() - before.keys() == {"log"}
+    await freed()
+
+
+async def test_a_branch_that_writes_to_the_path_from_outside_lands_nothing(app, folder):
+    @app.workflow(key="n")
+    async def job(n: int):
+        path = (await app.workspace(folder)).path
+        await app.speculate(lambda: (path / "one").touch(), lambda: (path / "other").touch())
+
+    assert "Read work.path inside each branch" in str(await held(job(1)))
+    assert not (folder / "one").exists()
+
+
+@pytest.mark.parametrize("ending", ["raises", "is cancelled"])
+@pytest.mark.parametrize("opens", ["outside", "inside"])
+async def test_a_nested_workflow_that_is_given_up_takes_its_changes_along(
+    app, folder, ending, opens
+):
+    faults, begun = Faults(*["end"] * (ending == "raises")), asyncio.Event()
+
+    @app.workflow
+    async def plan(name: str):
+        append((await app.workspace(folder)).path / "log", f"{name}\n")
+        if name == "bad" and ending == "raises":
+            raise ValueError("no good")
+        if name == "bad":
+            begun.set()
+            await asyncio.Event().wait()
+
+    @app.workflow
+    async def job():
+        if opens == "outside":
+            await app.workspace(folder)
+        first = asyncio.ensure_future(plan("bad"))
+        if ending == "is cancelled":
+            await begun.wait()
+            first.cancel()
+        await asyncio.gather(first, return_exceptions=True)
+        append((await app.workspace(folder)).path / "log", "between\n")
+        await plan("good")
+        faults.at("end")
+
+    assert (await to_its_end(app, job)).state == "committed"
+    assert (folder / "log").read_text() == "between\ngood\n"
+
+
+async def test_one_that_fails_beside_another_holds_the_commit_for_good(app, folder):
+    both = asyncio.Barrier(2)
+
+    @app.workflow
+    async def plan(name: str):
+        ((await app.workspace(folder)).path / name).touch()
+        if not (folder / "released").exists():
+            await both.wait()
+        if name == "bad":
+            raise ValueError("no good")
+
+    @app.workflow(key="n")
+    async def job(n: int):
+        await app.workspace(folder)
+        await asyncio.gather(plan("bad"), plan("good"), return_exceptions=True)
+        (folder / "released").touch()
+
+    for _ in range(2):
+        assert "cannot be told from" in str(await held(job(1)))
+    assert not (folder / "bad").exists()
+
+
+async def test_a_new_workflow_forks_from_any_snapshot(app, folder):
+    @app.step
+    async def draft(path: str, text: str) -> None:
+        append(f"{path}/essay", text)
+
+    with pytest.raises(ValueError):
+        async with app.begin("first"):
+            work = await app.workspace(folder, keep=600)
+            for text in ("good ", "wrong turn"):
+                await draft(str(work.path), text)
+            raise ValueError("no good")
+    await until(lambda: not work.path.exists())
+    snapshots = await app.snapshots("first")
+    assert [one.after for one in snapshots] == ["opened", "draft", "draft"]
+
+    (folder / "later").touch()
+    async with app.begin("second"):
+        work = await app.workspace(folder, start=snapshots[1].id)
+        await draft(str(work.path), "ending")
+    assert (folder / "essay").read_text() == "good ending" and (folder / "later").exists()
+    await until(lambda: len(kept()) == 1)
+
+    async with app.begin("third"):
+        for start, why in ((f"{'0' * 16}:1", "has no snapshot"), ("../x:1", "no id of a snapshot")):
+            with pytest.raises(ow.Invalid, match=why):
+                await app.workspace(folder, start=start)
+
+
+async def test_after_a_power_cut_a_block_does_not_commit_files_that_were_lost(
+    app, folder, monkeypatch
+):
+    before = contents(folder)
+    async with app.begin("job") as turn:
+        work = await app.workspace(folder)
+        turn.suspend()
+    poem = work.path / "poem.txt"
+    times = poem.stat().st_atime_ns, poem.stat().st_mtime_ns
+    poem.write_text("")
+    os.utime(poem, ns=times)
+    (work.path / "src" / "main.py").unlink()
+    (work.path / "new").touch()
+    monkeypatch.setattr("psutil.boot_time", lambda: 1.0)
+    async with app.begin("job"):
+        pass
+    assert contents(folder, but=["new"]) == before and (folder / "new").exists()
