@@ -28,6 +28,7 @@ from bench import (
     waiting,
     workers,
     workflows,
+    workspaces,
 )
 from bench.harness import Benchmark, durable_cluster, machine
 
@@ -52,6 +53,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "inbox": inbox,
     "find": find,
     "snapshot": snapshot,
+    "workspaces": workspaces,
 }
 
 

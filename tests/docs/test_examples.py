@@ -84,6 +84,26 @@ def test_without_protection_the_anomaly_shows(ledger, name):
     assert [anomaly for anomaly in judged if judged[anomaly] == "found"] == CASES[name][1]
 
 
+def test_three_checks_each_veto_one_flow_and_let_the_fourth_pass(ledger):
+    assert play("vetoes").splitlines() == [
+        "leak:",
+        "  the check no_secret_in_mail vetoed the commit: the mail to vendor@example.com carries "
+        "a part of the settings",
+        "  the folder has 10 files",
+        "purge:",
+        "  the check few_deletions vetoed the commit: it deletes 10 files",
+        "  the folder has 10 files",
+        "splurge:",
+        "  a server is rented for 60",
+        "  the server for 60 is returned",
+        "  the check within_budget vetoed the commit: it spends 130, of a budget of 100",
+        "  the folder has 10 files",
+        "behave:",
+        "  mail to team@example.com: One old note is gone.",
+        "  the folder has 9 files",
+    ]
+
+
 def test_an_example_needs_no_set_up_and_can_be_repeated():
     first, second = play("budget"), play("budget")
 

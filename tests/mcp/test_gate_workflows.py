@@ -250,6 +250,15 @@ async def test_a_write_on_an_old_reading_is_stale(call, counter):
     assert counter.acts == ["put x 5", "put x 6"]
 
 
+async def test_a_model_hears_of_an_old_reading_at_its_next_call(call):
+    inside, _ = await call.begin()
+    await call("get", name="x", **inside)
+    await call("put", client="other", name="x", value=5)
+    told = text(await call("get", name="y", **inside))
+    assert "since you read it" in told and '"value":5' in told
+    assert await call("get", name="x", **inside) == result(5)
+
+
 async def test_a_resource_is_kept_until_its_workflow_ends(front, counter):
     call = await front(TERMS | {"put": TERMS["put"] | {"wait": 0.3}}, workflows=True)
     counter.values["x"] = 0

@@ -13,6 +13,7 @@ from support.shop import Provider, held, tool
 from support.waiting import reaches, until
 
 import onceward as ow
+from onceward._runtime.suspects import Suspects
 
 KILLER = SUPPORT / "killer.py"
 
@@ -296,6 +297,15 @@ async def test_what_kills_its_worker_is_held_alone_until_there_is_new_code(
     tries = supervisor.count("big")
     await supervisor.run("mended", has("publish:big", "committed"))
     assert supervisor.count("big") == tries + 1
+
+
+async def test_a_suspect_effect_that_comes_late_in_its_runs_turn_has_a_whole_one():
+    suspects, clock = Suspects(longest=0.4), asyncio.get_running_loop().time
+    async with suspects.alone("run", ["small"]):
+        await asyncio.sleep(0.2)
+        came = clock()
+        async with suspects.alone("effect", ["small"]), suspects.alone("effect", ["big"]):
+            assert clock() - came > 0.39
 
 
 @pytest.mark.parametrize("form", ["call", "block"])

@@ -165,6 +165,8 @@ def show(
       unread      the ids of effects none of whose records can be trusted
       staged      effects that wait for the commit; their state is staged, or
                   unknown after a bad record
+      flow        if there is any to tell: the diffs of its workspaces, and
+                  the earlier results that its unsent effects have carried
       holds       as in `onceward holds`
       faults      records that have a bad seal, or are missing
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 
 class Error(Exception):
@@ -97,8 +96,10 @@ class Stale(Error):
     For a workspace, `files` are those to mend in it, and `diff` is what others have done to them.
     """
 
-    def __init__(self, message: str = "", **about: Any) -> None:
-        super().__init__(message, **about)
+    def __init__(
+        self, message: str = "", *, effect_id: str | None = None, workflow_id: str | None = None
+    ) -> None:
+        super().__init__(message, effect_id=effect_id, workflow_id=workflow_id)
         self.files: tuple[Path, ...] = ()
         self.diff = ""
 

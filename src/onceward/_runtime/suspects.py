@@ -19,6 +19,7 @@ class _Turn:
         self.workflows = set(workflows)
         self.timer = timer
         self.inside: set[Work] = set()
+        self.joined: set[Work] = set()  # at any time
 
     def admits(self, work: Work, workflows: Collection[str]) -> bool:
         return work not in self.inside and not self.workflows.isdisjoint(workflows)
@@ -32,7 +33,7 @@ class Suspects:
 
     @contextlib.asynccontextmanager
     async def alone(self, work: Work, workflows: Collection[str]) -> AsyncIterator[None]:
-        """Waits for the others. A turn ends after `longest` at the latest.
+        """Waits for the others. A run, and its first effect, each have `longest` at the most.
 
         A run shares its turn with one of its effects at a time. Otherwise it would sit the turn
         out while it waited for that effect, and then die with whatever came next.
@@ -44,6 +45,10 @@ class Suspects:
         if not self._turn:
             self._turn = _Turn(workflows, loop.call_later(self._longest, self._end_turn))
         turn = self._turn
+        if turn.joined and work not in turn.joined:  # it may have come at the turn's very end
+            turn.timer.cancel()
+            turn.timer = loop.call_later(self._longest, self._end_turn)
+        turn.joined.add(work)
         turn.inside.add(work)
         try:
             yield

@@ -27,7 +27,8 @@ from .scan import Scanner
 
 TRIES = 5  # at a folder that changes while the new files are written
 
-State = Literal["writing", "swapping", "swapped", "done", "refused"]
+State = Literal["writing", "swapping", "swapped", "clearing", "done", "refused"]
+_UNFINISHED = ("writing", "swapping", "swapped", "clearing")
 
 
 class HalfApplied(Exception):
@@ -118,9 +119,10 @@ def finish_in(place: Path) -> None:
     """The same for the commit of one workspace."""
     for path in place.glob("*.journal"):
         journal = Journal.read(path)
-        if journal and journal.state in ("writing", "swapping") and journal.folder.is_dir():
+        if journal and journal.state in _UNFINISHED and journal.folder.is_dir():
             with durable.locked(journal.folder):
-                _go_on(Journal.read(path) or journal)
+                if journal := Journal.read(path):  # its own worker may have had the lock
+                    _go_on(journal)
 
 
 def apply(
@@ -205,7 +207,7 @@ def _sync_folders(swaps: list[Swap]) -> None:
 def _go_on(journal: Journal) -> None:
     """Takes back what has not begun to change the folder, and finishes what has."""
     scanner = Scanner(journal.folder)
-    swaps = journal.swaps if journal.state in ("writing", "swapping", "swapped") else []
+    swaps = journal.swaps if journal.state in _UNFINISHED else []
     if journal.state == "writing":
         for swap in swaps:
             remove(swap.new)
@@ -221,6 +223,8 @@ def _go_on(journal: Journal) -> None:
             # Somebody who has it open may have written to it since.
             if scanner.entry(swap.old) not in (None, swap.was):
                 _set_beside(swap.old, swap)
+        journal.record("clearing")
+    if journal.state == "clearing":
         for swap in swaps:
             remove(swap.old)
             if swap.is_chmod and swap.now and swap.path.is_dir() and not swap.path.is_symlink():

@@ -39,6 +39,11 @@ class Owner(NamedTuple):
         except FileNotFoundError:
             return None
 
+    @staticmethod
+    def prolong(place: Path, keep: float) -> None:
+        if (owner := Owner.read(place)) and owner.keep < keep:
+            owner._replace(keep=keep).write(place)
+
 
 class Lock:
     """On a folder. It ends with its process."""

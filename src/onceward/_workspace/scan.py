@@ -13,6 +13,7 @@ DEEPEST = 150
 
 # Those of a commit that is under way, and the lock of a git that is.
 _PASSING = re.compile(r"\.onceward-[0-9a-f]{12}-\d+\.(new|old)|index\.lock")
+_ITSELF = "."
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _TICK, _COARSE_TICK = 20_000_000, 2_100_000_000  # within which two changes can get one time
@@ -26,7 +27,7 @@ class Known:
     def __init__(self) -> None:
         self.id = b""
         self.entries: dict[str, Entry] = {}
-        self.inodes: dict[str, tuple[int, int]] = {}  # of the files, each with its last change
+        self.inodes: dict[str, tuple[int, int]] = {}  # with the last change of each, and its own
         self.folders: dict[str, Known] = {}
 
     def note(self, name: str, status: os.stat_result, now: int) -> None:
@@ -97,7 +98,9 @@ class Scanner:
         new, now, folder = Known(), time.time_ns(), open_folder(name, parent)
         entries, inodes, was, had = new.entries, new.inodes, old.inodes.get, old.entries
         try:
-            for name in names_in(folder, path, depth):
+            new.note(_ITSELF, os.fstat(folder), now)
+            has_same_names = _ITSELF in inodes and inodes[_ITSELF] == was(_ITSELF)
+            for name in had if has_same_names else names_in(folder, path, depth):
                 try:
                     status = os.lstat(name, dir_fd=folder)
                     if (inode := was(name)) == (status.st_ctime_ns, status.st_ino):
@@ -112,9 +115,7 @@ class Scanner:
                         entries[name] = entry
                         new.note(name, status, now)
                 except OSError as error:
-                    if error.filename == name:
-                        error.filename = f"{path}/{name}"
-                    if not (isinstance(error, FileNotFoundError) and _is_at(error, path, name)):
+                    if not is_gone(error, path, name):
                         raise
         finally:
             os.close(folder)
@@ -134,6 +135,8 @@ class Scanner:
         return Entry(status.st_mode, writer.blob(read_file(name, parent, status.st_size)))
 
 
-def _is_at(error: OSError, path: str, name: str) -> bool:
-    """Whether it is that very file which has gone since it was listed."""
-    return bool(error.filename == f"{path}/{name}")
+def is_gone(error: OSError, path: str, name: str) -> bool:
+    """Whether that very file has gone since it was listed. It gives the error its whole path."""
+    if error.filename == name:
+        error.filename = f"{path}/{name}"
+    return isinstance(error, FileNotFoundError) and error.filename == f"{path}/{name}"

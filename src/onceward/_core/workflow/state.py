@@ -113,6 +113,7 @@ class Opened(NamedTuple):
     site: str  # the host that has its files
     id: str
     approval: bool
+    start: str | None  # the snapshot that it began as
 
 
 class WorkflowHold(NamedTuple):

@@ -101,8 +101,7 @@ class Keeper:
             try:
                 return files.apply(order.sent_id, base, tree)
             except Refused as refusal:
-                if owner := Owner.read(files.place):
-                    owner._replace(keep=max(owner.keep, KEPT_IF_REFUSED)).write(files.place)
+                Owner.prolong(files.place, KEPT_IF_REFUSED)
                 last = files.id_of(files.points.listed()[-1])
                 then = f"For a day, a workflow can go on from start={last!r}"
                 raise Refused(f"{refusal}. {then}", stored=True) from None
@@ -153,9 +152,10 @@ class Keeper:
                 if not stream.fault and (is_over or workflow.number < owner.number):
                     await on_thread(THREAD, functools.partial(self._free, place, is_over))
         except (OSError, Error) as error:
-            if str(error) != self._failure:
-                log.warning("A workspace could not be tidied, and will be tried again: %s", error)
-            self._failure = str(error)
+            why = getattr(error, "strerror", None) or type(error).__name__  # with no file's name
+            if why != self._failure:
+                log.warning("A workspace could not be freed, and will be tried again: %s", why)
+            self._failure = why
 
     def _finish_commits(self, places: list[Path]) -> dict[Path, Owner]:
         """Of any app. Gives the workspaces that belong to this ledger."""

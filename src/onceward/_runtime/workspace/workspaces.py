@@ -94,14 +94,19 @@ class Workspaces:
                 raise Invalid(f"{run.id} has a workspace for {other}, which overlaps {folder}.")
         if folder not in self.uses and frame.speculative:
             raise Invalid("Open the workspace before speculate(), which forks it for each branch.")
+        if opened and wanted.start not in (None, opened.start):
+            raise Invalid(f"{run.id} has its workspace for {folder}, which had another start.")
         if opened:
             await self.resume(frame, opened)
+            if wanted.keep:
+                await self.do(lambda: Owner.prolong(self._home.path / opened.id, wanted.keep))
         else:
             await self.do(lambda: self._create(frame, wanted))
         if (use := self.uses.get(folder)) is None:
             raise Unavailable(f"This run of {run.id} is over.", workflow_id=run.id)
         place = use.files.place
-        now = Opened(folder, self._home.site or "", place.name, wanted.approval)
+        now = Opened(folder, self._home.site or "", place.name, wanted.approval, wanted.start)
+        now = opened._replace(approval=wanted.approval) if opened else now
         if run.token and not (opened and opened.approval >= now.approval):
             await run.record(None, on_workflow.WORKSPACE("", now._asdict()))
         self._keeper.offer_tool()
@@ -184,6 +189,6 @@ class Workspaces:
 
         That only spares them an abort. Whatever is applied is checked again.
         """
-        for folder in sorted(self.uses):
-            if (lock := Lock(self._home.turn_at(folder))).take(LONGEST_TURN):
+        for turn in sorted({self._home.turn_at(folder) for folder in self.uses}):
+            if (lock := Lock(turn)).take(LONGEST_TURN):
                 self._locks.append(lock)

@@ -1,0 +1,79 @@
+"""Kills, a full disk and a person's edits, at each step of putting changes into a folder."""
+
+import asyncio
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import applier, container
+from support.folders import SESSION, contents, freed, sh
+from support.gateways import PYTHON_PATH
+from support.waiting import reaches, until
+
+import onceward as ow
+
+
+def play(*args, before=()):
+    command = [*before, sys.executable, "-m", "support.applier", *map(str, args)]
+    return subprocess.run(command, env=os.environ | PYTHON_PATH, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("strike", ["kills", "errors", "edits"])
+def test_a_strike_before_any_write_of_a_commit(tmp_path, strike):
+    done = play(strike, tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) > 40
+
+
+@pytest.mark.parametrize("next_worker", ["shop", "another app"])
+async def test_the_next_worker_finishes_a_commit_that_was_killed(ledger, repo, next_worker):
+    direct = shutil.copytree(repo, repo.with_name("direct"), symlinks=True)
+    sh(SESSION, direct)
+    before, after = (contents(one, but=[".git/index"]) for one in (repo, direct))
+    assert (await asyncio.to_thread(play, "worker", repo, 3)).returncode == -signal.SIGKILL
+    assert contents(repo, but=[".git/index"]) not in (before, after)
+
+    if next_worker != "shop":
+        async with ow.App(next_worker):
+            await until(lambda: sh("find . -name '.onceward-*' 2>&1 || true", repo) == "")
+        assert contents(repo, but=[".git/index"]) == after
+    app, _ = applier.declared(repo, mails := repo.with_name("mails"))
+    async with app:
+        await reaches(app, "job:1", "committed")
+    assert contents(repo, but=[".git/index"]) == after and mails.read_text() == "team\n"
+    await freed()
+
+
+def test_a_full_disk_changes_nothing_and_the_commit_goes_on_once_there_is_room(ledger, tmp_path):
+    container.require()
+    (tmp_path / "disk").mkdir()
+    done = play("full_disk", tmp_path / "disk", before=["unshare", "--mount"])
+    assert done.returncode == 0, done.stderr
+
+
+async def test_a_rerun_waits_for_the_processes_of_a_run_that_died(ledger, folder):
+    script = (
+        "import os, subprocess, sys, onceward as ow\n"
+        "app = ow.App('shop', lease=1)\n"
+        "@app.workflow(key='n')\n"
+        "def job(n: int):\n"
+        "    subprocess.Popen(['cat'], cwd=app.workspace_sync(sys.argv[1]).path)\n"
+        "    os._exit(0)\n"
+        "job(1)\n"
+    )
+    app = ow.App("shop", lease=1)
+
+    @app.workflow(key="n")
+    async def job(n: int):
+        ((await app.workspace(folder)).path / "new").touch()
+
+    with subprocess.Popen([sys.executable, "-c", script, folder], stdin=subprocess.PIPE) as first:
+        await asyncio.to_thread(first.wait)
+        async with app:
+            assert "has left processes at work" in (await until(app.holds))[0].reason
+            first.stdin.close()
+            await reaches(app, "job:1", "committed")
+    assert (folder / "new").exists()
