@@ -91,7 +91,7 @@ def run(cluster: Cluster, options: Namespace) -> Report:
             for number in range(ROUNDS):
                 asyncio.run(app.abort(f"round{number}", by="bench"))
                 shutil.rmtree(folder.with_name(f"copy{number}"))
-            while list(home.glob("workspaces/*/owner.json")):
+            while len(os.listdir(home / "workspaces")) > 2:  # which are always there
                 time.sleep(0.1)
         size, left = _size(folder), _size(home / "workspaces")
 

@@ -1,4 +1,4 @@
-"""`applier SCENARIO FOLDER [NUMBER]` commits a workspace, and strikes between its writes to disk."""
+"""`applier SCENARIO FOLDER [NUMBER]` commits a workspace, and strikes between its writes."""
 
 import errno
 import itertools
@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import onceward as ow
+from onceward._files import durable
 from onceward._workspace import apply
 from onceward._workspace.files import Files
 from onceward._workspace.home import Home, Owner
@@ -172,7 +173,8 @@ def full_disk(root, _):
     while not (tried := tries()) or not tried[0].seen:
         time.sleep(0.05)
     assert tried[0].seen == "not_sent" and "No space left" in tried[0].note, tried
-    assert {n: v for n, v in contents(folder).items() if ".onceward-" not in n} == before
+    with durable.locked(folder):  # between two tries
+        assert contents(folder) == before
     (root / "filler").unlink()
     app.result_sync(id)
     assert (folder / "zeros").stat().st_size == 500_000 and not list(folder.glob(".onceward-*"))

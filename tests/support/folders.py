@@ -1,5 +1,6 @@
 """Real folders for workspaces to copy, and what is in them."""
 
+import glob
 import os
 import stat
 import subprocess
@@ -68,7 +69,7 @@ def append(path, text):
 
 def kept():
     """The workspaces that are on disk."""
-    return list((_settings.home() / "workspaces").glob("*/owner.json"))
+    return glob.glob("*/owner.json", root_dir=_settings.workspaces())
 
 
 async def freed():

@@ -4,7 +4,6 @@ import asyncio
 import os
 import pickle
 import shutil
-import threading
 
 import pytest
 from support.folders import POEM, SESSION, contents, edit, freed, kept, sh
@@ -285,4 +284,3 @@ async def test_what_cannot_be_a_workspace_is_refused(app, repo, tmp_path):
             with pytest.raises(ow.Invalid, match=why):
                 await app.workspace(path)
     await freed()
-    await until(lambda: "onceward-workspace" not in {t.name for t in threading.enumerate()})

@@ -14,6 +14,7 @@ from support.gateways import PYTHON_PATH
 from support.waiting import reaches, until
 
 import onceward as ow
+from onceward import _settings
 
 
 def play(*args, before=()):
@@ -38,7 +39,8 @@ async def test_the_next_worker_finishes_a_commit_that_was_killed(ledger, repo, n
 
     if next_worker != "shop":
         async with ow.App(next_worker):
-            await until(lambda: sh("find . -name '.onceward-*' 2>&1 || true", repo) == "")
+            (journal,) = _settings.workspaces().glob("*/*.journal")
+            await until(lambda: '"state": "done"' in journal.read_text())
         assert contents(repo, but=[".git/index"]) == after
     app, _ = applier.declared(repo, mails := repo.with_name("mails"))
     async with app:

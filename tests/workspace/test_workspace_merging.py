@@ -18,7 +18,7 @@ from onceward._workspace.scan import Scanner
 
 @pytest.fixture
 def store(tmp_path):
-    return Store(tmp_path / "store")
+    return Store(tmp_path / "store", is_new=True)
 
 
 def scribble(dice, root, side, times):

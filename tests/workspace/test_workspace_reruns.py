@@ -1,7 +1,10 @@
 """A re-run finds the files as they were, and a part that is discarded takes its changes along."""
 
 import asyncio
+import contextlib
+import functools
 import os
+import random
 import sys
 from collections import Counter
 
@@ -258,3 +261,99 @@ async def test_after_a_power_cut_a_block_does_not_commit_files_that_were_lost(
     async with app.begin("job"):
         pass
     assert contents(folder, but=["new"]) == before and (folder / "new").exists()
+
+
+def draw(dice, depth, is_branch=False):
+    """A program: each instruction is a kind, a name, and the programs inside it."""
+    kinds = ["code", "step", "failing step", "tool", "merge", *["bug", "hold"] * (not is_branch)]
+    program = []
+    for _ in range(dice.randint(1, 4)):
+        kind = dice.choice(kinds + ["nested", "aborted", "speculate"] * bool(depth))
+        count = {"nested": 1, "aborted": 1, "speculate": 2}.get(kind, 0)
+        inner = [draw(dice, depth - 1, is_branch or count == 2) for _ in range(count)]
+        program.append((kind, f"{kind} {dice.getrandbits(32)}\n", inner))
+    return program
+
+
+def log_of(program):
+    """What stays of it. The last branch wins."""
+    lines = (
+        log_of(inner[-1]) if inner else name for kind, name, inner in program if kind != "aborted"
+    )
+    return "".join(lines)
+
+
+@pytest.mark.parametrize("seeds", [range(10), range(10, 20)], ids=str)
+async def test_a_random_program_leaves_the_same_files_however_often_it_is_run(app, tmp_path, seeds):
+    struck = set()
+
+    @app.step
+    async def step(path: str, name: str) -> None:
+        append(path, name)
+        if name.startswith("failing"):
+            raise ValueError(name)
+
+    @app.tool(key="name", wait=0.01, pause_after=None)
+    async def tool(path: str, name: str) -> None:
+        append(path, name)
+        if name.startswith("hold"):
+            raise ConnectionError
+
+    @tool.undo
+    async def untool(result) -> None: ...
+
+    @app.workflow
+    async def nested(folder: str, program: list, fails: bool):
+        await play(folder, program)
+        if fails:
+            raise ValueError("no good")
+
+    async def play(folder, program):
+        work = await app.workspace(folder)
+        for kind, name, inner in program:
+            log = str(work.path / "log")
+            if kind in ("nested", "aborted"):
+                with contextlib.suppress(ow.Aborted):
+                    await nested(folder, inner[0], kind == "aborted")
+            elif kind == "speculate":
+                branches = (functools.partial(branch, folder, n, p) for n, p in enumerate(inner))
+                await app.speculate(*branches, choose=max)
+            elif kind in ("tool", "hold"):
+                await tool(log, name)
+            elif "step" in kind:
+                with contextlib.suppress(ValueError):
+                    await step(log, name)
+            else:
+                append(log, name)
+                assert kind != "merge" or await work.merge() == []
+                if kind == "bug" and name not in struck:
+                    struck.add(name)
+                    raise KeyError(name)
+
+    async def branch(folder, number, program):
+        await play(folder, program)
+        return number
+
+    @app.workflow(key="seed")
+    async def job(seed: int):
+        await play(str(tmp_path / str(seed)), draw(random.Random(seed), 2))
+        if seed not in struck:
+            struck.add(seed)
+            raise KeyError(seed)
+
+    async def through(seed):
+        (folder := tmp_path / str(seed)).mkdir()
+        (folder / "log").touch()
+        while True:
+            try:
+                await job(seed)
+                break
+            except ow.Held as hold:
+                assert hold.kind == "unknown" or "KeyError" in hold.reason
+                if hold.kind == "unknown":
+                    with contextlib.suppress(ow.Conflict):
+                        await app.resolve(hold.effect_id, happened=True, by="operator")
+        assert (folder / "log").read_text() == log_of(draw(random.Random(seed), 2)), seed
+
+    for seed in seeds:
+        await through(seed)

@@ -5,17 +5,17 @@ Their provider is the ledger itself, which deduplicates for good.
 
 import json
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .._core.effect.contract import POST, SIGNAL, START, Contract
-from .._core.effect.evidence import Reply
 from .._core.errors import Conflict, Invalid, Refused
 from .._core.isolation.profiles import Policy
 from .._core.messaging.message import Letter
 from .._core.records.identity import Request, given, key_text
 from .._core.workflow.opening import Opening
 from .._core.workflow.signals import Sending
-from .._runtime.ports import Caller, Cancel, Order
+from .._runtime.effect.own_tool import OwnTool
+from .._runtime.ports import Caller, Order
 from .._runtime.worker import Worker
 from .._runtime.workflow import signals
 
@@ -69,32 +69,18 @@ async def _start(worker: Worker, bus: "Bus", order: Order) -> str:
     return opening.id
 
 
-class BuiltIn:
+class BuiltIn(OwnTool):
     worker: Worker
     bus: "Bus"
-    undo_code = None
 
     def __init__(self, contract: Contract, act: Act) -> None:
-        self.contract, self._act = contract, act
-
-    def can(self, hook: str, live: Any) -> bool:
-        return hook == "send"
-
-    def start(self, order: Order, done: Callable[[Reply, Any], None]) -> Cancel:
-        async def act() -> None:
-            if not order.may_start():
-                return done(Reply("not_sent", "its worker's lease had lapsed"), None)
+        async def in_ledger(order: Order) -> str | None:
             try:
-                result = await self._act(self.worker, self.bus, order)
+                return await act(self.worker, self.bus, order)
             except (Conflict, Invalid) as error:
-                done(Reply("refused", str(error), stored=True), Refused(str(error)))
-            except Exception as error:
-                done(Reply("unknown", str(error)), error)
-            else:
-                done(Reply("confirmed", "", result), result)
+                raise Refused(str(error), stored=True) from None
 
-        self.bus.tasks.spawn(act())
-        return lambda: None  # its write may be under way, so it is left to end
+        super().__init__(contract, lambda work: self.bus.tasks.spawn(work), in_ledger)
 
 
 def tools() -> dict[str, BuiltIn]:

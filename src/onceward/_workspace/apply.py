@@ -7,6 +7,7 @@ finds the journal after a crash how far that has got.
 """
 
 import errno
+import glob
 import json
 import os
 import shutil
@@ -108,21 +109,24 @@ def journal_of(place: Path, effect_id: str) -> Path:
 def turn(home: Home, folder: Path) -> Iterator[None]:
     """Keeps other commits out of the folder, after finishing any that a crash has cut short."""
     with durable.locked(folder):
-        for path in home.path.glob("*/*.journal"):
-            journal = Journal.read(path)
-            if journal and folder == journal.folder:
+        for journal in (journal for place in home.places() for journal in _unfinished(place)):
+            if journal.folder == folder:
                 _go_on(journal)
         yield
 
 
 def finish_in(place: Path) -> None:
     """The same for the commit of one workspace."""
-    for path in place.glob("*.journal"):
-        journal = Journal.read(path)
-        if journal and journal.state in _UNFINISHED and journal.folder.is_dir():
-            with durable.locked(journal.folder):
-                if journal := Journal.read(path):  # its own worker may have had the lock
-                    _go_on(journal)
+    for found in _unfinished(place):
+        with durable.locked(found.folder):
+            if journal := Journal.read(found.path):  # its own worker may have had the lock
+                _go_on(journal)
+
+
+def _unfinished(place: Path) -> list[Journal]:
+    """A place can be freed at any time. Unlike `Path.glob`, this takes that for an empty one."""
+    found = (Journal.read(place / name) for name in glob.glob("*.journal", root_dir=place))
+    return [journal for journal in found if journal and journal.state in _UNFINISHED]
 
 
 def apply(

@@ -31,9 +31,9 @@ class Clash(NamedTuple):
 class Files:
     """A thread needs its `mutex` and, to change a copy, the `Lock` on its place."""
 
-    def __init__(self, home: Home, place: Path, folder: Path) -> None:
+    def __init__(self, home: Home, place: Path, folder: Path, is_new: bool = False) -> None:
         self.home, self.place, self.folder = home, place, folder
-        self.store = Store(place / "store")
+        self.store = Store(place / "store", is_new)
         self.points = Points(place / "points.db")
         self.real = Scanner(folder)
         self.mutex = threading.RLock()
@@ -46,7 +46,12 @@ class Files:
         owner = Owner.read(place)
         if not (owner and (place / WHOLE).exists()):
             return None
-        return Files(home, place, Path(owner.folder))
+        try:
+            return Files(home, place, Path(owner.folder))
+        except Exception:
+            if (place / WHOLE).exists():
+                raise
+            return None  # it has just been freed
 
     @property
     def is_current(self) -> bool:
@@ -77,10 +82,12 @@ class Files:
         for entry in place.iterdir():
             remove(entry)
         owner.write(place)
-        files = Files(home, place, folder)
+        files = Files(home, place, folder, is_new=True)
         main = files.copy("")
         if start:
             files.store.borrow(start[0].store)
+            if not start[0].is_current:
+                raise Invalid(f"The snapshot {start[0].id_of(start[1])} has just been deleted.")
             main.become(start[1].tree)
             tree, main.base = start[1].tree, start[1].base
         else:

@@ -88,10 +88,9 @@ class Hasher:
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.is_new = not path.exists()
-        if self.is_new:
+    def __init__(self, path: Path, is_new: bool = False) -> None:
+        self.path, self.is_new = path, is_new
+        if is_new:
             for folder in ("large", "objects/pack", "refs"):
                 (path / folder).mkdir(parents=True)
             (path / "HEAD").write_text("ref: refs/heads/none\n")

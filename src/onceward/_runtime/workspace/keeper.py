@@ -13,13 +13,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..._core.effect.contract import Contract, applying
-from ..._core.effect.evidence import Reply
-from ..._core.errors import Error, NotSent, Refused
+from ..._core.effect.contract import applying
+from ..._core.errors import Error, Refused
 from ..._core.records.types import Json
 from ..._tasks import Tasks, on_thread, settle, within
 from ..._workspace.home import Home, Lock, Owner, remove
-from ..ports import Cancel, Order, ToolCode
+from ..effect.own_tool import Act, OwnTool
+from ..ports import Order, ToolCode
 from ..store import Store
 
 if TYPE_CHECKING:
@@ -56,7 +56,9 @@ class Keeper:
         if (site := self.home.site) and is_installed():
             contract = applying(site)
             if contract.tool not in self._tools:
-                self._tools[contract.tool] = _Tool(contract, self._apply, self._tasks, self._undo)
+                self._tools[contract.tool] = OwnTool(
+                    contract, self._tasks.spawn, _aside(self._apply), _aside(self._undo)
+                )
 
     def files(self, place: Path) -> Files | None:
         """None unless that workspace is whole. Any thread may ask."""
@@ -186,33 +188,5 @@ class Keeper:
                 lock.release()
 
 
-class _Tool:
-    def __init__(
-        self,
-        contract: Contract,
-        act: Callable[[Order], Json],
-        tasks: Tasks,
-        undo: Callable[[Order], Json] | None = None,
-    ) -> None:
-        self.contract, self._act, self._tasks = contract, act, tasks
-        self.undo_code = _Tool(contract.undo, undo, tasks) if contract.undo and undo else None
-
-    def can(self, hook: str, live: Any) -> bool:
-        return hook == "send"
-
-    def start(self, order: Order, done: Callable[[Reply, Any], None]) -> Cancel:
-        async def act() -> None:
-            if not order.may_start():
-                return done(Reply("not_sent", "its worker's lease had lapsed"), None)
-            try:
-                result = await on_thread(THREAD, lambda: self._act(order))
-            except Refused as refusal:
-                done(Reply("refused", str(refusal), stored=refusal.stored), refusal)
-            except Exception as error:
-                seen = "not_sent" if isinstance(error, NotSent) else "unknown"
-                done(Reply(seen, str(error)), error)
-            else:
-                done(Reply("confirmed", "", result), result)
-
-        self._tasks.spawn(act())
-        return lambda: None  # it is left to end
+def _aside(work: Callable[[Order], Json]) -> Act:
+    return lambda order: on_thread(THREAD, lambda: work(order))
