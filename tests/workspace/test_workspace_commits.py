@@ -12,7 +12,7 @@ from support.waiting import reaches, until
 
 import onceward as ow
 from onceward import _settings
-from onceward._workspace import objects
+from onceward._workspace import checkout, objects
 
 
 @pytest.mark.parametrize("keeps", [True, False], ids=["commit", "abort"])
@@ -78,6 +78,23 @@ async def test_odd_files_come_through(app, folder):
     assert (folder / "poem.txt").read_text() == "through the link\n"
     assert (folder / "own").readlink() == folder / "src" and (folder / "pipe").is_fifo()
     assert (folder / "old").is_file() and (folder / "gone.txt").is_dir()
+
+
+async def test_a_read_only_folder_is_opened_for_the_commit_and_closed_again(
+    app, folder, monkeypatch
+):
+    (folder / "src").chmod(0o555)
+    modes, write = [], checkout.write
+
+    def noting(store, entry, path, *more):
+        modes.append(path.parent.stat().st_mode & 0o777)
+        write(store, entry, path, *more)
+
+    async with app.begin("job"):
+        sh("chmod u+w src; echo new > src/new; chmod u-w src", (await app.workspace(folder)).path)
+        monkeypatch.setattr(checkout, "write", noting)
+    assert modes == [0o755] and (folder / "src").stat().st_mode & 0o777 == 0o555
+    assert (folder / "src" / "new").exists()
 
 
 async def test_a_refusal_after_the_files_takes_them_back_and_leaves_a_later_edit(app, repo):

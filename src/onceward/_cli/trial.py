@@ -13,7 +13,7 @@ from pathlib import Path
 from .. import _settings
 from .._app.app import App
 from .._app.workspace import Workspace
-from .._core.errors import Aborted, Held, Invalid, Refused, Stale
+from .._core.errors import Aborted, Held, Invalid, Refused, Stale, Unavailable
 from .._core.records.identity import shorten
 from .._core.workflow.flow import diff_of
 from .._workspace import sandbox
@@ -51,7 +51,7 @@ def run(
             for path in stale.files:
                 terminal.say(f"  {path}")
             terminal.say(f"Mend them, and run `onceward try --resume {trial.id}`.")
-        except Held as held:
+        except (Held, Unavailable) as held:
             terminal.prose(f"{held} Then run `onceward try --resume {trial.id}`.")
         except Aborted as aborted:
             terminal.prose(str(aborted))

@@ -12,7 +12,7 @@ import json
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -89,6 +89,13 @@ class Journal:
 
         self.before, self.after = before, after
         self._listed = sorted(checkout.differing(store, before, after), key=rank)
+        listed = {name for name, *_ in self._listed}
+        for parent in sorted({name.rpartition("/")[0] for name in listed} - {"", *listed}):
+            entry: Entry | None = Entry(stat.S_IFDIR, before)
+            for name in parent.split("/"):
+                entry = store.inside(entry).get(name)
+            if entry and not entry.mode & stat.S_IWUSR:  # it is opened, and then closed again
+                self._listed.append((parent, entry, entry))
 
     @property
     def swaps(self) -> list[Swap]:
@@ -169,6 +176,7 @@ def _begin(store: Store, scanner: Scanner, path: Path, base: bytes, wanted: byte
         journal.record("writing")
         swaps = [swap for swap in journal.swaps if not swap.is_chmod]
         try:
+            _chmod_all(journal.swaps, lambda was, now: was.mode | stat.S_IWUSR)
             _write_all(store, swaps)
             if all(scanner.entry(swap.path) == swap.was for swap in swaps):
                 journal.record("swapping")
@@ -215,6 +223,7 @@ def _go_on(journal: Journal) -> None:
     if journal.state == "writing":
         for swap in swaps:
             remove(swap.new)
+        _chmod_all(swaps, lambda was, now: was.mode)
         journal.path.unlink()
     if journal.state == "swapping":
         for swap in swaps:
@@ -231,9 +240,16 @@ def _go_on(journal: Journal) -> None:
     if journal.state == "clearing":
         for swap in swaps:
             remove(swap.old)
-            if swap.is_chmod and swap.now and swap.path.is_dir() and not swap.path.is_symlink():
-                swap.path.chmod(stat.S_IMODE(swap.now.mode))
+        _chmod_all(swaps, lambda was, now: now.mode)
         journal.record("done")
+
+
+def _chmod_all(swaps: list[Swap], wanted: Callable[[Entry, Entry], int]) -> None:
+    """Of the folders that stay. One to which somebody else has given a mode keeps that."""
+    for path, was, now, *_ in (swap for swap in swaps if swap.is_chmod):
+        mode = path.lstat().st_mode if path.exists() else 0
+        if was and now and mode in (was.mode, was.mode | stat.S_IWUSR) and mode != wanted(was, now):
+            path.chmod(stat.S_IMODE(wanted(was, now)))
 
 
 def _swap(scanner: Scanner, swap: Swap) -> None:

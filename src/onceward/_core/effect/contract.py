@@ -144,12 +144,12 @@ START = Contract("onceward:start", dedupes_for=LONGEST, limits=NONE)  # and star
 BUILT_IN = {one.tool: one for one in (POST, SIGNAL, START)}  # their provider is the ledger itself
 
 BUILT_IN_PREFIX = "onceward:"  # which no tool of a user's can have
-_APPLY = "onceward:apply@"
+_APPLY = "onceward:apply-"
 
 
 def applying(site: str) -> Contract:
     """Puts a workspace's changes into the real folder, on one host. Its journal deduplicates."""
-    undo = Contract(f"onceward:revert@{site}", dedupes_for=LONGEST, pause_after=None, limits=NONE)
+    undo = Contract(f"onceward:revert-{site}", dedupes_for=LONGEST, pause_after=None, limits=NONE)
     return replace(undo, tool=_APPLY + site, undo=undo)
 
 

@@ -8,6 +8,7 @@ from typing import assert_never
 
 from ..dedup import servers
 from ..dedup.dedup import is_business_key
+from ..effect.contract import is_apply
 from ..effect.key import Key
 from ..effect.sharing import correction, describe
 from ..effect.state import BARE, Effect
@@ -159,7 +160,9 @@ def of_effect(key: Key, effect: Effect, now: Now) -> Hold:
         why = why or "it needs a worker that has the tool and all of its arguments"
         kind, reason = "unsent", f"{describe(effect)} has not happened yet: {why}."
         action = "Workers go on trying to send it."
-        if "@" in effect.contract.tool:
+        if is_apply((original or effect).contract.tool):
+            action = "A worker on the host that has its workspace goes on trying."
+        elif "@" in effect.contract.tool:
             action = (
                 f"A gateway in front of {servers.server_of(effect)} goes on trying to send it. If "
                 "that server's token or settings have changed, find it with `onceward servers "
