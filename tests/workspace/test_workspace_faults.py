@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from support import applier, container
-from support.folders import SESSION, contents, freed, sh
+from support.folders import SESSION, append, contents, freed, sh
 from support.gateways import PYTHON_PATH
 from support.waiting import reaches, until
 
@@ -79,3 +79,21 @@ async def test_a_rerun_waits_for_the_processes_of_a_run_that_died(ledger, folder
             first.stdin.close()
             await reaches(app, "job:1", "committed")
     assert (folder / "new").exists()
+
+
+def test_the_rig_puts_a_workflow_with_a_workspace_through_its_faults(onceward_rig, folder):
+    app, log = ow.App("shop"), folder / "log"
+
+    @app.tool(key="n", idempotent=True)
+    def mail(n: int) -> None: ...
+
+    @app.workflow(key="n")
+    def job(n: int):
+        append(app.workspace_sync(folder).path / "log", "once")
+        mail(n)
+
+    def check(trial):
+        assert (trial.state, log.read_text()) == ("committed", "once")
+
+    onceward_rig.run(app, lambda: job(1), check, reset=lambda: log.write_text(""))
+    assert not _settings.workspaces().exists()

@@ -8,6 +8,7 @@ import time
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -80,6 +81,7 @@ class Host:
         places: Executors | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
         sends: bool = True,
+        workspaces: Path | None = None,
     ) -> None:
         if code is not None:
             loop_hooks.install_for_anyio()
@@ -102,7 +104,7 @@ class Host:
         self._serving: dict[Caller, asyncio.Task[None]] = {}
         self._pid = os.getpid()
         self._sends = sends
-        self._workspaces = _settings.workspaces()
+        self._workspaces = workspaces or _settings.workspaces()
         start_thread("onceward", self._run, app, url, embedded, lease, code)
 
     async def ask(self, work: Work[T], caller: Caller | None = None) -> T:
@@ -263,7 +265,7 @@ class Host:
             if not self.ledger.failure:
                 await publisher.finish()
                 if sweep:
-                    await worker.effects.keeper.tidy_last()
+                    await self._free_workspaces(worker)
             await self._cancel_all()
             await self.ledger.close()
             await worker.lease.end()
@@ -276,6 +278,9 @@ class Host:
     def keep_indexing(self, worker: Worker) -> None:
         """Fills the search index in the background. To be called on the runtime's loop."""
         worker.tasks.spawn(Indexer(worker, self.ledger).keep())
+
+    async def _free_workspaces(self, worker: Worker) -> None:
+        await worker.effects.keeper.tidy_last()
 
     def _open_inboxes(self, worker: Worker) -> None:
         for destination in self._inboxes.keys() - self.consumers.keys():

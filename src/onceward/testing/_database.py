@@ -20,6 +20,7 @@ from .._core.records.identity import is_workflow
 from .._ledger import keys, schema
 from .._ledger.embedded import Cluster
 from .._ledger.payload import Payloads
+from .._workspace.home import remove
 
 _SETTINGS = {"synchronous_commit": "off", "jit": "off"}
 
@@ -121,6 +122,7 @@ class Database:
     def __init__(self, url: str, key_path: Path, owner: psycopg.Connection[Any]) -> None:
         self.url = url
         self.key_path = key_path
+        self.workspaces = key_path.with_name("workspaces")
         self.skipped = 0.0
         self._owner = owner
         self._payloads = Payloads(Keyring(keys.load(key_path)).payload_keys())
@@ -128,6 +130,7 @@ class Database:
 
     def clear(self) -> None:
         """Leaves an empty ledger with a new id, and so with new effect ids."""
+        remove(self.workspaces)
         with self._owner.transaction():
             for (table,) in self._owner.execute(_TABLES).fetchall():
                 name = sql.Identifier("onceward", table)

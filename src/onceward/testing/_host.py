@@ -140,7 +140,16 @@ class TrialHost(StandIn):
         code = plot.around(own, self)
         places = TrialPlaces(self, home, before.places if before else None)
         url, loop = database.url, _Loop(database)
-        super().__init__(app.name, url, False, app._lease, code, places=places, loop=loop)
+        super().__init__(
+            app.name,
+            url,
+            False,
+            app._lease,
+            code,
+            places=places,
+            loop=loop,
+            workspaces=database.workspaces,
+        )
         guards[app].host = self
 
     def _assemble(self, app: str, url: str, lease: float, code: Code) -> Worker:
@@ -149,6 +158,9 @@ class TrialHost(StandIn):
 
     def keep_indexing(self, worker: Worker) -> None:
         """A trial's ledger does not last, and `find` catches up by itself."""
+
+    async def _free_workspaces(self, worker: Worker) -> None:
+        """It only ever stops by being killed. The next trial begins with none."""
 
     def conduct(self, work: Work[T]) -> T:
         """For the trial itself, which outlives the worker: it gets an error if that dies."""
@@ -187,10 +199,15 @@ class TrialHost(StandIn):
         """Whether only time can move anything on. To be asked from within `conduct`."""
         for _ in range(QUIET_TURNS):
             thinking = len(self.places.running) > self.callers
-            if self.dead or thinking or self._counting.under_way or self.places.calling:
+            if thinking or self._is_at_work:
                 return False
             await asyncio.sleep(0)
-        return not (self.dead or self._counting.under_way or self.places.calling)
+        return not self._is_at_work
+
+    @property
+    def _is_at_work(self) -> bool:
+        on_files = self._worker and self._worker.effects.keeper.busy
+        return bool(self.dead or self._counting.under_way or self.places.calling or on_files)
 
     @property
     def callers(self) -> int:

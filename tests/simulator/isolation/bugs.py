@@ -24,8 +24,8 @@ def _stands_as_gone(verified, undo, reply, span):
 
 
 async def _without_reservations(unreleased, run, caller):
-    items = await unreleased(run, caller)
-    return items and [item for item in items if not item.reserved]
+    whole = await unreleased(run, caller)
+    return whole and whole._replace(unreleased=[i for i in whole.unreleased if not i.reserved])
 
 
 def _waiting_only_if(given):

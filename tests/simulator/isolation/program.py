@@ -132,10 +132,10 @@ async def _workflow(scene):
 
 async def _check(scene):
     inside, world = scope.get(), scene.site.world
-    items = await inside.session.unreleased(inside.caller())
-    if items is None:
+    whole = await inside.session.unreleased(inside.caller())
+    if whole is None:
         return
-    shown = [(item.request.contract.tool, item.request.args["order"]) for item in items]
+    shown = [(item.request.contract.tool, item.request.args["order"]) for item in whole.unreleased]
     current = world.judge.workflow(inside.session.id)
     if (current.run, current.phase) == (
         inside.session._run.token,

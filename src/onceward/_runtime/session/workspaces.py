@@ -8,12 +8,11 @@ from ..._core.errors import Invalid
 from ..._core.records.identity import workflow_stream
 from ..._core.workflow.flow import Change
 from ..._core.workflow.workspace import Wanted
-from ..._tasks import on_thread
 from ..ports import Caller
 from ..worker import Worker
 from ..workflow.run import Run
 from ..workspace import hooks
-from ..workspace.keeper import THREAD
+from ..workspace.keeper import Keeper
 from .commands import Commands, Work, command
 from .workflows import Session
 
@@ -52,4 +51,5 @@ class WorkspaceSession(Commands):
     def snapshots(self, worker: Worker, id: str) -> Awaitable[list[tuple[str, Path, str, float]]]:
         """Those that this host has of a workflow: each id, folder, label and time."""
         stream = workflow_stream(worker.app, id)
-        return on_thread(THREAD, lambda: worker.effects.keeper.snapshots(stream))
+        keeper: Keeper = worker.effects.keeper
+        return keeper.aside(lambda: keeper.snapshots(stream))

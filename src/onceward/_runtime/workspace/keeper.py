@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..._core.effect.contract import applying
 from ..._core.errors import Error, Refused
@@ -19,7 +19,7 @@ from ..._core.records.types import Json
 from ..._tasks import Tasks, on_thread, settle, within
 from ..._workspace.home import Home, Lock, Owner, remove
 from ..effect.own_tool import Act, OwnTool
-from ..ports import Order, ToolCode
+from ..ports import FIRST_PATIENCE, Order, ToolCode
 from ..store import Store
 
 if TYPE_CHECKING:
@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("onceward")
 
-THREAD = "onceward-workspace"
+T = TypeVar("T")
+
 PAUSE = 2.0
-LAST_TIDY = 30.0
 REMEMBERED = 16  # workspaces, whose files thus need not all be read again at their next turn
 KEPT_IF_REFUSED = 86400.0
 KEPT_IF_UNKNOWN = 7 * 86400.0  # to a ledger that has been put back, or has forgotten the workflow
@@ -44,6 +44,7 @@ class Keeper:
         self, home: Path, store: Store, tasks: Tasks, tools: MutableMapping[str, ToolCode]
     ) -> None:
         self.home = Home(home)
+        self.busy = 0  # threads
         self.users: set[Any] = set()  # the runs' `Workspaces`, until they are closed
         self._store, self._tasks, self._tools = store, tasks, tools
         self._known: dict[Path, Files] = {}
@@ -56,9 +57,19 @@ class Keeper:
         if (site := self.home.site) and is_installed():
             contract = applying(site)
             if contract.tool not in self._tools:
-                self._tools[contract.tool] = OwnTool(
-                    contract, self._tasks.spawn, _aside(self._apply), _aside(self._undo)
-                )
+                acts = map(self._as_act, (self._apply, self._undo))
+                self._tools[contract.tool] = OwnTool(contract, self._tasks.spawn, *acts)
+
+    def _as_act(self, work: Callable[[Order], Json]) -> Act:
+        return lambda order: self.aside(lambda: work(order))
+
+    async def aside(self, work: Callable[[], T]) -> T:
+        """Work on files, which the runtime's loop must not wait for."""
+        self.busy += 1
+        try:
+            return await on_thread("onceward-workspace", work)
+        finally:
+            self.busy -= 1
 
     def files(self, place: Path) -> Files | None:
         """None unless that workspace is whole. Any thread may ask."""
@@ -132,7 +143,9 @@ class Keeper:
     async def tidy_last(self) -> None:
         """A short script leaves nothing behind, unless the database has just gone away."""
         if self.home.site:
-            await within(LAST_TIDY, self._tasks.spawn(self.tidy()))
+            tidying = self._tasks.spawn(self.tidy())
+            while not await within(FIRST_PATIENCE, tidying) and self.busy:
+                pass
 
     async def tidy(self) -> None:
         async with self._tidying:
@@ -143,7 +156,7 @@ class Keeper:
         if not (self.home.site and is_installed() and (places := self.home.places())):
             return
         try:
-            owners = await on_thread(THREAD, lambda: self._finish_commits(places))
+            owners = await self.aside(lambda: self._finish_commits(places))
             streams = {place: self._store.workflow(o.stream) for place, o in owners.items()}
             await self._store.read(streams.values())
             for place, stream in streams.items():
@@ -152,7 +165,7 @@ class Keeper:
                     workflow.finished and workflow.number == owner.number
                 )
                 if not stream.fault and (is_over or workflow.number < owner.number):
-                    await on_thread(THREAD, functools.partial(self._free, place, is_over))
+                    await self.aside(functools.partial(self._free, place, is_over))
         except (OSError, Error) as error:
             why = getattr(error, "strerror", None) or type(error).__name__  # with no file's name
             if why != self._failure:
@@ -186,7 +199,3 @@ class Keeper:
                     self.home.delete(place)
             finally:
                 lock.release()
-
-
-def _aside(work: Callable[[Order], Json]) -> Act:
-    return lambda order: on_thread(THREAD, lambda: work(order))

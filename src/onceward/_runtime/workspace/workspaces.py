@@ -16,12 +16,11 @@ from ..._core.records import on_workflow
 from ..._core.records.identity import digest
 from ..._core.workflow.frame import Frame
 from ..._core.workflow.workspace import Opened, Wanted, split_snapshot
-from ..._tasks import on_thread
 from ..._workspace.files import Files
 from ..._workspace.home import Lock, Owner
 from ..._workspace.points import Point
 from ..workflow.run import Run
-from .keeper import THREAD, Keeper
+from .keeper import Keeper
 from .use import Use
 
 T = TypeVar("T")
@@ -58,7 +57,7 @@ class Workspaces:
             finally:
                 self._let_go()
 
-        return await on_thread(THREAD, locked)
+        return await self._keeper.aside(locked)
 
     async def each(self, work: Callable[[Use], T]) -> list[T]:
         return await self.do(lambda: [work(use) for use in self.uses.values()]) or []
