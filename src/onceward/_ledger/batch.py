@@ -56,7 +56,9 @@ class Sealed:
             self.heads.append(head)
 
 
-def encode(writes: Sequence[Sealed], renewal: tuple[int, float] | bool = False) -> dict[str, str]:
+def encode(
+    writes: Sequence[Sealed], renewal: tuple[int, float, bool] | None = None
+) -> dict[str, str]:
     """The values for the `append` statement."""
     batch: dict[str, list[Any]] = {"parts": [], "envelopes": [], "rows": [], "wakes": []}
     parts, envelopes, rows, wakes = batch.values()

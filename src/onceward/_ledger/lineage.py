@@ -103,9 +103,9 @@ class Lineage:
         return self._renewals[-1].expires if self._renewals and epoch == self._epoch else 0.0
 
     @property
-    def renewal(self) -> tuple[int, float] | bool:
+    def renewal(self) -> tuple[int, float, bool]:
         """For `onceward.append`, which lets nothing be sent from a ledger that lacks it."""
-        return bool(self._setbacks) or (self._epoch or 0, self.expires(self._epoch))
+        return self._epoch or 0, self.expires(self._epoch), bool(self._setbacks)
 
     def went_back(self) -> None:
         """A renewal is gone. A mere crash can lose one, so this only calls for an examination."""

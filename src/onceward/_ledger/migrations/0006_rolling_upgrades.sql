@@ -46,7 +46,7 @@ $$;
 -- rows:      [write, stream, head, time, app, label, code, state, owner, due_at, held_at, blocked,
 --             place, topic]
 -- wakes:     [write, stream]
--- renewal:   [epoch, until when it was last extended], or true if one is known to be gone
+-- renewal:   [epoch, until when it was last extended, whether one is known to be gone] or null
 CREATE FUNCTION onceward.append(
     batch jsonb, patient boolean DEFAULT false, knows integer DEFAULT 2
 ) RETURNS jsonb
@@ -68,7 +68,7 @@ BEGIN
     PERFORM pg_advisory_xact_lock_shared('onceward.log'::regclass::oid::bigint);
     footing := onceward.footing(knows);
     -- A machine that is put back with its memory has the footing that it had.
-    went_back := batch->'renewal' = 'true' OR (
+    went_back := (batch->'renewal'->>2)::boolean OR (
         SELECT NOT ended AND extract(epoch FROM expires_at)::float8 < (batch->'renewal'->>1)::float8
         FROM onceward.leases WHERE epoch = (batch->'renewal'->>0)::bigint
     );
