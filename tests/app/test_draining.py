@@ -12,6 +12,7 @@ from support.site import add_producer, operating, serving
 from support.waiting import until
 
 import onceward as ow
+from onceward._ledger.postgres import Postgres
 from onceward.client import Client
 
 
@@ -151,3 +152,23 @@ async def test_a_handler_of_the_programs_own_is_left_alone(ledger):
             assert app.why_not_ready() is None
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+async def test_what_a_stopping_worker_has_just_swept_is_due_again_at_once(ledger, monkeypatch):
+    app, sweep, found = ow.App("courier", lease=600), Postgres.sweep, []
+
+    @app.workflow
+    async def ship() -> None: ...
+
+    async def slowly(*args):
+        found.extend(due := await sweep(*args))
+        await until(lambda: not due or host.health.draining)
+        await asyncio.sleep(0)
+        return due
+
+    monkeypatch.setattr(Postgres, "sweep", slowly)
+    async with app:
+        host = app._host()
+        await ship.start()
+        await until(lambda: found)
+    assert count(ledger, "streams WHERE due_at > now() + interval '1 minute'") == 0

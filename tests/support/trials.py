@@ -65,7 +65,7 @@ def ends(provider):
 
     def ends(state, *effects):
         def check(trial):
-            assert provider.effects == list(effects)
+            assert provider.effects == list(effects), provider.effects
             assert trial.state == state
 
         return check

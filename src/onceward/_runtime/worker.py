@@ -54,6 +54,8 @@ class Worker:
         self._room = Room(code, self.hurry, self.workflows.resting)
         self._is_behind = False  # the last sweep left work that is due
         self._last_share = ""
+        self._is_sweeping = False
+        self._swept: set[str] = set()  # which no other worker is offered for a lease, until done
         self._revisited: set[str] = set()
         self._retried: set[str] = set()
         self._born, self._retry_at = elapsed(), FIRST_RETRY_IN * lease
@@ -76,11 +78,13 @@ class Worker:
     async def _keep_sweeping(self) -> None:
         while not self.dispatcher.stopping:
             alarm = self.store.wakeups.alarm(self.app)
+            self._is_sweeping = True
             try:
                 if await self._sweep():
                     self.hurry()
             except Exception:
                 log.exception("A sweep failed, and will be tried again.")
+            self._is_sweeping = False
             await within(SWEEP_PAUSE, alarm)
             if self.code.workflows and self.lease.elapsed() - self._born > SWEEP_PAUSE:
                 self.store.wakeups.listen()  # for signals, unless it is a short script
@@ -114,13 +118,32 @@ class Worker:
         due += await self._ledger.sweep(self.app, codes, self.lease.seconds, most - len(due))
         self._is_behind = len(due) >= most or (self._is_behind and self._room.is_full)
         for name, label in dict([*due, *self.workflows.dropped()]).items():
-            if is_resource(name):
+            if self.dispatcher.stopping:
+                self._swept.add(name)
+            elif is_resource(name):
                 self.tasks.spawn(self.effects.resources.tend(self.store.named(name)))
             elif not is_workflow(name):
                 self.dispatcher.drive(self.store.named(name), swept=True)
-            elif not self.dispatcher.stopping:
-                self._room.take(label, self.workflows.resume(name))
+            else:
+                self._swept.add(name)
+                self._room.take(label, self._resume(name))
         return len(due) >= most
+
+    async def _resume(self, name: str) -> None:
+        try:
+            await self.workflows.resume(name)
+        finally:
+            self._swept.discard(name)
+
+    async def _hand_back(self) -> None:
+        """What it has swept and not claimed would otherwise wait for a whole lease."""
+        while self._is_sweeping:
+            await asyncio.sleep(0.01)
+        for name in sorted(self._swept):
+            stream = self.store.named(name)
+            is_settled = is_workflow(name) and (stream.state.owner or stream.state.finished)
+            if not (is_settled or stream.fault):
+                await self._ledger.postpone(name, self.lease.now().earliest, None)
 
     async def _shares(self, codes: list[str], most: int) -> list[tuple[str, str]]:
         """Half of a backlog's sweep goes to each tenant in turn, so that none is starved."""
@@ -148,6 +171,8 @@ class Worker:
         began = self.lease.elapsed()
         while self.dispatcher.limiter.has_news and self.lease.elapsed() - began < FIRST_PATIENCE:
             await asyncio.sleep(0.01)
+        if self._swept or self._is_sweeping:
+            await within(FIRST_PATIENCE, self.tasks.spawn(self._hand_back()))
         if self.dispatcher.in_flight:
             log.error("Stopping with outcomes that could not be recorded. They will be unknown.")
 

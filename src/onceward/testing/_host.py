@@ -206,8 +206,9 @@ class TrialHost(StandIn):
 
     @property
     def _is_at_work(self) -> bool:
-        on_files = self._worker and self._worker.effects.keeper.busy
-        return bool(self.dead or self._counting.under_way or self.places.calling or on_files)
+        worker = self._worker
+        elsewhere = worker and (worker.effects.keeper.busy or worker.workflows.is_probing)
+        return bool(self.dead or self._counting.under_way or self.places.calling or elsewhere)
 
     @property
     def callers(self) -> int:

@@ -1,13 +1,10 @@
 """Suspends a run that only waits for its turn or for another workflow, unseen by its code."""
 
-import asyncio
-import functools
 from collections.abc import Iterable
 from typing import NoReturn
 
 from ..._core.errors import Held
 from ..._core.workflow.outcome import Ending
-from ..._tasks import settle
 from ..ports import Caller, Dismissed
 from .run import Run
 
@@ -32,10 +29,9 @@ async def step(run: Run, held: Held, callers: Iterable[Caller]) -> None:
     """Returns if its code can do anything while these callers wait, or has a timer to keep."""
     if run.probe is None or (run.waiter and run.waiter.slots):
         return
-    idle: asyncio.Future[bool] = asyncio.Future()
     before = len(run.asked), len(run.pending), len(run.steps)
-    run.probe([caller.strand for caller in callers], functools.partial(settle, idle))
-    if not (await idle and before == (len(run.asked), len(run.pending), len(run.steps))):
+    idle = await run.is_idle([caller.strand for caller in callers])
+    if not (idle and before == (len(run.asked), len(run.pending), len(run.steps))):
         return
     if run.stop and not run.over:
         run.dismiss(Ending("waiting", error=held))

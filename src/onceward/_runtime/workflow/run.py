@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, Protocol, Unpack, cast
@@ -26,6 +27,7 @@ from ..._core.workflow.mishap import Mishap
 from ..._core.workflow.outcome import Answer, Ending, cause_of
 from ..._core.workflow.races import Races
 from ..._core.workflow.state import Staged, Workflow, WorkflowHold
+from ..._tasks import settle
 from ..early_answer import EarlyAnswer
 from ..effect.effects import Effects
 from ..ports import Call, Caller, Dismissed, Probe, Superseded
@@ -79,6 +81,7 @@ class Run:
     waiter: Any = None  # its `Waiter`, from its first sleep or receive on
     workspaces: Any = None  # its `Workspaces`, once it has one
     probe: Probe | None = None  # of its function, while that runs
+    probes = 0  # that have no answer yet
     dry: Dry | None = None
     is_closed = is_dismissed = False
 
@@ -169,6 +172,18 @@ class Run:
         self.over = self.is_dismissed = True
         if self.stop:
             self.stop(ending)
+
+    async def is_idle(self, strands: Collection[object]) -> bool:
+        """Whether its code can do nothing while these tasks or threads wait."""
+        if self.probe is None:
+            return False
+        answer: asyncio.Future[bool] = asyncio.Future()
+        self.probes += 1
+        try:
+            self.probe(strands, functools.partial(settle, answer))
+            return await answer
+        finally:
+            self.probes -= 1
 
     def interrupt(self) -> None:
         if self.stop:

@@ -215,12 +215,7 @@ class Waiter:
         """Whether the code can do nothing until a wait ends. It has a few turns first."""
         run, seen = self._run, self._progress()
         await asyncio.sleep(0)  # so that the last answer is ahead of the question
-        if run.probe is None:
-            return False
-        answer: asyncio.Future[bool] = asyncio.Future()
-        strands = [waiter.caller.strand for waiter in self._waiters.values()]
-        run.probe(strands, functools.partial(settle, answer))
-        idle = await answer
+        idle = await run.is_idle([waiter.caller.strand for waiter in self._waiters.values()])
         return idle and seen == self._progress() and not (self.entering or run.pending or run.steps)
 
     def _next(self, idle: bool, out_of_patience: bool) -> str | None:

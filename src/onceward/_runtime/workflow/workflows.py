@@ -63,6 +63,11 @@ class Workflows:
         swept = (run for run in self._runs.values() if run.is_swept)
         return [run for run in swept if run.waiting or (run.waiter and run.waiter.lingers)]
 
+    @property
+    def is_probing(self) -> bool:
+        """Whether any run waits to hear from its own code."""
+        return any(run.probes for run in self._runs.values())
+
     async def _leave_queue(self, id: str, waited: float, held: Held) -> None:
         if run := self._runs.get(stream := self._stream(id)):
             await aside.from_queue(run, waited, held)
