@@ -66,6 +66,13 @@ async def test_such_a_value_confirms_nothing_from_any_hook_or_a_remote_producer(
     assert outcome["seen"] == "unknown" and cause in outcome["note"]
 
 
+@pytest.fixture
+async def app(ledger):
+    """With no `wait`, a call that a short lease has kept from starting would be the hold."""
+    async with ow.App("shop", lease=60) as app:
+        yield app
+
+
 async def test_the_effect_is_held_and_never_sent_again(app):
     for number, (make, cause) in enumerate(NO_PROOF):
         bank = Provider()

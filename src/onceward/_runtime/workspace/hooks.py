@@ -55,7 +55,7 @@ async def open_for(run: Run, caller: Caller, wanted: Wanted) -> Path:
     frame = run.receive(caller)
     if run.dry:
         await run.dry.stop_at("workspace")
-    if run.token:
+    if run.token or run.is_closed:
         run.require_open(run.workflow, caller)
     with run.needing(frame, f"workspace:{wanted.folder}"):
         return await _made(run).open(frame, wanted)

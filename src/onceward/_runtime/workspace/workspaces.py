@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 import sqlite3
 import threading
 from collections.abc import Callable
@@ -158,7 +159,9 @@ class Workspaces:
         if not Path(wanted.folder).is_dir():
             raise Invalid(f"{wanted.folder} is no folder, so it can have no workspace.")
         owner = Owner(run.store.ledger.id, run.stream.name, workflow.number, *wanted[:2])
-        place = self._home.path / digest(*owner[:2], str(workflow.begun), ascii(owner.folder))[:16]
+        # A block that is played again after its commit gets a copy that nobody is freeing.
+        begun = secrets.token_hex(8) if workflow.finished else str(workflow.begun)
+        place = self._home.path / digest(*owner[:2], begun, ascii(owner.folder))[:16]
         start = self._start(wanted.start) if wanted.start else None
         self._home.prepare()
         place.mkdir(mode=0o700, exist_ok=True)
@@ -166,7 +169,8 @@ class Workspaces:
         try:
             files = Files.create(self._home, place, owner, start)
         except BaseException as error:
-            self._home.delete(place)
+            with contextlib.suppress(OSError):
+                self._home.delete(place)
             self._locks.pop().release()
             if isinstance(error, PermissionError):
                 raise Invalid(f"{wanted.folder} cannot be copied: {error}.") from error
