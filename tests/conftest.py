@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -43,6 +44,12 @@ def pytest_configure(config):
         os.environ["PATH"] = f"{chosen.absolute()}{os.pathsep}{os.environ['PATH']}"
         if binaries.find(chosen / "no data yet") != chosen.resolve():
             raise pytest.UsageError(f"{chosen} has no PostgreSQL that Onceward runs on")
+
+
+def pytest_collection_finish():
+    """A full collection over all that the tests import stops every thread, for half of a lease."""
+    gc.collect()
+    gc.freeze()
 
 
 def has_room(folder):
