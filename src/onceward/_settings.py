@@ -55,6 +55,11 @@ class KeyVariable:
 KeySource = Path | KeyVariable
 
 
+def for_other_programs() -> dict[str, str]:
+    """This process's environment, without where the ledger and its key are."""
+    return {name: text for name, text in os.environ.items() if not name.startswith("ONCEWARD_")}
+
+
 def home() -> Path:
     """Where the embedded database, the default key file and the default witness live."""
     return _path("ONCEWARD_HOME") or platformdirs.user_data_path("onceward").absolute()

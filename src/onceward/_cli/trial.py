@@ -67,7 +67,8 @@ class _Trial:
         @app.tool(key="name", name=tool, timeout=LONGEST_COMMAND, wait=1, pause_after=None)
         def carry_out(name: str, command: list[str], cwd: str, input: str) -> None:
             try:
-                done = subprocess.run(command, cwd=cwd, input=input.encode(), env=_environment())
+                env = _settings.for_other_programs()
+                done = subprocess.run(command, cwd=cwd, input=input.encode(), env=env)
             except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
                 raise Refused(f"it could not be started: {error}") from None
             done.check_returncode()
@@ -130,11 +131,6 @@ class _Trial:
         return None
 
 
-def _environment() -> dict[str, str]:
-    """Without where the ledger and its key are."""
-    return {name: text for name, text in os.environ.items() if not name.startswith("ONCEWARD_")}
-
-
 def _run_in(work: Workspace, spool: Path, command: Sequence[str], writable: Sequence[Path]) -> int:
     here, root = Path.cwd(), work.path
     inner = here.relative_to(work.folder) if here.is_relative_to(work.folder) else Path()
@@ -149,7 +145,7 @@ def _run_in(work: Workspace, spool: Path, command: Sequence[str], writable: Sequ
         mounts = sandbox.Mounts(places, _settings.home().resolve(), [spool])
         command = sandbox.contained(command, work.folder, work.path, root / inner, mounts)
     told = {staged_commands.SPOOL: spool, staged_commands.ROOT: root, "PWD": root / inner}
-    env = _environment() | {name: str(path) for name, path in told.items()}
+    env = _settings.for_other_programs() | {name: str(path) for name, path in told.items()}
     before = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the command
     try:
         status = subprocess.run(command, cwd=work.path / inner, env=env).returncode

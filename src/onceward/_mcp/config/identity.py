@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from ... import _settings
 from ..._core.dedup.servers import ref
 from ..._core.records.identity import checked_name
 
@@ -39,8 +40,7 @@ class Program(NamedTuple):
     @classmethod
     def inheriting(cls, command: Sequence[str]) -> "Program":
         """It runs as this process does, but is not told where the ledger and its key are."""
-        env = {name: text for name, text in os.environ.items() if not name.startswith("ONCEWARD_")}
-        return cls(command, env, os.getcwd())
+        return cls(command, _settings.for_other_programs(), os.getcwd())
 
 
 class Endpoint(NamedTuple):

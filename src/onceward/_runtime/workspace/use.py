@@ -94,10 +94,10 @@ class Use:
         is_replayed = bool(copy.name) or not self._is_block
         return is_replayed and len(self._strands.get(copy.name, ())) <= 1
 
-    def _pass(self, copy: Copy, name: str, label: str = "", ends: str = "") -> Point:
+    def _pass(self, copy: Copy, name: str, label: str = "") -> Point:
         if point := self._points.named(name):
             copy.go_to(point, self._is_exact(copy))
-        return point or copy.mark(name, label, ends=ends)
+        return point or copy.mark(name, label)
 
     # Steps and effects.
 
