@@ -107,6 +107,46 @@ async def test_concurrent_steps_and_one_that_a_deploy_adds_all_keep_their_change
     assert all((folder / name).read_text() == name for name in ("added", "slow", "quick"))
 
 
+async def test_newer_code_that_does_not_open_the_workspace_is_held_until_it_does(app, folder):
+    faults, code = Faults("deploy"), {"opens": True}
+
+    @app.step
+    async def write() -> None:
+        faults.calls["write"] += 1
+        append(code["path"] / "log", "step\n")
+
+    @app.workflow(key="n")
+    async def job(n: int):
+        code["path"] = (await app.workspace(folder)).path if code["opens"] else folder
+        await write()
+        code["opens"] = not faults.left and code["opens"]
+        faults.at("deploy")
+
+    await held(job(1))
+    assert "no longer opens its workspace" in str(await held(job(1)))
+    assert not (folder / "log").exists()
+    code["opens"] = True
+    await job(1)
+    assert (folder / "log").read_text() == "step\n" and faults.calls == {"write": 1}
+
+
+async def test_a_workspace_of_a_nested_workflow_that_is_gone_holds_nothing(app, folder):
+    faults = Faults("deploy")
+
+    @app.workflow
+    async def edit():
+        append((await app.workspace(folder)).path / "log", "nested\n")
+
+    @app.workflow
+    async def job():
+        if faults.left:
+            await edit()
+        faults.at("deploy")
+
+    assert (await to_its_end(app, job)).state == "committed"
+    assert not (folder / "log").exists()
+
+
 FIXES = {"minus": "a - b", "plus": "a + b", "times": "a * b"}
 
 

@@ -114,6 +114,7 @@ class Opened(NamedTuple):
     id: str
     approval: bool
     start: str | None  # the snapshot that it began as
+    part: str  # that first opened it
 
 
 class WorkflowHold(NamedTuple):

@@ -120,10 +120,22 @@ async def changes(run: Run, frame: Frame) -> list[Change]:
     return [change for one in found for change in one]
 
 
+def _require_all_opened(run: Run, found: Workspaces | None) -> None:
+    """A step is replayed as done, though its files come back only in a workspace that is open."""
+    workflow = run.workflow
+    if run.is_block or run.is_closed or workflow.phase != "open" or not run.token:
+        return
+    for folder, opened in workflow.workspaces.items():
+        is_given_up = any(map(workflow.parts.dropped, workflow.parts.path(opened.part)))
+        if not (is_given_up or (found and (found.is_closed or folder in found.uses))):
+            raise _bug(run, f"it no longer opens its workspace for {folder}. Open it, or abort")
+
+
 async def conclude(run: Run) -> None:
     """Stages the commit of each workspace, or raises what must be mended first."""
     workflow = run.workflow
     found = await _in_use(run, all_of_them=True) if workflow.workspaces and run.token else None
+    _require_all_opened(run, found)
     if found is None or found.is_concluded:
         return
     parts = workflow.parts

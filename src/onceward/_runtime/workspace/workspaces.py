@@ -105,7 +105,8 @@ class Workspaces:
         if (use := self.uses.get(folder)) is None:
             raise Unavailable(f"This run of {run.id} is over.", workflow_id=run.id)
         place = use.files.place
-        now = Opened(folder, self._home.site or "", place.name, wanted.approval, wanted.start)
+        site = self._home.site or ""
+        now = Opened(folder, site, place.name, wanted.approval, wanted.start, frame.part)
         now = opened._replace(approval=wanted.approval) if opened else now
         if run.token and not (opened and opened.approval >= now.approval):
             await run.record(None, on_workflow.WORKSPACE("", now._asdict()))
