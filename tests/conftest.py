@@ -3,21 +3,17 @@ import os
 import shutil
 import signal
 import tempfile
-import uuid
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 
 import psycopg
 import pytest
+from support.ledgers import new_database, set_up
 from support.pooler import pgbouncer
-from support.stored import decrypted
 
 import onceward as ow
-from onceward._ledger import keys, schema
 from onceward._ledger.embedded import Cluster, binaries
 
-ROLE = "onceward_runtime"
 # The tests' files go here unless TMPDIR is set. On a busy disk, one fsync can outlast a lease.
 MEMORY = "/dev/shm"
 CLUSTER_FOLDER = pytest.StashKey[Path]()
@@ -65,37 +61,6 @@ def pytest_sessionfinish(session):
         shutil.rmtree(folder, ignore_errors=True)
 
 
-@dataclass
-class Ledger:
-    """A migrated database and its key. `url` has the runtime role."""
-
-    cluster: Cluster
-    database: str
-    key_file: Path
-
-    @property
-    def url(self):
-        return self.cluster.url(ROLE, self.database)
-
-    @property
-    def owner_url(self):
-        return self.cluster.url(database=self.database)
-
-    @property
-    def env(self):
-        settings = {"ONCEWARD_DATABASE_URL": self.url, "ONCEWARD_KEY_FILE": str(self.key_file)}
-        return {**os.environ, **settings}
-
-    def sql(self, statement, values=None):
-        """Runs a statement as the owner, and decrypts the payloads that it gives."""
-        return decrypted(self.raw_sql(statement, values), self.key_file)
-
-    def raw_sql(self, statement, values=None):
-        with psycopg.connect(self.owner_url, autocommit=True) as connection:
-            cursor = connection.execute(statement, values)
-            return cursor.fetchall() if cursor.description else []
-
-
 @pytest.fixture(autouse=True)
 def own_settings(monkeypatch, tmp_path):
     """No test can reach the ledger or the key of whoever runs it."""
@@ -126,13 +91,6 @@ def cluster(tmp_path_factory, pytestconfig):
         cluster.kill()  # an orderly stop would first write out hundreds of databases
 
 
-def new_database(cluster):
-    name = f"test_{uuid.uuid4().hex}"
-    with psycopg.connect(cluster.url(), autocommit=True) as connection:
-        connection.execute(f"CREATE DATABASE {name}")
-    return name
-
-
 @pytest.fixture
 def empty_database(cluster):
     """The name of a new database on the shared server."""
@@ -142,25 +100,16 @@ def empty_database(cluster):
             connection.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
 
 
-def _set_up(cluster, database, tmp_path, monkeypatch):
-    ledger = Ledger(cluster, database, tmp_path / "keys.json")
-    schema.migrate(ledger.owner_url, ROLE, create_role=True)
-    keys.create(ledger.key_file)
-    monkeypatch.setenv("ONCEWARD_DATABASE_URL", ledger.url)
-    monkeypatch.setenv("ONCEWARD_KEY_FILE", str(ledger.key_file))
-    return ledger
-
-
 @pytest.fixture
 def ledger(cluster, empty_database, tmp_path, monkeypatch):
-    return _set_up(cluster, empty_database, tmp_path, monkeypatch)
+    return set_up(cluster, empty_database, tmp_path, monkeypatch)
 
 
 @pytest.fixture
 def private_ledger(tmp_path, monkeypatch):
     """A ledger on a server of its own, which the test may stop or kill."""
     with Cluster(tmp_path / "cluster") as cluster:
-        yield _set_up(cluster, "postgres", tmp_path, monkeypatch)
+        yield set_up(cluster, "postgres", tmp_path, monkeypatch)
 
 
 @pytest.fixture

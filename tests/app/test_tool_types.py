@@ -11,10 +11,10 @@ from typing import Annotated, Any, Literal
 from uuid import UUID
 
 import pytest
-from conftest import ROLE, _set_up
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 from support.commands import refusal
 from support.deploys import command_line
+from support.ledgers import ROLE, set_up
 from support.shop import held
 from support.waiting import reaches, until
 
@@ -204,7 +204,7 @@ def test_a_script_that_just_ends_publishes_its_types_and_ends_its_lease(tmp_path
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     with Cluster(tmp_path / "cluster", {"listen_addresses": "127.0.0.1", "port": port}) as cluster:
-        ledger = _set_up(cluster, "postgres", tmp_path, monkeypatch)
+        ledger = set_up(cluster, "postgres", tmp_path, monkeypatch)
         ledger.sql(f"ALTER ROLE {ROLE} PASSWORD 'hunter2'")
         url = f"postgresql://{ROLE}:hunter2@localhost:{port}/postgres"
         monkeypatch.setenv("ONCEWARD_DATABASE_URL", url)

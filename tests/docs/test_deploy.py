@@ -13,9 +13,9 @@ import psycopg
 import pytest
 import typer
 import yaml
-from conftest import ROLE
 from support import container
 from support.certificates import certificate
+from support.ledgers import ROLE
 from support.paths import ROOT
 from support.running import Process
 from support.waiting import reaches, until

@@ -11,8 +11,8 @@ import sys
 
 import psycopg
 import pytest
-from conftest import ROLE, Ledger
 from support.doctor import doctor
+from support.ledgers import ROLE, Ledger
 from support.paths import ROOT
 from support.programs import need
 from support.shop import Provider, tool

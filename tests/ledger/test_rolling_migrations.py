@@ -7,10 +7,10 @@ import sys
 
 import psycopg
 import pytest
-from conftest import ROLE
 from support import clerk
 from support.commands import report
 from support.doctor import doctor
+from support.ledgers import ROLE
 from support.released_source import released as released
 from support.running import running
 from support.shop import Provider, tool

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import psycopg
 import pytest
-from conftest import Ledger
 from support.doctor import doctor, follow_fix
+from support.ledgers import Ledger
 from support.pooler import pgbouncer
 from support.programs import need
 from support.waiting import until

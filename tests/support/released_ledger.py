@@ -5,12 +5,13 @@ import shutil
 
 import psycopg
 import pytest
-from conftest import ROLE, Ledger
 from released import FOLDER
 from released.shop import Shop, World
 
 import onceward as ow
 from support.pruning import command, report
+
+from .ledgers import ROLE, Ledger
 
 VERSIONS = sorted(dump.parent.name for dump in FOLDER.glob("*/ledger.sql"))
 

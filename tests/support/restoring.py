@@ -5,12 +5,13 @@ import json
 import subprocess
 
 import psycopg
-from conftest import ROLE
 
 import onceward as ow
 from onceward._ledger.embedded import Cluster
 from support import forked
 from support.shop import Provider
+
+from .ledgers import ROLE
 
 QUICK = {"timeout": 0.5, "settles_in": 0.1}
 

@@ -8,7 +8,6 @@ import uuid
 
 import httpx
 import pytest
-from conftest import _set_up, new_database
 
 from onceward._bus.arrivals import STRANGERS
 from onceward._bus.producers import Producers
@@ -16,6 +15,7 @@ from onceward._core.messaging import wire
 from onceward._core.records.envelope import Envelope
 from onceward.client import Client
 
+from .ledgers import new_database, set_up
 from .site import operating, saved, serving
 
 _numbers = itertools.count(1)
@@ -111,7 +111,7 @@ def outcome(response):
 def running(cluster, tmp_path_factory):
     database = new_database(cluster)
     with pytest.MonkeyPatch.context() as patch:
-        ledger = _set_up(cluster, database, tmp_path_factory.mktemp("site"), patch)
+        ledger = set_up(cluster, database, tmp_path_factory.mktemp("site"), patch)
         with serving(ledger, "--behind-proxy", "127.0.0.1") as server, operating(ledger) as host:
             yield ledger, host, server.url
 

@@ -3,9 +3,10 @@
 import itertools
 
 import pytest
-from conftest import _set_up, new_database
 
 import onceward as ow
+
+from ..ledgers import new_database, set_up
 
 _numbers = itertools.count()
 
@@ -14,7 +15,7 @@ _numbers = itertools.count()
 def shared_ledger(cluster, tmp_path_factory):
     name = new_database(cluster)
     with pytest.MonkeyPatch.context() as patch:
-        return _set_up(cluster, name, tmp_path_factory.mktemp(name), patch)
+        return set_up(cluster, name, tmp_path_factory.mktemp(name), patch)
 
 
 @pytest.fixture
