@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 
 import pytest
-from support.folders import append, contents, freed, kept
+from support.folders import POEM, append, contents, edit, freed, kept, sh
 from support.shop import held
 from support.waiting import reaches, until
 
@@ -107,6 +107,128 @@ async def test_concurrent_steps_and_one_that_a_deploy_adds_all_keep_their_change
     assert all((folder / name).read_text() == name for name in ("added", "slow", "quick"))
 
 
+@pytest.mark.parametrize(
+    ("added", "ending"),
+    [("step", "old code"), ("merge", "old code"), ("step", "a word"), ("tool", "a word")],
+)
+async def test_an_added_edit_that_a_replay_would_overwrite_holds(app, folder, added, ending):
+    faults, code = Faults("deploy"), {"is_new": False}
+
+    @app.step
+    async def step(path: str, text: str) -> None:
+        edit(path, 5, text)
+
+    @app.tool
+    async def tool(path: str, text: str) -> None:
+        edit(path, 5, text)
+
+    @app.workflow(key="n")
+    async def job(n: int):
+        work = await app.workspace(folder)
+        if code["is_new"] and added == "merge":
+            await work.merge()
+        elif code["is_new"]:
+            await (step if added == "step" else tool)(str(work.path), "added")
+        with contextlib.suppress(ow.Held):
+            await step(str(work.path), "recorded")
+        if faults.left:
+            code["is_new"] = True
+            if added == "merge":
+                edit(folder, 5, "a person's")
+        faults.at("deploy")
+
+    await held(job(1))
+    for _ in range(2):
+        hold = await held(job(1))
+        assert hold.kind == "diverged" and "poem.txt" in hold.reason
+    assert "recorded" not in (folder / "poem.txt").read_text()
+    if ending == "old code":
+        code["is_new"] = False
+    else:
+        await app.go_on("job:1", by="operator")
+    if (ending, added) == ("old code", "merge"):
+        with pytest.raises(ow.Stale):
+            await job(1)
+    else:
+        await job(1)
+        assert "recorded" in (folder / "poem.txt").read_text()
+
+
+async def test_steps_that_two_deploys_add_merge_with_what_is_replayed(app, folder):
+    faults = Faults(0, 1)
+
+    @app.step
+    async def do(path: str, script: str) -> None:
+        sh(script, path)
+
+    @app.workflow
+    async def job():
+        version, path = 2 - len(faults.left), (await app.workspace(folder)).path
+        append(path / "log", "code\n")
+        if version >= 1:
+            await do(str(path), "sed -i 's/^line 2$/added/' poem.txt")
+        await do(str(path), "sed -i 's/^line 9$/old/' poem.txt; echo step >> log; touch scrap")
+        if version >= 2:
+            await do(str(path), "touch latest")
+        if version >= 1:
+            await do(str(path), "rm scrap")
+        faults.at(version)
+
+    assert (await to_its_end(app, job)).state == "committed"
+    assert (folder / "poem.txt").read_text() == POEM.replace("line 2\n", "added\n").replace(
+        "line 9", "old"
+    )
+    assert (folder / "log").read_text() == "code\nstep\n"
+    assert (folder / "latest").exists() and not (folder / "scrap").exists()
+
+
+async def test_an_added_step_outlasts_a_nested_workflow_that_is_given_up_after_it(app, folder):
+    faults = Faults("deploy")
+
+    @app.step
+    async def add(path: str) -> None:
+        append(f"{path}/added", "step")
+
+    @app.workflow
+    async def plan():
+        ((await app.workspace(folder)).path / "plan").touch()
+        faults.at("deploy")
+        raise ValueError("no good")
+
+    @app.workflow
+    async def job():
+        work = await app.workspace(folder)
+        if not faults.left:
+            await add(str(work.path))
+        with contextlib.suppress(ow.Aborted):
+            await plan()
+
+    assert (await to_its_end(app, job)).state == "committed"
+    assert (folder / "added").exists() and not (folder / "plan").exists()
+
+
+async def test_a_step_that_is_added_to_a_branch_that_has_won_keeps_its_changes(app, folder):
+    faults = Faults("deploy")
+
+    @app.step
+    async def write(path: str, name: str) -> None:
+        append(f"{path}/{name}", name)
+
+    @app.workflow
+    async def job():
+        work = await app.workspace(folder)
+
+        async def branch():
+            for name in ["first"] if faults.left else ["first", "added"]:
+                await write(str(work.path), name)
+
+        await app.speculate(branch, branch)
+        faults.at("deploy")
+
+    assert (await to_its_end(app, job)).state == "committed"
+    assert (folder / "first").exists() and (folder / "added").exists()
+
+
 async def test_newer_code_that_does_not_open_the_workspace_is_held_until_it_does(app, folder):
     faults, code = Faults("deploy"), {"opens": True}
 
@@ -134,13 +256,13 @@ async def test_a_workspace_of_a_nested_workflow_that_is_gone_holds_nothing(app, 
     faults = Faults("deploy")
 
     @app.workflow
-    async def edit():
+    async def nested():
         append((await app.workspace(folder)).path / "log", "nested\n")
 
     @app.workflow
     async def job():
         if faults.left:
-            await edit()
+            await nested()
         faults.at("deploy")
 
     assert (await to_its_end(app, job)).state == "committed"

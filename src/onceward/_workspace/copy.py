@@ -1,11 +1,13 @@
 """One working copy of a workspace, which moves between the workspace's points."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from .._core.records.identity import digest
 from . import checkout, copying
 from .changes import files_in
 from .home import remove
@@ -15,6 +17,14 @@ from .points import Point, Points
 from .scan import Scanner, moved
 
 _SAME_BOOT = 10.0  # a setting of the clock moves the time of the boot
+
+
+class WouldOverwrite(Exception):
+    """A replay would undo what other work has done to these paths. `slot` names the occasion."""
+
+    def __init__(self, point: Point, paths: list[str], slot: str) -> None:
+        super().__init__(point.name)
+        self.point, self.paths, self.slot = point, paths, slot
 
 
 class Copy:
@@ -43,6 +53,10 @@ class Copy:
         with suppress(OSError):  # a branch that has lost may still be writing
             remove(self.path.parent)
 
+    @property
+    def last(self) -> Point:
+        return self._points.latest_of(self.includes)
+
     def snapshot(self) -> bytes:
         return self.scanner.snapshot_in(self._store)
 
@@ -55,13 +69,14 @@ class Copy:
         note: str = "",
         ends: str = "",
         tree: bytes | None = None,
+        since: bytes = b"",
     ) -> Point:
         """Takes a snapshot under that name. It `ends` the open point of another."""
         tree = tree or self.snapshot()
         point = Point(0, self.name, name, label, tree, self.base, self.includes, note, 0, is_open)
         with self._points.together():
             self._points.end(ends)
-            point = self._points.add(point)
+            point = self._points.add(point._replace(since=since))
             self._note_progress(point.includes)
         self.includes = point.includes
         return point
@@ -80,7 +95,7 @@ class Copy:
         if not int(includes or "0", 16):
             return False
         self.includes = int(includes, 16)
-        last = self._points.latest_of(self.includes)
+        last = self.last
         self.base = last.base
         if not self.path.is_dir():
             self.become(last.tree)
@@ -102,32 +117,58 @@ class Copy:
                 checkout.write(self._store, was, path, self._retarget)
 
     def rewind(self, point: Point) -> None:
-        """For a replay from there. What only the files have is kept first: see `catch_up`."""
+        """For a replay from there. What only the files have is kept first, as `left`."""
         if self.resume() and self._points.any_open(self.includes):
-            self.mark(f"left {self.name}")
+            self.mark(f"left {self.name}", since=self.last.tree)
         with self._points.together():
             self._note_progress(0)
         self.become(point.tree)
         self.base, self.includes = point.base, point.includes
 
-    def go_to(self, point: Point, exactly: bool) -> None:
-        """Takes on the point's changes. Unless `exactly`, other changes of the files stay too."""
-        if self.includes >> point.number & 1:
-            return
-        if exactly and not self.includes & ~point.includes:
-            self.become(point.tree)
-            self.base = point.base
-        else:
-            shared, now = self._points.latest_of(self.includes & point.includes), self.snapshot()
-            self.become(merge(self._store, shared.tree, point.tree, now, forced=True).tree, now)
-            self.base = self.base if point.base == shared.base else point.base
-        self.includes |= point.includes
+    def go_to(
+        self, point: Point, exactly: bool, under_way: Collection[bytes], let_go: Collection[str]
+    ) -> Point:
+        """Takes on the point's changes. Unless `exactly`, other changes of the files stay too.
 
-    def catch_up(self, point: Point, exactly: bool) -> None:
-        """The same for an open point, and then for what the files were left as after it."""
-        self.go_to(point, exactly)
-        if left := self._points.named(f"left {self.name}", after=point):
-            self.go_to(left, exactly)
+        In a conflict the point wins over plain code, whose edits it has as they first were. It does
+        not over a step, effect or merge that it lacks, unless a person has `let_go` of that.
+        `under_way` has the files from before those that have no point yet.
+
+        Gives the point, or one that joins it with those that it lacks.
+        """
+        if self.includes >> point.number & 1:
+            return point
+        lacked = self.includes & ~point.includes
+        if exactly and not lacked:
+            self.become(point.tree)
+            self.base, self.includes = point.base, point.includes
+            return point
+        shared, now = self._points.latest_of(self.includes & point.includes), self.snapshot()
+        tree, conflicts = merge(self._store, shared.tree, point.tree, now, forced=True)
+        if conflicts:
+            work = [(one.since, one.tree) for one in self._points.of_work(lacked)]
+            lost = self._touched(conflicts, [*work, *((since, now) for since in under_way)])
+            slot = "files:" + digest(ascii([str(self.path), point.name, lost]))
+            if lost and slot not in let_go:
+                raise WouldOverwrite(point, lost, slot)
+        self.become(tree, now)
+        self.base = self.base if point.base == shared.base else point.base
+        self.includes |= point.includes
+        return self._join(tree) if lacked else point
+
+    def _touched(self, paths: list[str], work: list[tuple[bytes, bytes]]) -> list[str]:
+        changed = {f"{path}/" for pair in work for path, *_ in files_in(self._store, *pair)}
+        return sorted(p for p in paths if any(one.startswith(f"{p}/") for one in changed))
+
+    def _join(self, tree: bytes) -> Point:
+        """So that the latest point which two have in common has all that they have in common."""
+        name = f"join {self.includes:x}"
+        if not (point := self._points.named(name)):
+            with self._points.together():
+                new = Point(0, self.name, name, "", tree, self.base, self.includes, "", 0, False)
+                point = self._points.add(new)
+        self.includes = point.includes
+        return point
 
     def become(self, tree: bytes, now: bytes | None = None) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)

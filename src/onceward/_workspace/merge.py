@@ -60,10 +60,11 @@ class _Merger:
         for name in sorted(ours.keys() | theirs.keys(), reverse=True):
             path, mine, other = within + name, ours.get(name), theirs.get(name)
             entry = False if name == hidden else self._entries(path, base.get(name), mine, other)
+            if entry is False:
+                self.conflicts.append(path)
             if entry is False and self._forced:
                 entry = mine
             elif entry is False:
-                self.conflicts.append(path)
                 beside = name + BESIDE
                 while beside in merged:
                     beside += BESIDE

@@ -14,7 +14,7 @@ PRAGMA synchronous = FULL;
 PRAGMA fullfsync = ON;
 CREATE TABLE IF NOT EXISTS points (
     number INTEGER PRIMARY KEY, copy TEXT, name TEXT, label TEXT, tree BLOB, base BLOB,
-    earlier TEXT, note TEXT, at REAL, is_open INTEGER
+    earlier TEXT, note TEXT, at REAL, is_open INTEGER, since BLOB
 );
 CREATE INDEX IF NOT EXISTS points_named ON points (name);
 CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);
@@ -32,6 +32,7 @@ class Point(NamedTuple):
     note: str
     at: float
     is_open: bool  # the files may have changed after it in a way that no re-run would repeat
+    since: bytes = b""  # the files before the step, effect or merge that it ends, if any
 
     @property
     def includes(self) -> int:
@@ -63,6 +64,14 @@ class Points:
         if point := self.numbered(includes.bit_length() - 1):
             return point
         raise LookupError("A snapshot of the workspace is missing.")
+
+    def outside(self, includes: int) -> bool:
+        """Whether there are any others."""
+        count: int = self._db.execute("SELECT max(number) FROM points").fetchone()[0]
+        return count > includes.bit_count()
+
+    def of_work(self, includes: int) -> list[Point]:
+        return [point for point in self._where("length(since)") if includes >> point.number & 1]
 
     def listed(self) -> list[Point]:
         return [*self._where("label <> ''")][::-1]

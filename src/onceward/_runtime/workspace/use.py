@@ -32,13 +32,15 @@ class _Nested:
 class Use:
     """Its methods block, and are for one thread at a time."""
 
-    def __init__(self, files: Files, is_block: bool) -> None:
+    def __init__(self, files: Files, is_block: bool, let_go: Collection[str]) -> None:
         self.files, self._points, self._is_block = files, files.points, is_block
+        self._let_go = let_go
         self.main = files.copy("")
         self._forks: dict[str, Copy | None] = {}  # by branch; None once that has ended
         self._forked: dict[str, bytes] = {}  # by speculation: the files around it when it began
         self._nested: dict[str, _Nested] = {}
         self._busy: dict[str, Frame] = {}  # the steps and effects that are under way
+        self._before: dict[str, tuple[Copy, bytes]] = {}  # them, where a replay could interfere
         self._strands: dict[str, set[object]] = {}  # that have been at work in each copy
         self._merges: Counter[Frame] = Counter()
 
@@ -94,10 +96,19 @@ class Use:
         is_replayed = bool(copy.name) or not self._is_block
         return is_replayed and len(self._strands.get(copy.name, ())) <= 1
 
+    def _go_to(self, copy: Copy, point: Point) -> Point:
+        under_way = [tree for one, tree in self._before.values() if one is copy]
+        return copy.go_to(point, self._is_exact(copy), under_way, self._let_go)
+
+    def _catch_up(self, copy: Copy, point: Point) -> None:
+        """Goes to an open point, and then to what the files were left as after it."""
+        self._go_to(copy, point)
+        if left := self._points.named(f"left {copy.name}", after=point):
+            self._go_to(copy, left)
+
     def _pass(self, copy: Copy, name: str, label: str = "") -> Point:
-        if point := self._points.named(name):
-            copy.go_to(point, self._is_exact(copy))
-        return point or copy.mark(name, label)
+        point = self._points.named(name)
+        return self._go_to(copy, point) if point else copy.mark(name, label)
 
     # Steps and effects.
 
@@ -105,13 +116,16 @@ class Use:
         copy = self._visit(frame, strand)
         if not is_recorded:
             self._busy[slot] = frame
+            if copy and self._points.outside(copy.includes):
+                self._before[slot] = copy, copy.snapshot()
         elif copy and (point := self._points.named(f"step {slot}")):
-            copy.go_to(point, self._is_exact(copy))
+            self._go_to(copy, point)
 
     def after_step(self, frame: Frame, strand: object, slot: str, label: str) -> None:
         self._busy.pop(slot, None)
+        before = self._before.pop(slot, None)
         if (copy := self._visit(frame, strand)) and label:
-            copy.mark(f"step {slot}", label)
+            copy.mark(f"step {slot}", label, since=before[1] if before else copy.last.tree)
 
     def before_effect(self, frame: Frame, strand: object, slot: str, is_recorded: bool) -> None:
         """Its tool may change files, and an outcome may be recorded with no snapshot after it."""
@@ -119,18 +133,19 @@ class Use:
         if not (copy := self._visit(frame, strand)):
             return
         if not (is_recorded and (point := self._points.named(name))):
-            copy.mark(name, is_open=True)
+            self._before[slot] = copy, copy.mark(name, is_open=True).tree
         elif point.is_open:
-            copy.catch_up(point, self._is_exact(copy))
+            self._catch_up(copy, point)
             copy.keep_progress()
 
     def after_effect(self, frame: Frame, strand: object, slot: str, label: str) -> None:
         self._busy.pop(slot, None)
+        self._before.pop(slot, None)
         if not (copy := self._visit(frame, strand)):
             return
         name, before = f"after {slot}", f"before {slot}"
         if (point := self._points.named(before)) and point.is_open:
-            copy.mark(name, label, ends=before)
+            copy.mark(name, label, ends=before, since=point.tree)
         else:
             self._pass(copy, name, label)
 
@@ -197,7 +212,8 @@ class Use:
         if copy and fork:
             if copy.snapshot() != self._forked[slot]:
                 return False
-            self._pass(fork, name) if is_recorded else fork.mark(name)
+            if not is_recorded or self._pass(fork, name).name != name:  # newer code has added to it
+                fork.mark(name)
         return True
 
     def adopt(self, outer: Frame, branch: str) -> None:
@@ -208,7 +224,7 @@ class Use:
 
     def _adopt(self, copy: Copy, won: Point) -> None:
         if not copy.includes >> won.number & 1:
-            copy.go_to(won, self._is_exact(copy))
+            self._go_to(copy, won)
             copy.keep_progress()
 
     def _drop(self, branch: str) -> None:
@@ -223,10 +239,10 @@ class Use:
         self._merges[frame] += 1
         name = f"merge {frame.part} {self._merges[frame]}"
         if (copy.name or not self._is_block) and (point := self._points.named(name)):
-            copy.go_to(point, self._is_exact(copy))
+            self._go_to(copy, point)
         else:
-            paths = self.files.take_in(copy, copy.snapshot()).paths
-            point = copy.mark(name, "merge", note=json.dumps(paths))
+            paths = self.files.take_in(copy, since := copy.snapshot()).paths
+            point = copy.mark(name, "merge", note=json.dumps(paths), since=since)
         return list(json.loads(point.note))
 
     def changes(self, frame: Frame, of_part: bool = False) -> list[Change]:
@@ -270,13 +286,13 @@ class Use:
     # Its end.
 
     def end_turn(self) -> None:
-        if (tree := self.main.snapshot()) != self._points.latest_of(self.main.includes).tree:
+        if (tree := self.main.snapshot()) != self.main.last.tree:
             self.main.mark("turn", "end of a turn", tree=tree)
 
     def conclude(self) -> tuple[Point, Clash]:
         """What the commit is to apply, and what must first be mended in the files."""
         if not self._is_block and (conflict := self._points.named(_CONFLICT)):
-            self.main.catch_up(conflict, self._is_exact(self.main))
+            self._catch_up(self.main, conflict)
         tree = self.main.snapshot()
         clash = self.files.take_in(self.main, tree, only_if_needed=True)
         if clash.paths:

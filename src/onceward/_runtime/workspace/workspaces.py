@@ -12,11 +12,13 @@ from typing import TypeVar
 
 from pygit2 import GitError
 
-from ..._core.errors import Invalid, Unavailable
+from ..._core.errors import Error, Invalid, Unavailable
 from ..._core.records import on_workflow
-from ..._core.records.identity import digest
+from ..._core.records.identity import digest, shorten
 from ..._core.workflow.frame import Frame
+from ..._core.workflow.mishap import Mishap
 from ..._core.workflow.workspace import Opened, Wanted, split_snapshot
+from ..._workspace.copy import WouldOverwrite
 from ..._workspace.files import Files
 from ..._workspace.home import Lock, Owner
 from ..._workspace.points import Point
@@ -58,7 +60,23 @@ class Workspaces:
             finally:
                 self._let_go()
 
-        return await self._keeper.aside(locked)
+        try:
+            return await self._keeper.aside(locked)
+        except WouldOverwrite as loss:
+            raise self._diverged(loss) from None
+
+    def _diverged(self, loss: WouldOverwrite) -> Error:
+        """Holds the workflow, whatever its code does next."""
+        run, paths = self._run, shorten(", ".join(loss.paths), 500)
+        reason = (
+            f"An earlier run of {run.id} changed files of its workspace, and a step, effect or "
+            f"merge that it lacked has changed the same: {paths}. Replaying "
+            f"{loss.point.label or 'it'} would overwrite that, so its files were not applied."
+        )
+        then = "those files are as the earlier run had them, without the other change"
+        error = run.diverged(Mishap("diverged", reason, then, (loss.slot,)))
+        run.miss(run.root, loss.slot, error)
+        return error
 
     async def each(self, work: Callable[[Use], T]) -> list[T]:
         return await self.do(lambda: [work(use) for use in self.uses.values()]) or []
@@ -125,7 +143,7 @@ class Workspaces:
                     workflow_id=run.id,
                 )
             self._lock(place)
-            self._begin(Use(files, run.is_block), frame, is_new=False)
+            self._begin(files, frame, is_new=False)
 
         if not self.is_here(opened):
             raise Unavailable(
@@ -136,7 +154,8 @@ class Workspaces:
         if opened.folder not in self.uses:
             await self.do(work)
 
-    def _begin(self, use: Use, frame: Frame, is_new: bool) -> None:
+    def _begin(self, files: Files, frame: Frame, is_new: bool) -> None:
+        use = Use(files, self._run.is_block, self._run.stream.state.let_go)
         try:
             with use.files.mutex:
                 use.begin(frame, self._run.stream.state.parts, is_new)
@@ -176,7 +195,7 @@ class Workspaces:
             if isinstance(error, PermissionError):
                 raise Invalid(f"{wanted.folder} cannot be copied: {error}.") from error
             raise
-        self._begin(Use(self._keeper.remember(files), run.is_block), frame, is_new=True)
+        self._begin(self._keeper.remember(files), frame, is_new=True)
 
     def _start(self, snapshot: str) -> tuple[Files, Point]:
         id, number = split_snapshot(snapshot)
