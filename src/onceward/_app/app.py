@@ -12,7 +12,18 @@ from .._core.records.identity import checked_name, workflow_stream
 from .._core.workflow.opening import Opening
 from .._core.workflow.schedule import Cron
 from .._ops.monitoring import notices
-from . import nesting, sending, settling, signalling, step, tool, waiting, workflow, workspace
+from . import (
+    asking,
+    nesting,
+    sending,
+    settling,
+    signalling,
+    step,
+    tool,
+    waiting,
+    workflow,
+    workspace,
+)
 from .admin import Admin
 from .block import Block
 from .checks import Check, Flow, name_of
@@ -68,6 +79,7 @@ class App(Admin):
             raise Invalid(f"max_bytes must be a whole number from 1 to {LARGEST_MAX_BYTES:,}.")
         self._max_bytes = max_bytes
         self._payloads = Codec("The payload", Any, max_bytes, replayed=False)
+        self._replies = Codec("The reply", Any, max_bytes, replayed=False)
         self._signals = Codec("The payload", Any, max_bytes)
         self._cells = Cells()
         self._replace_earlier_apps()
@@ -207,7 +219,8 @@ class App(Admin):
     ) -> Callable[[F], F]:
         """Declares `handle(message, tx)`, which runs in the transaction that marks it done.
 
-        A worker runs `concurrency` of them at once. One that fails `tries` times is held.
+        A worker runs `concurrency` of them at once. One that fails `tries` times is held. What it
+        returns is the reply to an `ask`.
         """
         checked_destination(destination)
 
@@ -287,6 +300,32 @@ class App(Admin):
     ) -> str:
         """`send` for plain code."""
         return play(sending.send(self, destination, payload, key, ordered, tx, False))
+
+    async def ask(
+        self,
+        destination: str,
+        payload: Any,
+        *,
+        key: str | int | None = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """Sends a message at once, once for each key, and gives what its handler has returned.
+
+        After `timeout` it raises TimeoutError. The outcome is unknown then: make the same ask
+        again to go on waiting.
+        """
+        return await play_async(asking.ask(self, destination, payload, key, timeout, True))
+
+    def ask_sync(
+        self,
+        destination: str,
+        payload: Any,
+        *,
+        key: str | int | None = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """`ask` for plain code."""
+        return play(asking.ask(self, destination, payload, key, timeout, False))
 
     async def sleep(self, when: When, /) -> None:
         """Waits in a workflow function, for a duration or until a time, by the database's clock."""

@@ -13,6 +13,8 @@ from pydantic_core import from_json, to_json
 
 from .._bus.session import BusSession, Errand
 from .._core.errors import Error, Invalid, Unavailable
+from .._core.messaging import wire
+from .._core.messaging.message import Said
 from .._core.safety.holds import moment
 from .._tasks import settle, within
 from .declare.signature import is_async
@@ -20,6 +22,7 @@ from .execute.calling import Do, Script, play, play_async
 from .execute.executors import Job
 from .execute.handler_pool import HandlerPool
 from .execute.runner import Runner, serving
+from .owner import Owner
 from .scope import InHandler, scope, scope_for
 from .transaction import through
 
@@ -57,7 +60,7 @@ class _Lost(Exception):
 class Inbox:
     def __init__(
         self,
-        app: object,
+        app: Owner,
         function: Callable[..., Any],
         concurrency: int,
         tries: int,
@@ -95,7 +98,7 @@ class Inbox:
                 return bus.index.give_back([claim.stream], claim.epoch)
             if error:
                 raise Failure(f"{type(error).__name__}: {error}".removesuffix(": "))
-            return None if committed else bus.complete(claim)
+            return None if committed else bus.complete(claim, said=handling.said)
 
         return Recipient(deliver, *self._limits)
 
@@ -108,6 +111,7 @@ class Handling:
         self.host = host
         self.claim = claim
         self.tx: Any = None
+        self.said: Said | None = None
         self.ended: asyncio.Future[tuple[bool, BaseException | None]] = asyncio.Future()
         self._lender = lender
         self._joining: Any = asyncio.Lock() if inbox.is_async else threading.Lock()
@@ -154,6 +158,10 @@ class Handling:
         if inspect.iscoroutine(value):
             value.close()
             raise Invalid("The handler returned a coroutine. Declare it with async def.")
+        if stored.letter.asks:  # a reply that cannot be kept fails the try, and nothing commits
+            self.said = Said(inbox.app._replies.store(value))
+            if stored.letter.origin:
+                wire.require_reply(self.said.result)
 
     def join(self, errand: Errand[T]) -> Script[T]:
         """Runs work in the handler's transaction. Its tasks and threads take turns."""
@@ -180,7 +188,8 @@ class Handling:
     def _commit(self) -> Script[None]:
         yield from self._lender.unguard(self.tx)
         try:
-            done = yield from through(self.tx, BusSession(self.host).completing(self.claim))
+            completing = BusSession(self.host).completing(self.claim, self.said)
+            done = yield from through(self.tx, completing)
         except Unavailable as error:
             raise _Lost(str(error)) from error
         if not done:

@@ -13,6 +13,7 @@ class Owner(Protocol):
     name: str
     _max_bytes: int
     _payloads: Codec
+    _replies: Codec
     _signals: Codec
     _version: Version
 

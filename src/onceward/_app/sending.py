@@ -37,7 +37,7 @@ def send(
         bool(ordered),
     )
     if key is not None:
-        letter = yield from _under_its_key(app, letter)
+        letter = yield from under_its_key(app, letter)
     if handling := handling_of(app, what, is_async, tx):
         return (yield from handling.join(BusSession(handling.host).sending(letter)))
     if inside := workflow_of(app, what):
@@ -53,7 +53,7 @@ def send(
     return (yield from through(tx, bus.sending(letter)))
 
 
-def _under_its_key(app: Owner, letter: Letter) -> Script[Letter]:
+def under_its_key(app: Owner, letter: Letter) -> Script[Letter]:
     """With its key in the normal form and behind its tenant, unless it was sent as it is."""
     tenant, key = tenants.ambient.get(), normal_text(letter.key)
     key = rules.checked_key(f"{tenants.escaped(tenant)}:{key}") if tenant else key
@@ -71,15 +71,22 @@ def _under_its_key(app: Owner, letter: Letter) -> Script[Letter]:
     return chosen
 
 
-def _stage(inside: InWorkflow, letter: Letter, keyed: bool) -> Script[str]:
+def recorded_key(inside: InWorkflow, letter: Letter) -> Script[str]:
+    """The key that was made up for it, or the one that an earlier run made up."""
+
     def new_key(_: str) -> Script[str]:
         yield from ()
         return letter.key
 
+    args = {"destination": letter.destination, "payload": letter.payload}
+    args |= {"asks": True} if letter.asks else {}
+    key: str = yield from recorded(inside, "message", args, (), _KEY, new_key, is_read=False)
+    return key
+
+
+def _stage(inside: InWorkflow, letter: Letter, keyed: bool) -> Script[str]:
     if not keyed:
-        args = {"destination": letter.destination, "payload": letter.payload}
-        key = yield from recorded(inside, "message", args, (), _KEY, new_key, is_read=False)
-        letter = letter._replace(key=key)
+        letter = letter._replace(key=(yield from recorded_key(inside, letter)))
     call = Call(built_in.message_request(letter), None)
     call.frame = inside.frame
     id: str = yield inside.session.stage_message(call, letter)

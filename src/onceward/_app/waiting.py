@@ -60,6 +60,11 @@ def receive(app: Owner, name: str, timeout: When | None, is_async: bool) -> Scri
     yield inside.session.reject_signal(inside.caller(), slot, name, why)
 
 
+def for_reply(inside: InWorkflow, id: str, limit: float | None) -> Script[None]:
+    """Waits in a workflow function until the ask has ended, or for so long."""
+    yield from _wait(inside, None, limit, None, id)
+
+
 def _in_function(app: Owner, what: str, is_async: bool) -> InWorkflow:
     inside = require_inside(app, what)
     if not inside.session.is_function:
@@ -67,20 +72,28 @@ def _in_function(app: Owner, what: str, is_async: bool) -> InWorkflow:
             f"{what} works only in a workflow function. No worker could go on with a block or an "
             "activity once the wait is over."
         )
-    if not is_async and asyncio._get_running_loop():
-        raise Invalid(f"{what} would block this event loop. Await {what.replace('_sync', '')}.")
+    require_no_loop(what, is_async)
     return inside
 
 
+def require_no_loop(what: str, is_async: bool) -> None:
+    if not is_async and asyncio._get_running_loop():
+        raise Invalid(f"{what} would block this event loop. Await {what.replace('_sync', '')}.")
+
+
 def _wait(
-    inside: InWorkflow, name: str | None, after: float | None, time: float | None
+    inside: InWorkflow,
+    name: str | None,
+    after: float | None,
+    time: float | None,
+    reply: str | None = None,
 ) -> Script[Wait]:
     caller = inside.caller()
     is_apart = inside.strand is not strand()  # and no call has named its branch yet
-    identity = digest(inside.branch, "wait", "apart" * is_apart, name or "")
+    identity = digest(inside.branch, "wait", "apart" * is_apart, name or reply or "")
     if _has_anyio_deadline():
         caller.strand = None  # so that it never counts as idle
-    wanted = Wanted(identity, name, after, time, is_apart or bool(inside.branch))
+    wanted = Wanted(identity, name, after, time, is_apart or bool(inside.branch), reply)
     wait: Wait = yield inside.session.wait(caller, wanted)
     return wait
 

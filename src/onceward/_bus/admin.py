@@ -55,7 +55,7 @@ class MessageAdmin:
         obstacle = None if obstacle and obstacle[0] == "behind" else obstacle
         if hold := _hold(stream, obstacle, message.changed or self._bus.lease.now().earliest):
             return Status(id, "held", cause=message.note or None, holds=(hold,))
-        return Status(id, message.state, message.receipt, message.note or None)
+        return Status(id, message.shown_state, message.receipt, message.note or None)
 
     async def is_open(self, id: str) -> bool:
         """Whether there is such a message, and it could still be discarded."""

@@ -1,4 +1,4 @@
-"""The tools that every worker has, for a workflow's messages, signals and starts of others.
+"""The tools that every worker has, for a workflow's messages, asks, signals and starts of others.
 
 Their provider is the ledger itself, which deduplicates for good.
 """
@@ -7,7 +7,7 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from .._core.effect.contract import POST, SIGNAL, START, Contract
+from .._core.effect.contract import ASK, POST, SIGNAL, START, Contract
 from .._core.errors import Conflict, Invalid, Refused
 from .._core.isolation.profiles import Policy
 from .._core.messaging.message import Letter
@@ -27,6 +27,9 @@ Act = Callable[[Worker, "Bus", Order], Awaitable[str | None]]
 
 def message_request(letter: Letter) -> Request:
     args = {name: getattr(letter, name) for name in ("destination", "key", "payload", "ordered")}
+    if letter.asks:
+        args |= {"asks": True, "waiter": letter.waiter}
+        return Request(ASK, key_text(ASK.tool, [letter.destination, letter.key]), args, ("waiter",))
     return Request(POST, key_text(POST.tool, [letter.destination, letter.key]), args)
 
 
@@ -85,5 +88,5 @@ class BuiltIn(OwnTool):
 
 def tools() -> dict[str, BuiltIn]:
     """Each is yet to be given its worker and its bus."""
-    acts: dict[Contract, Act] = {POST: _post, SIGNAL: _signal, START: _start}
+    acts: dict[Contract, Act] = {POST: _post, ASK: _post, SIGNAL: _signal, START: _start}
     return {contract.tool: BuiltIn(contract, act) for contract, act in acts.items()}

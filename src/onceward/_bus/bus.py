@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from .._core.errors import Error
 from .._core.messaging import message as rules
-from .._core.messaging.message import Letter, Link, Message, message_stream
+from .._core.messaging.message import Letter, Link, Message, Said, message_stream
 from .._core.messaging.producer import REMOTE, Producer, producer_stream
+from .._core.records.identity import stream_called
 from .._core.records.plain import BUS
 from .._core.records.types import Fact, Head, Json, Part, Record, Write
 from .._ledger.postgres import Postgres
@@ -130,7 +131,7 @@ class Bus:
         """The index is not taken at its word."""
         if not isinstance(message, Message) or message.state != "waiting":
             return False
-        return message.letter.destination == destination
+        return message.queue == destination
 
     async def obstacles(self, streams: Iterable[Stream[Any]]) -> dict[Stream[Any], tuple[str, str]]:
         """Reads the streams. For each message that no handler may see, a kind of hold and why."""
@@ -170,11 +171,14 @@ class Bus:
         now, after = self.lease.now().earliest, claim.message.copy()
         after.apply(Fact(record, now, claim.epoch))
         part = Part(claim.stream, claim.head, [record], after.row())
-        return Write([part], [], now, claim.epoch, fenced=True)
+        wakes = [*map(stream_called, after.woken(claim.message))]
+        return Write([part], wakes, now, claim.epoch, fenced=True)
 
-    async def complete(self, claim: Claim, receipt: Json = None, own: Store | None = None) -> bool:
+    async def complete(
+        self, claim: Claim, receipt: Json = None, own: Store | None = None, said: Said | None = None
+    ) -> bool:
         """False if the claim is lost, when the transaction of `own` must be rolled back."""
-        record = Record("done", claim.message.id, {} if receipt is None else {"receipt": receipt})
+        record = rules.done(claim.message, receipt, said)
         ledger = (own or self.store).ledger
         return not isinstance(await ledger.append(self.ending(claim, record)), str)
 
@@ -191,5 +195,4 @@ class Bus:
 def _objection(producer: Producer, message: Message) -> str | None:
     if 0 < producer.revoked_at < message.retried_at:
         return None  # a person has let it through since
-    origin = message.letter.origin
-    return producer.objection((origin and origin.key_version) or 0, accepted=True)
+    return producer.objection(producer.version_of(message), accepted=True)

@@ -50,8 +50,7 @@ class Revoked:
             yield [s for s in streams if not s.fault and self._has_left(s.state)]
 
     def _has_left(self, message: Message) -> bool:
-        origin = message.letter.origin
-        is_revoked = ((origin and origin.key_version) or 0) <= self._stream.state.revoked
+        is_revoked = self._stream.state.version_of(message) <= self._stream.state.revoked
         return message.letter.producer == self._name and is_revoked and not message.finished
 
     async def arrivals(self) -> list[Arrival]:

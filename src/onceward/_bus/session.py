@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 from .._core.effect import evidence, sharing
 from .._core.effect.evidence import Reply
 from .._core.errors import Conflict, Error, Unavailable
-from .._core.messaging.message import Letter, Message
+from .._core.messaging.message import Letter, Message, Said
 from .._core.records.identity import same
 from .._core.workflow.opening import Opening
 from .._core.workflow.signals import Sending
@@ -134,8 +134,8 @@ class BusSession(BusCommands):
     def signalling(self, sending: Sending) -> Errand[bool]:
         return Errand(self._host, lambda worker, store: signals.send(store, worker.app, sending))
 
-    def completing(self, claim: "Claim") -> Errand[bool]:
-        return Errand(self._host, lambda _, store: self._bus.complete(claim, None, store))
+    def completing(self, claim: "Claim", said: Said | None) -> Errand[bool]:
+        return Errand(self._host, lambda _, store: self._bus.complete(claim, None, store, said))
 
     def reporting(self, id: str, round: int, reply: Reply, message: Message) -> Errand[None]:
         """Records what a webhook says of an effect."""

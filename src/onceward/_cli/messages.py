@@ -63,7 +63,7 @@ def _document(id: str, url: str | None) -> Document:
         status, message, events, _ = LedgerSession(host).message(id).wait()
     found: Document = {"kind": "message", "id": id, "state": status.state}
     if message:
-        producer, destination, key, payload, ordered, _ = message.letter
+        producer, destination, key, payload, ordered, *_ = message.letter
         found |= {"producer": producer, "destination": destination, "key": key}
         found |= {"payload": payload, "ordered": ordered, "sent_at": moment(message.created)}
         found |= {"last_failure": status.cause, "receipt": message.receipt}

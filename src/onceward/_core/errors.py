@@ -90,6 +90,10 @@ class SignalTimeout(Error, TimeoutError):
     """No signal came in time for a `receive`. Like any deadline, it aborts if it is not caught."""
 
 
+class ReplyTimeout(Error, TimeoutError):
+    """No reply came in time for an `ask`. It may yet be handled, so this aborts no workflow."""
+
+
 class Stale(Error):
     """The write rests on a read that is out of date. Nothing was sent: read again, then write.
 

@@ -68,6 +68,7 @@ _OF_PEOPLE = {
 # Each without a person, and with one.
 _OF_MESSAGES = {
     "sent": ("Sent", ""),
+    "forwarded": ("Delivered to another site, which is yet to reply", ""),
     "failed": ("A try failed", ""),
     "done": ("Done", "{} said that its work is done"),
     "retried": ("", "{} had it tried again"),
@@ -103,6 +104,7 @@ def signalling(effect: Effect) -> Signalling | None:
 
 def of_workflow(facts: Iterable[Fact], hidden: Secrets) -> list[Event]:
     app, awaited = "", dict[str, str]()  # the name of the signal for each slot, empty for a sleep
+    replies: dict[str, str | None] = {}
 
     def told(fact: Fact) -> Event | None:
         nonlocal app
@@ -112,7 +114,11 @@ def of_workflow(facts: Iterable[Fact], hidden: Secrets) -> list[Event]:
             return _signalled(body, app, hidden)
         if kind == "waits":
             awaited[body["slot"]] = hidden.text(body.get("name", ""))
+            replies[body["slot"]] = body.get("reply")
         if kind in ("waits", "woke", "unwaited"):
+            if ask := replies.get(body["slot"]):
+                verb = "Began to wait" if kind == "waits" else "Stopped waiting"
+                return Event("step", f"{verb} for the reply to {ask}")
             return Event("step", _of_wait(kind, body, awaited.get(body["slot"], "")))
         if kind == "suspended" and (body.get("waits") or body.get("queued")):
             return Event("step", "Suspended while it waits")

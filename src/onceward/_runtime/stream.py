@@ -80,4 +80,6 @@ class Draft:
 
 
 def row_of(state: Key | Workflow | Resource | Plain, now: Now) -> Row:
-    return steps.row(state, now) if isinstance(state, Key) else state.row()
+    if isinstance(state, Key):
+        return steps.row(state, now)
+    return state.row(now.earliest) if isinstance(state, Workflow) else state.row()

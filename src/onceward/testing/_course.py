@@ -1,10 +1,12 @@
 """The course of one trial: plays the scenario, replaces a dead worker, and skips idle time."""
 
 import asyncio
+import copy
+import functools
 import inspect
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from typing import Any, NamedTuple
 
@@ -12,10 +14,12 @@ from .._app.app import App
 from .._app.execute.executors import Job, Origin
 from .._app.execute.mailbox import Mailbox
 from .._core.errors import Error, Held
+from .._core.messaging.message import Said
 from .._core.records.identity import is_workflow
 from .._core.safety.holds import Hold
 from .._runtime.admin.status_queries import Status
 from .._runtime.worker import Worker
+from . import _asks
 from ._database import Database, Survey
 from ._faults import Plot
 from ._horizon import periods
@@ -31,6 +35,7 @@ class Setting(NamedTuple):
     scenario: Callable[[], object]
     approver: Callable[[Hold], object] | None
     signaller: Callable[[str, str], object] | None
+    replier: Callable[[str, Any], object] | None
     database: Database
     home: Mailbox  # the loop for the user's async code
     timeout: float
@@ -53,7 +58,8 @@ class Course:
         self._timers_ahead = False
         self._cut_short = False  # the scenario's last play did not get to its end
         self._may_lend = False  # no play has brought its unstored arguments since then
-        self._shown: set[object] = set()  # to the approver or the signaller
+        self._shown: set[object] = set()  # to the approver, the signaller or the replier
+        self._replies: dict[str, object] = {}  # what the replier has returned, by the ask's id
         self._hook_error: BaseException | None = None
         setting.database.clear()
         self._hosts = [TrialHost(setting.app, setting.database, plot, setting.home, None)]
@@ -68,7 +74,7 @@ class Course:
 
     def settle(self) -> Rest:
         """Goes on until nothing more happens without a person."""
-        app, _, _, _, database, home, timeout, _ = self._setting
+        app, _, _, _, _, database, home, timeout, _ = self._setting
         give_up = time.monotonic() + timeout
         while True:
             self._plot.horizon.restart()
@@ -100,6 +106,8 @@ class Course:
         host, database, request = self.host, self._setting.database, None
         if not await host.is_quiet():
             return False
+        if await self._is_replying():
+            return False
         survey = database.survey(worker.lease.epoch)
         waits = OpenWaits(worker.store, survey)
         has_read = await waits.read()
@@ -115,6 +123,21 @@ class Course:
         if self._hook_error:
             raise self._hook_error
         return self._is_at_rest(worker, survey, waits, request)
+
+    async def _is_replying(self) -> bool:
+        """Asks the replier about the oldest ask, or records what it has said."""
+        replier, bus = self._setting.replier, self.host.bus
+        if not replier or self._hook_error or not (ask := await _asks.unanswered(bus)):
+            return False
+        if ask.id in self._replies:
+            said = Said(self._setting.app._replies.store(self._replies[ask.id]))
+            await _asks.answer(bus, ask.id, said)
+        elif ask.id not in self._shown:
+            self._shown.add(ask.id)
+            asked = ask.letter.destination, copy.deepcopy(ask.letter.payload)
+            keep = functools.partial(self._replies.__setitem__, ask.id)
+            self._start(lambda: replier(*asked), self._hook_failed, keep)
+        return True
 
     def _is_at_rest(
         self, worker: Worker, survey: Survey, waits: OpenWaits, request: Hold | None
@@ -132,7 +155,8 @@ class Course:
             self._play()
             return False
 
-        timers = [*waits.timers, *(e.due_at for e in survey.entries if e.is_waiting and e.due_at)]
+        dormant = (e for e in survey.entries if e.is_waiting and e.stream not in waits.asking)
+        timers = [*waits.timers, *(e.due_at for e in dormant if e.due_at)]
         self._timers_ahead = bool(timers)
         step = self._pace.step(survey, self._is_busy(survey), timers, self._turns(worker, survey))
         if step == 0:
@@ -184,14 +208,24 @@ class Course:
     def _hook_failed(self, error: BaseException) -> None:
         self._hook_error = error
 
-    def _start(self, action: Callable[[], object], failed: Callable[[BaseException], None]) -> None:
+    def _start(
+        self,
+        action: Callable[[], object],
+        failed: Callable[[BaseException], None],
+        returned: Callable[[object], None] = lambda _: None,
+    ) -> None:
         """Runs a plain or async function of the test's as the living worker's code."""
         host, origin = self.host, Origin(None, self._context)
 
         def begin() -> None:
             value = action()
             if inspect.isawaitable(value):
-                host.places.start(Job(lambda: value, ended, repeatable=True), True, origin)
+                host.places.start(Job(lambda: awaited(value), ended, repeatable=True), True, origin)
+            else:
+                returned(value)
+
+        async def awaited(value: Awaitable[object]) -> None:
+            returned(await value)
 
         def ended(_: Any, error: BaseException | None) -> None:
             if error and not host.dead:

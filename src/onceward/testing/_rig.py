@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .._app.app import App
 from .._app.declare.tool_types import Duration
@@ -31,6 +31,7 @@ Action = Callable[[], object]
 Check = Callable[[Trial], object]
 Approver = Callable[[Hold], object]
 Signaller = Callable[[str, str], object]
+Replier = Callable[[str, Any], object]
 
 _NOT_OPEN = "This rig is not open. Use it inside `with Rig() as rig:`."
 
@@ -107,6 +108,7 @@ class Rig:
         reset: Action | None = None,
         approver: Approver | None = None,
         signaller: Signaller | None = None,
+        replier: Replier | None = None,
         only: str | None = None,
         timeout: Duration = 30,
     ) -> list[Trial]:
@@ -129,6 +131,8 @@ class Rig:
           lets out is a step like any other, and what it leaves undecided stays held.
         - `signaller` takes the workflow's id and the signal's name of each `receive` that has to
           wait, before any time is skipped. If it sends nothing, that times out or stays waiting.
+        - `replier` takes the destination and the payload of each `ask`, and returns its reply.
+          Without one, an ask times out or stays waiting.
         - `only` names the one trial to run: `clean`, or `FAULT:STEP`. A scenario with no effect
           fails unless this is `clean`, as it would be to test that a veto sends nothing.
         - `timeout` is the real time in which a trial must come to rest.
@@ -147,7 +151,7 @@ class Rig:
         """
         __tracebackhide__ = True
         return self._run(
-            self._setting(app, scenario, approver, signaller, timeout), check, reset, only
+            self._setting(app, scenario, approver, signaller, replier, timeout), check, reset, only
         )
 
     async def run_async(
@@ -159,12 +163,13 @@ class Rig:
         reset: Action | None = None,
         approver: Approver | None = None,
         signaller: Signaller | None = None,
+        replier: Replier | None = None,
         only: str | None = None,
         timeout: Duration = 30,
     ) -> list[Trial]:
         """The same, with async code on the caller's event loop instead of on the rig's."""
         __tracebackhide__ = True
-        setting = self._setting(app, scenario, approver, signaller, timeout)
+        setting = self._setting(app, scenario, approver, signaller, replier, timeout)
         setting = setting._replace(home=Mailbox(asyncio.get_running_loop()))
         running = asyncio.create_task(asyncio.to_thread(self._run, setting, check, reset, only))
         try:
@@ -180,6 +185,7 @@ class Rig:
         scenario: Action,
         approver: Approver | None,
         signaller: Signaller | None,
+        replier: Replier | None,
         timeout: Duration,
     ) -> "Setting":
         from ._course import Setting
@@ -206,8 +212,13 @@ class Rig:
                 "signaller must be a function of a workflow's id and a signal's name, as in "
                 'lambda id, name: app.signal(id, name, "yes").'
             )
-        limit = seconds("timeout", timeout)
-        return Setting(app, scenario, approver, signaller, *self._parts, limit, threading.Event())
+        if not (replier is None or (callable(replier) and is_function_of(replier, 2))):
+            raise Invalid(
+                "replier must be a function of an ask's destination and payload, as in "
+                'lambda destination, payload: {"approved": True}.'
+            )
+        hooks, limit = (approver, signaller, replier), seconds("timeout", timeout)
+        return Setting(app, scenario, *hooks, *self._parts, limit, threading.Event())
 
     def _run(
         self, setting: "Setting", check: Check, reset: Action | None, only: str | None

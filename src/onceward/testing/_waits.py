@@ -34,6 +34,11 @@ class OpenWaits:
         return [wait.until for _, _, wait in self._open() if wait.until is not None]
 
     @property
+    def asking(self) -> set[str]:
+        """The streams that are dormant for a reply. The index has them due for a look at it."""
+        return {stream.name for stream in self._streams if stream.state.awaited_replies}
+
+    @property
     def receives(self) -> list[Receive]:
         """Those that have no signal yet. Each has the id of the innermost workflow around it."""
         return [

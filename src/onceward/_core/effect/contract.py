@@ -141,7 +141,8 @@ class Contract:
 POST = Contract("onceward:send", dedupes_for=LONGEST, limits=NONE)  # sends a workflow's messages
 SIGNAL = Contract("onceward:signal", dedupes_for=LONGEST, limits=NONE)  # and its signals
 START = Contract("onceward:start", dedupes_for=LONGEST, limits=NONE)  # and starts other workflows
-BUILT_IN = {one.tool: one for one in (POST, SIGNAL, START)}  # their provider is the ledger itself
+ASK = Contract("onceward:ask", dedupes_for=LONGEST, limits=NONE)  # and asks, before its commit
+BUILT_IN = {one.tool: one for one in (POST, SIGNAL, START, ASK)}  # their provider is the ledger
 
 BUILT_IN_PREFIX = "onceward:"  # which no tool of a user's can have
 _APPLY = "onceward:apply-"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..effect.contract import POST, Contract
+from ..effect.contract import ASK, POST, Contract
 from ..errors import Unsafe
 from ..records.identity import Request
 from ..records.types import Json
@@ -76,6 +76,8 @@ def breach(profile: str, contract: Contract, staged: bool) -> str | None:
         return "outsiders would see a reservation that may yet be cancelled. Use another tool"
     if staged:
         return None
+    if contract.tool == ASK.tool and profile in (COMPENSATION_SAFE, SPECULATION_SAFE):
+        return "it is handled at once, and has no undo. Use send, which goes out with the commit"
     if profile == COMPENSATION_SAFE and not contract.undo:
         return f"it has no undo, so an abort would leave it standing. {stage}, or give it an undo"
     if profile == SPECULATION_SAFE and not reservation:

@@ -14,6 +14,8 @@ LONGEST_KEY = 512
 LONGEST_RELAYED_KEY = 1024  # a relay puts the first producer's name before the key
 BACKOFF = Backoff(0.25, 300.0)
 
+REPLIES = "replies:"  # before a destination: its asks that another site has, and is yet to answer
+
 SUSPECT = 2  # after this many lost claims a message runs alone, so that it harms no other
 MOST_LOST = 5
 
@@ -38,6 +40,8 @@ class Letter(NamedTuple):
     payload: Json
     ordered: bool = False
     origin: Origin | None = None
+    asks: bool = False  # its sender wants a reply
+    waiter: str | None = None  # the full name of the workflow that its end wakes
 
     def id(self, ledger_id: str) -> str:
         return "msg-" + digest(ledger_id, self.producer, self.destination, self.key)
@@ -56,6 +60,24 @@ class Link(NamedTuple):
     previous: str = ""
 
 
+class Said(NamedTuple):
+    """The reply to an ask, or why there is none although it is done."""
+
+    result: Json = None
+    lacking: str | None = None
+
+    @property
+    def stored(self) -> dict[str, Json]:
+        return {"lacking": self.lacking} if self.lacking else {"result": self.result}
+
+    @staticmethod
+    def read(body: dict[str, Json]) -> "Said":
+        if "result" in body:
+            return Said(body["result"])
+        who = "a person marked it done" if body.get("by") else "whatever took it gives no replies"
+        return Said(None, body.get("lacking", who))
+
+
 class Message(Plain):
     state = "new"  # then waiting or held, and in the end done, delivered or discarded
     id = ""
@@ -69,14 +91,37 @@ class Message(Plain):
     decided_by: str | None = None
     retried_at = 0.0
     receipt: Json = None
+    said: Said | None = None  # once an ask is done
     pruned: Pruned | None = None
 
     @property
     def finished(self) -> bool:
         return self.state in ("done", "delivered", "discarded")
 
+    @property
+    def is_away(self) -> bool:
+        """Whether it is an ask that another site has, and whose reply is yet to be fetched."""
+        return self.receipt is not None and not self.finished
+
+    @property
+    def shown_state(self) -> str:
+        return "delivered" if self.is_away and self.state == "waiting" else self.state
+
+    @property
+    def queue(self) -> str:
+        """Where it is claimed. No destination has a colon, so no handler gets one that is away."""
+        return REPLIES * self.is_away + self.letter.destination
+
+    @property
+    def waiters(self) -> tuple[str, ...]:
+        return (self.letter.waiter,) if self.letter.waiter and not self.finished else ()
+
+    def woken(self, before: "Message") -> tuple[str, ...]:
+        return before.waiters if self.finished else ()
+
     def row(self) -> Row:
-        app, lane = BUS + self.letter.destination, self.letter.lane if self.place else ""
+        queue = self.letter.destination if self.state == "held" else self.queue
+        app, lane = BUS + queue, self.letter.lane if self.place else ""
         if self.finished:
             return Row(app, None, lane, self.state)
         due, held = (None, self.changed) if self.state == "held" else (self.due_at, None)
@@ -96,7 +141,12 @@ class Message(Plain):
         )
         origin = Origin(body["original"], body.get("key_version")) if "original" in body else None
         address = body["producer"], body["destination"], body["key"]
-        self.letter = Letter(*address, body["payload"], self.place is not None, origin)
+        asking = body.get("asks", False), body.get("waiter")
+        self.letter = Letter(*address, body["payload"], self.place is not None, origin, *asking)
+
+    def _on_forwarded(self, body: dict[str, Json], fact: Fact) -> None:
+        self._move("waiting", fact)
+        self.receipt, self.failures = body["receipt"], 0
 
     def _on_failed(self, body: dict[str, Json], fact: Fact) -> None:
         self._move("held" if body["retry_at"] is None else "waiting", fact)
@@ -104,11 +154,13 @@ class Message(Plain):
 
     def _on_done(self, body: dict[str, Json], fact: Fact) -> None:
         self._move("delivered" if "receipt" in body else "done", fact)
-        self.receipt, self.decided_by = body.get("receipt"), body.get("by")
+        self.receipt, self.decided_by = body.get("receipt", self.receipt), body.get("by")
+        self.said = Said.read(body) if self.letter.asks else None
 
     def _on_retried(self, body: dict[str, Json], fact: Fact) -> None:
         self._move("waiting", fact)
         self.failures, self.decided_by, self.retried_at = 0, body["by"], fact.at
+        self.receipt = None  # so an ask is forwarded again, in case the far site has lost it
 
     def _on_discarded(self, body: dict[str, Json], fact: Fact) -> None:
         self._move("discarded", fact)
@@ -121,11 +173,13 @@ class Message(Plain):
         self.receipt, self.decided_by = body.get("receipt"), body.get("by")
         origin = Origin(*body["origin"]) if "origin" in body else None
         producer, destination, key = body["address"]
-        ordered = self.place is not None
-        self.letter = Letter(producer, destination, key, body["payload"], ordered, origin)
+        ordered, asks = self.place is not None, body.get("asks", False)
+        self.letter = Letter(producer, destination, key, body["payload"], ordered, origin, asks)
+        self.said = Said.read(body) if asks and self.state != "discarded" else None
 
     CHANGES: ClassVar[Changes] = {
         "sent": _on_sent,
+        "forwarded": _on_forwarded,
         "failed": _on_failed,
         "done": _on_done,
         "retried": _on_retried,
@@ -170,6 +224,8 @@ def post(
     body = {name: getattr(letter, name) for name in ("producer", "destination", "key", "payload")}
     if letter.origin:
         body |= letter.origin._asdict()
+    if letter.asks:
+        body |= {"asks": True} | ({"waiter": letter.waiter} if letter.waiter else {})
     queued = None
     if lane and (is_new or (link and link != lane.link)):
         if link:
@@ -189,6 +245,12 @@ def require_same(message: Message, letter: Letter) -> None:
             "if this is a different message, give it another key.",
             effect_id=message.id,
         )
+    if letter.asks and not message.letter.asks:
+        raise Conflict(
+            f"{describe(message)} was first sent with send, so no reply to it is kept. That "
+            f"message is {message.state}. Nothing was sent now; give the ask another key.",
+            effect_id=message.id,
+        )
 
 
 def require_next(last: Link, link: Link) -> None:
@@ -200,6 +262,14 @@ def require_next(last: Link, link: Link) -> None:
             f"The session {link.epoch} goes on at log_id {expected}, not {link.log_id}. "
             "Begin a new session."
         )
+
+
+def done(message: Message, receipt: Json, said: Said | None) -> Record:
+    """An ask does not end with another site's receipt, and nothing else keeps a reply."""
+    if receipt is not None:
+        kind = "forwarded" if message.letter.asks else "done"
+        return Record(kind, message.id, {"receipt": receipt})
+    return Record("done", message.id, said.stored if said and message.letter.asks else {})
 
 
 def failed(message: Message, note: str, tries: int, now: Now) -> Record:

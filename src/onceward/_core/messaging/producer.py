@@ -7,7 +7,7 @@ from ..errors import Conflict, Invalid
 from ..records.identity import checked_name
 from ..records.plain import Changes, Plain
 from ..records.types import Fact, Json, Record
-from .message import checked_destination
+from .message import Message, checked_destination
 
 REMOTE = "remote:"  # before its name wherever an app's could stand, so that it cannot pose as one
 WEBHOOK = "webhook:"
@@ -33,6 +33,12 @@ class Producer(Plain):
         if version < self.oldest and not accepted:
             return f"its producer's key of version {version} is retired"
         return None
+
+    def version_of(self, message: Message) -> int:
+        """The key that one of its messages came under. That of its hosted app has no seal."""
+        if origin := message.letter.origin:
+            return origin.key_version or 0
+        return self.revoked if message.created <= self.revoked_at else self.newest
 
     def _on_allowed(self, body: dict[str, Json], fact: Fact) -> None:
         self.name = body["name"]

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import NamedTuple, Self
 
+from pydantic_core import to_json
+
 from .. import strict_json
 from ..errors import Error, Invalid
 from ..records.envelope import SCHEMA_VERSION, Envelope, sealed_bytes
@@ -152,6 +154,15 @@ def parse(body: bytes, largest: int = MAX_PAYLOAD) -> Envelope:
 def require_size(payload: bytes, largest: int = MAX_PAYLOAD) -> None:
     if len(payload) > largest:
         raise TooLarge(f"The payload is larger than the limit of {largest:,} bytes.")
+
+
+def require_reply(value: Json) -> None:
+    """A reply travels as a payload does."""
+    try:
+        require_size(content := to_json(value))
+        value_of(content)
+    except Invalid as error:
+        raise Invalid(f"The reply cannot go to a remote producer. {error}") from None
 
 
 def value_of(payload: bytes, keep_digits: bool = False) -> Json:

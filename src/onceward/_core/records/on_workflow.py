@@ -93,6 +93,7 @@ class Step(Slot, Failure):
 
 class Waits(Slot, total=False):
     name: str  # of a signal
+    reply: str  # the id of an ask
     until: float
     span: float
     part: str

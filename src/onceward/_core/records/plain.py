@@ -14,8 +14,11 @@ class Plain:
     """Its fields are replaced, never changed."""
 
     CHANGES: ClassVar[Changes]  # by the kind of record, which is sealed and so cannot be renamed
-    waiters = ()
     created = 0.0
+
+    @property
+    def waiters(self) -> tuple[str, ...]:
+        return ()
 
     def copy(self) -> Json:
         twin = object.__new__(type(self))

@@ -21,9 +21,9 @@ class Wait:
     """Something that work waits for, and that needs no operator."""
 
     kind: str
-    """One of sleep, signal, start (a delayed one) and turn (of an effect that is queued)."""
+    """One of sleep, signal, reply, start (a delayed one) and turn (of an effect that is queued)."""
     name: str | None
-    """Of the signal, or of the tool whose turn it is to be."""
+    """Of the signal, or of the tool whose turn it is to be; or the id of the ask."""
     since: datetime
     until: datetime | None = None
     """When it ends at the latest, if that is known."""
@@ -32,10 +32,9 @@ class Wait:
     def __str__(self) -> str:
         if self.kind == "turn":
             return f"a turn at {self.name}"
-        if self.kind == "signal":
-            return f"the signal {self.name}" + (
-                f", until {clock(self.until)}" if self.until else ""
-            )
+        if self.kind in ("signal", "reply"):
+            what = f"the {'signal' if self.kind == 'signal' else 'reply to'} {self.name}"
+            return f"{what}, until {clock(self.until)}" if self.until else what
         what = "its start" if self.kind == "start" else "the end of a sleep"
         return f"{what}, at {clock(self.until)}" if self.until else what
 
@@ -100,7 +99,7 @@ class Awaited:
 def _shown_wait(slot: str, wait: recorded.Wait) -> Wait:
     kind = "start" if slot == recorded.START else "signal" if wait.name else "sleep"
     until = None if wait.until is None else moment(wait.until)
-    return Wait(kind, wait.name, moment(wait.since), until)
+    return Wait("reply" if wait.reply else kind, wait.reply or wait.name, moment(wait.since), until)
 
 
 def _shown_signal(signal: recorded.Signal) -> Signal:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
+from ..backoff import Backoff
 from ..effect.contract import Contract
 from ..growing import plus
 from ..isolation.profiles import Policy
@@ -52,6 +53,7 @@ TRANSITIONS: dict[str, dict[str, str]] = {
     "residue": {"begun": "open"},
 }
 STALLED_AFTER = 3
+REPLY_LOOKS = Backoff(0.5, 60.0)
 FINISHED = ("committed", "aborted", "residue")
 # The fields that a remainder holds as they are.
 REMAINING = (
@@ -234,6 +236,11 @@ class Workflow:
     def wakes_at(self) -> float:
         """When it has something to do again, if it is dormant. Otherwise 0."""
         return min(map(self.waits.ready_at, self.dormant), default=0.0)
+
+    @property
+    def awaited_replies(self) -> list[str]:
+        """The ids of the asks that it is dormant for."""
+        return [id for slot in self.dormant if (id := self.waits.all[slot].reply)]
 
     @property
     def shown_phase(self) -> str:
@@ -526,7 +533,7 @@ class Workflow:
             self.replaced += (ask.effect_id,)
         self.own_hold, self._first_held, self.resume_at = None, None, fact.at
 
-    def row(self) -> Row:
+    def row(self, now: float = 0.0) -> Row:
         label = f"{self.name or ''}@{tag(self.tenant)}" if self.tenant else self.name or ""
         if self.finished or self.parent or self.phase == "new":
             return Row(self.app, label, "", self.shown_phase)
@@ -541,6 +548,9 @@ class Workflow:
         due = min((time for time in times if time is not None), default=None)
         if self.dormant and self.wakes_at < math.inf:
             due = self.wakes_at
+        if self.awaited_replies:  # an ask wakes only the workflow that was first to make it
+            look = max(now, self.changed) + REPLY_LOOKS.lasting(now - self.changed)
+            due = min(self.wakes_at, look)
         since = self.held_since(self.own_hold, self.changed) if self.own_hold else self.changed
         held_at = held_at or (since if self._held else None)
         state = self.shown_phase

@@ -1,4 +1,4 @@
-"""What a workflow waits for, a time or a signal, and the signals that it has been sent."""
+"""What a workflow waits for, a time, a signal or a reply, and the signals that it was sent."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -22,7 +22,7 @@ class Signal(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """A sleep, which has no `name`, or a receive."""
+    """A sleep, which has no `name`, or a receive. A sleep for a `reply` ends early with that."""
 
     name: str | None
     until: float | None
@@ -31,6 +31,7 @@ class Wait(NamedTuple):
     part: str = ""
     in_branch: bool = False
     within: tuple[str, ...] = ()  # the nested workflows around it, whose signals it takes too
+    reply: str | None = None  # the id of the ask
     left: bool = False  # its caller was cancelled
     slept: bool = False  # the workflow was suspended in it, so every re-run gets this far
     after: int | None = None  # once it has ended: how much the workflow had done by then
@@ -90,6 +91,7 @@ class Waits(NamedTuple):
         if kind == "waits":
             where = body.get("part", ""), body.get("in_branch", False), (*body.get("within", ()),)
             wait = Wait(body.get("name"), body.get("until"), fact.at, body.get("span"), *where)
+            wait = wait._replace(reply=body.get("reply"))
             overlap = self.overlap or wait.in_branch
             return self._replace(all=plus(self.all, slot, wait), overlap=overlap)
         wait, ended, untaken = self.all[slot], self.ended, self.untaken

@@ -9,6 +9,7 @@ from ..._core.effect import remainder
 from ..._core.effect.key import Key
 from ..._core.effect.state import BARE, Effect
 from ..._core.isolation.resource import Resource
+from ..._core.messaging.message import Said
 from ..._core.records.identity import ERASED, workflow_stream
 from ..._core.records.pruned import PRUNED, heading, pruned_in
 from ..._core.records.types import Json, Record
@@ -39,8 +40,11 @@ class Eraser:
         elif isinstance(state, Resource):
             body = state.stored() | ({} if state.holders else {"resource": ERASED})
         else:
-            body, id = remainders.of_message(state), state.id
+            body, id = remainders.of_message(state, secrets.NONE), state.id
             body["payload"] = ERASED if is_own else state.letter.payload
+            if state.said:
+                body = {name: body[name] for name in body.keys() - {"result", "lacking"}}
+                body |= (Said(None, GONE) if is_own else state.said).stored
             if is_own:
                 body["address"][2] = ERASED
                 body |= {"origin": [ERASED, body["origin"][1]]} if "origin" in body else {}

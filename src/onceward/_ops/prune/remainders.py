@@ -7,7 +7,7 @@ from ..._core.effect import remainder
 from ..._core.effect.key import Key
 from ..._core.effect.state import Effect
 from ..._core.isolation.resource import Resource
-from ..._core.messaging.message import Message
+from ..._core.messaging.message import Message, Said
 from ..._core.records.identity import canonical, is_stand_in, plain, stand_in
 from ..._core.records.pruned import PRUNED, heading
 from ..._core.records.types import Json, Record
@@ -35,7 +35,7 @@ def record(
         return Record(PRUNED, "", of_workflow(state, secrets.of(state) | nearby) | body)
     if isinstance(state, Resource):
         return Record(PRUNED, "", state.stored() | body)
-    return Record(PRUNED, state.id, of_message(state) | body)
+    return Record(PRUNED, state.id, of_message(state, nearby) | body)
 
 
 def _short(value: Json, secret: bool = False) -> Json:
@@ -114,8 +114,8 @@ def _signals(workflow: Workflow) -> list[str]:
     return [known for known in workflow.waits.payloads if known not in lost]
 
 
-def of_message(message: Message) -> dict[str, Json]:
-    *address, payload, _, origin = message.letter
+def of_message(message: Message, hidden: secrets.Secrets) -> dict[str, Json]:
+    *address, payload, _, origin, asks, _ = message.letter
     more = {
         "place": message.place,
         "behind": message.after,
@@ -124,4 +124,8 @@ def of_message(message: Message) -> dict[str, Json]:
         "origin": origin and [_short(origin.original), origin.key_version],
     }
     body = {"state": message.state, "created": message.created, "address": address}
+    if asks:
+        body["asks"] = True
+    if said := message.said:
+        body |= (said if _fits(said.result, hidden) else Said(None, _GONE)).stored
     return body | {"payload": _short(payload)} | {n: v for n, v in more.items() if v is not None}

@@ -88,6 +88,7 @@ def needs(state: Any) -> Iterator[str]:
     effects: list[str | None] = [*effect_ids(state), state.waits_for]
     others = [state.parent, *(part.id for part in state.parts.all.values())]
     if not state.finished:
+        yield from (message_stream(wait.reply) for wait in state.waits.all.values() if wait.reply)
         effects += (item.name for item in state.staged.values())
         effects += (id for on in state.depends for id in (*on.effects, on.via))
         others += (*(on.on for on in state.depends), *(id for id, _ in state.behind))

@@ -7,7 +7,6 @@ from typing import Any, NoReturn, TypeVar, Unpack
 
 from ..._core.effect.key import Key
 from ..._core.isolation.profiles import Policy
-from ..._core.messaging import message
 from ..._core.messaging.message import Letter
 from ..._core.records import on_workflow
 from ..._core.records.types import Json
@@ -29,6 +28,7 @@ from ..workflow import (
     ordering,
     outcomes,
     parts,
+    replies,
     staging,
     waits,
 )
@@ -70,6 +70,11 @@ class Session(Commands):
             return asking.ask(run, call)
 
         return Command(self._host, work, call)
+
+    @command
+    def heard(self, worker: Worker, effect_id: str, member: str) -> Awaitable[None]:
+        """Says that the caller of a distant call with no key has had its answer."""
+        return worker.effects.heard(effect_id, member)
 
     @command
     def read(self, worker: Worker, call: Call, slot: str = "") -> Awaitable[Answer]:
@@ -119,6 +124,18 @@ class Session(Commands):
     ) -> Awaitable[Json]:
         """Waits for a workflow's outcome."""
         return outcomes.within(worker.store, worker.desk, worker.app, caller, id, seconds)
+
+    @command
+    def vet_message(self, worker: Worker, letter: Letter) -> Awaitable[str]:
+        """Gives its id, unless its key was sent as another message."""
+        return replies.require_same(worker.store, letter)
+
+    @command
+    def reply(self, worker: Worker, caller: Caller, id: str, seconds: float) -> Awaitable[Json]:
+        """Waits in memory for the reply to an ask."""
+        if run := self._around():
+            run.receive(caller)
+        return replies.within(worker.store, caller, id, seconds)
 
     @command
     def status(self, worker: Worker, id: str) -> Awaitable[Status]:
@@ -266,10 +283,7 @@ class WorkflowSession(Session):
     @command
     async def stage_message(self, worker: Worker, call: Call, letter: Letter) -> str:
         """Gives its id. A key that was sent with another payload is refused."""
-        id = letter.id(worker.store.ledger.id)
-        await worker.store.refresh([stream := worker.store.named(message.message_stream(id))])
-        if stream.head.log_id:
-            message.require_same(stream.state, letter)
+        id = await replies.require_same(worker.store, letter)
         await staging.stage(self._run, call)
         return id
 
@@ -361,7 +375,7 @@ class WorkflowSession(Session):
 
     @command
     def wait(self, worker: Worker, caller: Caller, wanted: Wanted) -> Awaitable[Wait]:
-        """A sleep or a receive, as it has ended."""
+        """A sleep, a receive or the wait for a reply, as it has ended."""
         return waits.wait(self._run, caller, wanted)
 
     @command

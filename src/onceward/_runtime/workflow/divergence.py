@@ -127,9 +127,9 @@ async def before_new(run: Run, frame: Frame, request: Request, in_branch: bool) 
     return run.diverged(Mishap("diverged", reason, then, slots))
 
 
-async def before_wait(run: Run, frame: Frame, signal: str | None) -> Error | None:
+async def before_wait(run: Run, frame: Frame, signal: str | None, ask: str | None) -> Error | None:
     """The same for a sleep or a receive, which may come before what a branch asks for."""
-    apart = {slot for slot, ask in _asks(run, frame.outstanding).items() if ask.in_branch}
+    apart = {slot for slot, one in _asks(run, frame.outstanding).items() if one.in_branch}
     waits = run.workflow.waits.all
     apart |= {slot for slot in frame.outstanding if slot in waits and waits[slot].in_branch}
     if not frame.outstanding - apart or not (
@@ -138,7 +138,7 @@ async def before_wait(run: Run, frame: Frame, signal: str | None) -> Error | Non
         return None
     reason = (
         f"An earlier run of {run.id} asked for {_missing(run, missing)}, and this run first asks "
-        f"for {_wait(signal)}. Nothing new was sent. Give changed code a new version=."
+        f"for {_wait(signal, ask)}. Nothing new was sent. Give changed code a new version=."
     )
     return run.diverged(Mishap("diverged", reason, "it waits too", tuple(sorted(missing))))
 
@@ -223,11 +223,13 @@ def _effects(run: Run, slots: Collection[str]) -> list[Effect]:
 
 
 def _missing(run: Run, slots: Collection[str]) -> str:
-    waits = (_wait(wait.name) for slot, wait in run.workflow.waits.all.items() if slot in slots)
+    waits = (_wait(w.name, w.reply) for slot, w in run.workflow.waits.all.items() if slot in slots)
     return ", ".join(filter(None, (_named(_effects(run, slots)), *dict.fromkeys(waits))))
 
 
-def _wait(signal: str | None) -> str:
+def _wait(signal: str | None, ask: str | None) -> str:
+    if ask:
+        return f"the reply to {ask}"
     return f"the signal {signal}" if signal else "a sleep"
 
 

@@ -1,4 +1,4 @@
-"""A run's sleeps and receives: it ends them one at a time, or has the run suspended.
+"""A run's sleeps, receives and asks: it ends them one at a time, or has the run suspended.
 
 Code with several waits at once can tell in which order they end. So a re-run is given them in the
 recorded order, each once it has done as much as had been done by then.
@@ -21,7 +21,7 @@ from ..._core.workflow.waits import Wait
 from ..._tasks import settle
 from ..ports import Caller, Dismissed
 from ..stream import Draft
-from . import abandoned_work, divergence
+from . import abandoned_work, divergence, replies
 from .run import Run
 
 log = logging.getLogger("onceward")
@@ -40,6 +40,7 @@ class Wanted(NamedTuple):
     seconds: float | None
     time: float | None
     in_branch: bool
+    reply: str | None = None  # the id of an ask, whose end ends the wait
 
     @property
     def span(self) -> float | None:
@@ -69,13 +70,15 @@ async def wait(run: Run, caller: Caller, wanted: Wanted) -> Wait:
         if slot not in run.workflow.waits.all:
             with run.needing(frame, slot):
                 await _begin(run, caller, frame, slot, wanted)
+        asks = await replies.read(run.store, filter(None, [wanted.reply]))
     except Error:
         frame.slots.give_back(slot)
         raise
     finally:
         waiter.entering -= 1
-    if ended := await waiter.add(slot, caller):
-        return ended
+    with replies.watching(run.store, asks, waiter.poke):
+        if ended := await waiter.add(slot, caller):
+            return ended
     raise Dismissed
 
 
@@ -96,7 +99,8 @@ def _slot(run: Run, frame: Frame, wanted: Wanted) -> str:
 
 async def _begin(run: Run, caller: Caller, frame: Frame, slot: str, wanted: Wanted) -> None:
     run.require_nothing_skipped(frame, slot)
-    if not wanted.in_branch and (diverged := await divergence.before_wait(run, frame, wanted.name)):
+    what = wanted.name, wanted.reply
+    if not wanted.in_branch and (diverged := await divergence.before_wait(run, frame, *what)):
         raise diverged
     await abandoned_work.clear(run)
     parts = run.workflow.parts
@@ -105,6 +109,8 @@ async def _begin(run: Run, caller: Caller, frame: Frame, slot: str, wanted: Want
         body["name"] = wanted.name
         if within := [id for part in parts.path(frame.part) if (id := parts.all[part].id)]:
             body["within"] = within
+    if wanted.reply:
+        body["reply"] = wanted.reply
     if frame.part:
         body["part"] = frame.part
     if wanted.in_branch:
@@ -143,7 +149,7 @@ class Waiter:
             return None
         waiter = self._waiters[slot] = _Waiter(caller, asyncio.Future())
         self._done += 1
-        self._poke()
+        self.poke()
         caller.when_gone(functools.partial(self._leave, slot, waiter))
         return await waiter.ended
 
@@ -159,9 +165,9 @@ class Waiter:
             del self._waiters[slot]
         if not self._run.over:
             self._left.append(slot)
-            self._poke()
+            self.poke()
 
-    def _poke(self) -> None:
+    def poke(self) -> None:
         self._changes += 1
         if self._tending is None:
             self._tending = self._run.effects.tasks.spawn(self._tend())
@@ -201,8 +207,10 @@ class Waiter:
             return None
         if slot := self._next(idle, stalled >= PATIENCE):
             return await self._end(slot)
-        soonest = min(map(run.workflow.waits.ready_at, self._waiters), default=math.inf)
+        soonest = min(map(self._ready_at, self._waiters), default=math.inf)
         left = soonest - run.store.lease.now().earliest
+        if stalled < NEAR and any(run.workflow.waits.all[slot].reply for slot in self._waiters):
+            left = min(left, NEAR - stalled)  # most replies come sooner than a re-run would
         if idle and (left > NEAR or not run.token) and run.stop:
             return run.dismiss(Ending("waiting"))
         self.lingers = stalled > NEAR
@@ -210,6 +218,11 @@ class Waiter:
             _tell_of_memory(run.workflow.name)
         pause = PROBES.lasting(stalled)
         await run.store.changed(run.stream, min(pause, left + 0.001) if left > 0 else pause)
+
+    def _ready_at(self, slot: str) -> float:
+        waits = self._run.workflow.waits
+        ask = waits.all[slot].reply
+        return 0.0 if ask and replies.has_ended(self._run.store, ask) else waits.ready_at(slot)
 
     async def _is_idle(self) -> bool:
         """Whether the code can do nothing until a wait ends. It has a few turns first."""
@@ -230,9 +243,9 @@ class Waiter:
             slot
             for slot in self._waiters
             if run.token and (caught_up or (out_of_patience and not waits.all[slot].left))
-            if waits.offer(slot) or waits.ready_at(slot) <= now
+            if waits.offer(slot) or self._ready_at(slot) <= now
         ]
-        return min(ready, key=waits.ready_at, default=None)
+        return min(ready, key=self._ready_at, default=None)
 
     async def _end(self, slot: str) -> None:
         run, waiter = self._run, self._waiters[slot]

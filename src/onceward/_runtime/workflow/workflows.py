@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 from ..._core.errors import Conflict, Error, Held, Unavailable
+from ..._core.messaging.message import Message
 from ..._core.records import on_workflow
 from ..._core.records.identity import Guess, workflow_stream
 from ..._core.safety import secrets
@@ -24,7 +25,7 @@ from ..store import Store, Untrusted
 from ..stream import Draft, Stream
 from ..suspects import Suspects
 from ..workspace import hooks
-from . import aside, finish, mishaps, versions
+from . import aside, finish, mishaps, replies, versions
 from .run import Run
 from .unstored_arguments import UnstoredArguments
 from .waits import NEAR
@@ -96,7 +97,7 @@ class Workflows:
 
     async def call(self, caller: Caller, opening: Opening, live: Any) -> Answer:
         """Runs a workflow function, or waits for whoever is running it, and gives its outcome."""
-        stream, waited = self._stream(opening.id), False
+        stream, waited, asks = self._stream(opening.id), False, list[Stream[Message]]()
         if opening.keyed:
             caller.workflow_id = opening.id
         while True:
@@ -112,7 +113,7 @@ class Workflows:
                 await self._store.changed(stream, RECHECK)
                 if stream.fault or await self._is_free(stream):
                     break
-            if not await self._outlast_wait(stream, caller):
+            if not await self._outlast_wait(stream, caller, asks):
                 return Answer(None)
             if stream.state.parent:
                 await self._outlast_parent(stream)
@@ -123,19 +124,27 @@ class Workflows:
             if waited and stream.state.blocked and (held := await self._desk.held(stream)):
                 raise held
 
-    async def _outlast_wait(self, stream: Stream[Workflow], caller: Caller) -> bool:
-        """Waits until a run here could go on. False if the caller leaves, which it may well."""
+    async def _outlast_wait(
+        self, stream: Stream[Workflow], caller: Caller, asks: list[Stream[Message]]
+    ) -> bool:
+        """Waits until a run here could go on. False if the caller leaves, which it may well.
+
+        It leaves in `asks` those that it has watched, which stay in memory while that is kept.
+        """
         while not stream.fault and (left := self._rest_of(stream.state)) > 0:
             if caller.gone:
                 return False
-            await self._store.changed(stream, min(left + 0.001, RECHECK * 4))
+            asks[:] = replies.streams(self._store, stream.state.awaited_replies)
+            with replies.watching(self._store, asks, stream.notify):
+                await self._store.changed(stream, min(left + 0.001, RECHECK * 4))
         return True
 
     def _rest_of(self, workflow: Workflow) -> float:
         """For how long it has nothing to do in this process."""
         if not (workflow.dormant or workflow.version > 1 or workflow.parts.all):
             return 0.0
-        left = workflow.wakes_at - self._store.lease.now().earliest
+        is_answered = any(replies.has_ended(self._store, id) for id in workflow.awaited_replies)
+        left = 0.0 if is_answered else workflow.wakes_at - self._store.lease.now().earliest
         return math.inf if left <= NEAR and self.newer.is_for_others(workflow) else left
 
     async def _outlast_parent(self, stream: Stream[Workflow]) -> None:
@@ -233,12 +242,13 @@ class Workflows:
         if self._is_ours(stream):
             return
         unknown = workflow.name is not None and workflow.name not in self._code.workflows
-        if (
-            workflow.finished
-            or workflow.parent
-            or (unknown and workflow.phase == "open")
-            or workflow.wakes_at > self._store.lease.now().earliest + NEAR
-        ):
+        rests = workflow.wakes_at > self._store.lease.now().earliest + NEAR
+        if rests and workflow.awaited_replies and not unknown:
+            await self._store.reindex(stream)  # first, or that could undo a reply's wake-up
+            asks = await replies.read(self._store, workflow.awaited_replies)
+            if rests := not any(ask.state.finished for ask in asks):
+                return
+        if workflow.finished or workflow.parent or (unknown and workflow.phase == "open") or rests:
             await self._store.reindex(stream)
         elif self._rest_of(workflow) == math.inf:
             self.newer.give_way(workflow)

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Query, Response
 from ..._bus import accounts as messages
 from ..._core.dedup import retry_report as retries
 from ..._core.dedup.dedup import is_business_key
-from ..._core.effect.contract import POST
+from ..._core.effect.contract import ASK, POST
 from ..._core.effect.state import BARE, Effect
 from ..._core.events import signalling
 from ..._core.isolation import guarantees
@@ -162,7 +162,7 @@ def _workflows_of(effect: Effect) -> list[str]:
 
 
 def _message_of(effect: Effect) -> str | None:
-    is_sent = effect.contract.tool == POST.tool and is_message_id(effect.result)
+    is_sent = effect.contract.tool in (POST.tool, ASK.tool) and is_message_id(effect.result)
     return str(effect.result) if is_sent else None
 
 
