@@ -1,0 +1,73 @@
+/** Reads what the agent's code has returned. */
+
+import { IncomingMessage } from "node:http";
+import { ABSENT, PARTIAL, PENDING } from "./markers.js";
+import type { Outcome } from "./protocol.js";
+import { isError } from "./reports.js";
+import { isPlain, tagOf, toJson } from "./values.js";
+
+const SPECIAL = new Map<unknown, string>([
+  [ABSENT, "absent"],
+  [PENDING, "pending"],
+  [PARTIAL, "partial"],
+]);
+
+export function isSpecial(value: unknown): boolean {
+  return SPECIAL.has(value);
+}
+
+export function outcomeOf(value: unknown): Outcome {
+  if (isSpecial(value)) return { special: SPECIAL.get(value) };
+  try {
+    return { value: toJson(value, "Its result") };
+  } catch (error) {
+    return { unstorable: isError(error) ? error.message : "Its result cannot be read." };
+  }
+}
+
+/** Throws if a result shows that its work has not been done yet. */
+export function requireFinished(result: unknown): void {
+  for (const part of partsOf(result)) {
+    if (typeof Object(part).then === "function") {
+      if (part instanceof Promise) part.catch(() => {});
+      throw new TypeError("Its result has a promise in it, which confirms nothing. Await it.");
+    }
+    if (/Generator$|^Iterator Helper$/.test(tagOf(part))) {
+      throw new TypeError("It returned a generator, which confirms nothing. Return an array.");
+    }
+  }
+}
+
+/** Throws if a result shows that its work has failed. */
+export function requireSuccess(result: unknown): void {
+  for (const part of partsOf(result)) {
+    if (isError(part)) {
+      const advice = "which confirms nothing. Throw it.";
+      throw new TypeError(`It returned an error (${part.message}), ${advice}`, { cause: part });
+    }
+    const { status, statusCode, headers } = Object(part);
+    const isResponse = tagOf(part) === "Response" || part instanceof IncomingMessage;
+    if (isResponse && (status ?? statusCode) >= 400) {
+      const error = new TypeError(
+        `It returned a response with the status ${status ?? statusCode}, which confirms nothing. ` +
+          "Throw Refused or NotSent if that proves that nothing happened.",
+      );
+      throw Object.defineProperties(error, {
+        status: { value: status ?? statusCode, enumerable: true },
+        headers: { value: headers },
+      });
+    }
+  }
+}
+
+/** The value, and the objects in its arrays, maps, sets and plain objects. */
+function partsOf(value: unknown): Set<unknown> {
+  const parts = new Set([value]);
+  for (const part of parts) {
+    let inner: Iterable<unknown> = [];
+    if (Array.isArray(part) || part instanceof Map || part instanceof Set) inner = part.values();
+    else if (isPlain(part)) inner = Object.values(part);
+    for (const one of inner) if (typeof one === "object" && one) parts.add(one);
+  }
+  return parts;
+}

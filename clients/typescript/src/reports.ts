@@ -1,0 +1,196 @@
+/** Describes a thrown error to the site, and makes an error of what the site answers. */
+
+import { inspect, types } from "node:util";
+import * as ours from "./errors.js";
+import { secondsToRetry } from "./link.js";
+import type { Failure, Report } from "./protocol.js";
+import type { ErrorClass, Json } from "./types.js";
+import { camelCased, type Fields, toJson, wellFormed } from "./values.js";
+
+const DEEPEST = 4;
+const MOST_MEMBERS = 4;
+const LARGEST_FIELDS = 16_000;
+const LARGEST_REPORT = 256_000;
+const CREDENTIAL = /"[^"]*(authorization|cookie|password|secret|api.?key|token)":/i;
+
+const OURS = new Map<string, new (message: string) => Error>(Object.entries(ours));
+const BUILT_IN = [
+  ...[Error, AggregateError, EvalError, RangeError, ReferenceError, SyntaxError],
+  ...[TypeError, URIError],
+];
+
+/** The errors that came in answers. Such a `Refused` tells of another effect than its thrower's. */
+const answered = new WeakSet<object>();
+
+export function isError(value: unknown): value is Error {
+  return value instanceof Error || types.isNativeError(value);
+}
+
+export function reportOf(thrown: unknown): Report {
+  try {
+    const whole = describe(thrown, 1);
+    const fits = Buffer.byteLength(JSON.stringify(whole)) <= LARGEST_REPORT;
+    return fits ? whole : describe(thrown, DEEPEST);
+  } catch {
+    return { types: ["Error"], message: "It threw something that cannot be read.", nature: "bug" };
+  }
+}
+
+function describe(thrown: unknown, depth: number): Report {
+  if (!isError(thrown)) {
+    const data = { thrown: storable(thrown) ?? null };
+    const shown = typeof thrown === "string" ? thrown : inspect(data.thrown ?? typeof thrown);
+    return { types: [], message: clipped(shown), nature: "bug", data };
+  }
+  const error = thrown as Error & Fields;
+  const response = error.response as Fields | undefined;
+  const statuses = [error.status, error.statusCode, response?.status, response?.statusCode];
+  const members = Array.isArray(error.errors) ? error.errors.filter(isError) : [];
+  const report: Report = {
+    types: classesOf(error),
+    message: clipped(error.message),
+    stack: clipped(error.stack ?? ""),
+    own: isOwn(error),
+    code: typeof error.code === "string" ? clipped(error.code) : undefined,
+    status: statuses.find((status) => Number.isSafeInteger(status)) as number | undefined,
+    retry_after: retryAfter(error.headers ?? error.responseHeaders ?? response?.headers),
+    data: { fields: fieldsOf(error) },
+    ...verdictOf(error),
+  };
+  if (depth < DEEPEST) {
+    if (error.cause != null) report.cause = describe(error.cause, depth + 1);
+    if (members.length) {
+      report.errors = members.slice(0, MOST_MEMBERS).map((one) => describe(one, depth + 1));
+      // A group is as grave as its worst member, which may be among those left out.
+      if (members.length > MOST_MEMBERS) report.nature ??= "bug";
+    }
+  }
+  return report;
+}
+
+function verdictOf(error: Error): Report {
+  if (error instanceof ours.Refused && !answered.has(error)) {
+    return { verdict: "refused", stored: error.stored };
+  }
+  if (error instanceof ours.NotSent && !answered.has(error)) {
+    const seconds = secondsToRetry(String(error.retryAfter));
+    return { verdict: "not_sent", retry_after: seconds };
+  }
+  if (error instanceof ours.Invalid || error instanceof ours.Misconfigured) {
+    return { nature: "bug" };
+  }
+  const isPause = error instanceof ours.Held || error instanceof ours.Unavailable;
+  return isPause ? { nature: "passing" } : {};
+}
+
+function classesOf(error: Error): string[] {
+  const names: string[] = [];
+  for (let one = Object.getPrototypeOf(error); one; one = Object.getPrototypeOf(one)) {
+    names.push(one.constructor?.name);
+  }
+  // A DOMException, or a library's plain Error, tells what it is only by its name.
+  if (!names.includes(error.name)) names.unshift(error.name);
+  const kept = names.filter((name) => name && !["Object", "Refused", "NotSent"].includes(name));
+  return kept.slice(0, 16).map((name) => clipped(name, 100));
+}
+
+/** Whether the frame that made it is in the program's own files. */
+function isOwn(error: Error): boolean {
+  const frames = String(error.stack).replace(String(error.message), "");
+  const top = /^\s+at (.*)$/m.exec(frames)?.[1] ?? "";
+  return /:\d+:\d+\)?$/.test(top) && !/(^|[( ])node:|[\\/]node_modules[\\/]/.test(top);
+}
+
+function retryAfter(headers: unknown): number | undefined {
+  const { get, "retry-after": header } = Object(headers);
+  return secondsToRetry(typeof get === "function" ? get.call(headers, "retry-after") : header);
+}
+
+/** Its name, and those of its own fields that are small, are JSON, and hold no credential. */
+function fieldsOf(error: Error): Record<string, Json> {
+  const fields: [string, Json][] = [["name", clipped(error.name, 100)]];
+  let room = LARGEST_FIELDS;
+  for (const [name, field] of Object.entries(error)) {
+    const value = name === "cause" ? undefined : storable({ [name]: field });
+    const size = JSON.stringify(value ?? null).length;
+    if (value && size <= room) {
+      fields.push(...Object.entries(value));
+      room -= size;
+    }
+  }
+  return Object.fromEntries(fields);
+}
+
+function storable(value: unknown): Json | undefined {
+  try {
+    const json = toJson(value, "It", true);
+    const text = JSON.stringify(json);
+    const isShallow = depthOf(json) <= 20;
+    return isShallow && text.length <= LARGEST_FIELDS && !CREDENTIAL.test(text) ? json : undefined;
+  } catch {
+    return undefined;
+  }
+}
+
+function depthOf(value: Json): number {
+  if (typeof value !== "object" || value === null) return 0;
+  return Object.values(value).reduce<number>((most, part) => Math.max(most, depthOf(part)), 0) + 1;
+}
+
+function clipped(text: unknown, most = 8000): string {
+  return wellFormed(String(text).slice(0, most)).replaceAll("\0", " ");
+}
+
+/** Makes errors again, with those of their classes that it knows. */
+export class Reviver {
+  readonly #classes = new Map<string, { prototype: object }>();
+
+  constructor() {
+    for (const kind of BUILT_IN) this.#classes.set(kind.name, kind);
+  }
+
+  add(classes: readonly ErrorClass[] = []): void {
+    if (!Array.isArray(classes) || !classes.every((kind) => kind?.prototype instanceof Error)) {
+      throw new ours.Invalid("errors must be a list of classes that extend Error.");
+    }
+    for (const kind of classes) {
+      if ((this.#classes.get(kind.name) ?? kind) !== kind) {
+        throw new ours.Invalid(`Two classes of errors are named ${kind.name}. Rename one.`);
+      }
+      this.#classes.set(kind.name, kind);
+    }
+  }
+
+  ofFailure({ type, message, report, cause, ...fields }: Failure): unknown {
+    if (type === "Raised") return this.#ofReport(report ?? { message });
+    const error = new (OURS.get(type) ?? ours.OncewardError)(message);
+    const known = Object.entries(camelCased<Fields>(fields)).filter(([name]) => name in error);
+    Object.assign(error, Object.fromEntries(known));
+    if (cause) error.cause = this.ofFailure(cause);
+    answered.add(error);
+    return error;
+  }
+
+  #ofReport(report: Report): unknown {
+    if (report.data && "thrown" in report.data) return report.data.thrown ?? report.message;
+    const names = report.types ?? [];
+    const verdict = report.verdict && (report.verdict === "refused" ? ours.Refused : ours.NotSent);
+    const kind = names
+      .map((name) => this.#classes.get(name) ?? (names.includes("OncewardError") && OURS.get(name)))
+      .find((one) => one && (!verdict || one.prototype instanceof verdict));
+    const error = new Error(report.message);
+    Object.setPrototypeOf(error, (kind || verdict || Error).prototype);
+    // Defined and not assigned, since its class may have a getter of that name.
+    const define = (name: string, value: unknown, enumerable = false) =>
+      Object.defineProperty(error, name, { value, enumerable, writable: true, configurable: true });
+    for (const [name, value] of Object.entries(report.data?.fields ?? {})) {
+      define(name, value, name !== "name");
+    }
+    if (report.stack) define("stack", report.stack);
+    if (report.cause) define("cause", this.#ofReport(report.cause));
+    const members = report.errors?.map((member) => this.#ofReport(member));
+    if (members) define("errors", members);
+    answered.add(error);
+    return error;
+  }
+}
