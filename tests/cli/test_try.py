@@ -1,8 +1,11 @@
 """`onceward try` around a shell script, with and without bubblewrap."""
 
+import asyncio
 import os
 import re
 import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -10,8 +13,12 @@ from pathlib import Path
 import pytest
 from support import forked
 from support.folders import GIT, POEM, SESSION, contents, edit, kept, project, sh
+from support.gateways import ONCEWARD
 from support.programs import need
+from support.waiting import until
 
+import onceward as ow
+from onceward import _settings
 from onceward._workspace import sandbox
 
 pytestmark = pytest.mark.usefixtures("ledger")
@@ -115,6 +122,62 @@ def test_a_staged_command_that_fails_is_held_and_not_run_again(repo):
     assert done.returncode == 1 and "onceward resolve" in done.stdout
     assert resume(done, "").returncode == 1
     assert repo.with_name("runs").read_text() == "ran\n"
+
+
+def greeting(repo):
+    return """onceward stage -- sh -c 'echo "$TOKEN" >> ../greetings' </dev/null"""
+
+
+def test_only_its_own_try_runs_a_command_that_a_crash_has_left(repo, monkeypatch):
+    monkeypatch.setenv("TOKEN", "the first secret")
+    killing = "onceward stage -- sh -c 'kill -9 $PPID' </dev/null"
+    assert try_(repo, f"{killing}; {greeting(repo)}", "--keep").returncode == -signal.SIGKILL
+    crashed, greetings = forked.run(["list", "--app", "try"]), repo.with_name("greetings")
+    id = re.search(r"try-\w{8}", crashed.stdout)[0]
+    stored = (path for path in _settings.home().rglob("*") if path.is_file())
+    assert not any(b"the first secret" in path.read_bytes() for path in stored)
+
+    async def operate():
+        async def holds(kind):
+            return [hold for hold in await app.holds() if hold.kind == kind]
+
+        async def is_settled():
+            return greetings.exists() or await holds("unsent")
+
+        try:
+            async with ow.App("try") as app:
+                (hold,) = await until(lambda: holds("unknown"))
+                await app.resolve(hold.effect_id, happened=True, by="operator")
+                await until(is_settled)
+        finally:
+            os.close(writer)
+
+    monkeypatch.setenv("TOKEN", "another's")
+    reader, writer = os.pipe()
+    command = [ONCEWARD, "try", "--folder", repo, "--", "cat"]
+    with subprocess.Popen(command, stdin=reader):
+        os.close(reader)
+        asyncio.run(operate())
+    assert not greetings.exists()
+
+    refused = forked.run(["try", "--resume", id])
+    assert refused.returncode == 1 and "TOKEN" in refused.stdout and not greetings.exists()
+    monkeypatch.setenv("TOKEN", "the first secret")
+    assert forked.run(["try", "--resume", id]).returncode == 0
+    assert greetings.read_text() == "the first secret\n"
+
+
+def test_a_try_that_is_resumed_in_another_environment_asks_first(repo, monkeypatch):
+    monkeypatch.setenv("TOKEN", "test")
+    left, greetings = try_(repo, f"touch new; {greeting(repo)}"), repo.with_name("greetings")
+    id = re.search(r"try-\w{8}", left.stdout)[0]
+    monkeypatch.setenv("TOKEN", "live")
+    monkeypatch.setenv("OLDPWD", "/elsewhere")
+    for more, answer in (([], "y\n"), ([], "y\nn\n"), (["--keep"], "y\n"), (["true"], "n\n")):
+        done = forked.run(["try", "--resume", id, *more], answer)
+        assert done.returncode == 1 and "differs in TOKEN." in done.stdout, done
+        assert not greetings.exists() and not (repo / "new").exists()
+    assert resume(left, "y\ny\n").returncode == 0 and greetings.read_text() == "live\n"
 
 
 @pytest.mark.parametrize(

@@ -57,9 +57,10 @@ def try_(
 def stage(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
     """Inside `onceward try`, put a command off until the work is kept.
 
-    It is then run once, in the real folder and with the environment of `onceward try`. What is
-    piped into this command becomes its input: up to 512 KiB of UTF-8. If it fails, or takes more
-    than ten minutes, it may have acted, so it is held.
+    It is then run once, in the real folder and with the environment of `onceward try`. A try that
+    is resumed in another environment asks first. What is piped into this command becomes its
+    input: up to 512 KiB of UTF-8. If it fails, or takes more than ten minutes, it may have acted,
+    so it is held.
     """
     from . import staged_commands
 
