@@ -8,9 +8,12 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import onceward as ow
+from onceward._core.effect.contract import applying
+from onceward._core.workflow import workspace
 from onceward._files import durable
 from onceward._workspace import apply
 from onceward._workspace.files import Files
@@ -45,14 +48,14 @@ def fill():
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-def each_step(root, strike):
+def each_step(root, strike, more=""):
     """Yields a folder, and what commits a session to it, until a strike comes too late."""
     for number in itertools.count():
         folder, home = project(root / str(number) / "real"), Home(root / str(number) / "home")
         home.prepare()
         (place := home.path / "place").mkdir()
         files = Files.create(home, place, Owner("", "", 1, str(folder), 0), None)
-        sh(FILES_ONLY, files.copy("").path)
+        sh(FILES_ONLY + more, files.copy("").path)
         trees = files.opened.tree.hex(), files.copy("").snapshot().hex()
         strike.left = number
         yield folder, files, lambda files=files, trees=trees: files.apply("effect", *trees)
@@ -107,12 +110,12 @@ def edits(root, strike):
     names = ("poem.txt", "gone.txt", "old/inner/file")
     for folder, _, commit in each_step(root, strike):
 
-        def edit(folder=folder):
+        def meddle(folder=folder):
             for name in names:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 append(folder / name, "a person's\n")
 
-        strike.act = edit
+        strike.act = meddle
         try:
             commit()
         except ow.Refused:
@@ -149,6 +152,7 @@ def declared(folder, mails):
 def worker(folder, strike, renames):
     """Dies with so many of the folder's old files moved aside."""
     strike.act, strike.only, strike.left = die, f"os.rename {folder}/", int(renames)
+    workspace.applying = lambda site: replace(applying(site), wait=0.1)  # so it is soon a hold
     declared(folder, folder.with_name("mails"))[1](1)
 
 

@@ -1,6 +1,7 @@
 """Kills, a full disk and a person's edits, at each step of putting changes into a folder."""
 
 import asyncio
+import contextlib
 import os
 import shutil
 import signal
@@ -97,3 +98,30 @@ def test_the_rig_puts_a_workflow_with_a_workspace_through_its_faults(onceward_ri
 
     onceward_rig.run(app, lambda: job(1), check, reset=lambda: log.write_text(""))
     assert not _settings.workspaces().exists()
+
+
+@pytest.mark.parametrize("happened", [True, False])
+async def test_a_half_applied_commit_whose_workspace_is_gone_waits_for_a_person(
+    ledger, repo, happened
+):
+    assert (await asyncio.to_thread(play, "worker", repo, 3)).returncode == -signal.SIGKILL
+    (journal,) = _settings.workspaces().glob("*/*.journal")
+    shutil.rmtree(journal.parent)
+    left, (app, _) = contents(repo), applier.declared(repo, mails := repo.with_name("mails"))
+
+    async def explained():
+        return [hold for hold in await app.holds() if "workspace is gone" in hold.reason]
+
+    async def resolved():
+        with contextlib.suppress(ow.Conflict):  # an attempt is in flight
+            await app.resolve(hold.effect_id, happened=happened, by="operator")
+            return True
+
+    async with app:
+        (hold,) = await until(explained)
+        assert hold.kind == "unknown" and f"{repo} may be half changed" in hold.reason
+        assert ".onceward-*.old" in hold.reason and "onceward resolve" in hold.action
+        await until(resolved)
+        await reaches(app, "job:1", "committed" if happened else "aborted")
+        assert not await app.holds()
+    assert contents(repo) == left and mails.exists() == happened

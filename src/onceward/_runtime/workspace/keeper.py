@@ -102,17 +102,25 @@ class Keeper:
         return sorted(found, key=lambda snapshot: snapshot[3])
 
     @contextmanager
-    def _using(self, id: str) -> Iterator[Files]:
-        if (files := self.files(self.home.path / id)) is None:
-            raise Refused(f"its workspace is gone from {self.home.path}")
+    def _using(self, order: Order) -> Iterator[Files]:
+        from ..._workspace.apply import HalfApplied
+
+        if (files := self.files(self.home.path / order.args["workspace"])) is None:
+            gone = f"its workspace is gone from {self.home.path}"
+            if order.untouched:
+                raise Refused(gone)
+            raise HalfApplied(
+                f"{gone} with its journal, so {order.args['folder']} may be half changed, and no "
+                "worker can finish it. Files named .onceward-*.old there were moved aside, and "
+                "those named .onceward-*.new were to come. Put it right by hand"
+            )
         with files.mutex:
             yield files
 
     def _apply(self, order: Order) -> Json:
-        id, base, tree = (order.args[name] for name in ("workspace", "base", "tree"))
-        with self._using(id) as files:
+        with self._using(order) as files:
             try:
-                return files.apply(order.sent_id, base, tree)
+                return files.apply(order.sent_id, order.args["base"], order.args["tree"])
             except Refused as refusal:
                 Owner.prolong(files.place, KEPT_IF_REFUSED)
                 last = files.id_of(files.points.listed()[-1])
@@ -123,7 +131,7 @@ class Keeper:
         done = order.undoes and order.undoes.result
         if not done:
             raise Refused("a person has said that it happened, so what it changed is not known")
-        with self._using(order.args["workspace"]) as files:
+        with self._using(order) as files:
             return files.apply(order.sent_id, done["after"], done["before"])
 
     def hurry(self) -> None:
