@@ -11,6 +11,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 import onceward as ow
 from onceward._core.effect.contract import applying
 from onceward._core.workflow import workspace
@@ -85,6 +87,27 @@ def kills(root, strike):
         assert contents(folder) in (before, after), number
         commit()
         assert contents(folder) == after, number
+        strike.left = -1 if was_killed else 0
+
+
+def tidyings(root, strike):
+    """After a kill, a person deletes the passing files, or a folder that has some."""
+    _, after = outcomes(root)
+    strike.act = die
+    for folder, files, commit in each_step(root, strike, "echo ours > src/main.py"):
+        if not os.fork():
+            commit()
+            os._exit(0)
+        number, strike.left = strike.left, -1
+        was_killed = os.wait()[1] != 0
+        journal = apply.Journal.read(apply.journal_of(files.place, "effect"))
+        if journal and journal.state == "swapping":
+            sh("rm -rf .onceward-* src", folder)
+            with pytest.raises(apply.HalfApplied, match=r"src/main\.py"):
+                commit()
+            assert [path.read_text() for path in folder.glob("src/*")] == ["ours\n"]
+            assert any("third" in path.read_text() for path in folder.glob("poem.txt*")), number
+            assert contents(folder).items() >= {i for i in after.items() if "new" in i[0]}, number
         strike.left = -1 if was_killed else 0
 
 

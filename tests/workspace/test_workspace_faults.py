@@ -23,7 +23,7 @@ def play(*args, before=()):
     return subprocess.run(command, env=os.environ | PYTHON_PATH, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("strike", ["kills", "errors", "edits"])
+@pytest.mark.parametrize("strike", ["kills", "errors", "edits", "tidyings"])
 def test_a_strike_before_any_write_of_a_commit(tmp_path, strike):
     done = play(strike, tmp_path)
     assert done.returncode == 0, done.stderr

@@ -21,7 +21,7 @@ from .._core.errors import NotSent, Refused
 from .._core.records.identity import digest, shorten
 from .._files import durable
 from . import checkout, git_files
-from .home import Home, remove
+from .home import STORE, Home, remove
 from .merge import BESIDE, merge
 from .objects import Entry, Store
 from .scan import Scanner
@@ -226,9 +226,10 @@ def _go_on(journal: Journal) -> None:
         _chmod_all(swaps, lambda was, now: was.mode)
         journal.path.unlink()
     if journal.state == "swapping":
+        store = Store(journal.path.with_name(STORE))
         for swap in swaps:
-            if not swap.is_chmod and swap.path.parent.is_dir():
-                _swap(scanner, swap)
+            if not swap.is_chmod:
+                _swap(store, scanner, swap)
         _sync_folders(swaps)
         journal.record("swapped")
     if journal.state == "swapped":
@@ -252,9 +253,26 @@ def _chmod_all(swaps: list[Swap], wanted: Callable[[Entry, Entry], int]) -> None
             path.chmod(stat.S_IMODE(wanted(was, now)))
 
 
-def _swap(scanner: Scanner, swap: Swap) -> None:
+def _has_landed(scanner: Scanner, swap: Swap) -> bool:
+    """Or else somebody has deleted its passing file, as `git clean` does after a crash."""
+    is_replaced = os.path.lexists(swap.old) and os.path.lexists(swap.path)
+    return is_replaced or os.path.lexists(swap.beside) or scanner.entry(swap.path) == swap.now
+
+
+def _write_again(store: Store, swap: Swap) -> None:
+    """Under a further name, since a passing file is by now taken to be whole."""
+    draft = swap.new.with_name("-0".join(swap.new.name.rsplit("-", 1)))
+    swap.path.parent.mkdir(parents=True, exist_ok=True)
+    remove(draft)
+    _write_all(store, [swap._replace(new=draft)])
+    draft.rename(swap.new)
+
+
+def _swap(store: Store, scanner: Scanner, swap: Swap) -> None:
     if swap.now and not os.path.lexists(swap.new):
-        return
+        if _has_landed(scanner, swap):
+            return
+        _write_again(store, swap)
     if swap.was and not os.path.lexists(swap.old):
         if (found := scanner.entry(swap.path)) is None and swap.now is None:
             return

@@ -14,7 +14,7 @@ from .._core.workflow.flow import Change
 from .._files import durable
 from . import apply, changes, git_files
 from .copy import Copy
-from .home import WHOLE, Home, Owner, copy_path, remove
+from .home import STORE, WHOLE, Home, Owner, copy_path, remove
 from .merge import merge, unmended
 from .objects import Store
 from .points import Point, Points
@@ -33,7 +33,7 @@ class Files:
 
     def __init__(self, home: Home, place: Path, folder: Path, is_new: bool = False) -> None:
         self.home, self.place, self.folder = home, place, folder
-        self.store = Store(place / "store", is_new)
+        self.store = Store(place / STORE, is_new)
         self.points = Points(place / "points.db")
         self.real = Scanner(folder)
         self.mutex = threading.RLock()

@@ -15,6 +15,7 @@ from .._core.records.identity import digest
 from .._files import durable
 
 WHOLE = "whole"  # in a workspace's place, once all else is
+STORE = "store"  # there too, beside its journals
 
 _SITE, _OWNER, _TURNS = "site", "owner.json", "turns"
 _PAUSE = 0.02
