@@ -21,7 +21,7 @@ from onceward._workspace import apply
 from onceward._workspace.files import Files
 from onceward._workspace.home import Home, Owner
 
-from .folders import POEM, SESSION, append, contents, project, sh
+from .folders import POEM, SESSION, append, contents, edit, project, sh
 
 WRITES = {"os.rename", "os.link", "os.remove", "os.rmdir", "os.mkdir", "os.symlink", "os.chmod"}
 FILES_ONLY = SESSION.partition("git add")[0]
@@ -177,6 +177,33 @@ def worker(folder, strike, renames):
     strike.act, strike.only, strike.left = die, f"os.rename {folder}/", int(renames)
     workspace.applying = lambda site: replace(applying(site), wait=0.1)  # so it is soon a hold
     declared(folder, folder.with_name("mails"))[1](1)
+
+
+def rewriting(folder, strike, way):
+    """A block dies between the removal of a file from its copy and the writing of the next."""
+    app = ow.App("shop", lease=1)
+
+    def arm():
+        strike.act, strike.only, strike.left = die, f"open {work.path}/poem.txt", 0
+
+    @app.workflow
+    def attempt() -> None:
+        edit(work.path, 9, "given up")
+        arm()
+        raise ValueError("no good")
+
+    with app.begin("job"):
+        work = app.workspace_sync(folder)
+        edit(work.path, 2, "ours")
+        edit(folder, 18, "theirs")
+        (work.path / "binary").write_bytes(b"\0ours")
+        if way == "commit":
+            (folder / "binary").write_bytes(b"\0theirs")
+        if way == "give_up":
+            attempt()
+        arm()
+        if way == "merge":
+            work.merge_sync()
 
 
 def full_disk(root, _):

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 from support import applier, container
-from support.folders import SESSION, append, contents, freed, sh
+from support.folders import POEM, SESSION, append, contents, freed, sh
 from support.gateways import PYTHON_PATH
 from support.waiting import reaches, until
 
@@ -125,3 +125,17 @@ async def test_a_half_applied_commit_whose_workspace_is_gone_waits_for_a_person(
         await reaches(app, "job:1", "committed" if happened else "aborted")
         assert not await app.holds()
     assert contents(repo) == left and mails.exists() == happened
+
+
+@pytest.mark.parametrize("way", ["merge", "commit", "give_up"])
+def test_a_block_that_is_killed_while_its_copy_is_rewritten_loses_nothing(ledger, folder, way):
+    (folder / "binary").write_bytes(b"\0")
+    assert play("rewriting", folder, way).returncode == -signal.SIGKILL
+    with ow.App("shop") as app, app.begin("job"):
+        app.workspace_sync(folder).merge_sync()
+        if way == "commit":
+            path = app.workspace_sync(folder).path
+            (path / "binary.onceward-conflict").replace(path / "binary")
+    expected = POEM.replace("line 2\n", "ours\n").replace("line 18", "theirs")
+    assert (folder / "poem.txt").read_text() == expected
+    assert (folder / "binary").read_bytes() == b"\0ours"

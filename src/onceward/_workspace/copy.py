@@ -1,7 +1,7 @@
 """One working copy of a workspace, which moves between the workspace's points."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,6 +35,7 @@ class Copy:
         self.name, self.path = name, path
         self.scanner = Scanner(path, folder)
         self.base, self.includes = b"", 0
+        self._torn = b""  # the files before a `move` that has been cut short
 
     def fill(self, source: Scanner) -> bytes:
         """Begins anew, as a copy of those files."""
@@ -58,7 +59,11 @@ class Copy:
         return self._points.latest_of(self.includes)
 
     def snapshot(self) -> bytes:
-        return self.scanner.snapshot_in(self._store)
+        now = self.scanner.snapshot_in(self._store)
+        if not self._torn:
+            return now
+        self._arrive(merge(self._store, self._torn, self.last.tree, now, forced=True).tree, now)
+        return self.snapshot()
 
     def mark(
         self,
@@ -81,8 +86,8 @@ class Copy:
         self.includes = point.includes
         return point
 
-    def _note_progress(self, includes: int) -> None:
-        self._points.note(f"at {self.name}", f"{includes:x} {psutil.boot_time()}")
+    def _note_progress(self, includes: int, torn: bytes = b"") -> None:
+        self._points.note(f"at {self.name}", f"{includes:x} {psutil.boot_time()} {torn.hex()}")
 
     def keep_progress(self) -> None:
         """From here on, the files may change in a way that no point has."""
@@ -91,17 +96,21 @@ class Copy:
 
     def resume(self) -> bool:
         """Goes on from the files as they were left. False if that was in the midst of a replay."""
-        includes, _, boot = self._points.fact(f"at {self.name}").partition(" ")
-        if not int(includes or "0", 16):
+        includes, boot, torn = (self._points.fact(f"at {self.name}") or "0  ").split(" ")
+        self._torn = bytes.fromhex(torn)
+        if not int(includes, 16):
             return False
         self.includes = int(includes, 16)
         last = self.last
         self.base = last.base
         if not self.path.is_dir():
+            self._torn = b""
             self.become(last.tree)
         elif abs(float(boot) - psutil.boot_time()) > _SAME_BOOT:
             self._repair(last)
             self.keep_progress()
+        elif self._torn:
+            self.snapshot()
         return True
 
     def _repair(self, last: Point) -> None:
@@ -124,6 +133,20 @@ class Copy:
             self._note_progress(0)
         self.become(point.tree)
         self.base, self.includes = point.base, point.includes
+
+    def move(self, point: Point, now: bytes, facts: Mapping[str, str] = {}) -> None:
+        """To a point, where no replay would mend a crash. The next to look at it finishes this."""
+        with self._points.together():
+            self._note_progress(point.includes, now)
+            for name, value in facts.items():
+                self._points.note(name, value)
+        self.base, self.includes, self._torn = point.base, point.includes, now
+        self._arrive(point.tree, now)
+
+    def _arrive(self, tree: bytes, now: bytes) -> None:
+        self.become(tree, now)
+        self.keep_progress()
+        self._torn = b""
 
     def go_to(
         self, point: Point, exactly: bool, under_way: Collection[bytes], let_go: Collection[str]
@@ -163,12 +186,15 @@ class Copy:
     def _join(self, tree: bytes) -> Point:
         """So that the latest point which two have in common has all that they have in common."""
         name = f"join {self.includes:x}"
-        if not (point := self._points.named(name)):
-            with self._points.together():
-                new = Point(0, self.name, name, "", tree, self.base, self.includes, "", 0, False)
-                point = self._points.add(new)
+        point = self._points.named(name) or self._add(name, tree, self.base)
         self.includes = point.includes
         return point
+
+    def _add(self, name: str, tree: bytes, base: bytes) -> Point:
+        """A point that is no mark of how far the files have got."""
+        point = Point(0, self.name, name, "", tree, base, self.includes, "", 0, False)
+        with self._points.together():
+            return self._points.add(point)
 
     def become(self, tree: bytes, now: bytes | None = None) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -182,6 +208,5 @@ class Copy:
         if left := unmended(self._store, self.base, now):
             return left
         tree, conflicts = merge(self._store, self.base, now, theirs)
-        self.become(tree, now)
-        self.base = theirs
+        self.move(self._add("taken in", tree, theirs), now)
         return sorted(conflicts)

@@ -175,6 +175,8 @@ class Use:
         is_alone = nested.is_alone and all(part in _parts_around(frame) for frame in beside)
         if not is_alone and nested.copy.snapshot() != nested.start.tree:
             self._note(part, _TANGLED)
+        elif at_once and is_alone and self._is_block:
+            nested.copy.move(nested.start, nested.copy.snapshot(), {part: _TAKEN_BACK})
         elif at_once:
             if is_alone:
                 nested.copy.rewind(nested.start)
