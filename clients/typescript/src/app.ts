@@ -5,7 +5,7 @@ import { Invalid } from "./errors.js";
 import { checked, functionOf, momentOf, plainValues, secondsOf, textOf } from "./options.js";
 import type { Order } from "./order.js";
 import { Registry, type UserCode } from "./registry.js";
-import { declaredFunctions, declareTool, TOOL_OPTIONS } from "./tools.js";
+import { declarationOf, declareTool, TOOL_OPTIONS } from "./tools.js";
 import type {
   AppOptions,
   Arguments,
@@ -74,7 +74,7 @@ export class App {
     const [declaration, calls] = declareTool(name, options, code);
     this.worker.declare(declaration);
     const ask = (op: string) => (args: unknown) => this.#ask(op, () => calls.of(args));
-    return callable(name, ask("call"), { onCommit: ask("stage") });
+    return callable(declaration.fields, ask("call"), { onCommit: ask("stage") });
   }
 
   /** Declares a function with no side effect, whose value a workflow records for its re-runs. */
@@ -93,7 +93,7 @@ export class App {
     this.#registry.reviver.add(options.errors as AppOptions["errors"]);
     const fields = { kind: "step", name, secret: calls.declared.secret };
     this.worker.declare({ fields, functions: new Map([["run", code]]) });
-    return callable(name, (args) =>
+    return callable(fields, (args) =>
       this.worker.request(() => {
         const call = calls.of(args);
         return { message: { op: "step", ...call }, code: () => code(structuredClone(call.args)) };
@@ -124,7 +124,7 @@ export class App {
     const values = { ...calls.declared, ...plainValues(name, options, WORKFLOW_VALUES) };
     const fields = { kind: "workflow", name, ...values, checks: Object.keys(checks) };
     this.worker.declare({ fields, functions });
-    return callable(name, (args) => this.#ask("workflow", () => calls.of(args)), {
+    return callable(fields, (args) => this.#ask("workflow", () => calls.of(args)), {
       retry: (args: unknown) => this.#ask("workflow", () => ({ ...calls.of(args), retry: true })),
       start: (args: unknown) => this.#ask("start", () => calls.of(args)),
       startAfter: (when: unknown, args: unknown) =>
@@ -304,9 +304,9 @@ function declared(kind: string, name: string, rest: unknown[], known: string[]) 
   return [options, code] satisfies [Fields, UserCode];
 }
 
-function callable(name: string, call: (args: unknown) => unknown, methods: Fields = {}): unknown {
-  declaredFunctions.add(call);
-  return Object.assign(Object.defineProperty(call, "name", { value: name }), methods);
+function callable(fields: Fields, call: (args: unknown) => unknown, methods: Fields = {}): unknown {
+  declarationOf.set(call, fields);
+  return Object.assign(Object.defineProperty(call, "name", { value: fields.name }), methods);
 }
 
 function idOf(workflowId: unknown): Fields {

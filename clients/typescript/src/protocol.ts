@@ -64,8 +64,16 @@ export type OrderMessage =
   | (Ordered & { op: "check"; name: string; check: string; args: Json; staged: Json })
   | (Ordered & { op: "handle"; name: string; message: Json });
 
+export interface Answered {
+  op: "answer";
+  id: number;
+  value?: Json;
+  error?: Failure | null;
+  receipt?: string;
+}
+
 export type Incoming =
   | OrderMessage
-  | { op: "answer"; id: number; value?: Json; error?: Failure | null }
+  | Answered
   | { op: "abort" | "drop"; order: number }
   | { op: "probe"; probe: number; order: number };

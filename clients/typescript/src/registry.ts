@@ -38,9 +38,13 @@ export class Registry {
     this.#app = app;
   }
 
+  has(kind: string, name: string): boolean {
+    return this.#declarations.has(`${kind} ${name}`);
+  }
+
   add(declaration: Declaration): void {
     const { kind, name } = declaration.fields;
-    if (this.#declarations.has(`${kind} ${name}`)) {
+    if (this.has(kind, name)) {
       throw new Invalid(`The app ${this.#app} has declared the ${kind} ${name} already.`);
     }
     this.#declarations.set(`${kind} ${name}`, declaration);

@@ -54,6 +54,7 @@ export class Session {
   readonly #outbox: Outgoing[] = [];
   #taken = 0;
   #heard = 0;
+  #acknowledged = 0;
   #isTelling = false;
 
   /** It opens after `delay` seconds. Until then, the `outage` of the one before it goes on. */
@@ -80,6 +81,12 @@ export class Session {
 
   get outage(): Outage | undefined {
     return [...this.#outages.values()].sort((a, b) => a.since - b.since)[0];
+  }
+
+  /** Gives a test of whether the site knows that its messages so far have been heard. */
+  acknowledgement(): () => boolean {
+    const heard = this.#heard;
+    return () => this.#acknowledged >= heard;
   }
 
   tell(message: Fields): Outgoing {
@@ -124,9 +131,9 @@ export class Session {
       const { messages, first } = reply as { messages: Incoming[]; first: number };
       for (const message of messages.slice(this.#heard + 1 - first)) {
         this.#stopped.signal.throwIfAborted();
+        this.#heard += 1;
         this.#listener.onMessage(message, age);
         await setImmediate(); // the code that it has woken runs until it waits again
-        this.#heard += 1;
       }
     }
   }
@@ -174,9 +181,11 @@ export class Session {
     }
   }
 
-  #post(route: string, payload: string, seconds: number): Promise<Fields> {
-    const { signal } = this.#stopped;
-    return this.#link.post(route, payload, { session: this.#id, seconds, signal });
+  async #post(route: string, payload: string, seconds: number): Promise<Fields> {
+    const [{ signal }, heard] = [this.#stopped, this.#heard];
+    const reply = await this.#link.post(route, payload, { session: this.#id, seconds, signal });
+    if (!("gone" in reply)) this.#acknowledged = Math.max(this.#acknowledged, heard);
+    return reply;
   }
 
   async #persist(route: string, attempt: () => Promise<Fields>): Promise<Fields> {

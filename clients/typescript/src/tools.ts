@@ -21,8 +21,8 @@ export const TOOL_OPTIONS = [
   ...[...VALUES, ...HOOKS, ...SEQUELS],
 ];
 
-/** The functions that `app.tool`, `app.workflow` and `app.step` have given out. */
-export const declaredFunctions = new WeakSet<object>();
+/** The declaration of each function that an app has given out. */
+export const declarationOf = new WeakMap<object, Fields>();
 
 /** A framework's tool has no `code`, since only a run of its agent can call it. */
 export function declareTool(name: string, options: Fields, code?: UserCode): [Declaration, Calls] {

@@ -4,23 +4,25 @@ import { Answer } from "./answer.js";
 import { Connection, type Owner } from "./connection.js";
 import { Held, Invalid, Misconfigured, TimeoutError, Unavailable } from "./errors.js";
 import { Order, type OrderCode } from "./order.js";
-import type { Failure, Incoming, OrderMessage, Outcome } from "./protocol.js";
+import { Proofs, takenOf } from "./proofs.js";
+import type { Answered, Incoming, OrderMessage, Outcome } from "./protocol.js";
 import type { Declaration, Registry } from "./registry.js";
 import { type Asked, Request, Tokens } from "./request.js";
 import { detached, scope } from "./scope.js";
 import type { Outgoing, Session, Stopwatch } from "./session.js";
-import type { AppOptions, Json } from "./types.js";
+import type { AppOptions } from "./types.js";
 import type { Fields } from "./values.js";
 
 const MINUTE = 60_000;
+const LAST_WORD = 500; // milliseconds for which a site that is away is told of a close
 const LARGEST_REQUEST = 1_000_000;
 const QUERIES = new Set(["status", "holds"]);
 
-/** The end of an attempt, which is kept because its session may die before recording it. */
-interface Proof {
-  late: Fields;
-  ended: number;
-  outgoing?: Outgoing | undefined;
+interface Closing {
+  done: Answer<void>;
+  /** By the program, and not because it has run out of work. */
+  isAsked: boolean;
+  since: number;
 }
 
 export class Worker implements Owner {
@@ -31,11 +33,13 @@ export class Worker implements Owner {
   readonly #requests = new Map<number, Request>();
   readonly #declaring = new Map<number, Declaration>();
   readonly #orders = new Map<number, Order>();
-  #proofs: Proof[] = [];
+  readonly #proofs = new Proofs();
   #lastId = 0;
   #callers = 0;
   #serving: Answer<void> | undefined;
-  #closing: { done: Answer<void>; isAsked: boolean; since: number } | undefined;
+  #closing: Closing | undefined;
+  /** The site could not be had, so no session is opened only to report. */
+  #isStuck = false;
   #watch: NodeJS.Timeout | undefined;
   #warned = "";
 
@@ -51,6 +55,10 @@ export class Worker implements Owner {
     if (!session) return;
     this.#declaring.set(++this.#lastId, declaration);
     session.tell({ op: "declare", id: this.#lastId, declaration: declaration.fields });
+  }
+
+  hasDeclared(kind: string, name: string): boolean {
+    return this.#registry.has(kind, name);
   }
 
   /** What `prepare` throws is the answer. Return this promise as it is, so that it can be seen. */
@@ -144,7 +152,7 @@ export class Worker implements Owner {
   onMessage(message: Incoming, age: Stopwatch): void {
     switch (message.op) {
       case "answer":
-        this.#answer(message.id, message.value ?? null, message.error);
+        this.#answer(message);
         break;
       case "abort":
         this.#orders.get(message.order)?.abort();
@@ -165,7 +173,7 @@ export class Worker implements Owner {
     this.onChange();
   }
 
-  #answer(id: number, value: Json, failure?: Failure | null): void {
+  #answer({ id, value = null, error: failure, receipt }: Answered): void {
     const error = failure && this.#registry.reviver.ofFailure(failure);
     const declaration = this.#declaring.get(id);
     if (declaration && failure) {
@@ -177,6 +185,8 @@ export class Worker implements Owner {
     if (!request) return;
     this.#remove(request);
     if (request.inside) request.inside.after = id;
+    const { session } = this.#connection;
+    if (receipt && session) this.#proofs.add({ receipt }, session.acknowledgement());
     if (failure) {
       const isOpen = [Held, Unavailable, TimeoutError].some((kind) => error instanceof kind);
       if (isOpen) this.#tokens.keep(request);
@@ -214,13 +224,8 @@ export class Worker implements Owner {
       outgoing = session?.tell({ op: "done", order: message.order, ...outcome });
     }
     if (message.op !== "tool" || message.attempt == null) return;
-    const late = { op: "late", attempt: message.attempt, ...order.standalone(outcome) };
-    const ended = performance.now();
-    const isNeeded = (proof: Proof) => !proof.outgoing?.taken || ended - proof.ended < MINUTE;
-    if (this.#proofs[0] && !isNeeded(this.#proofs[0])) {
-      this.#proofs.splice(0, this.#proofs.findIndex(isNeeded) >>> 0);
-    }
-    this.#proofs.push({ late, ended, outgoing: outgoing ?? session?.tell(late) });
+    const late = { attempt: message.attempt, ...order.standalone(outcome) };
+    this.#proofs.add(late, takenOf(outgoing ?? session?.tell({ op: "late", ...late })));
   }
 
   #requestsOf(order: Order): Request[] {
@@ -261,13 +266,10 @@ export class Worker implements Owner {
       this.#warn(why);
     }
     // A session that was not told to close may have died before it recorded them.
-    if (closing && this.#proofs.every((proof) => proof.outgoing?.taken)) this.#proofs = [];
+    if (closing && this.#proofs.areTaken) this.#proofs.clear();
     if (error && !this.#serving) this.#isStuck = true;
     this.onChange();
   }
-
-  /** The site refuses a session, so none is opened only to report. */
-  #isStuck = false;
 
   /** Opens or gives up a session as the work requires, and keeps the process alive for it. */
   onChange(): void {
@@ -279,7 +281,7 @@ export class Worker implements Owner {
       return;
     }
     if (!connection.session) {
-      const mustReport = this.#proofs.length > 0 && !this.#isStuck;
+      const mustReport = !this.#proofs.isEmpty && !this.#isStuck;
       if (closing && !mustReport) this.#closed(closing);
       if (mustReport || this.#callers || this.#serving) this.#resume(connection.open());
       this.#isStuck &&= !connection.session;
@@ -297,13 +299,11 @@ export class Worker implements Owner {
     const { session, outage } = this.#connection;
     if (!session) return false;
     const isAtWork = [...this.#orders.values()].some((order) => order.mustEnd);
-    if (isAtWork || this.#proofs.some((proof) => !proof.outgoing?.taken)) {
-      return !!outage && performance.now() - Math.max(since, outage.since) > this.#patience;
-    }
-    return !!outage && performance.now() - Math.max(since, outage.since) > 500;
+    const patience = isAtWork || !this.#proofs.areTaken ? this.#patience : LAST_WORD;
+    return !!outage && performance.now() - Math.max(since, outage.since) > patience;
   }
 
-  #closed(closing: { done: Answer<void>; isAsked: boolean }): void {
+  #closed(closing: Closing): void {
     this.#closing = undefined;
     this.#connection.rest();
     if (closing.isAsked) {
@@ -314,7 +314,7 @@ export class Worker implements Owner {
   }
 
   #resume(session: Session): void {
-    for (const proof of this.#proofs) proof.outgoing = session.tell(proof.late);
+    this.#proofs.tell(session);
     if (this.#closing) session.tell({ op: "close" });
     else {
       for (const request of this.#requests.values())
