@@ -226,10 +226,9 @@ def _go_on(journal: Journal) -> None:
         _chmod_all(swaps, lambda was, now: was.mode)
         journal.path.unlink()
     if journal.state == "swapping":
-        store = Store(journal.path.with_name(STORE))
         for swap in swaps:
             if not swap.is_chmod:
-                _swap(store, scanner, swap)
+                _swap(journal.path.with_name(STORE), scanner, swap)
         _sync_folders(swaps)
         journal.record("swapped")
     if journal.state == "swapped":
@@ -268,11 +267,11 @@ def _write_again(store: Store, swap: Swap) -> None:
     draft.rename(swap.new)
 
 
-def _swap(store: Store, scanner: Scanner, swap: Swap) -> None:
+def _swap(store: Path, scanner: Scanner, swap: Swap) -> None:
     if swap.now and not os.path.lexists(swap.new):
         if _has_landed(scanner, swap):
             return
-        _write_again(store, swap)
+        _write_again(Store(store.resolve(strict=True)), swap)
     if swap.was and not os.path.lexists(swap.old):
         if (found := scanner.entry(swap.path)) is None and swap.now is None:
             return
