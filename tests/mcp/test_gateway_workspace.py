@@ -1,14 +1,21 @@
 """A gateway that puts the official filesystem and git servers in a workspace."""
 
+import asyncio
 import contextlib
 import os
+import shutil
 import sys
 
+import psutil
 import pytest
 from mcp import Client
 from support import official
 from support.folders import GIT, POEM, contents, edit, freed, project, sh
 from support.gateways import PYTHON_PATH, Journal, config_file, fixture, over_stdio
+from support.ledgers import set_up
+from support.waiting import until
+
+from onceward._ledger.embedded import Cluster
 
 pytestmark = pytest.mark.usefixtures("ledger")
 
@@ -122,3 +129,121 @@ async def test_a_model_hears_of_an_edit_at_its_next_call_and_mends_the_conflict(
         await model("write_file", path=poem, content=POEM + "both\n", **own)
         await model.end("commit")
     assert (repo / "poem.txt").read_text() == POEM + "both\n"
+
+
+class Scribe:
+    """A model that appends lines to a log, through the server `scribe`."""
+
+    def __init__(self, repo, tmp_path):
+        self.repo, self.signals, self.workflow = repo, tmp_path, None
+
+    @contextlib.asynccontextmanager
+    async def connected(self):
+        server = fixture("scribe", self.repo, self.signals / "signal")
+        async with Client(over_stdio("--workspace", self.repo, "--", *server)) as client:
+            self.model = Model(client)
+            if not self.workflow:
+                await self.model.begin()
+            self.workflow = self.model.workflow = self.workflow or self.model.workflow
+            yield self
+
+    async def __call__(self, line, fails=False):
+        return await self.model("append", fails, line=line, onceward_workflow=self.workflow)
+
+    async def begun(self, line):
+        """The call has written its line, and waits for `release`."""
+        call = asyncio.create_task(self(line))
+        await until((self.signals / "signal.waits").exists)
+        return call
+
+    def release(self):
+        (self.signals / "signal.go").touch()
+
+    async def log(self):
+        await self.model.end("commit")
+        return (self.repo / "log").read_text().split()
+
+
+@pytest.fixture
+def scribe(repo, tmp_path):
+    return Scribe(repo, tmp_path)
+
+
+async def test_a_write_whose_outcome_was_missed_is_joined_however_late(scribe):
+    async with scribe.connected():
+        await scribe("first")
+        await scribe("second")
+        call = await scribe.begun("slow")
+        call.cancel()
+        await asyncio.wait([call])
+        await scribe.model.client.list_tools()
+        scribe.release()
+        assert "not sent" in await scribe("first", fails=True)  # the task may be run again
+        assert "wrote slow" in await scribe("reworded", fails=True)
+        await scribe("reworded")
+    async with scribe.connected():
+        replay = await scribe("slow")
+        assert "wrote slow" in replay and "This is a replay" in replay
+        assert "replay" not in await scribe("slow")  # it has heard, and others came between
+        assert "wrote slow" in await scribe("slow", fails=True)
+        assert await scribe.log() == ["first", "second", "slow", "reworded", "slow"]
+
+
+async def test_calls_side_by_side_are_no_rewordings(scribe):
+    async with scribe.connected():
+        await asyncio.gather(*map(scribe, "abcdef"))
+        assert sorted(await scribe.log()) == list("abcdef")
+
+
+async def test_a_write_that_stands_is_answered_although_the_folder_cannot_be_read(scribe, repo):
+    async with scribe.connected():
+        await scribe("first")
+        away = repo.rename(repo.with_name("away"))
+        (repo / ("deep/" * 151)).mkdir(parents=True)
+        assert "wrote second" in await scribe("second")
+        shutil.rmtree(repo)
+        away.rename(repo)
+        assert await scribe.log() == ["first", "second"]
+
+
+async def test_a_write_that_stands_is_answered_although_the_ledger_is_away(
+    scribe, tmp_path, monkeypatch
+):
+    with Cluster(tmp_path / "own" / "cluster") as cluster:
+        set_up(cluster, "postgres", tmp_path / "own", monkeypatch)
+        async with scribe.connected():
+            call = await scribe.begun("slow")
+            cluster.kill()
+            scribe.release()
+            assert "wrote slow" in await call
+            cluster.start()
+
+
+async def test_a_write_that_a_killed_gateway_had_under_way_is_made_once(scribe):
+    async with scribe.connected():
+        await scribe("first")
+        call = await scribe.begun("slow")
+        (gateway,) = (p for p in psutil.Process().children() if str(scribe.repo) in p.cmdline())
+        gateway.kill()
+        await asyncio.gather(call, return_exceptions=True)
+        scribe.release()
+    async with scribe.connected():
+        await scribe("slow")
+        assert await scribe.log() == ["first", "slow"]
+
+
+async def test_a_write_that_no_snapshot_can_take_is_taken_back(scribe):
+    async with scribe.connected():
+        await scribe("first")
+        assert "has changed nothing" in await scribe("deep", fails=True)
+        await scribe("second")
+        assert await scribe.log() == ["first", "second"]
+
+
+async def test_an_error_after_a_change_is_not_taken_for_a_success(scribe):
+    async with scribe.connected():
+        await scribe("failing", fails=True)
+        assert "error after it had changed files" in await scribe("other", fails=True)
+        await scribe("other")
+        assert "error after it had changed files" in await scribe("failing", fails=True)
+        assert await scribe.log() == ["failing", "other"]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from .._core.errors import Invalid
 from .._core.records.identity import digest
 from . import checkout, copying
 from .changes import files_in
@@ -199,6 +200,15 @@ class Copy:
     def become(self, tree: bytes, now: bytes | None = None) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         checkout.turn_into(self._store, self.path, now or self.snapshot(), tree, self._retarget)
+
+    def restore(self, tree: bytes) -> None:
+        """The same for files of which no snapshot may be possible, as when one is unreadable."""
+        try:
+            self.become(tree)
+        except (PermissionError, Invalid):
+            for path in self.path.iterdir():  # the folder itself may be mounted somewhere
+                remove(path)
+            self.become(tree)
 
     def _retarget(self, target: str) -> str:
         return moved(target, self.scanner.original, self.path)

@@ -57,6 +57,9 @@ class Points:
         found = self._where("name = ?", name)
         return next((p for p in found if not after or p.earlier >> after.number & 1), None)
 
+    def all_named(self, name: str) -> list[Point]:
+        return [*self._where("name = ?", name)][::-1]
+
     def numbered(self, number: int) -> Point | None:
         return next(self._where("number = ?", number), None)
 
@@ -99,6 +102,11 @@ class Points:
     def fact(self, name: str) -> str:
         row = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
         return str(row[0]) if row else ""
+
+    def facts(self, start: str) -> list[str]:
+        """The values of those whose names start so."""
+        rows = self._db.execute("SELECT value FROM facts WHERE name GLOB ?", (f"{start}*",))
+        return [value for (value,) in rows]
 
     def note(self, name: str, value: str) -> None:
         self._db.execute("REPLACE INTO facts VALUES (?, ?)", (name, value))

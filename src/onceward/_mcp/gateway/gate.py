@@ -195,8 +195,8 @@ class Gate:
             elif workflow and copies.is_for(args):
                 if tool.keys(args, _key_in(incoming.meta)):
                     raise Invalid("A write to a workspace can have no key. Nothing was sent.")
-                call = copies, workflow, tool, _ARGUMENTS.store(args), meta, window
-                return await in_workspace.call(self._session, *call)
+                call = incoming._replace(arguments=_ARGUMENTS.store(args), meta=meta)
+                return await in_workspace.call(self._session, copies, workflow, tool, call, window)
         live = Live(incoming.send, meta, undoable=workflow is not None)
         if tool.terms.read_only:
             return await self._read(tool, args, live, workflow)

@@ -18,11 +18,22 @@ from ..dedup.series_notes import Write
 from ..ports import Call, Caller
 from ..worker import Worker
 from ..workflow import news, ordering
-from ..workspace import client_calls
-from ..workspace.client_calls import InCopy, Made
+from ..workspace.client_calls import ClientCalls, InCopy, Judging, Made, TakenBack
 from .commands import Commands, Host, command
 
-__all__ = ["GatewaySession", "Identity", "InCopy", "MayBeOne", "Report", "Target", "Terms", "Write"]
+__all__ = [
+    "GatewaySession",
+    "Identity",
+    "InCopy",
+    "Judging",
+    "Made",
+    "MayBeOne",
+    "Report",
+    "TakenBack",
+    "Target",
+    "Terms",
+    "Write",
+]
 
 
 class Target(NamedTuple):
@@ -61,6 +72,7 @@ class GatewaySession(Commands):
         self._kin = {server.name: Kin(worker, server) for server in self._servers}
         self._writes = {name: Writes(worker, logs, kin) for name, kin in self._kin.items()}
         self._blocks = ClientBlocks(worker, self._terms)
+        self._in_copies = ClientCalls(worker.effects.keeper)
         for kin in self._kin.values():
             await kin.enter([other.ref for other in self._kin.values()])
         self.is_open = True
@@ -141,11 +153,13 @@ class GatewaySession(Commands):
             await ordering.read(run, call, worker.effects.token())
 
     @command
-    async def in_workspace(self, worker: Worker, workflow: str, call: InCopy) -> Made:
-        async with self._blocks.turn(workflow) as run:
-            if run.token is None:
-                raise Conflict(f"The workflow {workflow} has committed. Nothing was sent.")
-            return await client_calls.make(run, call)
+    def in_workspace(self, worker: Worker, workflow: str, call: InCopy) -> Awaitable[None]:
+        """Its outcome is left in the call."""
+        return self._in_copies.make(self._blocks.turn(workflow), call)
+
+    @command
+    def note_workspace_reply(self, worker: Worker, call: InCopy, is_heard: bool) -> Awaitable[None]:
+        return self._in_copies.note_reply(call, is_heard)
 
     @command
     def require_outside(self, worker: Worker, client: str, tool: str) -> Awaitable[None]:

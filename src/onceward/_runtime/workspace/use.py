@@ -5,10 +5,10 @@ replayed. A block is not run again, so its own copy stays as its last turn left 
 """
 
 import json
-import time
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..._core.errors import Unavailable
 from ..._core.workflow.flow import Change
@@ -17,8 +17,9 @@ from ..._core.workflow.parts import Parts
 from ..._workspace.copy import Copy
 from ..._workspace.files import Clash, Files
 from ..._workspace.points import Point
+from .receipts import CALLING
 
-_CONFLICT, _CALLING, _CALLED = "conflict", "calling", "called"
+_CONFLICT = "conflict"
 _TAKEN_BACK, _TANGLED = "taken back", "tangled"  # what became of a discarded part's changes
 
 
@@ -266,24 +267,16 @@ class Use:
 
     # The writes of a gateway's client, each of which is made whole or not at all.
 
-    def before_call(self, fingerprint: str, window: float) -> bool:
-        """False if it repeats the last, and that has changed the files."""
-        last = self._points.named(_CALLED)
-        if last and fingerprint and last.note == fingerprint and time.time() - last.at < window:
-            return False
-        self.main.mark(_CALLING, is_open=True)
-        return True
-
-    def after_call(self, fingerprint: str, label: str) -> None:
-        before, tree = self._points.named(_CALLING), self.main.snapshot()
-        note = fingerprint if before and before.tree != tree else ""
-        self.main.mark(_CALLED, label, note=note, ends=_CALLING, tree=tree)
+    def before_call(self) -> Path:
+        """Its receipt ends it."""
+        self.main.mark(CALLING, is_open=True)
+        return self.main.path
 
     def take_back_call(self) -> None:
-        if (point := self._points.named(_CALLING)) and point.is_open:
-            self.main.become(point.tree)
+        if (point := self._points.named(CALLING)) and point.is_open:
+            self.main.restore(point.tree)
             with self._points.together():
-                self._points.end(_CALLING)
+                self._points.end(CALLING)
 
     # Its end.
 
