@@ -5,6 +5,7 @@ import { NotSent } from "./errors.js";
 import { outcomeOf, requireFinished, requireSuccess } from "./outcomes.js";
 import type { OrderMessage, Outcome } from "./protocol.js";
 import { reportOf } from "./reports.js";
+import type { Request } from "./request.js";
 import { detached, scope } from "./scope.js";
 import type { Stopwatch } from "./session.js";
 import { Timers } from "./timers.js";
@@ -21,6 +22,8 @@ export class Order {
   readonly owner: object;
   readonly attempt?: Attempt;
   readonly timers?: Timers;
+  /** Those of its code that have no answer yet. */
+  readonly requests = new Set<Request>();
   /** Once it is `dropped`, the site takes no more requests from its code. */
   state: "running" | "ended" | "dropped" = "running";
   /** The id of the last answer that its code was given. */
@@ -47,9 +50,10 @@ export class Order {
     return this.message.op === "tool" || this.message.op === "block";
   }
 
-  noteRequest(answer: Answer, id: number): void {
-    answer.silence();
-    this.#asked.set(answer, id);
+  noteRequest(request: Request): void {
+    request.answer.silence();
+    this.#asked.set(request.answer, request.id);
+    this.requests.add(request);
   }
 
   /** For a call that was refused here, so that the site knows nothing of it. */

@@ -1,6 +1,7 @@
 /** Reads what the agent's code has returned. */
 
 import { IncomingMessage } from "node:http";
+import { Invalid } from "./errors.js";
 import { ABSENT, PARTIAL, PENDING } from "./markers.js";
 import type { Outcome } from "./protocol.js";
 import { isError } from "./reports.js";
@@ -21,7 +22,7 @@ export function outcomeOf(value: unknown): Outcome {
   try {
     return { value: toJson(value, "Its result") };
   } catch (error) {
-    return { unstorable: isError(error) ? error.message : "Its result cannot be read." };
+    return { unstorable: error instanceof Invalid ? error.message : "Its result cannot be read." };
   }
 }
 

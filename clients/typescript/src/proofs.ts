@@ -6,9 +6,9 @@ import type { Fields } from "./values.js";
 const KEPT_FOR = 60_000;
 
 interface Proof {
-  late: Fields;
+  message: Fields;
   since: number;
-  isTaken: () => boolean;
+  outgoing: Outgoing | undefined;
 }
 
 export class Proofs {
@@ -20,26 +20,22 @@ export class Proofs {
 
   /** Whether the site has been told of them all. */
   get areTaken(): boolean {
-    return this.#proofs.every((proof) => proof.isTaken());
+    return this.#proofs.every((proof) => proof.outgoing?.taken);
   }
 
-  /** `late` are the fields of its report, and `isTaken` says whether the site has it otherwise. */
-  add(late: Fields, isTaken: () => boolean): void {
+  /** `message` is for later sessions. `outgoing` tells the present one, if there is any. */
+  add(message: Fields, outgoing: Outgoing | undefined): void {
     const since = performance.now();
-    const needed = this.#proofs.findIndex((one) => since - one.since < KEPT_FOR || !one.isTaken());
-    this.#proofs.splice(0, needed < 0 ? this.#proofs.length : needed);
-    this.#proofs.push({ late: { op: "late", ...late }, since, isTaken });
+    const isNeeded = (proof: Proof) => since - proof.since < KEPT_FOR || !proof.outgoing?.taken;
+    this.#proofs.push({ message, since, outgoing });
+    this.#proofs.splice(0, this.#proofs.findIndex(isNeeded));
   }
 
   tell(session: Session): void {
-    for (const proof of this.#proofs) proof.isTaken = takenOf(session.tell(proof.late));
+    for (const proof of this.#proofs) proof.outgoing = session.tell(proof.message);
   }
 
   clear(): void {
     this.#proofs = [];
   }
-}
-
-export function takenOf(outgoing: Outgoing | undefined): () => boolean {
-  return () => outgoing?.taken === true;
 }

@@ -54,7 +54,6 @@ export class Session {
   readonly #outbox: Outgoing[] = [];
   #taken = 0;
   #heard = 0;
-  #acknowledged = 0;
   #isTelling = false;
 
   /** It opens after `delay` seconds. Until then, the `outage` of the one before it goes on. */
@@ -81,12 +80,6 @@ export class Session {
 
   get outage(): Outage | undefined {
     return [...this.#outages.values()].sort((a, b) => a.since - b.since)[0];
-  }
-
-  /** Gives a test of whether the site knows that its messages so far have been heard. */
-  acknowledgement(): () => boolean {
-    const heard = this.#heard;
-    return () => this.#acknowledged >= heard;
   }
 
   tell(message: Fields): Outgoing {
@@ -181,11 +174,9 @@ export class Session {
     }
   }
 
-  async #post(route: string, payload: string, seconds: number): Promise<Fields> {
-    const [{ signal }, heard] = [this.#stopped, this.#heard];
-    const reply = await this.#link.post(route, payload, { session: this.#id, seconds, signal });
-    if (!("gone" in reply)) this.#acknowledged = Math.max(this.#acknowledged, heard);
-    return reply;
+  #post(route: string, payload: string, seconds: number): Promise<Fields> {
+    const { signal } = this.#stopped;
+    return this.#link.post(route, payload, { session: this.#id, seconds, signal });
   }
 
   async #persist(route: string, attempt: () => Promise<Fields>): Promise<Fields> {

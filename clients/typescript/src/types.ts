@@ -65,7 +65,7 @@ interface Identity<A> {
 }
 
 type Rate = number | readonly [calls: number, period: number];
-type Found<R> = Returned<R> | Result<R> | (null extends Result<R> ? true : never);
+type Found<R> = Returned<R> | Result<R> | (null extends Result<R> ? boolean : never);
 
 /** What a provider guarantees, and how to ask it. `P` are the parameters of the hooks. */
 interface Guarantees<P extends unknown[], Outcome> {
@@ -96,7 +96,7 @@ interface Guarantees<P extends unknown[], Outcome> {
 
 /** An effect that follows another. It is a function, or a `call` with a contract of its own. */
 type Sequel<P extends unknown[], More = unknown> =
-  | ((...args: P) => unknown)
+  | { (...args: P): unknown; call(...args: P): unknown } // or its own `call` would hide the types
   | (Guarantees<P, unknown> & More & { call: (...args: P) => unknown; name?: string });
 type Compensation<P extends unknown[]> = Sequel<
   P,

@@ -4,7 +4,7 @@ import { Answer } from "./answer.js";
 import { Connection, type Owner } from "./connection.js";
 import { Held, Invalid, Misconfigured, TimeoutError, Unavailable } from "./errors.js";
 import { Order, type OrderCode } from "./order.js";
-import { Proofs, takenOf } from "./proofs.js";
+import { Proofs } from "./proofs.js";
 import type { Answered, Incoming, OrderMessage, Outcome } from "./protocol.js";
 import type { Declaration, Registry } from "./registry.js";
 import { type Asked, Request, Tokens } from "./request.js";
@@ -105,7 +105,7 @@ export class Worker implements Owner {
       throw new Invalid("The call is too large: with its key, it takes about 1 MiB.");
     }
     if (request.inside) {
-      request.inside.noteRequest(request.answer, request.id);
+      request.inside.noteRequest(request);
     } else {
       if (this.#closing?.isAsked) throw new Unavailable("The app is closing. Nothing was sent.");
       this.#connection.prepare();
@@ -137,6 +137,7 @@ export class Worker implements Owner {
 
   #remove(request: Request): void {
     if (this.#requests.delete(request.id) && !request.inside) this.#callers -= 1;
+    request.inside?.requests.delete(request);
   }
 
   #giveUp(request: Request, error: unknown): void {
@@ -162,7 +163,7 @@ export class Worker implements Owner {
         break;
       case "probe": {
         const order = this.#orders.get(message.order);
-        const idle = !!order && !order.timers?.areLive && this.#requestsOf(order).length > 0;
+        const idle = !!order && !order.timers?.areLive && order.requests.size > 0;
         this.#connection.session?.tell({ op: "probed", probe: message.probe, idle });
         break;
       }
@@ -186,7 +187,10 @@ export class Worker implements Owner {
     this.#remove(request);
     if (request.inside) request.inside.after = id;
     const { session } = this.#connection;
-    if (receipt && session) this.#proofs.add({ receipt }, session.acknowledgement());
+    if (receipt) {
+      const heard = { op: "heard", receipt };
+      this.#proofs.add(heard, session?.tell(heard));
+    }
     if (failure) {
       const isOpen = [Held, Unavailable, TimeoutError].some((kind) => error instanceof kind);
       if (isOpen) this.#tokens.keep(request);
@@ -205,7 +209,7 @@ export class Worker implements Owner {
     this.#orders.set(message.order, order);
     const outcome = await (request ? request.context.runInAsyncScope(carryOut) : carryOut());
     this.#report(order, outcome);
-    if (this.#requestsOf(order).length) {
+    if (order.requests.size) {
       // The site may yet order a step for one of them, and need never answer the others.
       setTimeout(
         () => this.#orphan(order, "The code that made this call has ended."),
@@ -224,12 +228,8 @@ export class Worker implements Owner {
       outgoing = session?.tell({ op: "done", order: message.order, ...outcome });
     }
     if (message.op !== "tool" || message.attempt == null) return;
-    const late = { attempt: message.attempt, ...order.standalone(outcome) };
-    this.#proofs.add(late, takenOf(outgoing ?? session?.tell({ op: "late", ...late })));
-  }
-
-  #requestsOf(order: Order): Request[] {
-    return [...this.#requests.values()].filter((request) => request.inside === order);
+    const late = { op: "late", attempt: message.attempt, ...order.standalone(outcome) };
+    this.#proofs.add(late, outgoing ?? session?.tell(late));
   }
 
   #drop(order: Order | undefined, why: string): void {
@@ -241,7 +241,7 @@ export class Worker implements Owner {
 
   /** A workflow function stops where it stands, since an error would send it down another path. */
   #orphan(order: Order, why: string): void {
-    for (const request of this.#requestsOf(order)) {
+    for (const request of order.requests) {
       this.#remove(request);
       if (order.mustEnd) request.answer.reject(request.unanswered(why));
     }
@@ -267,6 +267,8 @@ export class Worker implements Owner {
     }
     // A session that was not told to close may have died before it recorded them.
     if (closing && this.#proofs.areTaken) this.#proofs.clear();
+    // If the site cannot take one of them, it would end every later session too.
+    if (error instanceof Invalid) this.#proofs.clear();
     if (error && !this.#serving) this.#isStuck = true;
     this.onChange();
   }
