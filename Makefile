@@ -10,7 +10,10 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints requirements-dev.txt
 FIND_POSTGRES := import pathlib, onceward._ledger.embedded.binaries as b; b.find(pathlib.Path(".venv"))
 PYTEST := $(BIN)/python -m pytest --dist worksteal
-INTEGRATIONS := tests/mcp tests/integrations tests/connectors tests/kit tests/lab/servers
+TYPESCRIPT := clients/typescript
+# Without npm, the TypeScript package is left out.
+NPM := $(if $(shell command -v npm),npm --prefix $(TYPESCRIPT) --silent,@echo "Skipped for want of npm:")
+INTEGRATIONS := tests/mcp tests/integrations tests/connectors tests/kit tests/lab/servers tests/typescript
 TOOLS := tests/cli tests/docs tests/lab tests/ops tests/released tests/simulator tests/web
 
 # The tests start hundreds of processes, each of which would compile all that it imports.
@@ -32,14 +35,14 @@ test: .venv/.dev ## run the tests of the runtime (ARGS="-k name" picks some)
 test-tools: .venv/.dev ## run the tests of the commands, the console, the lab, the docs and the simulator
 	$(PYTEST) --numprocesses $(WORKERS) -m "not slow" $(INTEGRATIONS:%=--ignore=%) $(TOOLS) $(ARGS)
 
-test-integrations: .venv/.dev .venv/.node ## run the tests of MCP, frameworks, engines and connectors
+test-integrations: .venv/.dev .venv/.node .venv/.typescript ## run the tests of MCP, frameworks, engines, connectors and TypeScript
 	$(PYTEST) --numprocesses $(WORKERS) -m "not slow" $(INTEGRATIONS) $(ARGS)
 
 test-servers: .venv/.dev ## run the core scenarios through PgBouncer, and on each of POSTGRES="BIN ..."
 	for server in --pooled $(POSTGRES:%=--postgres=%); do \
 		$(PYTEST) --numprocesses 2 $$server @tests/core-scenarios.txt $(ARGS) || exit; done
 
-test-slow: .venv/.dev .venv/.node ## run the few tests that take long
+test-slow: .venv/.dev .venv/.node .venv/.typescript ## run the few tests that take long
 	$(PYTEST) --numprocesses 3 -m slow $(ARGS)
 
 simulate: .venv/.dev ## run a million schedules under virtual time (ARGS="--replay SEED" tells one)
@@ -48,16 +51,18 @@ simulate: .venv/.dev ## run a million schedules under virtual time (ARGS="--repl
 bench: .venv/.dev ## run the benchmarks (ARGS=--help lists them)
 	$(BIN)/python -m bench $(ARGS)
 
-lint: .venv/.dev ## check style, types, import layers and cycles
+lint: .venv/.dev .venv/.typescript ## check style, types, import layers and cycles
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/python .ci/cycles.py
+	$(NPM) run lint
 
-format: .venv/.dev ## mend what ruff can
+format: .venv/.dev .venv/.typescript ## mend what ruff and biome can
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+	$(NPM) run format
 
 diagrams: .venv/.runtime ## redraw the state diagrams in docs/architecture.md from the code
 	$(BIN)/python docs/diagrams.py
@@ -86,3 +91,8 @@ $(BIN)/uv:
 .venv/.node: tests/node-packages.txt | $(BIN)/uv
 	@! command -v npm >/dev/null || { npm install --prefix .venv/node --silent --no-audit --no-fund \
 		--no-update-notifier --ignore-scripts --no-package-lock $$(cat $<) && touch $@; }
+
+# The TypeScript package's compiler and linter, and the frameworks of its adapters.
+.venv/.typescript: $(TYPESCRIPT)/package.json | $(BIN)/uv
+	$(NPM) install --ignore-scripts --no-package-lock
+	@! command -v npm >/dev/null || touch $@

@@ -75,8 +75,10 @@ export class Onceward {
     return made;
   }) as typeof tool;
 
-  /** Changes the agent, and those that it hands off to. `run` calls it, and so must you before
-   * you restore a `RunState`. */
+  /**
+   * Changes the agent, and those that it hands off to. `run` calls it, and so must you before you
+   * restore a `RunState` or make the agent a tool.
+   */
   protect<A extends AnyAgent>(agent: A): A {
     for (const one of reachable(agent)) {
       this.#requireGuarded(one);
