@@ -15,7 +15,7 @@ from onceward._ledger import keys, schema
 from onceward._ledger.embedded import Cluster, account
 from support.stored import decrypted
 
-from . import branch
+from . import asker, branch
 from .programs import need
 
 ONCEWARD = (sys.executable, "-m", "onceward")
@@ -81,6 +81,13 @@ class Site:
         cursor = self._connection.execute(statement, values)
         return decrypted(cursor.fetchall(), self.folder / "keys.json") if cursor.description else []
 
+    def locking(self, table):
+        """Nothing is written to it until this connection is closed."""
+        connection = psycopg.connect(self.cluster.url())
+        self._stack.callback(connection.close)
+        connection.execute(f"LOCK {table} IN SHARE MODE")
+        return connection
+
     def disconnect(self):
         if self._connection:
             self._connection.close()
@@ -99,6 +106,8 @@ class Site:
         """It says one line when it is ready."""
         far = self.far
         command = {
+            "asker": [sys.executable, "-P", asker.__file__, self.name, far.name],
+            "paired": [*ONCEWARD, "serve"],
             "branch": [sys.executable, "-P", branch.__file__, self.name, far.name],
             "server": [*ONCEWARD, "serve", "--host", self.address, "--port", PORT],
             "relay": [*ONCEWARD, "relay", far.name, "--to", f"http://{far.address}:{PORT}"],
@@ -129,8 +138,8 @@ class Site:
 
 
 @contextlib.contextmanager
-def two_sites(folder):
-    """Each has admitted the other as a producer. Only their databases run."""
+def two_sites(folder, admitted=True):
+    """If `admitted`, each has the other as a producer. Only their databases run."""
     require_namespaces()
     with contextlib.ExitStack() as stack:
         east = Site("east", "192.0.2.1", folder / "east", stack)
@@ -140,6 +149,8 @@ def two_sites(folder):
         for site in (east, west):
             site.ip(f"address add {site.address}/30 dev wire")
             site.ip("link set wire up")
+            site.ip("link set lo up")
             rights = ["--send-to", site.name, "--output", site.far.credential, "--by", "ops"]
-            site.run(*ONCEWARD, "producers", "add", site.far.name, *rights)
+            if admitted:
+                site.run(*ONCEWARD, "producers", "add", site.far.name, *rights)
         yield east, west

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .._core.errors import Error
 from .._core.messaging import message as rules
 from .._core.messaging.message import Letter, Link, Message, Said, message_stream
-from .._core.messaging.producer import REMOTE, Producer, producer_stream
+from .._core.messaging.producer import Producer, behind, producer_stream
 from .._core.records.identity import stream_called
 from .._core.records.plain import BUS
 from .._core.records.types import Fact, Head, Json, Part, Record, Write
@@ -141,9 +141,7 @@ class Bus:
         waiting = [s for s in streams if isinstance(s.state, Message) and not s.state.finished]
         before = {s: self.message(s.state.after) for s in waiting if s.state.after}
         senders = {
-            s: self.producer(s.state.letter.producer.removeprefix(REMOTE))
-            for s in waiting
-            if s.state.letter.producer.startswith(REMOTE)
+            s: self.producer(name) for s in waiting if (name := behind(s.state.letter.producer))
         }
         if before or senders:
             await self.store.read([*before.values(), *senders.values()])
@@ -181,6 +179,10 @@ class Bus:
         record = rules.done(claim.message, receipt, said)
         ledger = (own or self.store).ledger
         return not isinstance(await ledger.append(self.ending(claim, record)), str)
+
+    async def discard(self, claim: Claim) -> None:
+        """For an ask that the site which had it has discarded."""
+        await self.store.ledger.append(self.ending(claim, rules.discarded_there(claim.message)))
 
     async def fail(self, claim: Claim, note: str, tries: int) -> bool:
         record = rules.failed(claim.message, note, tries, self.lease.now())

@@ -192,15 +192,17 @@ def _previous(envelope: Envelope, last: Link) -> str:
 
 def _letter(envelope: Envelope) -> Letter:
     """Without its payload, which is not read before it is verified."""
-    ordered = envelope.route_status == wire.ORDERED
-    if not ordered and envelope.route_status != wire.MESSAGE:
-        raise Invalid(f"A message's route_status must be {wire.MESSAGE!r} or {wire.ORDERED!r}.")
+    ordered, asks = envelope.route_status == wire.ORDERED, envelope.route_status == wire.ASK
+    if not (ordered or asks) and envelope.route_status != wire.MESSAGE:
+        raise Invalid(
+            f"A message's route_status must be {wire.MESSAGE!r}, {wire.ORDERED!r} or {wire.ASK!r}."
+        )
     if envelope.log_id != 1 and not (ordered and 1 < envelope.log_id < wire.LARGEST_NUMBER):
         raise Invalid("A message's log_id must be 1, or if it is ordered, count from 1.")
     checked_name("a producer", envelope.producer_id)
     key = checked_key(envelope.effect_id, LONGEST_RELAYED_KEY)
     destination = checked_destination(envelope.destination)
-    return Letter(REMOTE + envelope.producer_id, destination, key, None, ordered)
+    return Letter(REMOTE + envelope.producer_id, destination, key, None, ordered, asks=asks)
 
 
 def _unverified(envelope: Envelope, why: str) -> Unverified:

@@ -51,9 +51,7 @@ class Producers(BusCommands):
     @command
     async def revoke(self, worker: Worker, name: str, by: str) -> Producer:
         """None of its keys so far counts, not even for messages that already wait."""
-        return await self._change(
-            name, by, lambda known: Record("revoked", "", {"through": known.newest, "by": by})
-        )
+        return await self._change(name, by, lambda known: rules.revoked(known, by))
 
     @command
     async def leftovers(self, worker: Worker, name: str) -> Leftovers:
@@ -101,7 +99,7 @@ class Producers(BusCommands):
             require(draft.state(stream))
             if draft.state(stream).newest >= version:
                 return False  # somebody else has been given that key
-            for record in (*first, Record("keyed", "", {"version": version, "by": by})):
+            for record in (*first, rules.keyed(version, by)):
                 draft.add(stream, record)
             return True
 

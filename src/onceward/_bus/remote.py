@@ -7,7 +7,8 @@ from pydantic_core import to_json
 
 from .._core.errors import Invalid
 from .._core.messaging import message as rules
-from .._core.messaging.message import Letter, checked_destination, checked_key
+from .._core.messaging import reply, wire
+from .._core.messaging.message import Letter, Message, Said, checked_destination, checked_key
 from .._core.messaging.producer import REMOTE, Producer
 from .._core.messaging.wire import LARGEST_NUMBER
 from .._core.records.identity import shorten
@@ -43,18 +44,26 @@ class Renewal(_Shape):
     seconds: Seconds = 30
 
 
-class Completion(_Shape):
+class _Ending(_Shape):
     id: Annotated[str, Field(pattern=r"^msg-[0-9a-f]{32}$")]
     lease: Lease
 
 
-class Failure(Completion):
+class Completion(_Ending):
+    reply: str = "null"
+
+
+class Failure(_Ending):
     note: str = "its consumer gave no reason"
     tries: Annotated[int, Field(ge=1, le=1000)] = 10
 
 
 class Lookup(_Shape):
     key: str | int
+
+
+class Collection(_Shape):
+    keys: Annotated[list[str | int], Field(min_length=1, max_length=wire.MOST_KEYS)]
 
 
 class Remote:
@@ -85,8 +94,10 @@ class Remote:
 
     async def complete(self, producer: Producer, destination: str, payload: Json) -> Json:
         holder, asked = _holder(producer, destination), _read(Completion, payload)
+        said = Said(wire.value_of(asked.reply.encode()))
+        wire.require_reply(said.result)
         claim = await self._standing(asked, destination, holder)
-        done = claim is not None and await self._bus.complete(claim)
+        done = claim is not None and await self._bus.complete(claim, said=said)
         return {"recorded": done or await self._has(asked, "done")}
 
     async def fail(self, producer: Producer, destination: str, payload: Json) -> Json:
@@ -107,7 +118,22 @@ class Remote:
         except Invalid:
             return {"id": id, "state": "absent"}
 
-    async def _standing(self, asked: Completion, destination: str, holder: str) -> Claim | None:
+    async def replies(self, producer: Producer, destination: str, payload: Json) -> Json:
+        """To its own asks, likewise. Those for which there is no room are left out."""
+        bus, address = self._bus, (REMOTE + producer.name, checked_destination(destination))
+        keys = (checked_key(k, rules.LONGEST_RELAYED_KEY) for k in _read(Collection, payload).keys)
+        asks = {key: bus.message(Letter(*address, key, None).id(bus.ledger.id)) for key in keys}
+        await bus.store.read(asks.values())
+        found: list[Json] = []
+        room = MOST_BYTES
+        for key, ask in asks.items():
+            entry = {"key": key} | ({"state": "held"} if ask.fault else _reply_to(ask.state))
+            if (size := len(to_json(entry))) <= room or not found:
+                found.append(entry)
+                room -= size
+        return {"replies": found}
+
+    async def _standing(self, asked: _Ending, destination: str, holder: str) -> Claim | None:
         """The claim, if it is this holder's. The write that ends it checks that the lease lives."""
         stream = self._bus.message(asked.id)
         await self._bus.store.refresh([stream])
@@ -117,7 +143,7 @@ class Remote:
         owned = await self._bus.index.is_claimed_by(stream.name, asked.lease, holder)
         return claim if owned and claim.message.state == "waiting" else None
 
-    async def _has(self, asked: Completion, kind: str) -> bool:
+    async def _has(self, asked: _Ending, kind: str) -> bool:
         """Whether that lease has written such a record, as when the first reply was lost."""
         name = rules.message_stream(asked.id)
         facts = (await self._bus.ledger.read({name: Head()}))[name].facts
@@ -138,8 +164,23 @@ def _claimed(claim: Claim) -> Json:
         "producer": message.letter.producer,
         "key": message.letter.key,
         "failures": message.failures,
+        "asks": message.letter.asks,
         "payload": to_json(message.letter.payload).decode(),
     }
+
+
+def _reply_to(ask: Message) -> dict[str, Json]:
+    if not ask.finished:
+        return {"state": "absent" if ask.state == "new" else ask.shown_state}
+    if (said := reply.outcome(ask)) is None:
+        return {"state": "discarded"}
+    if said.lacking:
+        return {"state": "done", "lacking": said.lacking}
+    try:
+        wire.require_reply(said.result)  # a hosted app of the producer's may have asked
+    except Invalid:
+        return {"state": "done", "lacking": "it does not fit the wire format"}
+    return {"state": "done", "reply": to_json(said.result).decode()}
 
 
 def _read(shape: type[M], payload: Json) -> M:

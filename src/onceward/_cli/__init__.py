@@ -37,6 +37,7 @@ from . import (
     serve,
     setup,
     signals,
+    sites,
     terminal,
     trying,
     verify,
@@ -55,8 +56,8 @@ GROUPS = {
     ),
     "Run": ("worker", "serve", "mcp", "relay", "reap"),
     "Administer the ledger": (
-        *("migrate", "keys", "doctor", "operators", "producers", "verify", "checkpoint"),
-        *("prune", "erase", "quarantine", "drop-arrivals"),
+        *("migrate", "keys", "doctor", "operators", "producers", "sites", "verify"),
+        *("checkpoint", "prune", "erase", "quarantine", "drop-arrivals"),
     ),
     "Judge and try out": ("audit", "census", "probe", "chaos", "check", "export"),
 }
@@ -83,7 +84,7 @@ for group in (
     *(explain, history, chaos),
     *(replay, versions, signals, trying),
     *(doctor, brakes, prune, erase),
-    *(serve, operators, producers, relay, reap, messages),
+    *(serve, operators, producers, sites, relay, reap, messages),
     *(mcp, mcp_servers, audit, census, probe),
 ):
     cli.add_typer(group.commands)

@@ -1,22 +1,18 @@
 """`producers`: who may use the HTTP API, under which key, and for what."""
 
-import contextlib
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from .._core.errors import Invalid
 from .._core.messaging.producer import REMOTE, Producer
 from .._core.messaging.wire import Credential
-from .._files import durable
 from .._runtime.session import Command
 from . import ledger, terminal
 from .documents import Document
-from .options import AsJson, By, DatabaseUrl, decider
+from .options import AsJson, By, DatabaseUrl, decider, new_secret_file
 
 if TYPE_CHECKING:
     from .._bus.producers import Producers
@@ -171,18 +167,9 @@ def _issue(
     as_json: bool,
     work: "Callable[[Producers], Command[Credential]]",
 ) -> None:
-    """The file is made first, so that no key is issued that could not be kept."""
-    try:
-        descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    except OSError as error:
-        raise Invalid(f"Cannot create {output}: {error.strerror}. No key was issued.") from None
-    with open(descriptor, "w", encoding="utf-8") as file, contextlib.ExitStack() as undo:
-        undo.callback(output.unlink)
+    with new_secret_file(output) as file:
         credential = _run(url, work)
         file.write(json.dumps(credential.written(), indent=2) + "\n")
-        durable.flush(file)
-        undo.pop_all()
-    durable.sync(output.parent)
     name, version = credential.producer, credential.key_version
     if as_json:
         terminal.emit({"name": name, "key_version": version, "path": str(output)})

@@ -1,18 +1,15 @@
 """`prune`: moves finished work from the ledger to an archive."""
 
 import contextlib
-import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .._core.effect.contract import seconds
 from .._core.errors import Invalid
-from .._core.records.identity import shorten
 from . import ledger, terminal
-from .options import AsJson, DatabaseUrl
+from .options import AsJson, DatabaseUrl, duration
 from .terminal import count, say
 
 if TYPE_CHECKING:
@@ -23,7 +20,6 @@ commands = typer.Typer()
 # A worker that has reconnected looks for its latest writes, and takes their absence for a restore.
 YOUNGEST = 60
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _REASONS = {
     "recent": "changed too recently",
     "unfinished": "open, waiting or held",
@@ -96,12 +92,7 @@ def _announce(archive: Path) -> None:
 
 
 def _age(option: str, text: str) -> float:
-    if not (found := re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?([smhd])", text.strip())):
-        raise Invalid(
-            f"{option} must be a number and one of s, m (minutes), h and d, such as 30d, not "
-            f"{shorten(text, 40)!r}."
-        )
-    if (age := seconds(option, float(found[1]) * _UNITS[found[2]])) < YOUNGEST:
+    if (age := duration(option, text)) < YOUNGEST:
         raise Invalid(
             f"{option} must be at least a minute: a worker would take the absence of what it has "
             "just written for a restore."

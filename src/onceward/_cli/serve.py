@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from .._core.errors import Invalid, Misconfigured
+from .._core.messaging.pair import Address
 from .._extras import install_command
 from . import ledger, logs, monitor, terminal
 from .options import DatabaseUrl, secret_file
@@ -39,6 +40,10 @@ def serve(
         Path | None,
         typer.Option(metavar="FILE", help="Take in the webhooks of the sources in this TOML file."),
     ] = None,
+    sites_listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST[:PORT]", help="Listen for paired sites here, and not at --at."),
+    ] = None,
     address: monitor.Address = None,
     database_url: DatabaseUrl = None,
 ) -> None:
@@ -50,6 +55,8 @@ def serve(
     With --behind-proxy, that proxy's X-Forwarded-For is believed. Other addresses can still
     connect, unless your network bars them. Let the proxy pass bodies of 4 MiB.
 
+    It relays to and from the sites that `onceward sites` has paired, on a port of their own.
+
     It also frees expired claims. On a signal it stops listening, gives the requests under way 10
     seconds, and exits with 0.
     """
@@ -58,6 +65,7 @@ def serve(
     from .._bus.webhooks.config import load
     from .._web.api import endpoints, running
     from .._web.api.site import Site
+    from .._web.api.sites import Pairs
     from .._web.api.webhooks import mount
     from .._web.console import pages
 
@@ -67,6 +75,7 @@ def serve(
         tls.check()
     if behind_proxy is not None:
         _require_network(behind_proxy)
+    listen = None if sites_listen is None else Address.read(sites_listen, listens=True)
     sources = load(webhooks) if webhooks else {}
     logs.to_stderr()
 
@@ -82,7 +91,8 @@ def serve(
             if sources:
                 mount(routes, site, sources)
             with monitor.of_host(runtime, "server", address):
-                running.run(site, routes, listener, tls, behind_proxy, _announce)
+                pairs = Pairs(site, listen).keep
+                running.run(site, routes, listener, tls, behind_proxy, _announce, pairs)
         finally:
             runtime.stop().result()
 

@@ -60,6 +60,11 @@ class Index:
     async def give_back(self, streams: Sequence[str], epoch: int) -> None:
         await self._line.once(SQL["give_back"], {"streams": list(streams), "epoch": epoch})
 
+    async def come_back(self, stream: str, epoch: int, seconds: float) -> None:
+        """Gives a claim up for so long. That is no hold."""
+        values = {"stream": stream, "epoch": epoch, "seconds": seconds}
+        await self._line.once(SQL["come_back"], values)
+
     async def is_claimed_by(self, stream: str, epoch: int, holder: str) -> bool:
         values = {"stream": stream, "epoch": epoch, "holder": holder}
         return bool(await self._line.once(SQL["claimed_by"], values))

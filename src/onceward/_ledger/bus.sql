@@ -15,6 +15,11 @@ WHERE stream = ANY (%(streams)s) AND owner = %(epoch)s
 UPDATE onceward.streams SET owner = NULL, due_at = opened_at
 WHERE stream = ANY (%(streams)s) AND owner = %(epoch)s
 
+-- name: come_back
+UPDATE onceward.streams
+SET owner = NULL, due_at = clock_timestamp() + %(seconds)s::float8 * interval '1 second'
+WHERE stream = %(stream)s AND owner = %(epoch)s
+
 -- name: claimed_by
 SELECT 1 FROM onceward.streams JOIN onceward.leases ON epoch = owner
 WHERE stream = %(stream)s AND owner = %(epoch)s AND holder = %(holder)s

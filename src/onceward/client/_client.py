@@ -12,15 +12,17 @@ from datetime import timedelta
 from typing import Any, Self
 
 from .._core.effect.contract import seconds
-from .._core.errors import Invalid
+from .._core.errors import Invalid, Unavailable
 from .._core.messaging import wire
 from .._core.messaging.message import LONGEST_RELAYED_KEY, Fenced, checked_destination, checked_key
+from .._core.messaging.reply import LOOKS, given, timed_out
 from .._core.records.envelope import SCHEMA_VERSION, Envelope
 from .._core.records.identity import checked_name, shorten
 from .._core.records.types import Json
-from ._credential import CredentialFile
+from ._credential import source_of
 from ._effect import Effects, elapsed
 from ._link import Link, Sealed
+from ._replies import Replies
 from ._values import encoded
 
 MOST_REMEMBERED = 256
@@ -46,6 +48,8 @@ class Claim:
     payload: Any
     failures: int
     lease: int
+    asks: bool = False
+    """Whether its sender waits for a reply."""
 
 
 @dataclass(slots=True)
@@ -70,15 +74,16 @@ class Client:
     def __init__(
         self,
         url: str,
-        credential: str | os.PathLike[str],
+        credential: str | os.PathLike[str] | wire.Credential,
         *,
         tls: ssl.SSLContext | None = None,
         plaintext: bool = False,
         patience: float | timedelta = 30,
     ) -> None:
-        self._credential = CredentialFile(credential)
+        self._credential = source_of(credential)
         self._link = Link(url, tls, plaintext, seconds("patience", patience))
         self._effects = Effects(self._request)
+        self._replies = Replies(self._request)
         self._sessions: dict[str, _Session] = {}
         # A repeat has the same bytes, so that a held message is held once.
         self._in_doubt: dict[tuple[str, str], Sealed] = {}
@@ -92,6 +97,7 @@ class Client:
     async def close(self) -> None:
         """Waits for attempts that are in flight, so that their outcomes are recorded."""
         await self._effects.drain()
+        await self._replies.close()
         await self._link.close()
 
     async def send(
@@ -104,9 +110,48 @@ class Client:
             if destination not in self._sessions:
                 self.begin_session(destination)
             return await self._send_next(self._sessions[destination], destination, text, content)
+        return await self._post(wire.MESSAGE, destination, text, content)
+
+    async def ask(
+        self,
+        destination: str,
+        payload: Any,
+        *,
+        key: str | int,
+        timeout: float | timedelta | None = None,
+    ) -> Any:
+        """Sends a message, once for each key, and gives its handler's reply.
+
+        After `timeout` it raises TimeoutError. The outcome is unknown then: make the same ask
+        again to go on waiting.
+        """
+        limit = None if timeout is None else seconds("timeout", timeout)
+        text, id = checked_key(key, LONGEST_RELAYED_KEY), None
+        what = f"The ask {shorten(text, 80)!r} to {checked_destination(destination)}"
+        began, state = elapsed(), "not known to have arrived"
+        try:
+            async with asyncio.timeout(limit):
+                id = (await self._put(destination, payload, text)).id
+                while True:
+                    await asyncio.sleep(LOOKS.lasting(elapsed() - began))
+                    word = await self._replies.look(destination, text)
+                    if word.has_ended:
+                        return given(what, id, word.said)
+                    if (state := word.state) == "absent":
+                        raise Unavailable(f"{what} had a receipt, and the site has lost it since.")
+        except TimeoutError:
+            raise timed_out(what, id, state) from None
+
+    async def _put(self, destination: str, payload: Any, key: str) -> Receipt:
+        """Has an ask recorded, without waiting for its reply."""
+        key = checked_key(key, LONGEST_RELAYED_KEY)
+        return await self._post(wire.ASK, destination, key, encoded(payload))
+
+    async def _post(self, kind: str, destination: str, text: str, content: bytes) -> Receipt:
         sealed = self._in_doubt.pop((destination, text), None)
-        if not sealed or not self._is_same(sealed, text, content):
-            sealed = self._seal(wire.MESSAGE, destination, text, content)
+        is_same = sealed and sealed.envelope.route_status == kind
+        if not (sealed and is_same and self._is_same(sealed, text, content)):
+            sealed = self._seal(kind, destination, text, content)
         try:
             return await self._deliver(sealed)
         except BaseException:
@@ -147,6 +192,7 @@ class Client:
                 payload=json.loads(message["payload"]),
                 failures=message["failures"],
                 lease=reply["lease"],
+                asks=message.get("asks", False),
             )
             for message in reply["messages"]
         ]
@@ -157,11 +203,16 @@ class Client:
         reply, _ = await self._request("renew", asked, claim.destination)
         return bool(reply["renewed"])
 
-    async def complete(self, claim: Claim) -> bool:
-        """False if the claim was lost first, so that the message may be handed out again."""
+    async def complete(self, claim: Claim, reply: Any = None) -> bool:
+        """False if the claim was lost first, so that the message may be handed out again.
+
+        `reply` goes to the sender of an ask. Nothing of it is kept for another message.
+        """
         asked = {"id": claim.id, "lease": claim.lease}
-        reply, _ = await self._request("complete", asked, claim.destination)
-        return bool(reply["recorded"])
+        if claim.asks:
+            asked["reply"] = encoded(reply, "The reply").decode()
+        answer, _ = await self._request("complete", asked, claim.destination)
+        return bool(answer["recorded"])
 
     async def fail(self, claim: Claim, note: str, *, tries: int = 10) -> bool:
         """It backs off, and is held once it has failed `tries` times. False as for `complete`."""
@@ -218,7 +269,10 @@ class Client:
         content = encoded(payload)
 
         async def attempt() -> tuple[Json, float]:
-            sealed, left = self._seal(operation, inbox, "", content), elapsed()
+            sealed, left = (
+                self._seal(operation, inbox, "", content),
+                elapsed(),
+            )
             reply = await self._link.post(f"/v1/{operation}", sealed, wire.REPLY)
             return json.loads(reply.payload), left
 

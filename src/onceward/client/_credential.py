@@ -12,6 +12,20 @@ from .._files import private
 LARGEST = 64 << 10
 
 
+class Kept:
+    """One that has no file, such as a paired site's."""
+
+    def __init__(self, credential: Credential) -> None:
+        self._credential = credential
+
+    def current(self) -> Credential:
+        return self._credential
+
+
+def source_of(credential: str | os.PathLike[str] | Credential) -> "Kept | CredentialFile":
+    return Kept(credential) if isinstance(credential, Credential) else CredentialFile(credential)
+
+
 class CredentialFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if _settings.is_pasted(os.fspath(path)):

@@ -91,17 +91,13 @@ class Message(Plain):
     decided_by: str | None = None
     retried_at = 0.0
     receipt: Json = None
+    is_away = False  # it is an ask that another site has, whose reply is yet to be fetched
     said: Said | None = None  # once an ask is done
     pruned: Pruned | None = None
 
     @property
     def finished(self) -> bool:
         return self.state in ("done", "delivered", "discarded")
-
-    @property
-    def is_away(self) -> bool:
-        """Whether it is an ask that another site has, and whose reply is yet to be fetched."""
-        return self.receipt is not None and not self.finished
 
     @property
     def shown_state(self) -> str:
@@ -120,7 +116,7 @@ class Message(Plain):
         return before.waiters if self.finished else ()
 
     def row(self) -> Row:
-        queue = self.letter.destination if self.state == "held" else self.queue
+        queue = self.queue if self.state == "waiting" else self.letter.destination
         app, lane = BUS + queue, self.letter.lane if self.place else ""
         if self.finished:
             return Row(app, None, lane, self.state)
@@ -146,7 +142,7 @@ class Message(Plain):
 
     def _on_forwarded(self, body: dict[str, Json], fact: Fact) -> None:
         self._move("waiting", fact)
-        self.receipt, self.failures = body["receipt"], 0
+        self.receipt, self.failures, self.is_away = body["receipt"], 0, True
 
     def _on_failed(self, body: dict[str, Json], fact: Fact) -> None:
         self._move("held" if body["retry_at"] is None else "waiting", fact)
@@ -160,11 +156,13 @@ class Message(Plain):
     def _on_retried(self, body: dict[str, Json], fact: Fact) -> None:
         self._move("waiting", fact)
         self.failures, self.decided_by, self.retried_at = 0, body["by"], fact.at
-        self.receipt = None  # so an ask is forwarded again, in case the far site has lost it
+        self.is_away = False  # so an ask is forwarded again, in case the far site has lost it
 
     def _on_discarded(self, body: dict[str, Json], fact: Fact) -> None:
         self._move("discarded", fact)
         self.decided_by = body["by"]
+        if body.get("there"):  # by the site that had it, so nobody has handled it
+            self.receipt = None
 
     def _on_pruned(self, body: dict[str, Json], fact: Fact) -> None:
         self.id, self.pruned = fact.record.effect_id, Pruned.of(fact)
@@ -270,6 +268,10 @@ def done(message: Message, receipt: Json, said: Said | None) -> Record:
         kind = "forwarded" if message.letter.asks else "done"
         return Record(kind, message.id, {"receipt": receipt})
     return Record("done", message.id, said.stored if said and message.letter.asks else {})
+
+
+def discarded_there(message: Message) -> Record:
+    return Record("discarded", message.id, {"by": "the far site", "there": True})
 
 
 def failed(message: Message, note: str, tries: int, now: Now) -> Record:

@@ -2,11 +2,13 @@
 
 from pydantic_core import from_json, to_json
 
+from ..backoff import Backoff
 from ..errors import Refused, ReplyTimeout
 from ..records.types import Json
 from ..workflow.failures import Unusable
 from .message import Message, Said
 
+LOOKS = Backoff(0.05, 10.0)  # between two requests for a reply that another site owes
 DISCARDED_AWAY = "it was discarded after another site had taken it, which may have handled it"
 
 
@@ -14,7 +16,7 @@ def outcome(message: Message) -> Said | None:
     """Of an ask that has ended. None if it was discarded before it got anywhere."""
     if message.state == "discarded":
         return Said(None, DISCARDED_AWAY) if message.receipt else None
-    return message.said or Said.read({})
+    return message.said or Said(None, "it was sent as a plain message")
 
 
 def given(what: str, id: str, said: Said | None) -> Json:
@@ -30,7 +32,7 @@ def given(what: str, id: str, said: Said | None) -> Json:
     return from_json(to_json(said.result))
 
 
-def timed_out(what: str, id: str, state: str) -> ReplyTimeout:
+def timed_out(what: str, id: str | None, state: str) -> ReplyTimeout:
     return ReplyTimeout(
         f"{what} has no reply yet, and is {state}. The outcome is unknown: it may have been "
         "handled, or may yet be. To go on waiting, make the same ask again.",

@@ -17,12 +17,14 @@ from ..records.types import Json
 from .message import LONGEST_RELAYED_KEY
 
 MAX_PAYLOAD = 1 << 20
+MAX_VALUE = MAX_PAYLOAD // 2  # of a remote app's, so that it fits into one request
 MAX_BODY = 4 << 20  # leaves room for a payload in which everything is escaped
 MAX_REPLY = 8 << 20
 MAX_DEPTH = 64
 LARGEST_NUMBER = 2**53 - 1  # what every language's JSON reads exactly
 
-MESSAGE, ORDERED, RECEIPT, REPLY = "message", "ordered", "receipt", "reply"
+MESSAGE, ORDERED, ASK, RECEIPT, REPLY = "message", "ordered", "ask", "receipt", "reply"
+MOST_KEYS = 100  # whose replies one request asks for
 
 _NUMBERS = ("log_id", "schema_version", "session_epoch", "issued_at")
 _MOST_PARTS = 1000  # so that a stranger cannot keep the parser busy

@@ -5,6 +5,7 @@ import functools
 
 from ..._core.effect import sharing
 from ..._core.effect.approval import OWNERLESS
+from ..._core.effect.contract import ASK
 from ..._core.effect.state import Effect
 from ..._core.errors import Conflict, Error, Refused, Stale
 from ..._core.isolation.profiles import unsafe, vetted
@@ -234,8 +235,8 @@ def _was_overruled(run: Run, effect: Effect) -> bool:
 def _vetted(run: Run, frame: Frame, request: Request) -> Request:
     tool = request.contract.tool
     if frame.speculative and not request.contract.undo:
-        why = f"{tool} has no undo, and this branch may lose. Stage it with {tool}.on_commit(...)"
-        raise unsafe(why, run.id)
+        how = "Use send" if tool == ASK.tool else f"Stage it with {tool}.on_commit(...)"
+        raise unsafe(f"{tool} has no undo, and this branch may lose. {how}", run.id)
     return vetted(doubted(run, request), frame.policies, False, run.id)
 
 

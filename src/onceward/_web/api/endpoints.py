@@ -30,6 +30,15 @@ class _Operation(NamedTuple):
 
 
 def build(site: Site) -> FastAPI:
+    return _with(site, _operations(site))
+
+
+def for_relays(site: Site) -> FastAPI:
+    """Only what another site's relay needs."""
+    return _with(site, [one for one in _operations(site) if one.name == "replies"])
+
+
+def _with(site: Site, operations: list[_Operation]) -> FastAPI:
     api = FastAPI(
         title="Onceward",
         description=openapi.DESCRIPTION,
@@ -48,7 +57,7 @@ def build(site: Site) -> FastAPI:
     async def send(request: Request) -> Response:
         return _sealed(await site.serve(request, door.receive, holds=True))
 
-    for operation in _operations(site):
+    for operation in operations:
         _add(api, site, door, operation)
     return api
 
@@ -61,6 +70,7 @@ def _operations(site: Site) -> list[_Operation]:
         _Operation("complete", remote.Completion, "Mark a message done", messages.complete),
         _Operation("fail", remote.Failure, "Have a message tried again later", messages.fail),
         _Operation("status", remote.Lookup, "Look up a message of one's own", messages.status),
+        _Operation("replies", remote.Collection, "Fetch the replies to asks", messages.replies),
         _Operation(
             "intend",
             effects.Intent,

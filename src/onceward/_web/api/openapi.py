@@ -40,6 +40,7 @@ def of_send() -> dict[str, Any]:
     kinds = [
         _envelope(wire.MESSAGE, {}, **named),
         _envelope(wire.ORDERED, {}, **named, log_id=place),
+        _envelope(wire.ASK, {}, **named),
         other_version,
     ]
     held = _object({"arrival": _STRING, "reason": _STRING, "message": _STRING})

@@ -5,10 +5,10 @@ import ipaddress
 import signal
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import uvicorn
 from fastapi import FastAPI
@@ -117,10 +117,21 @@ def run(
     tls: Tls | None,
     proxy: str | None,
     ready: Callable[[str], None],
+    beside: Callable[[uvicorn.Server], Coroutine[Any, Any, None]] | None = None,
 ) -> None:
-    """Serves until SIGINT or SIGTERM, and then answers the requests that are under way."""
+    """Serves until SIGINT or SIGTERM, and then answers the requests that are under way.
+
+    What runs `beside` it is cancelled as it stops listening.
+    """
 
     class Server(uvicorn.Server):
+        async def main_loop(self) -> None:
+            task = asyncio.create_task(beside(self)) if beside else None
+            await super().main_loop()
+            if task:
+                task.cancel()
+                await asyncio.wait([task])
+
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
             site.host.health.draining = True
             super().handle_exit(sig, frame)

@@ -12,11 +12,13 @@ from ..._bus.consumer import Failure, Recipient
 from ..._core.errors import Conflict, Error, Held, Invalid, Refused
 from ..._core.messaging.message import Fenced, Letter
 from ...client import Client, Receipt
-from .pace import BACKOFF, Pace, Setback, pause_after
+from .collecting import Collector
+from .pace import BACKOFF, Pace, Setback, pause_after, trying
 from .running import Outlet
 
 CONCURRENCY = 16
 MOST_TROUBLED = 4
+MOST_COLLECTED = 200
 TRIES = 10
 
 
@@ -41,7 +43,9 @@ def outlet(client: Client, tries: int | None, timeout: float) -> Outlet:
     pace = Pace()
     deliver = _Forwarder(client, pace, timeout).deliver
     recipient = Recipient(deliver, CONCURRENCY, tries or TRIES, timeout, wary=False)
-    return Outlet(recipient, client.close, pace.interrupted.set)
+    collect = Collector(client, pace, timeout, far_key).collect
+    replies = recipient._replace(deliver=collect, concurrency=MOST_COLLECTED)
+    return Outlet(recipient, client.close, pace.interrupted.set, replies)
 
 
 class _Forwarder:
@@ -109,16 +113,14 @@ class _Forwarder:
         if letter.ordered and destination not in self._in_session:
             client.begin_session(destination, int(bus.lease.now().earliest * 1e6))
             self._in_session.add(destination)
-        try:
-            async with asyncio.timeout(self._timeout):
+        async with trying(self._timeout):
+            try:
+                if letter.asks:
+                    return await client._put(destination, letter.payload, far_key(letter))
                 return await client.send(
                     destination, letter.payload, key=far_key(letter), ordered=letter.ordered
                 )
-        except (Conflict, Invalid, Refused) as refusal:
-            if isinstance(refusal, Fenced):
-                self._in_session.discard(destination)
-            return refusal
-        except TimeoutError:
-            raise Setback(f"No answer came within {self._timeout:g} seconds.") from None
-        except Error as error:
-            raise Setback(str(error), getattr(error, "retry_after", 0.0)) from error
+            except (Conflict, Invalid, Refused) as refusal:
+                if isinstance(refusal, Fenced):
+                    self._in_session.discard(destination)
+                return refusal

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 
 from ..._core.backoff import Backoff
+from ..._core.errors import Error
 
 log = logging.getLogger("onceward.relay")
 
@@ -26,6 +27,18 @@ class Setback(Exception):
 
 def pause_after(setbacks: int) -> float:
     return BACKOFF.after(setbacks) * random.uniform(0.5, 1)
+
+
+@contextlib.asynccontextmanager
+async def trying(seconds: float) -> AsyncIterator[None]:
+    """Around a request to the far site. A timeout, or an error that gets out, is a `Setback`."""
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise Setback(f"No answer came within {seconds:g} seconds.") from None
+    except Error as error:
+        raise Setback(str(error), getattr(error, "retry_after", 0.0)) from error
 
 
 class Pace:

@@ -7,6 +7,7 @@ from ..._app.host import Host
 from ..._bus.bus import Bus
 from ..._bus.consumer import Consumer, Recipient
 from ..._bus.session import BusCommands
+from ..._core.messaging.message import REPLIES
 from ..._runtime.session.commands import command
 
 
@@ -16,16 +17,25 @@ class Outlet(NamedTuple):
     recipient: Recipient
     close: Callable[[], Awaitable[None]]
     interrupt: Callable[[], None] = lambda: None
+    replies: Recipient | None = None  # takes the asks that have gone out, until they are answered
 
 
 class _Consumer(Consumer):
-    def __init__(self, bus: Bus, destination: str, outlet: Outlet) -> None:
-        super().__init__(bus, destination, outlet.recipient)
+    def __init__(self, bus: Bus, queue: str, recipient: Recipient, outlet: Outlet) -> None:
+        super().__init__(bus, queue, recipient)
         self._interrupt = outlet.interrupt
 
     async def drain(self) -> None:
         self._interrupt()
         await super().drain()
+
+
+def consumers(bus: Bus, destinations: Iterable[str], outlet: Outlet) -> dict[str, Consumer]:
+    """They start at once."""
+    queues = dict.fromkeys(destinations, outlet.recipient)
+    if outlet.replies:
+        queues |= {REPLIES + destination: outlet.replies for destination in queues}
+    return {queue: _Consumer(bus, queue, recipient, outlet) for queue, recipient in queues.items()}
 
 
 class Relay(BusCommands):
@@ -34,8 +44,7 @@ class Relay(BusCommands):
     @command
     async def start(self, _: object, destinations: Iterable[str], outlet: Outlet) -> None:
         """It goes on until the host stops."""
-        for destination in dict.fromkeys(destinations):
-            self._host.consumers[destination] = _Consumer(self._bus, destination, outlet)
+        self._host.consumers.update(consumers(self._bus, destinations, outlet))
         self._bus.tasks.spawn(_reap_until_stopped(self._bus, outlet))
 
 
