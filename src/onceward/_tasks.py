@@ -1,8 +1,10 @@
 """Background tasks that are kept alive, and logged if they fail; and background threads."""
 
 import asyncio
+import functools
 import logging
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextvars import Context
@@ -13,6 +15,12 @@ from ._core.errors import Error
 log = logging.getLogger("onceward")
 
 T = TypeVar("T")
+
+# A lease, or leave to send, must run out while the machine sleeps. On Linux the monotonic clock
+# misses that.
+elapsed = functools.partial(
+    time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+)
 
 
 class Tasks:
@@ -28,11 +36,16 @@ class Tasks:
         task.add_done_callback(self._ended)
         return task
 
+    async def cancel(self) -> None:
+        for task in (running := list(self._running)):
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+
     def _ended(self, task: asyncio.Task[Any]) -> None:
         del self._running[task]
         if not task.cancelled() and (error := task.exception()):
             if isinstance(error, Error):
-                log.info("%s", error)
+                log.debug("%s", error)  # it may quote a key, or what a tool has raised
             else:
                 log.error("Background work failed.", exc_info=error)
 

@@ -200,3 +200,21 @@ def test_a_wrong_address_to_monitor_on_is_named():
         for address, cause in wrongs.items():
             with pytest.raises(ow.Error, match=cause), monitor.at(address, lambda: None):
                 pass
+
+
+async def test_a_hold_that_nobody_waits_for_puts_no_value_into_the_log(app, caplog):
+    caplog.set_level("INFO", "onceward")
+
+    @app.tool(key="order", wait=0.05)
+    async def mail(order: str):
+        raise ConnectionError("no way to ada@example.com")
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        await mail(order)
+
+    await book.start("order-seven")
+    await until(lambda: "Held (unknown)" in caplog.text)
+    await until(lambda: not app._host()._worker._swept)
+    assert "order-seven" not in caplog.text
+    assert "ada@" not in caplog.text
