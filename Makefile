@@ -13,7 +13,7 @@ PYTEST := $(BIN)/python -m pytest --dist worksteal
 TYPESCRIPT := clients/typescript
 # Without npm, the TypeScript package is left out.
 NPM := $(if $(shell command -v npm),npm --prefix $(TYPESCRIPT) --silent,@echo "Skipped for want of npm:")
-INTEGRATIONS := tests/mcp tests/integrations tests/connectors tests/kit tests/lab/servers tests/typescript
+INTEGRATIONS := tests/remote tests/mcp tests/integrations tests/connectors tests/kit tests/lab/servers tests/typescript
 TOOLS := tests/cli tests/docs tests/lab tests/ops tests/released tests/simulator tests/web
 
 # The tests start hundreds of processes, each of which would compile all that it imports.

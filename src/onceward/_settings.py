@@ -92,6 +92,14 @@ def database_url() -> str | None:
     return _text("ONCEWARD_DATABASE_URL") or None
 
 
+def site_url() -> str | None:
+    return _text("ONCEWARD_URL") or None
+
+
+def credential_path() -> Path | None:
+    return _path("ONCEWARD_CREDENTIAL")
+
+
 def witness() -> Path | str | None:
     """A folder, or the URL of a database."""
     if _DATABASE.search(_text("ONCEWARD_WITNESS")):

@@ -12,6 +12,7 @@ from .._core.effect.contract import seconds
 from .._core.errors import Conflict, Error, Invalid, Refused, Unavailable
 from .._core.messaging import message as rules
 from .._core.messaging.message import Letter
+from .._core.messaging.producer import sender_of
 from .._core.records.identity import canonical, digest, spelt_out
 from .._core.workflow.failures import Unusable
 from .._runtime.ports import Caller
@@ -84,7 +85,7 @@ def ask(
     require_no_atomic(what, CALL_AFTER)
     waiting.require_no_loop(what, is_async)
     inside = workflow_of(app, what)
-    letter = Letter(app.name, destination, "", app._payloads.store(payload), asks=True)
+    letter = Letter(sender_of(app.name), destination, "", app._payloads.store(payload), asks=True)
     key = within.next_key(f"ask:{destination}") if key is None else rules.checked_key(key)
     if key is not None:
         return (yield from _ask(app, what, letter._replace(key=key), limit))

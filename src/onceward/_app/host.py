@@ -4,7 +4,6 @@ import asyncio
 import functools
 import logging
 import os
-import time
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -16,9 +15,10 @@ from .. import _settings
 from .._bus import built_in
 from .._bus.bus import Bus
 from .._bus.consumer import Consumer
-from .._core.errors import Invalid, Unavailable
+from .._core.errors import Error, Invalid, Unavailable
 from .._core.records.types import Write
 from .._ledger import witness
+from .._ledger.lines import Lines
 from .._ledger.postgres import Execute, Postgres
 from .._ops.find.indexer import Indexer
 from .._ops.monitoring import notices
@@ -31,7 +31,7 @@ from .._runtime.store import Store
 from .._runtime.stream import Draft
 from .._runtime.worker import Worker
 from .._runtime.workspace.keeper import Keeper
-from .._tasks import start_thread
+from .._tasks import elapsed, start_thread
 from . import connect, listings
 from .execute import loop_hooks
 from .execute.executors import Executors
@@ -53,11 +53,6 @@ Deliver = Callable[[Any, BaseException | None], object]
 WATCH_PAUSE = 0.25
 STOPPED = "The app has stopped"
 
-# A lease must run out while the machine sleeps, which on Linux the monotonic clock misses.
-_elapsed = functools.partial(
-    time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
-)
-
 
 class Host:
     """Starts at once, and stops for good. With no `code` it only serves a person's commands.
@@ -68,6 +63,7 @@ class Host:
     url: str
     ledger: Postgres
     bus: Bus
+    _lines: Lines | None = None  # another's, to use in place of connections of its own
 
     def __init__(
         self,
@@ -163,7 +159,7 @@ class Host:
                 "This process was forked from the one that began this work, and has no say in it. "
                 "Nothing was sent. Leave it to the parent, and end the child with os._exit()."
             )
-        self._waiting[caller] = (deliver, _elapsed())
+        self._waiting[caller] = (deliver, elapsed())
         if not self.mailbox.post(self._begin, work, caller):
             self._dismiss(caller)
 
@@ -229,11 +225,11 @@ class Host:
     def _connect(self, app: str, url: str, lease: float) -> Postgres:
         kept_by = witness.chosen()
         key, vault = _settings.key_source(), _settings.vault()
-        return Postgres(url, key, app, lease, vault, kept_by, self._sends)
+        return Postgres(url, key, app, lease, vault, kept_by, self._sends, self._lines)
 
     def _assemble(self, app: str, url: str, lease: float, code: Code) -> Worker:
         self.ledger = self._connect(app, url, lease)
-        worker = Worker(app, self.ledger, code, lease, _elapsed)
+        worker = Worker(app, self.ledger, code, lease, elapsed)
         worker.store.wakeups.channel = self.ledger.channel
         _listen(worker.store, lambda write, _: worker.store.wakeups.pass_on(write))
         return worker
@@ -249,19 +245,12 @@ class Host:
             self._early.clear()
             worker.tasks.spawn(self._watch(worker))
             if sweep:
-                worker.tasks.spawn(listings.keep(worker, self.ledger.tools, worker.code.tools))
-                worker.tasks.spawn(worker.effects.keeper.keep())
-                self.keep_indexing(worker)
+                self._begin_chores(worker)
             publisher = Publisher(worker.app, self.url, self._tools)
             worker.tasks.spawn(publisher.keep())
             self._open_inboxes(worker)
             await self._stop.wait()
-            if self.consumers:
-                worker.dispatcher.stopping = True  # so that no work is taken while they end
-            # Handlers first, since they need the runtime to end their transactions.
-            await asyncio.gather(*(consumer.drain() for consumer in self.consumers.values()))
-            self._stopping = True
-            await worker.drain()
+            await self._drain(worker)
             if not self.ledger.failure:
                 await publisher.finish()
                 if sweep:
@@ -275,6 +264,19 @@ class Host:
             for lender in self._lenders:
                 lender.close()
 
+    def _begin_chores(self, worker: Worker) -> None:
+        worker.tasks.spawn(listings.keep(worker, self.ledger.tools, worker.code.tools))
+        worker.tasks.spawn(worker.effects.keeper.keep())
+        self.keep_indexing(worker)
+
+    async def _drain(self, worker: Worker) -> None:
+        if self.consumers:
+            worker.dispatcher.stopping = True  # so that no work is taken while they end
+        # Handlers first, since they need the runtime to end their transactions.
+        await asyncio.gather(*(consumer.drain() for consumer in self.consumers.values()))
+        self._stopping = True
+        await worker.drain()
+
     def keep_indexing(self, worker: Worker) -> None:
         """Fills the search index in the background. To be called on the runtime's loop."""
         worker.tasks.spawn(Indexer(worker, self.ledger).keep())
@@ -285,11 +287,14 @@ class Host:
     def _open_inboxes(self, worker: Worker) -> None:
         for destination in self._inboxes.keys() - self.consumers.keys():
             inbox = self._inboxes[destination]
-            self._lenders.append(HandlerPool(self.url, inbox.is_async, inbox.timeout))
+            self._lenders.append(self._pool_for(inbox))
             recipient = inbox.recipient(self._lenders[-1])
             self.consumers[destination] = Consumer(self.bus, destination, recipient)
             if notices.is_destination(destination):
                 worker.tasks.spawn(HoldNotifier(worker, self.bus, worker.app, self._inboxes).keep())
+
+    def _pool_for(self, inbox: Inbox) -> HandlerPool:
+        return HandlerPool(self.url, inbox.is_async, inbox.timeout)
 
     async def _cancel_all(self) -> None:
         await asyncio.sleep(0.01)  # callers whose outcome has just been recorded still get it
@@ -314,10 +319,13 @@ class Host:
                 continue
             if away_since is None:
                 log.warning("Nothing is sent until the ledger is back. %s", failure)
-                away_since = _elapsed()
+                away_since = elapsed()
             for caller, (_, since) in list(self._waiting.items()):
-                if _elapsed() - max(since, away_since) > caller.patience:
-                    self.answer(caller, None, caller.turn_away(str(failure)))
+                if elapsed() - max(since, away_since) > caller.patience:
+                    self.answer(caller, None, caller.turn_away(self._excuse(failure)))
+
+    def _excuse(self, failure: Error) -> str:
+        return str(failure)
 
 
 def _listen(store: Store, listener: Callable[[Write, Draft], None]) -> None:

@@ -16,6 +16,7 @@ from .._core.errors import Error, Invalid, Unavailable
 from .._core.messaging import wire
 from .._core.messaging.message import Said
 from .._core.safety.holds import moment
+from .._core.workflow.failures import kind_of
 from .._tasks import settle, within
 from .declare.signature import is_async
 from .execute.calling import Do, Script, play, play_async
@@ -97,7 +98,7 @@ class Inbox:
                 await asyncio.sleep(RETRY_PAUSE)
                 return bus.index.give_back([claim.stream], claim.epoch)
             if error:
-                raise Failure(f"{type(error).__name__}: {error}".removesuffix(": "))
+                raise Failure(f"{kind_of(error)}: {error}".removesuffix(": "))
             return None if committed else bus.complete(claim, said=handling.said)
 
         return Recipient(deliver, *self._limits)

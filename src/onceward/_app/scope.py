@@ -95,10 +95,14 @@ class _Working(threading.local):
 _working = _Working()
 
 
+# For a task that stands in for a remote agent's code: the strand of that code which it continues.
+continued: ContextVar[Strand | None] = ContextVar("onceward strand", default=None)
+
+
 def strand() -> "weakref.ref[Any]":
     """Weak, since a task owns the context in which this is kept."""
     loop = asyncio._get_running_loop()
-    task = loop and asyncio.current_task(loop)
+    task = loop and (continued.get() or asyncio.current_task(loop))
     return weakref.ref(task or _working.strand or threading.current_thread())
 
 

@@ -8,6 +8,7 @@ from .._bus.session import BusSession
 from .._core.errors import Invalid
 from .._core.messaging import message as rules
 from .._core.messaging.message import Letter
+from .._core.messaging.producer import sender_of
 from .._core.records.identity import normal_text
 from .._runtime.ports import Call
 from . import tenants, within
@@ -30,7 +31,7 @@ def send(
     destination = rules.checked_destination(destination)
     own_key = within.next_key(f"message:{destination}") if key is None else rules.checked_key(key)
     letter = Letter(
-        app.name,
+        sender_of(app.name),
         destination,
         own_key or uuid.uuid4().hex,
         app._payloads.store(payload),

@@ -67,6 +67,7 @@ class Declared:
         self.signature = signature
         self.role = role
         self.undo_code: Declared | None = None
+        self.confirm_code: Declared | None = None
         self.records_hook: RecordsHook | None = None
         self.is_replaced = False
         self._cells = Cells()
@@ -163,13 +164,14 @@ class Declared:
         if not self._cells.admit(role, getattr(self.contract, role)):
             raise Invalid(f"The {role} of {self.contract.tool} is already declared.")
         contract = contract_of(function, options, UndoOptions)
-        code = Declared(self._app, function, contract, self.signature, self._terms, self, role)
+        code = type(self)(self._app, function, contract, self.signature, self._terms, self, role)
         self._amend(**{role: contract})
         public = code._with_hooks(like(function, code._refuse_call))
         if role == "undo":
             self.undo_code, public.verify = code, code.verify
         else:
             self._app._add_tool(code)
+            self.confirm_code = code
         return public
 
     def _refuse_call(self, *args: Any, **kwargs: Any) -> Script[None]:
@@ -219,7 +221,9 @@ class Declared:
         if (way := detour.get()) and way.app is self._app and way.within is scope.get():
             return (yield from way.call(self, args, kwargs))
         inside = workflow_of(self._app, self.contract.tool)
-        call = self._request(args, kwargs, inside)
+        return (yield from self._answer(self._request(args, kwargs, inside), inside))
+
+    def _answer(self, call: Call, inside: InWorkflow | None) -> Script[Any]:
         name, request = self.contract.tool, call.request
         session = inside.session if inside else self._app._session()
         if inside:

@@ -33,6 +33,7 @@ from .execute.calling import Do, Script, like, play, play_async
 from .execute.django_hooks import CALL_AFTER, PASS_TX, require_no_atomic
 from .execute.executors import Job, Origin
 from .execute.idleness import Question
+from .execute.mailbox import Mailbox
 from .execute.runner import serving
 from .inbox import handling_of
 from .owner import Owner
@@ -309,7 +310,7 @@ class Declared:
                 return reply(root in waiting)
             tasks = {ref() for ref in waiting if isinstance(ref, weakref.ref)}
             if not job.mailbox.post(
-                job.mailbox.probe.ask, Question(session, job.task, tasks, reply)
+                self._probe(job.mailbox), Question(session, job.task, tasks, reply)
             ):
                 reply(False)
 
@@ -355,6 +356,10 @@ class Declared:
         job = Job(work, ended, repeatable=True)
         host.places.start(job, self._fit.is_async, live.origin if live else None)
         return cancel
+
+    def _probe(self, mailbox: Mailbox) -> Callable[[Question], None]:
+        """What tells, on the function's own loop, whether its code is idle."""
+        return mailbox.probe.ask
 
     def _answer(self, value: Any) -> Answer:
         """Its effects are done, so a result that cannot be kept is no reason to undo them.

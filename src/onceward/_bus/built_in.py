@@ -11,6 +11,7 @@ from .._core.effect.contract import ASK, POST, SIGNAL, START, Contract
 from .._core.errors import Conflict, Invalid, Refused
 from .._core.isolation.profiles import Policy
 from .._core.messaging.message import Letter
+from .._core.messaging.producer import sender_of
 from .._core.records.identity import Request, given, key_text
 from .._core.workflow.opening import Opening
 from .._core.workflow.signals import Sending
@@ -34,7 +35,7 @@ def message_request(letter: Letter) -> Request:
 
 
 async def _post(worker: Worker, bus: "Bus", order: Order) -> str:
-    return await bus.send(Letter(worker.app, **order.args))
+    return await bus.send(Letter(sender_of(worker.app), **order.args))
 
 
 def signal_request(sending: Sending, keyed: bool) -> Request:

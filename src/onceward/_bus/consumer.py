@@ -73,6 +73,8 @@ class Consumer:
         if most <= 0 or self._ahead or any(map(self._is_suspect, self._claims.values())):
             return False
         await bus.lease.held()
+        if bus.lease.is_away():
+            return False
         self._finished, epoch = 0, bus.lease.epoch
         claims = await bus.claim(self._destination, epoch, bus.lease.seconds, most, recipient.wary)
         new = [claim for claim in claims if _name(claim) not in self._claims]

@@ -27,6 +27,7 @@ from .._core.records import on_effect
 from .._core.records.identity import Request, checked_name, digest, sent_id, shorten
 from .._core.records.types import Json, Now
 from .._core.safety import holds, quarantine
+from .._runtime.effect import disputes
 from .._runtime.stream import Draft
 from .._runtime.worker import Worker
 from .bus import Bus
@@ -76,11 +77,9 @@ class Outcome(BaseModel):
     retry_after: Annotated[float, Field(ge=0, le=86400)] = 0
 
     def reply(self) -> Reply:
-        note = shorten(self.note, 500)
-        if self.seen == "unknown":
-            note = f"{_REPORTED} {note or 'no reply'}"
         unstorable = shorten(self.unstorable, 300) if self.unstorable else None
-        return Reply(self.seen, note, self.result, unstorable, self.stored, self.retry_after)
+        told = self.result, unstorable, self.stored, self.retry_after
+        return as_reported(Reply(self.seen, shorten(self.note, 500), *told))
 
 
 class RemoteEffects:
@@ -144,31 +143,43 @@ class RemoteEffects:
     async def observe(self, producer: str, payload: Json) -> Json:
         """Takes an `Outcome`. The same one again changes nothing, and another is a `Conflict`."""
         outcome = _read(Outcome, payload)
-        stream, id = await self._worker.desk.effect(REMOTE + producer, outcome.effect_id)
+        app, reply = REMOTE + producer, outcome.reply()
+        return await report(self._worker, app, outcome.effect_id, outcome.attempt, reply)
 
-        def decide(draft: Draft) -> Json:
-            effect, reply = draft.state(stream)[id], outcome.reply()
-            if not 0 < outcome.attempt <= len(effect.attempts):
-                raise Invalid(f"{sharing.describe(effect)} has no attempt {outcome.attempt}.")
-            attempt = effect.attempts[outcome.attempt - 1]
-            was_lost = attempt.seen == "unknown" and not attempt.note.startswith(_REPORTED)
-            if attempt.seen is None or was_lost:
-                ended = draft.now.latest
-                draft.add(stream, evidence.observed(effect, attempt.number, reply, ended))
-            elif reply.seen == "confirmed" and not attempt.may_have_acted:
-                # It ends no hold, and can only keep the effect from being sent again.
-                record = evidence.observed(effect, attempt.number, reply, draft.now.latest)
-                late = f"a late report says that attempt {attempt.number} took effect after all"
-                draft.add(stream, record._replace(body={"dispute": late} | record.body))
-            elif attempt.seen != reply.seen:
-                raise Conflict(
-                    f"Attempt {attempt.number} of {sharing.describe(effect)} was reported as "
-                    f"{attempt.seen}. Nothing was recorded: only an operator can say otherwise.",
-                    effect_id=id,
-                )
-            return _standing(draft.state(stream), draft.state(stream)[id], draft.now)
 
-        return await self._store.change([stream], decide, fenced=False)
+def as_reported(reply: Reply) -> Reply:
+    """Tells a producer's own "unknown", which is its last word, from its silence."""
+    is_unknown = reply.seen == "unknown"
+    return reply._replace(note=f"{_REPORTED} {reply.note or 'no reply'}") if is_unknown else reply
+
+
+async def report(worker: Worker, app: str, effect_id: str, number: int, reply: Reply) -> Json:
+    """Records how an attempt of a producer's has ended, and gives where its effect stands."""
+    stream, id = await worker.desk.effect(app, effect_id)
+
+    def decide(draft: Draft) -> None:
+        effect = draft.state(stream)[id]
+        if not 0 < number <= len(effect.attempts):
+            raise Invalid(f"{sharing.describe(effect)} has no attempt {number}.")
+        attempt = effect.attempts[number - 1]
+        was_lost = attempt.seen == "unknown" and not attempt.note.startswith(_REPORTED)
+        if attempt.seen is None or was_lost:
+            draft.add(stream, evidence.observed(effect, number, reply, draft.now.latest))
+        elif reply.seen == "confirmed" and not attempt.may_have_acted:
+            # It ends no hold, and can only keep the effect from being sent again.
+            record = evidence.observed(effect, number, reply, draft.now.latest)
+            late = f"a late report says that attempt {number} took effect after all"
+            draft.add(stream, record._replace(body={"dispute": late} | record.body))
+        elif attempt.seen != reply.seen:
+            raise Conflict(
+                f"Attempt {number} of {sharing.describe(effect)} was reported as "
+                f"{attempt.seen}. Nothing was recorded: only an operator can say otherwise.",
+                effect_id=id,
+            )
+
+    await disputes.record(worker.store, stream, id, decide)
+    worker.hurry()
+    return _standing(stream.state, stream.state[id], worker.lease.now())
 
 
 def _read(shape: type[M], payload: Json) -> M:

@@ -34,7 +34,8 @@ class Forbidden(Error):
 
 
 class Replayed(Error):
-    """The request has been served before."""
+    def __init__(self) -> None:
+        super().__init__("This request has been served. Seal a new one, with a new event_id.")
 
 
 class Untimely(Error):
@@ -131,6 +132,15 @@ class Intake:
 
     async def request(self, body: bytes, operation: str, turn: Turn) -> tuple[Envelope, Producer]:
         """Verifies a request, which passes once. Unlike a message, it is never held."""
+        envelope, producer = await self.verified(body, operation, turn)
+        nonce, until = digest(producer.name, envelope.event_id), envelope.issued_at / 1e6
+        if not await self._bus.index.spend_nonce(nonce, until + 2 * FRESH_FOR):
+            raise Replayed
+        turn.served()
+        return envelope, producer
+
+    async def verified(self, body: bytes, operation: str, turn: Turn) -> tuple[Envelope, Producer]:
+        """The same for a caller that tells a replay by itself."""
         try:
             envelope = wire.parse(body)
         except wire.UnknownSchema as error:
@@ -146,10 +156,6 @@ class Intake:
                 "Check your clock, and seal it anew."
             )
         turn.verified(REMOTE + producer.name)
-        nonce = digest(producer.name, envelope.event_id)
-        if not await self._bus.index.spend_nonce(nonce, issued + 2 * FRESH_FOR):
-            raise Replayed("This request has been served. Seal a new one, with a new event_id.")
-        turn.served()
         return envelope, producer
 
     async def answer(self, to: Envelope, payload: Json, kind: str = wire.REPLY) -> Envelope:

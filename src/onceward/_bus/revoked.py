@@ -32,7 +32,7 @@ class Revoked:
     @classmethod
     async def named(cls, bus: Bus, claimed: str) -> "Revoked | None":
         """Takes a name such as remote:partner. None unless a key of that producer is revoked."""
-        if not (claimed.startswith(REMOTE) and is_name(name := claimed.removeprefix(REMOTE))):
+        if not ((name := producers.behind(claimed)) and is_name(name)):
             return None
         await bus.store.read([stream := bus.producer(name)])
         return cls(bus, stream) if stream.state.revoked and not stream.fault else None
@@ -45,13 +45,17 @@ class Revoked:
             await self._bus.store.read(streams)
             streams = [s for s in streams if isinstance(s.state, Message)]
             self._unverified += sum(
-                bool(s.fault) and s.state.letter.producer in ("", self._name) for s in streams
+                bool(s.fault) and (self._has_sent(s.state) or not s.state.letter.producer)
+                for s in streams
             )
             yield [s for s in streams if not s.fault and self._has_left(s.state)]
 
     def _has_left(self, message: Message) -> bool:
         is_revoked = self._stream.state.version_of(message) <= self._stream.state.revoked
-        return message.letter.producer == self._name and is_revoked and not message.finished
+        return self._has_sent(message) and is_revoked and not message.finished
+
+    def _has_sent(self, message: Message) -> bool:
+        return producers.behind(message.letter.producer) == self._stream.state.name
 
     async def arrivals(self) -> list[Arrival]:
         """If it is back under a new key, what may be sealed with that one is spared."""

@@ -16,6 +16,7 @@ from . import (
     checkpoint,
     decide,
     demo,
+    dev,
     doctor,
     erase,
     explain,
@@ -47,7 +48,7 @@ from . import (
 
 # The sections of `--help`, by who uses a command.
 GROUPS = {
-    "Develop": ("demo", "explain", "list", "show", "find"),
+    "Develop": ("demo", "dev", "explain", "list", "show", "find"),
     "Try an agent": ("try", "stage"),
     "Deploy": ("replay", "versions"),
     "Decide on held work": (
@@ -80,7 +81,7 @@ cli = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for group in (
-    *(demo, setup, worker, report, find, decide, reconcile, go_on, verify, checkpoint),
+    *(demo, dev, setup, worker, report, find, decide, reconcile, go_on, verify, checkpoint),
     *(explain, history, chaos),
     *(replay, versions, signals, trying),
     *(doctor, brakes, prune, erase),

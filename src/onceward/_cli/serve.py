@@ -63,6 +63,7 @@ def serve(
     require_extra("serve")
     from .._app.host import Host
     from .._bus.webhooks.config import load
+    from .._remote.sessions import Sessions
     from .._web.api import endpoints, running
     from .._web.api.site import Site
     from .._web.api.sites import Pairs
@@ -86,6 +87,7 @@ def serve(
             with ledger.plain_errors():
                 site = Site(runtime, rate)
             routes = endpoints.build(site)
+            Sessions(site).mount(routes)
             monitor.mount(routes, runtime, listener, proxied=bool(behind_proxy))
             pages.mount(routes, site, listener, protected)
             if sources:

@@ -19,7 +19,7 @@ class Channel:
     """A notice has a transaction of its own, since commits that notify take turns."""
 
     def __init__(self, own: Line, aside: Line) -> None:
-        self._own = own
+        self.line = own
         self._aside = aside
 
     async def notify(self, topics: list[str]) -> None:
@@ -31,13 +31,13 @@ class Channel:
         failures = 0
         while True:
             try:
-                ((backend,),) = await self._own.once(SQL["backend"])
-                if backend != self._own.backend:
-                    return await self._own.close()
-                await self._own.once(SQL["listen"])
+                ((backend,),) = await self.line.once(SQL["backend"])
+                if backend != self.line.backend:
+                    return await self.line.close()
+                await self.line.once(SQL["listen"])
                 failures = 0
-                await self._own.hear(hear, CHECK_EVERY)
+                await self.line.hear(hear, CHECK_EVERY)
             except (Error, psycopg.Error):
                 failures += 1
-                await self._own.close()
+                await self.line.close()
                 await asyncio.sleep(BACKOFF.after(failures))

@@ -25,11 +25,11 @@ from .._settings import KeySource, Vault
 from . import batch, schema
 from .attendance import Attendance
 from .bus import Index
-from .channel import Channel
-from .connection import Line, address, unreachable
+from .connection import address, unreachable
 from .inbox import Piles
 from .keys.transit import Transit
 from .lineage import Lineage
+from .lines import Lines
 from .payload import Payloads
 from .producer_keys import DerivedKeys, MovedKeys, ProducerKeys, TransitKeys
 from .reconcile import ToolIndex
@@ -43,17 +43,10 @@ from .witness import Witness
 
 log = logging.getLogger("onceward")
 
-SHORTEST_TIMEOUT = 5.0
-
 Execute = Callable[[bytes, Mapping[str, Any]], Awaitable[list[Any]]]
 
 
 class Postgres:
-    """Four connections, so that neither a commit nor a read can delay the lease's renewal.
-
-    A fifth is made only to listen for wake-ups.
-    """
-
     id: str
     producer_keys: ProducerKeys
     _seals: FileSeals | VaultSeals
@@ -67,12 +60,10 @@ class Postgres:
         vault: Vault | None = None,
         witness: Witness | None = None,
         sends: bool = False,
+        lines: Lines | None = None,
     ) -> None:
-        timeout = max(lease, SHORTEST_TIMEOUT)
-        self._writes, self._aside, self._reads = (Line(url, timeout) for _ in range(3))
-        self._leases = Line(url, max(lease / 3, 1.0))
-        self._lines = (self._writes, self._aside, self._reads, self._leases, Line(url, timeout))
-        self.channel = Channel(self._lines[-1], self._aside)
+        self._lines = lines or Lines.own(url, lease)
+        self._writes, self._aside, self._reads, self._leases, self.channel = self._lines
         self.bus = Index(self._reads, lambda: self.payloads)
         self.piles = Piles(self._reads)
         self.tools = ToolIndex(self._aside)
@@ -148,8 +139,7 @@ class Postgres:
         return self._vault_key.failure if self._vault_key else None
 
     def sever(self) -> None:
-        for line in self._lines:
-            line.sever()
+        self._lines.sever()
         self._attendance.sever()
 
     async def leave(self) -> None:
@@ -160,8 +150,7 @@ class Postgres:
             await self.close()
 
     async def close(self) -> None:
-        for line in self._lines:
-            await line.close()
+        await self._lines.close()
         if self._transit:
             self._transit.close()
 

@@ -27,6 +27,7 @@ class Lease:
         self.epoch = 0
         self.footing = ""  # as the latest renewal found it
         self.on_renewal: Callable[[], None] = lambda: None
+        self.is_away: Callable[[], bool] = lambda: False  # its code, which is in another process
         self._ledger = ledger
         self._grant = (0, -math.inf)  # the epoch, and until when it is surely alive
         self._reading = (0.0, math.inf, 0.0)  # the offset at least, its slack, and when read

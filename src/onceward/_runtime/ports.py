@@ -156,6 +156,13 @@ class Order(NamedTuple):
     tenant: str | None = None
     extension: Extension | None = None
     shortcut: Shortcut | None = None
+    leeway: Callable[[], float] | None = None  # the seconds that are left for it to start in
+
+
+class Unkept(NamedTuple):
+    """Stands for a result that only another process has, since it could not be stored."""
+
+    why: str
 
 
 Cancel = Callable[[], None]
@@ -275,6 +282,9 @@ class Call(Caller):
     extra: ExtraWrite | None = None
     is_nested = False  # a tool makes it, which has had its own turn and would wait for itself
     branch: Any = None  # the task or thread that asks, unless it is the workflow's own
+    # Its answer can be lost on the way. So with no key, it counts as missed until `Session.heard`.
+    is_distant = False
+    member = ""  # the name under which it does
     answer_early: Callable[[Caller, Answer], None] | None = None  # any thread may call it
 
     def __init__(self, request: Request, live: Any) -> None:

@@ -92,6 +92,8 @@ class Worker:
     async def _sweep(self) -> bool:
         """Whether more is due."""
         await self.lease.held()
+        if self.lease.is_away():
+            return False
         tools = dict(self.code.tools)
         if new := sorted({n for n, t in tools.items() if _ends_holds(t)} - self._revisited):
             # A hook that this code has gained may end holds that had no way to end.

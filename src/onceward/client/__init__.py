@@ -1,5 +1,6 @@
-"""Uses a site's bus over HTTP, with a credential and no access to its database."""
+"""Uses a site over HTTP, with a credential and no access to its database."""
 
 from ._client import Claim, Client, Receipt
+from ._remote.app import App
 
-__all__ = ["Claim", "Client", "Receipt"]
+__all__ = ["App", "Claim", "Client", "Receipt"]

@@ -4,8 +4,6 @@ import asyncio
 import json
 import os
 import ssl
-import time
-import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -16,12 +14,13 @@ from .._core.errors import Invalid, Unavailable
 from .._core.messaging import wire
 from .._core.messaging.message import LONGEST_RELAYED_KEY, Fenced, checked_destination, checked_key
 from .._core.messaging.reply import LOOKS, given, timed_out
-from .._core.records.envelope import SCHEMA_VERSION, Envelope
+from .._core.records.envelope import Envelope
 from .._core.records.identity import checked_name, shorten
 from .._core.records.types import Json
+from .._tasks import elapsed
 from ._credential import source_of
-from ._effect import Effects, elapsed
-from ._link import Link, Sealed
+from ._effect import Effects
+from ._link import Link, Sealed, microseconds, seal
 from ._replies import Replies
 from ._values import encoded
 
@@ -151,7 +150,7 @@ class Client:
         sealed = self._in_doubt.pop((destination, text), None)
         is_same = sealed and sealed.envelope.route_status == kind
         if not (sealed and is_same and self._is_same(sealed, text, content)):
-            sealed = self._seal(kind, destination, text, content)
+            sealed = seal(self._credential.current(), kind, destination, text, content)
         try:
             return await self._deliver(sealed)
         except BaseException:
@@ -167,7 +166,7 @@ class Client:
         """
         if epoch is None:
             known = self._sessions.get(destination)
-            epoch = max(_now(), known.epoch + 1 if known else 0)
+            epoch = max(microseconds(), known.epoch + 1 if known else 0)
         if type(epoch) is not int or not 0 <= epoch <= wire.LARGEST_NUMBER:
             raise Invalid(f"An epoch must be a whole number from 0 to {wire.LARGEST_NUMBER}.")
         self._sessions[checked_destination(destination)] = _Session(epoch)
@@ -270,7 +269,7 @@ class Client:
 
         async def attempt() -> tuple[Json, float]:
             sealed, left = (
-                self._seal(operation, inbox, "", content),
+                seal(self._credential.current(), operation, inbox, "", content),
                 elapsed(),
             )
             reply = await self._link.post(f"/v1/{operation}", sealed, wire.REPLY)
@@ -288,8 +287,14 @@ class Client:
             # Only the first of a session can be verified whatever the site remembers.
             if sealed and (session.last or not self._is_same(sealed, key, content)):
                 session.epoch, session.last, sealed = session.epoch + 1, None, None
-            session.in_doubt = sealed = sealed or self._seal(
-                wire.ORDERED, destination, key, content, session.epoch, session.last
+            session.in_doubt = sealed = sealed or seal(
+                self._credential.current(),
+                wire.ORDERED,
+                destination,
+                key,
+                content,
+                session.epoch,
+                session.last,
             )
             try:
                 receipt = await self._deliver(sealed)
@@ -309,33 +314,3 @@ class Client:
         receipt = await link.patiently(lambda: link.post("/v1/messages", sealed, wire.RECEIPT))
         id = json.loads(receipt.payload)["id"]
         return Receipt(id, wire.dump(receipt).decode(), sealed.envelope.payload_digest)
-
-    def _seal(
-        self,
-        route_status: str,
-        destination: str,
-        key: str,
-        content: bytes,
-        epoch: int = 0,
-        after: Envelope | None = None,
-    ) -> Sealed:
-        credential = self._credential.current()
-        envelope = Envelope(
-            event_id=str(uuid.uuid4()),
-            effect_id=key,
-            log_id=after.log_id + 1 if after else 1,
-            producer_id=credential.producer,
-            schema_version=SCHEMA_VERSION,
-            session_epoch=epoch,
-            destination=destination,
-            route_status=route_status,
-            issued_at=_now(),
-            payload_digest="",
-            payload=content,
-        )
-        previous = after.payload_digest if after else None
-        return Sealed(credential.seal(envelope, previous), credential)
-
-
-def _now() -> int:
-    return time.time_ns() // 1000

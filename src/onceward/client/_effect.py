@@ -1,15 +1,14 @@
 """Runs a function as one effect, under the rules that the site keeps."""
 
 import asyncio
-import functools
 import json
-import time
 import uuid
 from collections.abc import Awaitable, Callable
 
 from .._core.effect.no_result import NoResult, of_error, of_failure, of_unfinished
 from .._core.errors import Conflict, Error, Held, Invalid, NotSent, Refused
 from .._core.records.types import Json
+from .._tasks import elapsed
 from ._values import encoded
 
 LONGEST_RETRY_AFTER = 86400
@@ -19,11 +18,6 @@ ROOM = 200  # that the rest of an outcome takes
 # Posts a request, and gives its reply with the time at which it left.
 Ask = Callable[[str, Json], Awaitable[tuple[Json, float]]]
 Call = Callable[[str], Awaitable[Json]]
-
-# Leave to send must run out while the machine sleeps, which on Linux the monotonic clock misses.
-elapsed = functools.partial(
-    time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
-)
 
 
 class Effects:

@@ -6,6 +6,7 @@ import json
 import random
 import ssl
 import time
+import uuid
 from collections.abc import Awaitable, Callable
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple, TypeVar
@@ -16,7 +17,7 @@ from .._core.backoff import Backoff
 from .._core.errors import Conflict, Error, Held, Invalid, Misconfigured, Refused, Unavailable
 from .._core.messaging import wire
 from .._core.messaging.message import Fenced
-from .._core.records.envelope import Envelope
+from .._core.records.envelope import SCHEMA_VERSION, Envelope
 from .._core.records.identity import shorten
 from .._core.records.types import Json
 
@@ -58,6 +59,35 @@ class Sealed(NamedTuple):
     credential: wire.Credential
 
 
+def seal(
+    credential: wire.Credential,
+    route_status: str,
+    destination: str,
+    key: str,
+    content: bytes,
+    epoch: int = 0,
+    after: Envelope | None = None,
+) -> Sealed:
+    envelope = Envelope(
+        event_id=str(uuid.uuid4()),
+        effect_id=key,
+        log_id=after.log_id + 1 if after else 1,
+        producer_id=credential.producer,
+        schema_version=SCHEMA_VERSION,
+        session_epoch=epoch,
+        destination=destination,
+        route_status=route_status,
+        issued_at=microseconds(),
+        payload_digest="",
+        payload=content,
+    )
+    return Sealed(credential.seal(envelope, after.payload_digest if after else None), credential)
+
+
+def microseconds() -> int:
+    return time.time_ns() // 1000
+
+
 class Link:
     def __init__(
         self, url: str, tls: ssl.SSLContext | None, plaintext: bool, patience: float
@@ -83,8 +113,10 @@ class Link:
                     raise
             await asyncio.sleep(wait)
 
-    async def post(self, path: str, sealed: Sealed, kind: str) -> Envelope:
-        response, body = await self._exchange(path, wire.dump(sealed.envelope))
+    async def post(
+        self, path: str, sealed: Sealed, kind: str, headers: dict[str, str] | None = None
+    ) -> Envelope:
+        response, body = await self._exchange(path, wire.dump(sealed.envelope), headers)
         if response.status_code != 200:
             raise self._problem(response, body)
         try:
@@ -96,13 +128,15 @@ class Link:
             raise self._unanswered("the seal of its answer does not match")
         return answer
 
-    async def _exchange(self, path: str, content: bytes) -> tuple[httpx.Response, bytes]:
+    async def _exchange(
+        self, path: str, content: bytes, headers: dict[str, str] | None
+    ) -> tuple[httpx.Response, bytes]:
         body = bytearray()
         try:
             async with (
                 self._places,
                 asyncio.timeout(TIMEOUT),
-                self._http.stream("POST", path, content=content) as response,
+                self._http.stream("POST", path, content=content, headers=headers) as response,
             ):
                 async for chunk in response.aiter_raw():
                     body += chunk

@@ -65,7 +65,7 @@ class Host(host.Host):
 def virtual(clock):
     serving.host = Running()
     with (
-        mock.patch.object(host, "_elapsed", lambda: clock.now),
+        mock.patch.object(host, "elapsed", lambda: clock.now),
         mock.patch.object(gate, "Host", lambda *_: here().host),
     ):
         yield

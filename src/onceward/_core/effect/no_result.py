@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import Invalid, NotSent, OwnPause, Refused
 from ..records.identity import shorten
+from ..workflow.failures import kind_of
 from .contract import seconds
 from .evidence import Reply
 
@@ -53,7 +54,7 @@ def of_error(error: BaseException) -> Reply:
             return Reply("not_sent", text, retry_after=pause, is_own_pause=type(error) is OwnPause)
         except Invalid:
             return Reply("not_sent", text)
-    return Reply("unknown", f"{type(error).__name__}: {text}".removesuffix(": "))
+    return Reply("unknown", f"{kind_of(error)}: {text}".removesuffix(": "))
 
 
 def of_unfinished(value: Any) -> Reply | None:

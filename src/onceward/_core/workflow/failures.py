@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Literal
 
 from ..errors import Error, Held, Invalid, Misconfigured, NotSent, SignalTimeout, Unavailable
+from ..records.types import Json
 
 Nature = Literal["deliberate", "bug", "passing"]
 
@@ -42,6 +43,14 @@ class ReadFailed(Error):
     nature: Nature = "passing"
 
 
+class Thrown(Exception):
+    """What a remote agent's code has thrown, as that agent has reported it."""
+
+    def __init__(self, kind: str, message: str, nature: Nature, report: Json) -> None:
+        super().__init__(message)
+        self.kind, self.nature, self.report = kind, nature, report
+
+
 class ErrorResponse(Error):
     """A step has returned a response that tells of a passing failure."""
 
@@ -54,12 +63,17 @@ class Unusable(Error):
     """An effect has happened, and its result cannot be handed over."""
 
 
+def kind_of(error: BaseException) -> str:
+    """The name of its class, in the program that raised it."""
+    return error.kind if isinstance(error, Thrown) else type(error).__name__
+
+
 def nature(error: BaseException) -> Nature:
     """Of an exception that has left a workflow's own code. A group is as grave as its worst."""
     if isinstance(error, BaseExceptionGroup):
         natures = {nature(leaf) for leaf in leaves(error)}
         return "bug" if "bug" in natures else "passing" if "passing" in natures else "deliberate"
-    if isinstance(error, ReadFailed):
+    if isinstance(error, ReadFailed | Thrown):
         return error.nature
     if isinstance(error, SignalTimeout):
         return "deliberate"
@@ -102,6 +116,8 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
 
 def retry_after(error: BaseException) -> float:
     """The seconds that the response in an exception asks its client to wait, if it does."""
+    if isinstance(error, Thrown):
+        return float(error.report.get("retry_after") or 0)
     try:
         return max(float(getattr(error, "response", error).headers["retry-after"]), 0.0)  # type: ignore[union-attr]
     except Exception:

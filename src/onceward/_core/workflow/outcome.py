@@ -6,6 +6,7 @@ from ..errors import Aborted, Conflict, Error, Exposure, Refused, Residue, Stale
 from ..records import on_workflow
 from ..records.identity import plain, shorten
 from ..records.types import Json
+from .failures import kind_of
 from .state import Workflow
 
 END_OF = "onceward:end_of"  # marks the value of a step that is the outcome of another workflow
@@ -88,7 +89,7 @@ def aborted(
 def cause_of(error: BaseException) -> Json:
     effect_id = error.effect_id if isinstance(error, Error) else None
     message = shorten(str(error), 2000)
-    return {"type": type(error).__name__, "message": message, "effect_id": effect_id}
+    return {"type": kind_of(error), "message": message, "effect_id": effect_id}
 
 
 def stored_outcome(result: Json, unstorable: str | None) -> on_workflow.Outcome:

@@ -310,7 +310,7 @@ class Dispatcher:
         if code is None:
             raise LookupError(f"an attempt at {effect.id} was begun without its tool")
         hook = "complete" if attempt.number in effect.completions else "send"
-        order = order_for(stream, effect, hook, call, early)
+        order = order_for(stream, effect, hook, call, early, lambda: start_by - lease.now().latest)
         reply, value = await call.first(code, order, self.timeouts)
         ended = lease.now().latest if call.last else None
         self.limiter.cool(code.contract, effect.tenant, reply)

@@ -114,6 +114,9 @@ class Effects:
                 return effect.id
             call.drafted = True
             draft.add(stream, record)
+            if keyless and call.is_distant:
+                call.member = member
+                draft.add(stream, on_effect.MISSED(record.effect_id, {"by": member}))
             return record.effect_id
 
         def miss() -> None:
@@ -148,7 +151,7 @@ class Effects:
             if keyless and not stream.fault:
                 await self._note_caller(stream, member, on_effect.MISSED)
             raise
-        if member in effect.missed and not call.gone:  # another worker recorded the outcome
+        if member in effect.missed and not (call.gone or call.member):  # another worker recorded it
             await self._note_caller(stream, member, on_effect.HEARD)
         if resources:
             await self.resources.tidy(resources[0])
@@ -166,6 +169,12 @@ class Effects:
         ours = f"{BARE}{self._lease.epoch}."
         wanting = (member for member, wants in effect.members.items() if wants)
         return any(member.startswith(ours) and member not in self._joining for member in wanting)
+
+    async def heard(self, effect_id: str, member: str) -> None:
+        """Takes a distant caller's word that it has had the outcome."""
+        await self._store.refresh([stream := self._store.key(effect_id)])
+        if stream.state.app == self.app:
+            await self._note_caller(stream, member, on_effect.HEARD)
 
     async def _note_caller(self, stream: Stream[Key], member: str, kind: Kind[By]) -> None:
         """A keyless call whose caller has `missed` the outcome is joined by the next like it."""

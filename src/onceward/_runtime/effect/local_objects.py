@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ..._core.effect.evidence import Reply
@@ -12,7 +13,7 @@ from ..._core.safety import secrets
 from ..._core.safety.secrets import Secrets
 from ..._core.workflow.outcome import Answer
 from ..early_answer import EarlyAnswer
-from ..ports import Order
+from ..ports import Order, Unkept
 from ..stream import Stream
 from .invoke import Invocation
 
@@ -51,7 +52,8 @@ def masked(stream: Stream[Key], effect_id: str, reply: Reply) -> Reply:
 def keep(stream: Stream[Key], effect: Effect, reply: Reply, value: Any) -> None:
     ours: Local | None = stream.local
     first = stream.state[effect.id].outcome is None
-    if ours and ours.effect_id == effect.id and reply.seen == "confirmed" and first:
+    is_result = reply.seen == "confirmed" and not isinstance(value, Unkept)
+    if ours and ours.effect_id == effect.id and is_result and first:
         ours.value = (value,)
 
 
@@ -61,6 +63,7 @@ def order_for(
     hook: str,
     call: Invocation,
     early: EarlyAnswer | None = None,
+    leeway: Callable[[], float] | None = None,
 ) -> Order:
     ours, original = local(stream, effect.id), stream.state.undone_by(effect)
     undoes = None
@@ -82,4 +85,5 @@ def order_for(
         effect.tenant,
         call,
         early,
+        leeway,
     )

@@ -1,6 +1,7 @@
 """Listens, keeps the ledger tidy meanwhile, and stops cleanly."""
 
 import asyncio
+import contextlib
 import ipaddress
 import signal
 import socket
@@ -136,6 +137,16 @@ def run(
             site.host.health.draining = True
             super().handle_exit(sig, frame)
 
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            for part in site.parts:
+                await parts.enter_async_context(part)
+            await super().startup(sockets)
+
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            await parts.aclose()
+            await super().shutdown(sockets)
+
+    parts = contextlib.AsyncExitStack()
     server = Server(configured(api, tls, proxy, GRACE))
     # uvicorn raises the signal again when it has stopped, which must not end the process.
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -45,6 +46,7 @@ class Site(Commands):
         self.url, self.bus, self.within = host.url, host.bus, host.within
         self.wait, self.tell, self.post, self.answer = host.wait, host.tell, host.post, host.answer
         self.rechecks: dict[str, arrivals.Recheck] = {}  # by the kind of arrival
+        self.parts: list[AbstractAsyncContextManager[None]] = []  # that run on the server's loop
         self._rates = Rates(rate)
         self._senders = Senders(self.bus)
         self._buffered = 0

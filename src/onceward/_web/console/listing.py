@@ -7,8 +7,7 @@ from fastapi import APIRouter, Query, Response
 
 from ..._core.errors import Invalid
 from ..._core.messaging.message import is_on_bus
-from ..._core.messaging.producer import REMOTE
-from ..._core.records.identity import checked_name
+from ..._core.messaging.producer import checked_app
 from ..._ledger.overview import Place
 from . import render
 from .frame import Visit, Visiting
@@ -44,7 +43,7 @@ async def workflows(
     limit: Annotated[int, Query(ge=1, le=MOST_FOUND)] = PAGE,
 ) -> Response:
     if app := app.strip():
-        checked_name("an app", app.removeprefix(REMOTE))
+        checked_app(app)
     if q.strip():
         return await _search(visit, q, app, limit)
     if state and state not in STATES:

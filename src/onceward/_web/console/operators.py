@@ -30,7 +30,8 @@ NAME = r"^[A-Za-z0-9][A-Za-z0-9_.@+-]{0,99}$"
 def _app(text: str) -> str:
     """A remote producer, or a source of webhooks, stands where an app would."""
     name = text.strip()
-    if not is_name(name.removeprefix(REMOTE if name.startswith(REMOTE) else WEBHOOK)):
+    bare = name.removeprefix(REMOTE if name.startswith(REMOTE) else WEBHOOK)
+    if not all(map(is_name, bare.split("@", 1))):
         raise ValueError(f"{shorten(text)!r} names no app, remote:PRODUCER or webhook:SOURCE")
     return name
 

@@ -16,8 +16,8 @@ from ..._core.events import signalling
 from ..._core.isolation import guarantees
 from ..._core.isolation.profiles import ANOMALIES, UNKNOWN_SAFE, Policy
 from ..._core.messaging.message import is_message_id, is_on_bus
-from ..._core.messaging.producer import REMOTE
-from ..._core.records.identity import checked_name, workflow_stream
+from ..._core.messaging.producer import checked_app
+from ..._core.records.identity import workflow_stream
 from ..._core.workflow import awaited
 from ..._core.workflow.state import Workflow
 from ..._core.workflow.workspace import without_diff
@@ -46,7 +46,7 @@ async def workflow(
     visit: Visiting, id: str = "", app: str = "", page: Annotated[int, Query(ge=1)] = 1
 ) -> Response:
     if app:
-        checked_name("an app", app.removeprefix(REMOTE))
+        checked_app(app)
     if is_on_bus(id.strip()):
         return visit.page("message.html", **_of_message(await visit.view.message(id.strip())))
     # An id may begin or end with a space, but more often it was pasted with one.

@@ -1,0 +1,85 @@
+"""Runs the code that the site orders, each piece in a task of its own."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextvars import Context, ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..._app import tenants
+from ..._app.execute import idleness
+from ..._app.scope import InWorkflow, scope, strand
+from ..._core.errors import Invalid
+from ..._core.records.types import Json
+from . import errors
+from .session import Session
+
+Code = Callable[["Order"], Awaitable[dict[str, Json]]]  # gives the fields of the order's `done`
+
+_IN_WORKFLOW = ("run", "block")
+
+
+@dataclass(eq=False)
+class Run:
+    """What a workflow's own order shares with those of its parts, in the place of its session."""
+
+    id: str
+    is_over: bool = False
+    jobs: set[object] = field(default_factory=set)  # its threads and timeouts
+    waiting: list[object] = field(default_factory=list)  # its tasks that wait for an answer
+    dropped: str | None = None
+
+    def note_dropped_call(self, frame: object, what: str) -> None:
+        self.dropped = self.dropped or what
+
+
+@dataclass(eq=False)
+class Order:
+    session: Session
+    fields: Json
+    asked_at: float  # when the `listen` that brought it left
+    run: Run | None = None
+    task: "asyncio.Task[None]" = field(init=False)
+    is_over: bool = False
+    raised: BaseException | None = None
+    after: int | None = None  # the request whose answer its code has had last
+    failed: dict[int, "asyncio.Task[Any] | None"] = field(default_factory=dict)  # who met an error
+
+    def start(
+        self, app: object, code: Code, context: Context, end: Callable[["Order", Json], None]
+    ) -> None:
+        self.task = asyncio.create_task(self._carry_out(app, code, end), context=context)
+
+    async def _carry_out(
+        self, app: object, code: Code, end: Callable[["Order", Json], None]
+    ) -> None:
+        op = self.fields["op"]
+        within.set(self)
+        tenants.ambient.set(self.fields["tenant"])
+        scope.set(self.inside(app))
+        try:
+            told = await code(self)
+            if self.run and self.run.dropped:
+                raise Invalid(self.run.dropped)
+        except BaseException as error:
+            if not isinstance(error, Exception | asyncio.CancelledError):
+                raise
+            self.raised, told = error, {"error": errors.report(error, op not in _IN_WORKFLOW)}
+        end(self, told | {"unseen": self.unseen()})
+
+    def inside(self, app: object) -> InWorkflow | None:
+        """So that its threads and timeouts are noticed, and no local app's tool is called in it."""
+        return InWorkflow(app, self.run, strand()) if self.run else None  # type: ignore[arg-type]
+
+    def unseen(self) -> list[int]:
+        return [id for id, task in self.failed.items() if getattr(task, "_log_traceback", False)]
+
+    def probe(self, probe: idleness.Probe, answer: Callable[[bool], object]) -> None:
+        if run := self.run:
+            question = idleness.Question(run, self.task, run.waiting, answer)
+            probe.ask(question._replace(answer=lambda idle: answer(idle and not run.jobs)))
+        else:
+            answer(False)
+
+
+within: ContextVar[Order | None] = ContextVar("onceward order", default=None)
