@@ -3,6 +3,7 @@
 import signal
 import time
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -25,6 +26,7 @@ class Part(StrEnum):
     WORKFLOWS = "workflows"
     WAITS = "waits"
     RESTORES = "restores"
+    REMOTE = "remote"
     GATEWAY = "gateway"
     ADAPTER = "adapter"
 
@@ -41,25 +43,31 @@ def chaos(
     only: Annotated[
         list[Part] | None, typer.Option(help="Run just this part. It can be repeated.")
     ] = None,
+    typescript: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="The built TypeScript package, for remote agents."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Put workers and a database of its own through faults, and check what happened.
 
     Exits with 1 on an anomaly, a lost record, a broken limit, or work that ended wrongly.
 
-    Two jobs for each core keep it busy. Runs with nearby seeds overlap. The parts gateway and
-    adapter need the extras mcp and pydantic-ai, and are skipped without them.
+    Two jobs for each core keep it busy. Runs with nearby seeds overlap. The parts remote, gateway
+    and adapter need the extras server, mcp and pydantic-ai, and are skipped without them.
     """
-    from .._lab.chaos.parts import lacking
+    from .._lab.chaos import parts
     from .._lab.chaos.run import run
 
-    for part, why in lacking().items():
+    for part, why in parts.lacking().items():
         if part in (only or ()):
             raise Misconfigured(f"The part {part} cannot be run, since {why}.")
+    package = parts.typescript(typescript)
     # Unwinds like Ctrl-C, so that the temporary folder goes too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     terminal.note(f"Running {count(cycles, 'cycle')} from seed {seed}.")
-    report = run(cycles, seed, jobs, _Progress(cycles).add, [str(part) for part in only or Part])
+    chosen = [str(part) for part in only or Part]
+    report = run(cycles, seed, jobs, _Progress(cycles).add, chosen, typescript=package)
     if as_json:
         terminal.emit(report)
     else:
@@ -108,6 +116,8 @@ def _print(report: dict[str, Any]) -> None:
     if Part.RESTORES in report["parts"]:
         counted = ("injected", "effects_forgotten", "quarantines", "held", "duplicates")
         _table("Restore", report["restores"], *counted)
+    if Part.REMOTE in report["parts"]:
+        _print_remote(report["remote"])
     if doors := {name: row for name, row in report["models"]["doors"].items() if row["writes"]}:
         faults = {name: {"injected": n} for name, n in report["models"]["faults"].items()}
         _table("Fault that a model met", faults, "injected")
@@ -118,6 +128,8 @@ def _print(report: dict[str, Any]) -> None:
         say(f"{count(report['cycles'], 'cycle')} in {report['seconds']:,.0f} seconds.")
     if Part.WAITS in report["parts"]:
         _print_verdict_on_waits(report["waits"])
+    if Part.REMOTE in report["parts"]:
+        _print_verdict_on_remote(report["remote"])
     if (why := report["no_power_cuts_because"]) and {Part.WORKFLOWS, Part.WAITS} & {
         *report["parts"]
     }:
@@ -206,6 +218,30 @@ def _print_verdict_on_waits(waits: dict[str, Any]) -> None:
         "bad_seals": waits["bad_seals"],
     }
     say("Waits: ", *(_number(name.replace("_", " "), n) for name, n in found.items()))
+
+
+def _print_remote(remote: dict[str, Any]) -> None:
+    _table("Fault among remote agents", remote["faults"], "injected", "in_flight")
+    ends = ("work", "committed", "refused", "abandoned", "held", "share_held")
+    sorts = {name.replace("_", " "): numbers for name, numbers in remote["sorts"].items()}
+    _table("Remote work", sorts, *ends)
+    _table("Remote work at", remote["providers"], *ends)
+
+
+def _print_verdict_on_remote(remote: dict[str, Any]) -> None:
+    def total(name: str) -> int:
+        return sum(row[name] for row in remote["sorts"].values())
+
+    found = {"duplicates": remote["anomalies"]["A1"], **remote["violations"]} | {
+        "anomalies": sum(remote["anomalies"].values()),
+        **{name: total(name) for name in ("stuck", "wrongly_aborted")},
+        "lost_records": remote["lost"],
+        "bad_seals": remote["bad_seals"],
+    }
+    held = f"held {total('held') / max(total('work'), 1):.0%}  "
+    say("Remote: ", held, *(_number(name.replace("_", " "), n) for name, n in found.items()))
+    python, typescript = (count(remote["agents"][n], "cycle") for n in ("python", "typescript"))
+    say(f"Remote agents were in Python in {python}, and in TypeScript in {typescript}.")
 
 
 def _print_failures(report: dict[str, Any]) -> None:

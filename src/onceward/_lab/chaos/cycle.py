@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 from ..._core.history import workflow_name
 from ..._runtime.session import Status
@@ -199,7 +200,7 @@ class Cycle:
     def _keep(self, history: list[judge.Event], evidence: Evidence, truth: Truth) -> Path:
         prefix = f"onceward-chaos-seed-{self._script.seed}-"
         folder = Path(tempfile.mkdtemp(prefix=prefix, dir=self._keep_in))
-        keep(folder, history, evidence, truth, self._dealer)
+        keep(folder, history, evidence, truth, self._dealer.dealt)
         _write(folder / "commands.jsonl", (word._asdict() for word in self._facts.words))
         shutil.copy(self._log, folder / "workers.log")
         shutil.copy(self._journal.path, folder)
@@ -207,13 +208,17 @@ class Cycle:
 
 
 def keep(
-    folder: Path, history: list[judge.Event], evidence: Evidence, truth: Truth, dealer: Dealer
+    folder: Path,
+    history: list[judge.Event],
+    evidence: Evidence,
+    truth: Truth,
+    dealt: Iterable[NamedTuple],
 ) -> None:
     """Writes what it takes to look into a failure."""
     _write(folder / "history.jsonl", history)
     _write(folder / "ledger.jsonl", evidence.log)
     _write(folder / "requests.jsonl", map(asdict, truth.records.calls))
-    _write(folder / "faults.jsonl", (dealt._asdict() for dealt in dealer.dealt))
+    _write(folder / "faults.jsonl", (blow._asdict() for blow in dealt))
 
 
 def _write(path: Path, lines: Iterable[object]) -> None:

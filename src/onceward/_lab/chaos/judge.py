@@ -54,7 +54,9 @@ class Result:
         self.problems.append(problem)
 
 
-def history(truth: Truth, evidence: Evidence, clock_offset: float) -> list[Event]:
+def history(
+    truth: Truth, evidence: Evidence, clock_offset: float, app: str = terms.APP
+) -> list[Event]:
     """Both sides, and what the harness knows that each workflow needs."""
     world: list[Event] = truth.records.events
     lines = [e | {"at": e["at"] + clock_offset} if "at" in e else e for e in world]
@@ -62,7 +64,7 @@ def history(truth: Truth, evidence: Evidence, clock_offset: float) -> list[Event
         about = {
             "event": "required",
             "at": 0,
-            "workflow": workflow_name(terms.APP, order.workflow_id),
+            "workflow": workflow_name(app, order.workflow_id),
         }
         lines += [about | {"operation": order.operation(step)} for step in order.steps]
     return lines + evidence.events

@@ -26,13 +26,13 @@ _WORKFLOWS = """
 
 
 class Reader:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, app: str = terms.APP) -> None:
+        self._database, self._app = database, app
 
     async def __aenter__(self) -> Self:
         url = self._database.cluster.url()
         self.host = Host("operator", url, False, _LEASE, code=None, sends=False)
-        self.operator = OperatorSession(self.host, terms.APP)
+        self.operator = OperatorSession(self.host, self._app)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -21,6 +21,9 @@ The fields that their names do not explain:
   `at_limit` counts the requests that took a limit's last place, and `excused` those that came late.
 - restores: for each kind, the effects that the provider had and the backup lacked, the cycles that
   ended in quarantine, and the workflows that then waited for a person.
+- remote: all figures of that part. `agents` counts cycles by their agents' language, and
+  `messages_lost` the requests, replies and connections that links lost. Work is `abandoned` if it
+  has no key and its caller was killed.
 """
 
 from collections import Counter
@@ -41,6 +44,7 @@ from .models.verdict import COUNTS, SHARES
 from .outcomes import ENDED, FAILURES, HELD
 from .plan import DOUBLED, KEY_EXPIRY, OUTAGE, OVERDUE, UNTIL_EXPIRY
 from .provider import Fault
+from .remote import plan as remote
 from .script import Blow
 from .waits import limits
 from .waits import verdict as waits
@@ -81,6 +85,15 @@ def document(
         writes = numbers["writes"]
         shares = {f"share_{n}": round(numbers[n] / writes, 3) if writes else None for n in SHARES}
         return numbers | shares
+
+    def remote_work(path: str) -> dict[str, Any]:
+        ends = row(f"remote/{path}", remote.OUTCOMES)
+        total = sum(ends.values())
+        return {
+            "work": total,
+            **ends,
+            "share_held": round(ends["held"] / total, 3) if total else None,
+        }
 
     providers = {kind: provider(kind) for kind in terms.ORDER_KINDS}
     scenes = {str(name): scene(name) for name in Scene}
@@ -144,6 +157,19 @@ def document(
             **row("waits", ("effects", "acknowledged", "lost", "bad_seals", "bystanders_held")),
         },
         "restores": {str(r): row(f"restores/{r}", restores.COUNTS) for r in restores.Restore},
+        "remote": {
+            "agents": row("remote/agents", remote.LANGUAGES),
+            "sorts": {sort: remote_work(f"sorts/{sort}") for sort in remote.SORTS},
+            "providers": {kind: remote_work(f"providers/{kind}") for kind in terms.KINDS},
+            "anomalies": row("remote/anomalies", (*ANOMALIES, undos.UNASKED_UNDO)),
+            "violations": row("remote/violations", remote.VIOLATIONS),
+            "faults": {
+                str(fault): row(f"remote/faults/{fault}", ("injected", "in_flight"))
+                for fault in (*Fault, *remote.Blow)
+            },
+            "undos": counts[f"remote/cases/{undos.UNASKED_UNDO}"],
+            **row("remote", ("effects", "messages_lost", "lost", "bad_seals")),
+        },
         "models": {
             "doors": {name: door(name) for name in map(str, models.DOORS)},
             "faults": row("models/faults", map(str, (*shop.Fault, *models.Blow))),

@@ -18,7 +18,7 @@ from .database import Database
 from .judge import Result
 from .mishaps import commands
 from .models import round
-from .parts import NEEDS, RESTORES, WAITS, WORKFLOWS
+from .parts import NEEDS, REMOTE, RESTORES, WAITS, WORKFLOWS
 from .waits import round as waits
 from .waits import worker as waits_worker
 
@@ -31,6 +31,7 @@ class Setup(NamedTuple):
     guarded: bool
     parts: list[str]
     keep_in: str | None = None  # where the files of a failing cycle outlast the run
+    typescript: str | None = None  # the entry of that package
 
 
 def main() -> None:
@@ -81,6 +82,13 @@ async def _cycle(seed: int, setup: Setup, database: Database, provider: Client) 
         database.empty()
         folder = Path(setup.folder, RESTORES)
         await restores.play(result, database, provider, folder, setup.guarded, setup.keep_in)
+        database.empty()
+    if REMOTE in setup.parts and not setup.plain:
+        from .remote import round as remote  # it needs an extra
+
+        database.empty()
+        folder, agents = Path(setup.folder, REMOTE), (setup.typescript, setup.guarded)
+        await remote.play(result, database, provider, folder, *agents, setup.keep_in)
         database.empty()
     url = None if setup.plain else database.worker_url
     await round.play(result, setup.parts, url, Path(setup.folder, "models"), setup.keep_in)

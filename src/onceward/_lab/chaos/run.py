@@ -37,11 +37,15 @@ def run(
     each: Callable[[Result], None] = lambda result: None,
     parts: Sequence[str] = (WORKFLOWS,),
     *,
+    typescript: str | None = None,
     plain: bool = False,
     durable: bool = True,
     guarded: bool = True,
 ) -> dict[str, Any]:
-    """The last three are for controls: plain retries, no fsync, and no protection or witness."""
+    """`typescript` is the entry of that package, for remote agents.
+
+    The last three are for controls: plain retries, no fsync, and no protection or witness.
+    """
     began = time.monotonic()
     skipped = {part: why for part, why in lacking().items() if part in parts}
     parts = [part for part in parts if part not in skipped]
@@ -49,6 +53,7 @@ def run(
         obstacle = disk.obstacle(Path(folder))
         power_cuts = obstacle is None and not plain and (WORKFLOWS in parts or WAITS in parts)
         setup = Setup(folder, power_cuts, plain, durable, guarded, parts, tempfile.gettempdir())
+        setup = setup._replace(typescript=typescript)
         rigs = _Rigs(setup, each)
         asyncio.run(rigs.run(iter(range(seed, seed + cycles)), min(jobs, cycles)))
     found = report.document(seed, rigs.results, obstacle, time.monotonic() - began)

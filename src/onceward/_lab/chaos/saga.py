@@ -41,21 +41,33 @@ class Shop:
         self.workflows["subscribe"] = self._app.workflow(key="order")(subscribe)
 
     def _tool(self, kind: str, step: str, contract: dict[str, Any]) -> Any:
-        name = terms.tool(kind, step)
+        return declare_tool(self._app, self._supplier, kind, step, contract)
 
-        async def act(order: str, declined: bool) -> Any:
-            request = Request(name, ow.current().effect_id, order, declined=declined)
-            return await self._supplier.send(request, contract)
 
-        tool = self._app.tool(name=name, key="order", **TIMES, **contract)(act)
-        self._supplier.add_hook(kind, name, tool)
-        if step in terms.UNDOS:
-            undo_name = terms.tool(kind, terms.UNDOS[step])
+def declare_tool(
+    app: Any,
+    supplier: Supplier,
+    kind: str,
+    step: str,
+    contract: dict[str, Any],
+    key: str | None = "order",
+) -> Any:
+    """With its hooks and its undo, on a local app or a remote one."""
+    name = terms.tool(kind, step)
 
-            async def undo(result: int, order: str) -> Any:
-                request = Request(undo_name, ow.current().effect_id, order, undoes=result)
-                return await self._supplier.send(request, contract)
+    async def act(order: str, declined: bool) -> Any:
+        request = Request(name, ow.current().effect_id, order, declined=declined)
+        return await supplier.send(request, contract)
 
-            declared = tool.undo(name=undo_name, **TIMES, **contract)(undo)
-            self._supplier.add_hook(kind, undo_name, declared)
-        return tool
+    tool = app.tool(name=name, key=key, **TIMES, **contract)(act)
+    supplier.add_hook(kind, name, tool)
+    if step in terms.UNDOS:
+        undo_name = terms.tool(kind, terms.UNDOS[step])
+
+        async def undo(result: int, order: str) -> Any:
+            request = Request(undo_name, ow.current().effect_id, order, undoes=result)
+            return await supplier.send(request, contract)
+
+        declared = tool.undo(name=undo_name, **TIMES, **contract)(undo)
+        supplier.add_hook(kind, undo_name, declared)
+    return tool

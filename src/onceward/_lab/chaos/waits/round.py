@@ -168,7 +168,7 @@ class _Round:
         judge.losses(result, truth, evidence, self._crew.acknowledged)
         judge.faults(result, truth, dealt)
         if result.problems:
-            keep(self._folder, history, evidence, truth, self._dealer)
+            keep(self._folder, history, evidence, truth, self._dealer.dealt)
         return result
 
 
