@@ -204,6 +204,20 @@ async def test_a_script_exits_by_itself_and_a_worker_takes_over_without_waiting_
     assert node.provider.of("mails") == [{"order": 7}, {"text": "thanks"}]
 
 
+async def test_close_does_not_wait_for_a_workflow_that_waits(node):
+    await node.run(
+        WAITER
+        + """
+        const id = await remind.start({ order: 7 });
+        const result = failure(app.result(id));
+        await until(async () => (await app.status(id)).waits.length);
+        await app.close();
+        assert((await result) instanceof ow.Unavailable, await result);
+        """
+    )
+    assert node.provider.of("mails") == [{"order": 7}]
+
+
 async def test_close_waits_for_a_call_in_flight(node):
     node.provider.faults = ["hang"]
     program = await node.start(

@@ -168,6 +168,7 @@ async def test_only_a_decision_undoes_an_effect(node):
           parser: () => JSON.parse("{"),
           library: async () => (await import("node:fs")).readFileSync("/no/such/file"),
           offline: () => fetch(process.env.PROVIDER_URL, { signal: AbortSignal.abort() }),
+          mixed: () => Promise.any([table(), (async () => undefined.cents)()]),
           text: () => { throw "no"; },
         };
         const book = app.workflow("book", { key: "order" }, async ({ order }) => {
@@ -178,7 +179,7 @@ async def test_only_a_decision_undoes_an_effect(node):
           Object.keys(endings).map(async (order) => [order, await failure(book({ order }))])));
         assert.equal(errors.decided.cause.message, "no thanks");
         assert(errors.refused instanceof ow.Aborted && errors.refused.cause instanceof ow.Refused);
-        for (const order of ["typo", "parser", "library", "offline", "text"]) {
+        for (const order of ["typo", "parser", "library", "offline", "mixed", "text"]) {
           assert(errors[order] instanceof ow.Held, `${order}: ${errors[order]}`);
         }
     """)

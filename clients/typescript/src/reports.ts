@@ -8,7 +8,7 @@ import type { ErrorClass, Json } from "./types.js";
 import { camelCased, type Fields, toJson, wellFormed } from "./values.js";
 
 const DEEPEST = 4;
-const MOST_MEMBERS = 4;
+const MOST_MEMBERS = 20;
 const LARGEST_FIELDS = 16_000;
 const LARGEST_REPORT = 256_000;
 const CREDENTIAL = /"[^"]*(authorization|cookie|password|secret|api.?key|token)":/i;
@@ -30,7 +30,7 @@ export function reportOf(thrown: unknown): Report {
   try {
     const whole = describe(thrown, 1);
     const fits = Buffer.byteLength(JSON.stringify(whole)) <= LARGEST_REPORT;
-    return fits ? whole : describe(thrown, DEEPEST);
+    return fits ? whole : { ...describe(thrown, DEEPEST), nature: "bug" };
   } catch {
     return { types: ["Error"], message: "It threw something that cannot be read.", nature: "bug" };
   }
@@ -45,7 +45,6 @@ function describe(thrown: unknown, depth: number): Report {
   const error = thrown as Error & Fields;
   const response = error.response as Fields | undefined;
   const statuses = [error.status, error.statusCode, response?.status, response?.statusCode];
-  const members = Array.isArray(error.errors) ? error.errors.filter(isError) : [];
   const report: Report = {
     types: classesOf(error),
     message: clipped(error.message),
@@ -57,13 +56,11 @@ function describe(thrown: unknown, depth: number): Report {
     data: { fields: fieldsOf(error) },
     ...verdictOf(error),
   };
-  if (depth < DEEPEST) {
-    if (error.cause != null) report.cause = describe(error.cause, depth + 1);
-    if (members.length) {
-      report.errors = members.slice(0, MOST_MEMBERS).map((one) => describe(one, depth + 1));
-      // A group is as grave as its worst member, which may be among those left out.
-      if (members.length > MOST_MEMBERS) report.nature ??= "bug";
-    }
+  if (depth < DEEPEST && error.cause != null) report.cause = describe(error.cause, depth + 1);
+  if (error instanceof AggregateError) {
+    // A group is as grave as its worst member, so one whose members cannot all be told is held.
+    if (depth >= DEEPEST || error.errors.length > MOST_MEMBERS) report.nature = "bug";
+    else report.errors = error.errors.map((member) => describe(member, depth + 1));
   }
   return report;
 }
