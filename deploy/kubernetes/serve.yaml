@@ -75,5 +75,6 @@ metadata:
   name: shop-serve
 spec:
   selector: { app: shop-serve }
+  sessionAffinity: ClientIP # a remote app's session is on one server
   ports:
     - { name: https, port: 443, targetPort: https }

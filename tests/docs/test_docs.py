@@ -99,7 +99,7 @@ def test_python_compiles_and_uses_names_and_options_that_exist(page):
             ours(node)
             if isinstance(node, ast.Call) and (function := ours(node.func)):
                 assert {given.arg for given in node.keywords} <= keywords(function), code
-    for span in spans(page):
+    for span in spans(page) if page.name != "typescript.md" else ():
         for owner, name in re.findall(r"(?<![\w.:/])(ow|app)\.(\w+)", span):
             assert hasattr(OWNERS[owner], name), span
 

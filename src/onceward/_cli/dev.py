@@ -66,7 +66,7 @@ def _credential(send_to: list[str], read: list[str]) -> Path:
     from .._bus.producers import Producers
 
     path, by = _settings.home() / f"{PRODUCER}.json", decider(None)
-    with ledger.operator(None) as host:
+    with contextlib.redirect_stderr(None), ledger.operator(None) as host:  # the server says where
         producers = Producers(host)
         known = next((one for one in producers.all().wait() if one.name == PRODUCER), None)
         if known is None:
