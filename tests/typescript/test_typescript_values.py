@@ -156,12 +156,17 @@ async def test_a_rerun_meets_the_error_of_a_step_as_the_first_run_did(node):
 
 async def test_only_a_decision_undoes_an_effect(node):
     await node.run("""
-        const app = new App(NAME);
+        class NoThanks extends Error {}
+        class OfLibrary extends Error {}
+        const app = new App(NAME, { errors: [NoThanks] });
         const undo = (id, args) => post("refunds", args);
         const charge = app.tool("charge", { key: "order", undo }, (args) => post("charges", args));
         const table = app.tool("table", () => { throw new ow.Refused("full"); });
         const endings = {
-          decided: () => { throw new Error("no thanks"); },
+          decided: () => { throw new NoThanks("no thanks"); },
+          said: () => { throw new ow.Refused("sold out"); },
+          plain: () => { throw new Error("token expired"); },
+          bundled: () => { throw new OfLibrary("token expired"); },
           refused: () => table(),
           forgotten: () => { table(); },
           typo: () => undefined.cents,
@@ -179,9 +184,11 @@ async def test_only_a_decision_undoes_an_effect(node):
           Object.keys(endings).map(async (order) => [order, await failure(book({ order }))])));
         assert.equal(errors.decided.cause.message, "no thanks");
         assert(errors.refused instanceof ow.Aborted && errors.refused.cause instanceof ow.Refused);
-        for (const order of ["typo", "parser", "library", "offline", "mixed", "text"]) {
+        const mishaps = "plain bundled typo parser library offline mixed text".split(" ");
+        for (const order of mishaps) {
           assert(errors[order] instanceof ow.Held, `${order}: ${errors[order]}`);
         }
+        assert.match(errors.plain.message, /token expired.*To abort on purpose, throw Refused/);
     """)
     refunded = {body["order"] for body in node.provider.of("refunds")}
-    assert refunded == {"decided", "refused", "forgotten"}
+    assert refunded == {"decided", "said", "refused", "forgotten"}

@@ -92,7 +92,7 @@ async def test_a_block_gives_its_value_and_its_error_as_they_are(node):
           return value;
         });
         assert(first === value && (await app.status("chat")).state === "open");
-        const error = new Error("no thanks");
+        const error = new ow.Refused("no thanks");
         assert((await failure(app.begin("chat", () => { throw error; }))) === error);
         assert.equal((await app.status("chat")).state, "aborted");
 

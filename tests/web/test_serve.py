@@ -165,5 +165,5 @@ def test_the_api_passes_schemathesis(ledger, tmp_path):
             [*command, *options], cwd=tmp_path, env=env, capture_output=True, text=True
         )
 
-    assert done.returncode == 0 and "Tested: 9" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "Tested: 12" in done.stdout, done.stdout + done.stderr
     assert ledger.sql("SELECT count(*) > 0 FROM onceward.arrivals") == [(True,)]

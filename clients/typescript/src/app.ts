@@ -112,9 +112,10 @@ export class App {
     code: Code<A, R>,
   ): Workflow<A, Result<R>>;
   workflow(name: string, ...rest: unknown[]): unknown {
-    const known = ["key", "tenant", "secret", "checks", ...WORKFLOW_VALUES];
+    const known = ["key", "tenant", "secret", "checks", "errors", ...WORKFLOW_VALUES];
     const [options, code] = declared("workflow", name, rest, known);
     const { checks = {} } = options;
+    this.#registry.reviver.add(options.errors as AppOptions["errors"]);
     if (!isPlain(checks)) throw new Invalid(`The checks of ${name} must be functions by name.`);
     const functions = new Map([["run", code]]);
     for (const [check, one] of Object.entries(checks)) {

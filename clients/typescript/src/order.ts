@@ -4,7 +4,7 @@ import type { Answer } from "./answer.js";
 import { NotSent } from "./errors.js";
 import { outcomeOf, requireFinished, requireSuccess } from "./outcomes.js";
 import type { OrderMessage, Outcome } from "./protocol.js";
-import { reportOf } from "./reports.js";
+import { type Reviver, reportOf } from "./reports.js";
 import type { Request } from "./request.js";
 import { detached, scope } from "./scope.js";
 import type { Stopwatch } from "./session.js";
@@ -34,9 +34,11 @@ export class Order {
   readonly #asked = new Map<Answer, number>();
   readonly #unsent = new Map<Answer, unknown>();
   readonly #failures = new Map<unknown, number>();
+  readonly #known: Reviver;
   #thrown: unknown;
 
-  constructor(message: OrderMessage, owner: object) {
+  constructor(message: OrderMessage, owner: object, known: Reviver) {
+    this.#known = known;
     this.message = message;
     this.owner = owner;
     if (message.op === "run") this.timers = new Timers();
@@ -93,7 +95,7 @@ export class Order {
     } catch (error) {
       const id = this.#failures.get(error);
       this.#thrown = error;
-      outcome = { error: id === undefined ? reportOf(error) : { id } };
+      outcome = { error: id === undefined ? reportOf(error, this.#known) : { id } };
     }
     clearTimeout(timer);
     this.timers?.stop();
@@ -105,7 +107,7 @@ export class Order {
   /** The same outcome for a later session, to which the ids of this one mean nothing. */
   standalone(outcome: Outcome): Outcome {
     const isById = outcome.error && "id" in outcome.error;
-    return isById ? { ...outcome, error: reportOf(this.#thrown) } : outcome;
+    return isById ? { ...outcome, error: reportOf(this.#thrown, this.#known) } : outcome;
   }
 
   #abortAfter(seconds: number): NodeJS.Timeout {

@@ -26,17 +26,17 @@ export function isError(value: unknown): value is Error {
   return value instanceof Error || types.isNativeError(value);
 }
 
-export function reportOf(thrown: unknown): Report {
+export function reportOf(thrown: unknown, known: Reviver): Report {
   try {
-    const whole = describe(thrown, 1);
+    const whole = describe(thrown, 1, known);
     const fits = Buffer.byteLength(JSON.stringify(whole)) <= LARGEST_REPORT;
-    return fits ? whole : { ...describe(thrown, DEEPEST), nature: "bug" };
+    return fits ? whole : { ...describe(thrown, DEEPEST, known), nature: "bug" };
   } catch {
     return { types: ["Error"], message: "It threw something that cannot be read.", nature: "bug" };
   }
 }
 
-function describe(thrown: unknown, depth: number): Report {
+function describe(thrown: unknown, depth: number, known: Reviver): Report {
   if (!isError(thrown)) {
     const data = { thrown: storable(thrown) ?? null };
     const shown = typeof thrown === "string" ? thrown : inspect(data.thrown ?? typeof thrown);
@@ -49,18 +49,19 @@ function describe(thrown: unknown, depth: number): Report {
     types: classesOf(error),
     message: clipped(error.message),
     stack: clipped(error.stack ?? ""),
-    own: isOwn(error),
+    own: known.isListed(error),
     code: typeof error.code === "string" ? clipped(error.code) : undefined,
     status: statuses.find((status) => Number.isSafeInteger(status)) as number | undefined,
     retry_after: retryAfter(error.headers ?? error.responseHeaders ?? response?.headers),
     data: { fields: fieldsOf(error) },
     ...verdictOf(error),
   };
-  if (depth < DEEPEST && error.cause != null) report.cause = describe(error.cause, depth + 1);
+  if (depth < DEEPEST && error.cause != null)
+    report.cause = describe(error.cause, depth + 1, known);
   if (error instanceof AggregateError) {
     // A group is as grave as its worst member, so one whose members cannot all be told is held.
     if (depth >= DEEPEST || error.errors.length > MOST_MEMBERS) report.nature = "bug";
-    else report.errors = error.errors.map((member) => describe(member, depth + 1));
+    else report.errors = error.errors.map((member) => describe(member, depth + 1, known));
   }
   return report;
 }
@@ -89,13 +90,6 @@ function classesOf(error: Error): string[] {
   if (!names.includes(error.name)) names.unshift(error.name);
   const kept = names.filter((name) => name && !["Object", "Refused", "NotSent"].includes(name));
   return kept.slice(0, 16).map((name) => clipped(name, 100));
-}
-
-/** Whether the frame that made it is in the program's own files. */
-function isOwn(error: Error): boolean {
-  const frames = String(error.stack).replace(String(error.message), "");
-  const top = /^\s+at (.*)$/m.exec(frames)?.[1] ?? "";
-  return /:\d+:\d+\)?$/.test(top) && !/(^|[( ])node:|[\\/]node_modules[\\/]/.test(top);
 }
 
 function retryAfter(headers: unknown): number | undefined {
@@ -141,6 +135,7 @@ function clipped(text: unknown, most = 8000): string {
 /** Makes errors again, with those of their classes that it knows. */
 export class Reviver {
   readonly #classes = new Map<string, { prototype: object }>();
+  readonly #listed: ErrorClass[] = [];
 
   constructor() {
     for (const kind of BUILT_IN) this.#classes.set(kind.name, kind);
@@ -155,7 +150,13 @@ export class Reviver {
         throw new ours.Invalid(`Two classes of errors are named ${kind.name}. Rename one.`);
       }
       this.#classes.set(kind.name, kind);
+      this.#listed.push(kind);
     }
+  }
+
+  /** No stack can tell the program's own errors from a library's, once both are in one bundle. */
+  isListed(error: Error): boolean {
+    return this.#listed.some((kind) => error instanceof kind);
   }
 
   ofFailure({ type, message, report, cause, ...fields }: Failure): unknown {

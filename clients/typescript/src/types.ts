@@ -51,7 +51,7 @@ export interface AppOptions {
   /** Allows plain HTTP to an address other than loopback. */
   plaintext?: boolean;
   tls?: ConnectionOptions;
-  /** Your own classes, which a recorded error gets back so that `instanceof` works. */
+  /** Your own classes. They abort a workflow, and `instanceof` works on a recorded one. */
   errors?: readonly ErrorClass[];
 }
 
@@ -133,7 +133,7 @@ interface Policy {
   onUnsafe?: "raise" | "hold";
 }
 
-export interface WorkflowOptions<A> extends Identity<A>, Policy {
+export interface WorkflowOptions<A> extends Identity<A>, Policy, Pick<AppOptions, "errors"> {
   version?: number;
   /** A cron expression. */
   schedule?: string;

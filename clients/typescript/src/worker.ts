@@ -202,7 +202,7 @@ export class Worker implements Owner {
   }
 
   async #carryOut(message: OrderMessage, age: Stopwatch): Promise<void> {
-    const order = new Order(message, this);
+    const order = new Order(message, this, this.#registry.reviver);
     const request = this.#requests.get(message.for ?? 0);
     const code: OrderCode = () => this.#registry.run(order, request?.asked.code);
     const carryOut = () => order.carryOut(code, age);

@@ -26,7 +26,7 @@ _PASSING_CODE = re.compile(
     r"|UND_ERR_(\w+_TIMEOUT|SOCKET|CLOSED)|ERR_(NETWORK|SOCKET_\w+|STREAM_PREMATURE_CLOSE)"
 )
 _PASSING_TYPE = re.compile(r"\w*(Timeout|Connection|RateLimit|Abort|Retry|Overloaded)Error")
-_TO_ABORT = "To abort a workflow on purpose, throw Refused, or a class that is listed in `errors`."
+_TO_ABORT = "To abort on purpose, throw Refused, or a class that is listed in `errors`."
 
 
 def raised(report: Report, earlier: Callable[[int], Exception | None], depth: int = 0) -> Exception:
@@ -49,7 +49,7 @@ def raised(report: Report, earlier: Callable[[int], Exception | None], depth: in
     if kept["stack"]:
         error.add_note(kept["stack"])
     if error.nature == "bug" and not report.nature and _BUGS.isdisjoint(report.types):
-        error.add_note(_TO_ABORT)
+        error.advice = _TO_ABORT
     if report.cause and report.cause.id is not None:
         error.__cause__ = earlier(report.cause.id)
     return error

@@ -46,6 +46,8 @@ class ReadFailed(Error):
 class Thrown(Exception):
     """What a remote agent's code has thrown, as that agent has reported it."""
 
+    advice = ""  # for a workflow that it holds
+
     def __init__(self, kind: str, message: str, nature: Nature, report: Json) -> None:
         super().__init__(message)
         self.kind, self.nature, self.report = kind, nature, report

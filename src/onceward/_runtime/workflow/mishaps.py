@@ -40,7 +40,8 @@ async def require_decision(run: Run, frame: Frame, error: BaseException) -> bool
     else:
         kind, what = ("bug", "has a bug") if "bug" in natures else ("failing", "met a failure")
         reason = f"The workflow {run.id} {what} ({told.removesuffix('.')}). Nothing was undone."
-        mishap = Mishap(kind, reason)
+        advice = error.advice if isinstance(error, failures.Thrown) else ""
+        mishap = Mishap(kind, f"{reason} {advice}".strip())
         if handled := _handled(run, error):
             then = "the step whose recorded exception it was handling is run again"
             mishap = mishap._replace(then=then, slots=handled)
