@@ -90,7 +90,7 @@ def test_a_part_whose_extra_is_missing_is_skipped_unless_it_is_asked_for(monkeyp
     monkeypatch.setattr("signal.signal", lambda *_: None)
 
     report = run(0, 1, parts=parts.PARTS)
-    assert report["parts"] == ["workflows", "waits", "restores", "adapter"]
+    assert report["parts"] == ["workflows", "waits", "restores", "remote", "adapter"]
     assert " 'mcp<" in report["skipped"]["gateway"]
     with pytest.raises(Misconfigured, match=r"pip install .* 'mcp<"):
         CliRunner().invoke(cli, ["chaos", "--only", "gateway"], catch_exceptions=False)

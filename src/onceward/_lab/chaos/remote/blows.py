@@ -7,6 +7,7 @@ the server. An agent that is to freeze with an order in hand does so by itself.
 import asyncio
 import random
 import time
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from .. import terms
@@ -26,6 +27,10 @@ class Dealt(NamedTuple):
     at: float
     pids: list[int]  # of the agents that it struck
     attempt: str | None = None  # whose order the frozen agent had in hand
+
+    def started_late(self, said: Mapping[int, Container[str]]) -> bool:
+        """`said` has the subjects of which each agent has spoken."""
+        return bool(self.attempt) and f"started {self.attempt}" in said[self.pids[0]]
 
     def hit(self, calls: list[Call]) -> bool:
         return bool(self.attempt) or any(
@@ -82,8 +87,8 @@ class Dealer:
         return Dealt(blow, at, [agent.pid for agent in struck])
 
     async def _ambush(self) -> Dealt | None:
-        """Mostly at a lookup, where a late send would be a duplicate. None if no order came."""
-        kind = self._dice.choices(terms.KINDS, weights=(1, 5, 1, 1))[0]
+        """None if no order came."""
+        kind = self._draw.ambushed
         sagas = (order for order in self._draw.script.orders if order.kind == kind)
         agent = self._crew.agents[max(sagas, key=lambda order: order.at).callers[0]]
         agent.freeze(kind)

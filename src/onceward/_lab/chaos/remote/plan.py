@@ -39,6 +39,7 @@ class Draw(NamedTuple):
     calls: list[Order]  # each is one step, outside any workflow
     blow: Blow
     language: str
+    ambushed: str  # the kind of provider of the order with which an agent is frozen
 
     @property
     def work(self) -> list[Order]:
@@ -58,7 +59,10 @@ def draw(seed: int, languages: Sequence[str]) -> Draw:
     plan = Plan(seed, terms.TERMS, script.RATES, terms.LATE_BY, 0.3, batches)
     turns, turn = divmod(seed, len(Blow))
     language = languages[(turns + turn) % len(languages)]
-    return Draw(Script(seed, sagas, plan, [], None, None), calls, list(Blow)[turn], language)
+    # Mostly the lookup, where a late send would be a duplicate.
+    ambushed = dice.choices(terms.KINDS, weights=(1, 5, 1, 1))[0]
+    drawn = Script(seed, sagas, plan, [], None, None)
+    return Draw(drawn, calls, list(Blow)[turn], language, ambushed)
 
 
 def _call(dice: random.Random, kind: str, sort: str) -> Order:

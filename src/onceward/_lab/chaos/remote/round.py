@@ -83,16 +83,18 @@ class _Round:
                     crew.start(place)
                 await crew.ready()
                 dealt = await Dealer(self._draw, crew, self._provider).deal()
-                facts, evidence = await self._come_to_rest(reader)
+                facts, evidence = await self._come_to_rest(reader, dealt)
                 result = self._judge(facts, evidence, dealt)
         self._credential.unlink()
         if not await until(lambda: not self._database.has_workers(), STUCK_AFTER):
             raise RuntimeError("The connections of a dead server did not end.")
         return result
 
-    async def _come_to_rest(self, reader: Reader) -> tuple[verdict.Facts, Evidence]:
+    async def _come_to_rest(self, reader: Reader, dealt: Dealt) -> tuple[verdict.Facts, Evidence]:
         """A hold can end at any time, so nothing may have changed while the ledger was read."""
-        deadline = time.monotonic() + STUCK_AFTER
+        # After a late start the cycle has failed already, and its dispute would never end.
+        has_failed = dealt.started_late({agent.pid: agent.said for agent in self._crew.everyone})
+        deadline = time.monotonic() + (0 if has_failed else STUCK_AFTER)
         while time.monotonic() < deadline:
             await asyncio.sleep(POLL)
             self._crew.check()

@@ -77,7 +77,7 @@ def judge(result: Result, work: list[Order], facts: Facts, dealt: Dealt) -> None
         for violation, problem in _untruths(order, facts.truth, facts.told(order)):
             result.fail(f"{order.id}: {problem}", "violations", violation)
     result.problems += (f"The call {id} has not ended, and is not held." for id in facts.unheld)
-    if dealt.attempt and f"started {dealt.attempt}" in facts.said[dealt.pids[0]]:
+    if dealt.started_late(facts.said):
         problem = f"An agent started the attempt {dealt.attempt} after it was thawed."
         result.fail(problem, "violations", "late_start")
 
