@@ -12,11 +12,13 @@ from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 
 from ..._app import tenants
+from ..._app.execute import loop_hooks
 from ..._app.execute.idleness import Probe
 from ..._core.backoff import Backoff
 from ..._core.errors import Error, Held, Invalid, Misconfigured, Unavailable
 from ..._core.records.identity import canonical, digest
 from ..._core.records.types import Json
+from ..._tasks import elapsed
 from ..._tasks import within as done_within
 from .._credential import CredentialFile
 from .._link import Link
@@ -58,13 +60,14 @@ class Line:
         opening: Callable[[], dict[str, Json]],
         find: Callable[[Json], Code],
     ) -> None:
+        loop_hooks.install_for_anyio()
         self.loop = asyncio.get_running_loop()
         self._app, self._link, self._credential = app, link, credential
         self._lease, self._patience, self._opening, self._find = lease, patience, opening, find
         self._ids = itertools.count(1)
         self._requests: dict[int, _Request] = {}
         self._orders: dict[int, Order] = {}
-        self._calls: set[asyncio.Task[None]] = set()  # of tools, which outlive their session
+        self._calls: set[Order] = set()  # of tools, which outlive their session
         self._reports: list[tuple[Outgoing, Json]] = []  # to be made again in the next session
         self._missed: dict[str, list[str]] = {}  # the tokens of requests with no outcome
         self._probe = Probe()
@@ -212,7 +215,7 @@ class Line:
             answer = functools.partial(_probed, self._session, message["probe"])
             order.probe(self._probe, answer) if order else answer(False)
         elif op == "abort" and order:
-            order.task.cancel()
+            order.abort()
         elif op == "drop" and order:
             self._drop(order, "The site has dropped it.")
         elif op not in ("abort", "drop"):
@@ -242,8 +245,8 @@ class Line:
         code = (request and request.code) or self._find(fields)
         order.start(self._app, code, request.context.copy() if request else Context(), self._end)
         if fields["op"] == "tool":
-            self._calls.add(order.task)
-            order.task.add_done_callback(self._calls.discard)
+            self._calls.add(order)
+            order.task.add_done_callback(lambda _: self._calls.discard(order))
 
     def _end(self, order: Order, told: dict[str, Json]) -> None:
         late = {"op": "late", "attempt": order.fields.get("attempt")}
@@ -300,7 +303,10 @@ class Line:
         await asyncio.wait([self.ended])
 
     def _owes(self) -> bool:
-        return bool(self._calls) or any(message.taken_at is None for message, _ in self._reports)
+        """A call that has outrun its timeout may never end."""
+        ends = (call.asked_at + call.fields["timeout"] + LAST_WORDS for call in self._calls)
+        is_calling = max(ends, default=0) > elapsed()
+        return is_calling or any(message.taken_at is None for message, _ in self._reports)
 
 
 def _probed(session: Session, probe: int, idle: bool) -> None:

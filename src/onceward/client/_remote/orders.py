@@ -8,13 +8,16 @@ from typing import Any
 
 from ..._app import tenants
 from ..._app.execute import idleness
+from ..._app.execute.orphan_threads import OrphanThreads, of_call
 from ..._app.scope import InWorkflow, scope, strand
-from ..._core.errors import Invalid
+from ..._core.errors import Invalid, NotSent, Refused
 from ..._core.records.types import Json
 from . import errors
 from .session import Session
 
 Code = Callable[["Order"], Awaitable[dict[str, Json]]]  # gives the fields of the order's `done`
+
+POLL = 0.02
 
 _IN_WORKFLOW = ("run", "block")
 
@@ -41,6 +44,7 @@ class Order:
     run: Run | None = None
     task: "asyncio.Task[None]" = field(init=False)
     is_over: bool = False
+    is_aborted: bool = False
     raised: BaseException | None = None
     after: int | None = None  # the request whose answer its code has had last
     failed: dict[int, "asyncio.Task[Any] | None"] = field(default_factory=dict)  # who met an error
@@ -57,15 +61,36 @@ class Order:
         within.set(self)
         tenants.ambient.set(self.fields["tenant"])
         scope.set(self.inside(app))
+        of_call.set(stragglers := OrphanThreads() if op == "tool" else None)
         try:
             told = await code(self)
             if self.run and self.run.dropped:
                 raise Invalid(self.run.dropped)
+        except (GeneratorExit, KeyboardInterrupt, SystemExit):
+            raise
         except BaseException as error:
-            if not isinstance(error, Exception | asyncio.CancelledError):
-                raise
             self.raised, told = error, {"error": errors.report(error, op not in _IN_WORKFLOW)}
+        if stragglers and not await self._outlast(stragglers):
+            return
         end(self, told | {"unseen": self.unseen()})
+
+    async def _outlast(self, stragglers: OrphanThreads) -> bool:
+        """A failed call may send until all that it started has ended. False if its loop ends."""
+        of_call.set(None)
+        if self.raised and self.fields["hook"] in ("send", "complete"):
+            stragglers.wait(lambda: None, only_jobs=isinstance(self.raised, Refused | NotSent))
+            while not stragglers.ended:
+                is_cancelled = isinstance(self.raised, asyncio.CancelledError)
+                if is_cancelled and self.task.cancelling() > self.is_aborted:
+                    return False
+                await asyncio.sleep(POLL)
+                stragglers.poll()
+        stragglers.ended = True
+        return True
+
+    def abort(self) -> None:
+        if not (self.raised or self.is_aborted):
+            self.is_aborted = self.task.cancel()
 
     def inside(self, app: object) -> InWorkflow | None:
         """So that its threads and timeouts are noticed, and no local app's tool is called in it."""

@@ -1,0 +1,136 @@
+"""The Python client where code fails, is cancelled or changes, or loses its site at a bad time."""
+
+import asyncio
+import contextlib
+import threading
+import uuid
+
+import pytest
+from support.doors import shared_site
+from support.proxy import Fault, Proxy
+from support.site import add_producer
+from support.waiting import until
+
+import onceward as ow
+from onceward.client import App
+
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
+
+@pytest.fixture(scope="module")
+def site(cluster, tmp_path_factory):
+    with shared_site(cluster, tmp_path_factory) as site:
+        yield site
+
+
+class Shop:
+    """Makes the processes of one app, and notes what their tools have done."""
+
+    def __init__(self, site, folder):
+        self.name, self.acts, self._site = f"p{uuid.uuid4().hex[:8]}", [], site
+        self._credential = add_producer(site.host, folder / self.name, self.name)
+
+    def app(self, name="shop", **options):
+        app = App(name, **{"url": self._site.url, "credential": self._credential} | options)
+
+        @app.tool(key="order")
+        async def charge(order: str):
+            self.acts.append(f"charge {order}")
+
+        @charge.undo
+        async def refund(result, order: str):
+            self.acts.append(f"refund {order}")
+
+        @app.tool
+        async def tip():
+            self.acts.append("tip")
+            return self.acts.count("tip")
+
+        app.charge, app.tip = charge, tip
+        return app
+
+    @contextlib.asynccontextmanager
+    async def behind_proxy(self, **options):
+        async with Proxy() as self.proxy:
+            port = await self.proxy.http(int(self._site.url.rpartition(":")[2]))
+            yield self.app(url=f"http://127.0.0.1:{port}", **options)
+
+    def cut(self, is_cut=True):
+        self.proxy.plan = lambda _: Fault.DROP_REQUEST if is_cut else None
+
+    async def end_session(self):
+        query = "SELECT 1 FROM onceward.leases WHERE app = %s AND expires_at > now()"
+        self.cut()
+        await until(lambda: not self._site.ledger.raw_sql(query, [f"shop@{self.name}"]))
+        self.cut(False)
+
+
+@pytest.fixture
+def shop(site, tmp_path):
+    return Shop(site, tmp_path)
+
+
+async def reaches(app, id, state):
+    async def is_there():
+        return (await app.status(id)).state == state
+
+    await until(is_there)
+
+
+def on_answer(app, is_it, then, before):
+    """Acts in the very turn of the loop in which the site's answer is handled."""
+    session = app._line()._session
+    handle = session._handle
+
+    def cross(message, asked_at):
+        is_due = message["op"] == "answer" and is_it(message)
+        if is_due:
+            session._handle = handle
+        if is_due and before:
+            then()
+        handle(message, asked_at)
+        if is_due and not before:
+            then()
+
+    session._handle = cross
+
+
+async def test_a_call_has_not_ended_while_its_thread_may_still_send(shop):
+    app, provider = shop.app(), threading.Event()
+
+    def send():
+        provider.wait(20)
+        shop.acts.append("ship")
+        return "sent"
+
+    @app.tool(key="order", timeout=0.1, settles_in=0.05, wait=1.5)
+    async def ship(order: str):
+        return await asyncio.to_thread(send)
+
+    @ship.lookup
+    async def find(order: str):
+        return "found" if shop.acts else ow.ABSENT
+
+    async with app:
+        with contextlib.suppress(ow.Held):
+            await ship("7")
+        provider.set()
+        await until(lambda: shop.acts)
+        assert await ship("7") == "found"
+    assert shop.acts == ["ship"]
+
+
+async def test_code_that_ends_in_no_ordinary_exception_has_ended(shop):
+    app = shop.app()
+
+    class Halt(BaseException):
+        pass
+
+    @app.tool(key="order", idempotent=True, wait=5, timeout=60)
+    async def ship(order: str):
+        if ow.current().number == 1:
+            raise Halt
+        return "sent"
+
+    async with app, asyncio.timeout(10):
+        assert await ship("7") == "sent"
