@@ -134,3 +134,28 @@ async def test_code_that_ends_in_no_ordinary_exception_has_ended(shop):
 
     async with app, asyncio.timeout(10):
         assert await ship("7") == "sent"
+
+
+@pytest.mark.parametrize("before", [True, False])
+async def test_a_signal_whose_receive_is_cancelled_as_it_comes_is_put_back(shop, before):
+    app = shop.app()
+
+    @app.workflow(key="order")
+    async def wait(order: str):
+        first = asyncio.create_task(app.receive("go"))
+        on_answer(app, lambda answer: answer.get("value") == "only", first.cancel, before)
+        await asyncio.wait([first])
+        assert first.cancelled()
+        return await app.receive("go", 1)
+
+    async with app:
+        await app.signal("wait:7", "go", "only")
+        assert await wait("7") == "only"
+
+
+async def test_a_call_that_is_cancelled_as_its_answer_comes_is_joined(shop):
+    async with shop.app() as app:
+        first = asyncio.create_task(app.tip())
+        on_answer(app, lambda answer: "receipt" in answer, first.cancel, False)
+        await asyncio.wait([first])
+        assert (first.cancelled(), await app.tip(), await app.tip()) == (True, 1, 2)

@@ -113,15 +113,25 @@ class Line:
         waiting.append(task)
         try:
             answer = await (request.answer if order else self._await(request))
+        except BaseException:
+            self._take_back(request)
+            raise
         finally:
             waiting.remove(task)
-            if self._requests.pop(id, None) and not self._session.withdraw(request.message):
-                self._session.tell({"op": "cancel", "id": id})
+            self._requests.pop(id, None)
+        if receipt := answer.get("receipt"):
+            self._report({"op": "heard", "receipt": receipt})
         if "error" not in answer:
             return answer["value"]
         if order:
             order.failed[id] = task
         raise errors.answered(answer["error"], id, request.inner.raised if request.inner else None)
+
+    def _take_back(self, request: _Request) -> None:
+        """Its answer may have come, and its caller has not had that."""
+        id, message = request.fields["id"], request.message
+        if id in self._requests and message and not self._session.withdraw(message):
+            self._session.tell({"op": "cancel", "id": id})
 
     async def _await(self, request: _Request) -> Json:
         """For as long as the site is in reach."""
@@ -188,7 +198,7 @@ class Line:
             is_final = self._is_closing or (
                 has_left and (fields["op"] == "begin" or fields.get("retry"))
             )
-            if refusal or is_final:
+            if refusal or is_final or request.answer.done():
                 self._fail(id, refusal or self._unanswered(request, why))
             else:
                 request.may_be_known |= has_left
@@ -224,12 +234,10 @@ class Line:
     def _take(self, answer: Json) -> None:
         if not answer["id"] and "error" in answer:
             raise Invalid(answer["error"]["message"])
-        if not (request := self._requests.pop(answer["id"], None)) or request.answer.done():
+        if not (request := self._requests.get(answer["id"])) or request.answer.done():
             return
         if request.order:
             request.order.after = answer["id"]
-        if receipt := answer.get("receipt"):
-            self._report({"op": "heard", "receipt": receipt})
         request.answer.set_result(answer)
 
     def _begin(self, order: Order) -> None:
