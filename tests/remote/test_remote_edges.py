@@ -5,6 +5,7 @@ import contextlib
 import threading
 import uuid
 
+import httpx
 import pytest
 from support.doors import shared_site
 from support.proxy import Fault, Proxy
@@ -159,3 +160,58 @@ async def test_a_call_that_is_cancelled_as_its_answer_comes_is_joined(shop):
         on_answer(app, lambda answer: "receipt" in answer, first.cancel, False)
         await asyncio.wait([first])
         assert (first.cancelled(), await app.tip(), await app.tip()) == (True, 1, 2)
+
+
+@pytest.mark.parametrize("error", [ow.Unavailable, ow.Held])
+@pytest.mark.parametrize("in_step", [True, False])
+async def test_a_pause_of_another_site_undoes_nothing(shop, error, in_step):
+    app, errors = shop.app(), [error("away")]
+
+    async def fetch():
+        if errors:
+            raise errors.pop()
+
+    step = app.step(fetch) if in_step else fetch
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        await app.charge(order)
+        await step()
+
+    async with app:
+        with contextlib.suppress(ow.Held):
+            await book("7")
+    assert shop.acts == ["charge 7"]
+
+
+class Declined(ow.Refused):
+    pass
+
+
+async def test_a_steps_refusal_keeps_its_class_and_a_503_is_tried_again(shop):
+    app, statuses = shop.app(), [200, 503]
+
+    @app.step
+    async def vet():
+        raise Declined("no")
+
+    @app.step
+    async def fetch():
+        return httpx.Response(statuses.pop())
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        await app.charge(order)
+        with contextlib.suppress(Declined):
+            await vet()
+        status = (await fetch()).status_code
+        await app.receive("go")
+        return status
+
+    async with app:
+        id = await book.start("7")
+        await until(lambda: len(statuses) < 2 or "refund 7" in shop.acts)
+        assert shop.acts == ["charge 7"]
+        await reaches(app, id, "waiting")
+        await app.signal(id, "go")
+        assert await app.result(id) == 200

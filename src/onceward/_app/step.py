@@ -51,7 +51,7 @@ def declare(app: object, function: Callable[..., Any], signature: Signature) -> 
 def _patiently(inside: InWorkflow, name: str, call: Do) -> Script[Any]:
     for number in range(1, TRIES):
         try:
-            return _finished(name, (yield call))
+            return finished(name, (yield call))
         except (Held, Unavailable, failures.ReadFailed):
             raise  # a read has had its own tries
         except Exception as error:
@@ -59,10 +59,10 @@ def _patiently(inside: InWorkflow, name: str, call: Do) -> Script[Any]:
             if failures.nature_in_step(error) != "passing" or pause > BACKOFF.longest:
                 raise
         yield inside.session.back_off(pause)
-    return _finished(name, (yield call))
+    return finished(name, (yield call))
 
 
-def _finished(name: str, value: Any) -> Any:
+def finished(name: str, value: Any) -> Any:
     if inspect.iscoroutine(value):
         value.close()
         raise Invalid(f"The step {name} returned a coroutine that was never awaited.")

@@ -13,6 +13,7 @@ from ..._app.declare.signature import Bound, Fit, Signature, is_async
 from ..._app.execute.calling import Do, Script, like
 from ..._app.owner import Owner
 from ..._app.scope import Attempt, scope
+from ..._app.step import finished
 from ..._app.tenants import SHARED, Tenancy, TenantSpec
 from ..._app.values.codec import Codec
 from ..._app.waiting import When, moment
@@ -187,7 +188,8 @@ class RemoteStep:
                 return await self._function(*args, **kwargs)
 
             async def compute(_: Order) -> dict[str, Json]:
-                return returned(signature.result, await self._function(*args, **kwargs))
+                value = await self._function(*args, **kwargs)
+                return returned(signature.result, finished(signature.name, value))
 
             signature, bound = self._signature, self._signature.bind(args, kwargs)
             fields = call_of(signature.name, bound, bound.stored)

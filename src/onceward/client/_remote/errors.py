@@ -2,6 +2,7 @@
 
 import contextlib
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from ..._app.values import exceptions
@@ -16,24 +17,25 @@ from ..._core.workflow import failures
 
 DEEPEST = 4
 
-_ANSWERS = "_onceward_answers"  # on an exception: the id of the request that it was the answer to
+Origin = Callable[[BaseException], int | None]  # gives the request that an error has answered
 
 
-def report(error: BaseException, in_step: bool, depth: int = 0) -> Json:
-    """`in_step` says that it has left a step or a tool, and not a workflow's own code."""
-    if (id := getattr(error, _ANSWERS, None)) is not None:
+def report(error: BaseException, op: str, origin: Origin, depth: int = 0) -> Json:
+    """`op` is that of the order whose code it has left."""
+    if (id := origin(error)) is not None:
         return {"id": id}
     reply = of_error(error)
-    if reply.seen != "unknown":
+    if reply.seen != "unknown" and op != "step":  # whose re-run must meet the same class
         return verdict(reply)
     if isinstance(error, BaseExceptionGroup) and depth < DEEPEST:
-        inner = [report(one, in_step, depth + 1) for one in error.exceptions]
+        inner = [report(one, op, origin, depth + 1) for one in error.exceptions]
         return {"message": shorten(error.message), "errors": inner}
+    nature = failures.nature if op in ("run", "block") else failures.nature_in_step
     told: dict[str, Json] = {
         "types": [type(error).__name__],
-        "message": reply.note.partition(": ")[2],
+        "message": reply.note.partition(": ")[2] if reply.seen == "unknown" else reply.note,
         "stack": shorten("".join(traceback.format_exception(error))[-2500:], 2500),
-        "nature": failures.nature_in_step(error) if in_step else failures.nature(error),
+        "nature": "passing" if failures.pause_in(error) else nature(error),
         "retry_after": failures.retry_after(error),
     }
     with contextlib.suppress(Exception):
@@ -55,11 +57,10 @@ def instead(told: dict[str, Json], why: Invalid) -> dict[str, Json]:
     return {"error": {name: told["error"][name] for name in kept if name in told["error"]}}
 
 
-def answered(told: Json, id: int, own: BaseException | None) -> BaseException:
+def answered(told: Json, own: BaseException | None) -> BaseException:
     """`own` is what the code that the request has run has raised, if that is at hand."""
-    error = own if own and told["type"] == "Raised" else _made(told)
-    setattr(error, _ANSWERS, id)
-    return error
+    is_own = told["type"] == ("Refused" if isinstance(own, Refused) else None)
+    return own if own and (is_own or told["type"] == "Raised") else _made(told)
 
 
 def _made(told: Json) -> Exception:

@@ -123,9 +123,10 @@ class Line:
             self._report({"op": "heard", "receipt": receipt})
         if "error" not in answer:
             return answer["value"]
+        error = errors.answered(answer["error"], request.inner.raised if request.inner else None)
         if order:
-            order.failed[id] = task
-        raise errors.answered(answer["error"], id, request.inner.raised if request.inner else None)
+            order.failed[id] = task, error
+        raise error
 
     def _take_back(self, request: _Request) -> None:
         """Its answer may have come, and its caller has not had that."""
@@ -242,7 +243,7 @@ class Line:
 
     def _begin(self, order: Order) -> None:
         fields, request = order.fields, self._requests.get(order.fields.get("for"))
-        outer = request and request.order
+        outer = order.outer = request.order if request else None
         if fields["op"] in ("run", "block"):
             order.run = (outer and outer.run) or Run(fields.get("workflow_id", ""))
         if request:

@@ -19,8 +19,6 @@ Code = Callable[["Order"], Awaitable[dict[str, Json]]]  # gives the fields of th
 
 POLL = 0.02
 
-_IN_WORKFLOW = ("run", "block")
-
 
 @dataclass(eq=False)
 class Run:
@@ -42,12 +40,14 @@ class Order:
     fields: Json
     asked_at: float  # when the `listen` that brought it left
     run: Run | None = None
+    outer: "Order | None" = None  # whose code has asked for it
     task: "asyncio.Task[None]" = field(init=False)
     is_over: bool = False
     is_aborted: bool = False
     raised: BaseException | None = None
     after: int | None = None  # the request whose answer its code has had last
-    failed: dict[int, "asyncio.Task[Any] | None"] = field(default_factory=dict)  # who met an error
+    # For each request that has ended in an error: the task that met it, and that error.
+    failed: dict[int, tuple[Any, BaseException]] = field(default_factory=dict)
 
     def start(
         self, app: object, code: Code, context: Context, end: Callable[["Order", Json], None]
@@ -69,7 +69,7 @@ class Order:
         except (GeneratorExit, KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:
-            self.raised, told = error, {"error": errors.report(error, op not in _IN_WORKFLOW)}
+            self.raised, told = error, {"error": errors.report(error, op, self._origin)}
         if stragglers and not await self._outlast(stragglers):
             return
         end(self, told | {"unseen": self.unseen()})
@@ -97,7 +97,12 @@ class Order:
         return InWorkflow(app, self.run, strand()) if self.run else None  # type: ignore[arg-type]
 
     def unseen(self) -> list[int]:
-        return [id for id, task in self.failed.items() if getattr(task, "_log_traceback", False)]
+        tasks = ((id, task) for id, (task, _) in self.failed.items())
+        return [id for id, task in tasks if getattr(task, "_log_traceback", False)]
+
+    def _origin(self, error: BaseException) -> int | None:
+        ids = [id for id, (_, met) in self.failed.items() if met is error]
+        return ids[-1] if ids else self.outer._origin(error) if self.outer else None
 
     def probe(self, probe: idleness.Probe, answer: Callable[[bool], object]) -> None:
         if run := self.run:
