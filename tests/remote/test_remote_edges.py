@@ -6,6 +6,7 @@ import threading
 import uuid
 
 import httpx
+import pydantic
 import pytest
 from support.doors import shared_site
 from support.proxy import Fault, Proxy
@@ -215,3 +216,77 @@ async def test_a_steps_refusal_keeps_its_class_and_a_503_is_tried_again(shop):
         await reaches(app, id, "waiting")
         await app.signal(id, "go")
         assert await app.result(id) == 200
+
+
+class Older(pydantic.BaseModel):
+    seats: int
+
+
+class Newer(pydantic.BaseModel):
+    rows: int
+
+
+@pytest.mark.parametrize("source", ["step", "tool", "error"])
+async def test_what_newer_code_cannot_read_is_no_error_for_it_to_catch(shop, source):
+    def deploy(kind):
+        app = shop.app()
+
+        async def look() -> kind:
+            if source == "error":
+                raise type("Gone", (Exception,), {"__module__": "gone"})(
+                    "x" * 1000, *["y" * 40_000]
+                )
+            return Older(seats=1)
+
+        look = app.tool(look) if source == "tool" else app.step(look)
+
+        @app.workflow(key="order")
+        async def book(order: str):
+            await app.charge(order)
+            try:
+                await look()
+            except ValueError:
+                await app.receive("go")
+                raise ow.Refused("no seats") from None
+            except Exception:
+                pass
+            await app.receive("go")
+
+        return app, book
+
+    app, book = deploy(Older)
+    async with app:
+        await reaches(app, id := await book.start("7"), "waiting")
+    app, book = deploy(Newer)
+    async with app:
+        await app.signal(id, "go")
+
+        async def has_stopped():
+            return await app.holds() or (await app.status(id)).state in ("aborted", "committed")
+
+        await until(has_stopped)
+        assert shop.acts == ["charge 7"]
+        assert [hold.kind for hold in await app.holds()] == ["bug"]
+
+
+@pytest.mark.parametrize("where", ["workflow", "step", "signal"])
+async def test_nothing_is_sent_or_undone_after_a_call_that_was_not_awaited(shop, where):
+    app = shop.app()
+
+    async def forget():
+        _ = app.signal("book:8", "go") if where == "signal" else app.tip()
+
+    step = app.step(forget) if where == "step" else forget
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        await app.charge(order)
+        await step()
+        with contextlib.suppress(Exception):
+            await app.charge("more")
+        raise ow.Refused("no tip was given")
+
+    async with app:
+        with pytest.raises(ow.Held, match="never awaited"):
+            await book("7")
+    assert shop.acts == ["charge 7"]

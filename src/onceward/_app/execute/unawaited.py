@@ -14,6 +14,7 @@ from ..scope import Attempt, InStep, InWorkflow, scope
 from . import calling
 
 _POP = dis.opmap["POP_TOP"]
+_APPS = ("/onceward/_app/app.py", "/onceward/client/_remote/app.py")
 
 
 def install() -> None:
@@ -38,7 +39,7 @@ def _is_forgotten(coroutine: "CoroutineType[Any, Any, Any]", dropper: FrameType 
     Libraries drop other coroutines for good reasons, as when they are cancelled.
     """
     file = coroutine.cr_code.co_filename
-    if file == calling.__file__ or file.endswith("/onceward/_app/app.py"):
+    if file == calling.__file__ or file.endswith(_APPS):
         return True
     if dropper is None or "-packages" in dropper.f_code.co_filename:
         return False

@@ -31,7 +31,7 @@ from ..._runtime.session import Status
 from .._credential import CredentialFile
 from .._link import Link, checked_url
 from .block import Block
-from .declared import RemoteStep, RemoteTool, RemoteWorkflow, checked, returned, timed
+from .declared import RemoteStep, RemoteTool, RemoteWorkflow, checked, restored, returned, timed
 from .line import Line
 from .orders import Code, Order
 
@@ -250,7 +250,7 @@ class App:
     async def receive(self, name: str, timeout: When | None = None) -> Any:
         """Waits in a workflow function for a signal. Gives its payload, or raises TimeoutError."""
         payload = await self._line().ask("receive", name=name, **timed("timeout", timeout))
-        return self._signals.restore(payload)
+        return restored(self._signals, payload, f"The signal {name}")
 
     async def signal(
         self, workflow_id: str, name: str, payload: Any = None, key: str | int | None = None
@@ -264,7 +264,7 @@ class App:
         limit = _span("timeout", timeout)
         stored = await self._line().ask("result", workflow_id=workflow_id, seconds=limit)
         declared = self._workflows.get(workflow_id.partition(":")[0].partition("@")[0])
-        return declared.signature.result.restore(stored) if declared else stored
+        return restored(declared.signature.result, stored, workflow_id) if declared else stored
 
     async def version(self) -> int:
         """The `version=` that the calling workflow function had when this work began."""

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -12,7 +11,7 @@ from ..._app import checks, tool
 from ..._app.declare.signature import Bound, Fit, Signature, is_async
 from ..._app.execute.calling import Do, Script, like
 from ..._app.owner import Owner
-from ..._app.scope import Attempt, scope
+from ..._app.scope import Attempt, InStep, InWorkflow, scope
 from ..._app.step import finished
 from ..._app.tenants import SHARED, Tenancy, TenantSpec
 from ..._app.values.codec import Codec
@@ -26,7 +25,7 @@ from ..._core.safety import secrets
 from ..._tasks import elapsed
 from . import errors
 from .line import Line
-from .orders import Order
+from .orders import Order, unusable
 
 _TERMS = (
     *("timeout", "wait", "dedupes_for", "idempotent", "read_only", "settles_in", "retained_for"),
@@ -69,6 +68,14 @@ def call_of(name: str, bound: Bound | Request, stored: Json) -> dict[str, Json]:
 def returned(codec: Codec, value: Any) -> dict[str, Json]:
     stored, why = codec.try_store(value)
     return {"unstorable": why} if why else {"value": stored}
+
+
+def restored(codec: Codec, stored: Json, what: str) -> Any:
+    try:
+        return codec.restore(stored)
+    except Invalid as error:
+        why = str(error).removesuffix(".")
+    raise unusable(f"{what} happened, but its result cannot be read: {why}. Do not repeat it.")
 
 
 def timed(what: str, when: When | None) -> dict[str, Json]:
@@ -115,11 +122,12 @@ class RemoteTool(tool.Declared):
         return Do(lambda: self._app._line().ask(op, **fields, approval=bool(request.approval)))
 
     def _call(self, *args: Any, **kwargs: Any) -> Script[Any]:
-        return _result(self.result, (yield self._asked("call", args, kwargs)))
+        return restored(self.result, (yield self._asked("call", args, kwargs)), self.contract.tool)
 
     def _stage(self, *args: Any, **kwargs: Any) -> Script[Any]:
         quote = yield self._asked("stage", args, kwargs)
-        return self._quoted.restore(quote) if self.contract.quote else None
+        what = f"The quote of {self.contract.tool}"
+        return restored(self._quoted, quote, what) if self.contract.quote else None
 
     async def carry_out(self, order: Order) -> dict[str, Json]:
         fields = order.fields
@@ -168,7 +176,7 @@ def _told(reply: Reply, hook: str) -> dict[str, Json]:
     if reply.seen in ("refused", "not_sent"):
         return {"error": errors.verdict(reply)}
     if reply.seen != "confirmed":
-        return {"error": {"types": ["Invalid"], "message": reply.note, "nature": "bug"}}
+        return {"error": errors.bug(reply.note)}
     if reply.unstorable:
         return {"unstorable": reply.unstorable}
     return {"value": True if reply.result is None and hook in ("lookup", "void") else reply.result}
@@ -182,20 +190,21 @@ class RemoteStep:
         return declaration("step", self._signature)
 
     def public(self) -> Any:
-        @functools.wraps(self._function)
-        async def step(*args: Any, **kwargs: Any) -> Any:
-            if not hasattr(scope.get(), "session"):
-                return await self._function(*args, **kwargs)
+        return like(self._function, self._call)
 
-            async def compute(_: Order) -> dict[str, Json]:
-                value = await self._function(*args, **kwargs)
-                return returned(signature.result, finished(signature.name, value))
+    def _call(self, /, *args: Any, **kwargs: Any) -> Script[Any]:
+        name, codec, inside = self._signature.name, self._signature.result, scope.get()
+        if not isinstance(inside, InWorkflow):
+            return (yield Do(lambda: self._function(*args, **kwargs)))
 
-            signature, bound = self._signature, self._signature.bind(args, kwargs)
-            fields = call_of(signature.name, bound, bound.stored)
-            return signature.result.restore(await self._app._line().ask("step", compute, **fields))
+        async def compute(_: Order) -> dict[str, Json]:
+            scope.set(InStep(name, inside))
+            return returned(codec, finished(name, await self._function(*args, **kwargs)))
 
-        return step
+        bound = self._signature.bind(args, kwargs)
+        fields = call_of(name, bound, bound.stored)
+        stored = yield Do(lambda: self._app._line().ask("step", compute, **fields))
+        return restored(codec, stored, f"The step {name}")
 
 
 class RemoteWorkflow:
@@ -245,7 +254,7 @@ class RemoteWorkflow:
 
     def _run(self, args: Any, kwargs: Any, retry: bool) -> Script[Any]:
         stored = yield from self._ask("workflow", args, kwargs, retry=retry)
-        return self.signature.result.restore(stored)
+        return restored(self.signature.result, stored, self.signature.name)
 
     def _values(self, stored: dict[str, Json]) -> dict[str, Any]:
         """A schedule's time goes to its one argument, whatever that is called."""

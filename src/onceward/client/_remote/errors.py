@@ -49,6 +49,10 @@ def verdict(reply: Reply) -> Json:
     return {"verdict": reply.seen, "message": reply.note, **told}
 
 
+def bug(message: str) -> Json:
+    return {"types": ["Invalid"], "message": message, "nature": "bug"}
+
+
 def instead(told: dict[str, Json], why: Invalid) -> dict[str, Json]:
     """The end of an order, without the value or the details that the site would refuse."""
     if "error" not in told:
@@ -58,7 +62,7 @@ def instead(told: dict[str, Json], why: Invalid) -> dict[str, Json]:
 
 
 def answered(told: Json, own: BaseException | None) -> BaseException:
-    """`own` is what the code that the request has run has raised, if that is at hand."""
+    """`own` is what the request's own code has raised, if that is at hand. May raise `Invalid`."""
     is_own = told["type"] == ("Refused" if isinstance(own, Refused) else None)
     return own if own and (is_own or told["type"] == "Raised") else _made(told)
 
@@ -73,7 +77,7 @@ def _made(told: Json) -> Exception:
     elif kind == "Aborted":
         error = Aborted(
             message,
-            cause=_made(told["cause"]) if told.get("cause") else None,
+            cause=_cause(told["cause"]) if told.get("cause") else None,
             residue=[Residue(**item) for item in told["residue"]],
             exposed=[Exposure(**i | {"reactions": tuple(i["reactions"])}) for i in told["exposed"]],
             kind=told["kind"],
@@ -89,6 +93,13 @@ def _made(told: Json) -> Exception:
     return made
 
 
+def _cause(told: Json) -> Exception:
+    try:
+        return _made(told)
+    except Invalid as lost:
+        return lost
+
+
 def _revived(told: Json) -> Exception:
     if "errors" in told:
         return ExceptionGroup(told["message"], list(map(_revived, told["errors"])))
@@ -96,4 +107,4 @@ def _revived(told: Json) -> Exception:
         return exceptions.revived(told["data"])
     except (Invalid, KeyError, TypeError):
         what = f"{told.get('types', ['An error'])[0]}: {told.get('message', '')}"
-        return Invalid(f"This code cannot make again what was raised ({what}).")
+        raise Invalid(f"This code cannot make again what was raised ({what}).") from None

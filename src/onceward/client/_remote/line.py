@@ -23,7 +23,7 @@ from ..._tasks import within as done_within
 from .._credential import CredentialFile
 from .._link import Link
 from . import errors
-from .orders import Code, Order, Run, within
+from .orders import Code, Order, Run, unusable, within
 from .session import Gone, Outgoing, Session
 
 log = logging.getLogger("onceward")
@@ -87,6 +87,9 @@ class Line:
             if order.run:
                 raise asyncio.CancelledError("This run is over. The workflow goes on in another.")
             raise Unavailable("The call that asks for this is over, so nothing was sent.")
+        if order and order.run and order.run.fault:
+            await asyncio.sleep(0)  # its code may try again at once
+            raise Invalid(f"The workflow has a bug, so nothing was sent: {order.run.fault}")
         fields |= {"op": op, "tenant": tenants.ambient.get()}
         if order:
             return await self._ask(
@@ -123,7 +126,11 @@ class Line:
             self._report({"op": "heard", "receipt": receipt})
         if "error" not in answer:
             return answer["value"]
-        error = errors.answered(answer["error"], request.inner.raised if request.inner else None)
+        own = request.inner.raised if request.inner else None
+        try:
+            error = errors.answered(answer["error"], own)
+        except Invalid as lost:
+            error = unusable(str(lost))
         if order:
             order.failed[id] = task, error
         raise error

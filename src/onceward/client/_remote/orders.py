@@ -10,8 +10,9 @@ from ..._app import tenants
 from ..._app.execute import idleness
 from ..._app.execute.orphan_threads import OrphanThreads, of_call
 from ..._app.scope import InWorkflow, scope, strand
-from ..._core.errors import Invalid, NotSent, Refused
+from ..._core.errors import NotSent, Refused
 from ..._core.records.types import Json
+from ..._core.workflow.failures import Unusable
 from . import errors
 from .session import Session
 
@@ -28,10 +29,10 @@ class Run:
     is_over: bool = False
     jobs: set[object] = field(default_factory=set)  # its threads and timeouts
     waiting: list[object] = field(default_factory=list)  # its tasks that wait for an answer
-    dropped: str | None = None
+    fault: str | None = None  # it asks for nothing more, and ends as a bug whatever its code does
 
     def note_dropped_call(self, frame: object, what: str) -> None:
-        self.dropped = self.dropped or what
+        self.fault = self.fault or what
 
 
 @dataclass(eq=False)
@@ -64,12 +65,12 @@ class Order:
         of_call.set(stragglers := OrphanThreads() if op == "tool" else None)
         try:
             told = await code(self)
-            if self.run and self.run.dropped:
-                raise Invalid(self.run.dropped)
         except (GeneratorExit, KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:
             self.raised, told = error, {"error": errors.report(error, op, self._origin)}
+        if self.run and self.run.fault:
+            told = {"error": errors.bug(self.run.fault)}
         if stragglers and not await self._outlast(stragglers):
             return
         end(self, told | {"unseen": self.unseen()})
@@ -113,3 +114,10 @@ class Order:
 
 
 within: ContextVar[Order | None] = ContextVar("onceward order", default=None)
+
+
+def unusable(why: str) -> Unusable:
+    """For what the site has, and this code cannot read. A run must not go on without it."""
+    if (order := within.get()) and order.run:
+        order.run.fault = order.run.fault or why
+    return Unusable(why)
