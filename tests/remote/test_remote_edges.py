@@ -290,3 +290,42 @@ async def test_nothing_is_sent_or_undone_after_a_call_that_was_not_awaited(shop,
         with pytest.raises(ow.Held, match="never awaited"):
             await book("7")
     assert shop.acts == ["charge 7"]
+
+
+async def test_a_block_whose_session_has_ended_is_told_so(shop):
+    async with shop.behind_proxy(lease=1) as app, app:
+        with pytest.raises((ow.Held, ow.Unavailable)):
+            async with app.begin("chat"):
+                await app.charge("7")
+                await shop.end_session()
+                await app.charge("8")
+        async with app.begin("chat"):
+            await app.charge("7")
+    assert shop.acts == ["charge 7"]
+
+
+async def test_a_block_waits_no_longer_for_its_site_than_any_caller(shop):
+    async with shop.behind_proxy(patience=0.5, lease=1) as app, app, asyncio.timeout(10):
+        with pytest.raises((ow.Held, ow.Unavailable)):
+            async with app.begin("chat"):
+                await app.charge("7")
+                shop.cut()
+                await app.charge("8")
+    assert shop.acts == ["charge 7"]
+
+
+async def test_what_a_run_has_left_waiting_ends_with_it(shop):
+    app, left = shop.app(), []
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        left.append(asyncio.create_task(app.receive("cancel")))
+        await app.charge(order)
+        if order == "8":
+            raise ow.Refused("no")
+
+    async with app:
+        await book("7")
+        with pytest.raises(ow.Aborted):
+            await book("8")
+        assert [task.cancelled() for task in left] == [True, True]

@@ -34,6 +34,8 @@ LAST_WORDS = 2.0
 BRIEF = 5  # so many sessions in a row that end within a lease are no accident
 PAUSES = Backoff(0.05, 5.0)
 
+_ONLY_WAIT = ("sleep", "receive", "result")
+
 
 @dataclass(eq=False)
 class _Request:
@@ -82,11 +84,8 @@ class Line:
 
     async def ask(self, op: str, code: Code | None = None, **fields: Json) -> Json:
         """Makes a request, and gives the value of its answer."""
-        order = within.get()
-        if order and order.is_over:
-            if order.run:
-                raise asyncio.CancelledError("This run is over. The workflow goes on in another.")
-            raise Unavailable("The call that asks for this is over, so nothing was sent.")
+        if order := within.get():
+            order.require_open()
         if order and order.run and order.run.fault:
             await asyncio.sleep(0)  # its code may try again at once
             raise Invalid(f"The workflow has a bug, so nothing was sent: {order.run.fault}")
@@ -116,8 +115,10 @@ class Line:
         waiting.append(task)
         try:
             answer = await (request.answer if order else self._await(request))
-        except BaseException:
+        except BaseException as why:
             self._take_back(request)
+            if request.inner and not request.inner.is_over:
+                self._drop(request.inner, str(why) or "Its caller has left.")
             raise
         finally:
             waiting.remove(task)
@@ -152,7 +153,7 @@ class Line:
         return request.answer.result()
 
     def _unanswered(self, request: _Request, why: str) -> Error:
-        why = why.partition(" The outcome is unknown")[0]
+        why = why.partition(" The outcome is unknown")[0].partition(" Nothing was sent")[0]
         if not (request.may_be_known or (request.message and request.message.has_left)):
             return Unavailable(f"{why} Nothing was sent. Try again later.")
         reason = f"{why} The outcome is unknown."
@@ -206,7 +207,9 @@ class Line:
             is_final = self._is_closing or (
                 has_left and (fields["op"] == "begin" or fields.get("retry"))
             )
-            if refusal or is_final or request.answer.done():
+            if request.order:  # which had ended without waiting for it
+                self._dismiss(request, why)
+            elif refusal or is_final or request.answer.done():
                 self._fail(id, refusal or self._unanswered(request, why))
             else:
                 request.may_be_known |= has_left
@@ -266,6 +269,10 @@ class Line:
 
     def _end(self, order: Order, told: dict[str, Json]) -> None:
         late = {"op": "late", "attempt": order.fields.get("attempt")}
+        for request in self._made_by(order):  # the site carries the others through
+            if "error" in told or request.fields["op"] in _ONLY_WAIT or request.answer.cancelled():
+                self._take_back(request)
+                self._dismiss(request, "The code that asked for it has ended.")
         try:
             self._tell_end(order, told, late)
         except Invalid as error:
@@ -283,11 +290,18 @@ class Line:
     def _drop(self, order: Order, why: str) -> None:
         order.is_over = True
         del self._orders[order.fields["order"]]
-        is_repeatable = order.fields["op"] != "tool"
-        for id in [id for id, request in self._requests.items() if request.order is order]:
-            self._fail(id, asyncio.CancelledError() if is_repeatable else Unavailable(why))
-        if is_repeatable:
+        for request in self._made_by(order):
+            self._dismiss(request, why)
+        if order.fields["op"] != "tool":
             order.task.cancel()
+
+    def _made_by(self, order: Order) -> list[_Request]:
+        return [request for request in self._requests.values() if request.order is order]
+
+    def _dismiss(self, request: _Request, why: str) -> None:
+        is_moot = request.order and request.order.is_repeatable
+        error = asyncio.CancelledError() if is_moot else self._unanswered(request, why)
+        self._fail(request.fields["id"], error)
 
     async def opened(self) -> None:
         """Returns once the site has a worker for it."""

@@ -10,7 +10,7 @@ from ..._app import tenants
 from ..._app.execute import idleness
 from ..._app.execute.orphan_threads import OrphanThreads, of_call
 from ..._app.scope import InWorkflow, scope, strand
-from ..._core.errors import NotSent, Refused
+from ..._core.errors import NotSent, Refused, Unavailable
 from ..._core.records.types import Json
 from ..._core.workflow.failures import Unusable
 from . import errors
@@ -88,6 +88,18 @@ class Order:
                 stragglers.poll()
         stragglers.ended = True
         return True
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Then its code is cancelled when it is over. That of a block is its caller's own."""
+        return self.fields["op"] not in ("tool", "block")
+
+    def require_open(self) -> None:
+        if self.is_over and self.is_repeatable:
+            raise asyncio.CancelledError("This run is over. The work goes on in another.")
+        if self.is_over:
+            what = "call" if self.fields["op"] == "tool" else "block"
+            raise Unavailable(f"The {what} that asks for this is over, so nothing was sent.")
 
     def abort(self) -> None:
         if not (self.raised or self.is_aborted):
