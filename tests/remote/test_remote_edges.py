@@ -329,3 +329,51 @@ async def test_what_a_run_has_left_waiting_ends_with_it(shop):
         with pytest.raises(ow.Aborted):
             await book("8")
         assert [task.cancelled() for task in left] == [True, True]
+
+
+async def test_an_app_that_is_being_left_opens_no_other_session(shop):
+    app, inside, go_on = shop.app(), asyncio.Event(), asyncio.Event()
+
+    @app.tool(key="order")
+    async def bundle(order: str):
+        inside.set()
+        await go_on.wait()
+        with contextlib.suppress(ow.Unavailable):
+            await app.holds()
+        return "sent"
+
+    async with app:
+        call = asyncio.create_task(bundle("7"))
+        await inside.wait()
+        asyncio.get_running_loop().call_soon(go_on.set)
+    await asyncio.wait([call])
+    assert (app._running, await call) == (None, "sent")
+
+
+async def test_another_apps_call_is_refused_in_a_workflow_and_apart_in_a_tool(shop):
+    app, other = shop.app(), shop.app("other")
+    inside, go_on = asyncio.Event(), asyncio.Event()
+
+    @other.workflow(key="order")
+    async def bystander(order: str):
+        inside.set()
+        await go_on.wait()
+        raise ow.Refused("no")
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        await other.charge(order)
+
+    @app.tool(key="order")
+    async def bundle(order: str):
+        await other.charge(order)
+
+    async with app, other:
+        id = await bystander.start("1")
+        await inside.wait()
+        with pytest.raises(ow.Error, match="another app"):
+            await book("7")
+        await bundle("8")
+        go_on.set()
+        await reaches(other, id, "aborted")
+    assert shop.acts == ["charge 8"]

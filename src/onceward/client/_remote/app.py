@@ -33,7 +33,7 @@ from .._link import Link, checked_url
 from .block import Block
 from .declared import RemoteStep, RemoteTool, RemoteWorkflow, checked, restored, returned, timed
 from .line import Line
-from .orders import Code, Order
+from .orders import Code, Order, order_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -203,6 +203,7 @@ class App:
         return declared.carry_out if declared else _lacking
 
     def _line(self) -> Line:
+        order_of(self)  # code that has outlived its session opens no other
         line = self._running
         if line is None or line.ended.done():
             limits = self._lease, self._patience
@@ -227,9 +228,10 @@ class App:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        line, self._running = self._running, None
-        if line:
+        if line := self._running:
             await line.close()
+            if self._running is line:
+                self._running = None
 
     def begin(
         self,
@@ -241,7 +243,7 @@ class App:
     ) -> Block:
         """A workflow as an `async with` block."""
         terms = _policy(require, on_unsafe) | {"deadline": _span("deadline", deadline)}
-        return Block(self, self._line(), workflow_id, terms)
+        return Block(self._line(), workflow_id, terms)
 
     async def sleep(self, when: When, /) -> None:
         """Waits in a workflow function, for a duration or until a time."""

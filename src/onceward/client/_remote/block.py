@@ -15,9 +15,9 @@ from .orders import Order, within
 class Block:
     """What `App.begin` returns. Leaving it commits, or aborts on an exception."""
 
-    def __init__(self, app: object, line: Line, id: str, terms: dict[str, Json]) -> None:
+    def __init__(self, line: Line, id: str, terms: dict[str, Json]) -> None:
         self.id = id
-        self._app, self._line, self._terms = app, line, terms
+        self._line, self._terms = line, terms
         self._suspend = False
         self._tokens: list[Token[Any]] = []
 
@@ -45,7 +45,7 @@ class Block:
         if not entered.done():
             await self._asked
         order = entered.result()
-        self._tokens = [within.set(order), scope.set(order.inside(self._app))]
+        self._tokens = [within.set(order), scope.set(order.inside())]
         return self
 
     async def __aexit__(

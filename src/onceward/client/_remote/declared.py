@@ -11,7 +11,7 @@ from ..._app import checks, tool
 from ..._app.declare.signature import Bound, Fit, Signature, is_async
 from ..._app.execute.calling import Do, Script, like
 from ..._app.owner import Owner
-from ..._app.scope import Attempt, InStep, InWorkflow, scope
+from ..._app.scope import Attempt, InStep, InWorkflow, scope, workflow_of
 from ..._app.step import finished
 from ..._app.tenants import SHARED, Tenancy, TenantSpec
 from ..._app.values.codec import Codec
@@ -116,6 +116,8 @@ class RemoteTool(tool.Declared):
         return told
 
     def _asked(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Do:
+        if not self.contract.read_only:
+            workflow_of(self._app, self.contract.tool)
         request = self._terms.request(self.contract, self.signature.bind(args, kwargs))
         fields = call_of(self.contract.tool, request, request.args)
         fields |= {"owner": request.tenant, "resource": request.resource}

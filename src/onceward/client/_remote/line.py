@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from ..._app import tenants
 from ..._app.execute import loop_hooks
 from ..._app.execute.idleness import Probe
+from ..._app.scope import InWorkflow, scope, workflow_of
 from ..._core.backoff import Backoff
 from ..._core.errors import Error, Held, Invalid, Misconfigured, Unavailable
 from ..._core.records.identity import canonical, digest
@@ -23,7 +24,7 @@ from ..._tasks import within as done_within
 from .._credential import CredentialFile
 from .._link import Link
 from . import errors
-from .orders import Code, Order, Run, unusable, within
+from .orders import Code, Order, Run, order_of, unusable
 from .session import Gone, Outgoing, Session
 
 log = logging.getLogger("onceward")
@@ -34,6 +35,7 @@ LAST_WORDS = 2.0
 BRIEF = 5  # so many sessions in a row that end within a lease are no accident
 PAUSES = Backoff(0.05, 5.0)
 
+_ONLY_LOOK = ("status", "holds")
 _ONLY_WAIT = ("sleep", "receive", "result")
 
 
@@ -84,8 +86,9 @@ class Line:
 
     async def ask(self, op: str, code: Code | None = None, **fields: Json) -> Json:
         """Makes a request, and gives the value of its answer."""
-        if order := within.get():
-            order.require_open()
+        if isinstance(scope.get(), InWorkflow) and op not in _ONLY_LOOK:
+            workflow_of(self._app, str(fields.get("name") or f"{op}()"))
+        order = order_of(self._app)
         if order and order.run and order.run.fault:
             await asyncio.sleep(0)  # its code may try again at once
             raise Invalid(f"The workflow has a bug, so nothing was sent: {order.run.fault}")
@@ -240,7 +243,7 @@ class Line:
         elif op == "drop" and order:
             self._drop(order, "The site has dropped it.")
         elif op not in ("abort", "drop"):
-            self._begin(Order(self._session, message, asked_at))
+            self._begin(Order(self._app, self._session, message, asked_at))
 
     def _take(self, answer: Json) -> None:
         if not answer["id"] and "error" in answer:
@@ -262,7 +265,7 @@ class Line:
             return  # its request has been cancelled, so the site is about to drop it
         self._orders[fields["order"]] = order
         code = (request and request.code) or self._find(fields)
-        order.start(self._app, code, request.context.copy() if request else Context(), self._end)
+        order.start(code, request.context.copy() if request else Context(), self._end)
         if fields["op"] == "tool":
             self._calls.add(order)
             order.task.add_done_callback(lambda _: self._calls.discard(order))

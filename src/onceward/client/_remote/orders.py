@@ -37,6 +37,7 @@ class Run:
 
 @dataclass(eq=False)
 class Order:
+    app: object
     session: Session
     fields: Json
     asked_at: float  # when the `listen` that brought it left
@@ -50,18 +51,14 @@ class Order:
     # For each request that has ended in an error: the task that met it, and that error.
     failed: dict[int, tuple[Any, BaseException]] = field(default_factory=dict)
 
-    def start(
-        self, app: object, code: Code, context: Context, end: Callable[["Order", Json], None]
-    ) -> None:
-        self.task = asyncio.create_task(self._carry_out(app, code, end), context=context)
+    def start(self, code: Code, context: Context, end: Callable[["Order", Json], None]) -> None:
+        self.task = asyncio.create_task(self._carry_out(code, end), context=context)
 
-    async def _carry_out(
-        self, app: object, code: Code, end: Callable[["Order", Json], None]
-    ) -> None:
+    async def _carry_out(self, code: Code, end: Callable[["Order", Json], None]) -> None:
         op = self.fields["op"]
         within.set(self)
         tenants.ambient.set(self.fields["tenant"])
-        scope.set(self.inside(app))
+        scope.set(self.inside())
         of_call.set(stragglers := OrphanThreads() if op == "tool" else None)
         try:
             told = await code(self)
@@ -105,9 +102,9 @@ class Order:
         if not (self.raised or self.is_aborted):
             self.is_aborted = self.task.cancel()
 
-    def inside(self, app: object) -> InWorkflow | None:
+    def inside(self) -> InWorkflow | None:
         """So that its threads and timeouts are noticed, and no local app's tool is called in it."""
-        return InWorkflow(app, self.run, strand()) if self.run else None  # type: ignore[arg-type]
+        return InWorkflow(self.app, self.run, strand()) if self.run else None  # type: ignore[arg-type]
 
     def unseen(self) -> list[int]:
         tasks = ((id, task) for id, (task, _) in self.failed.items())
@@ -126,6 +123,15 @@ class Order:
 
 
 within: ContextVar[Order | None] = ContextVar("onceward order", default=None)
+
+
+def order_of(app: object) -> Order | None:
+    """The one whose code is running here, if it is that app's. Raises if it is over."""
+    order = within.get()
+    if order is None or order.app is not app:
+        return None
+    order.require_open()
+    return order
 
 
 def unusable(why: str) -> Unusable:
