@@ -377,3 +377,23 @@ async def test_another_apps_call_is_refused_in_a_workflow_and_apart_in_a_tool(sh
         go_on.set()
         await reaches(other, id, "aborted")
     assert shop.acts == ["charge 8"]
+
+
+async def test_a_call_under_way_is_not_said_to_have_failed_with_its_session(shop):
+    app, inside, go_on = shop.app(lease=1), asyncio.Event(), asyncio.Event()
+
+    @app.tool
+    async def ship():
+        inside.set()
+        await go_on.wait()
+
+    async with app:
+        call = asyncio.create_task(ship())
+        await inside.wait()
+        app.tool(name="slow", timeout=1e6)(ship.__wrapped__)
+        with pytest.raises(ow.Invalid, match="3600 seconds at most"):
+            await app.holds()
+        go_on.set()
+        with pytest.raises(ow.Held, match="outcome is unknown"):
+            await call
+        app._running._patience = 0

@@ -35,6 +35,7 @@ LAST_WORDS = 2.0
 BRIEF = 5  # so many sessions in a row that end within a lease are no accident
 PAUSES = Backoff(0.05, 5.0)
 
+_MISSED = (Held, Unavailable, TimeoutError, asyncio.CancelledError)
 _ONLY_LOOK = ("status", "holds")
 _ONLY_WAIT = ("sleep", "receive", "result")
 
@@ -103,8 +104,9 @@ class Line:
             self._missed[likeness] = tokens[1:]
         try:
             return await self._ask(fields | {"token": tokens[0]}, None, code)
-        except (Held, Unavailable, TimeoutError, asyncio.CancelledError):
-            self._missed.setdefault(likeness, []).append(tokens[0])
+        except BaseException as error:
+            if isinstance(error, _MISSED) or error is self._refusal:
+                self._missed.setdefault(likeness, []).append(tokens[0])
             if len(self._missed) > MOST_MISSED:
                 del self._missed[next(iter(self._missed))]
             raise
@@ -212,8 +214,10 @@ class Line:
             )
             if request.order:  # which had ended without waiting for it
                 self._dismiss(request, why)
+            elif refusal and (fields["op"] in _ONLY_LOOK or not (has_left or request.may_be_known)):
+                self._fail(id, refusal)
             elif refusal or is_final or request.answer.done():
-                self._fail(id, refusal or self._unanswered(request, why))
+                self._fail(id, self._unanswered(request, why))
             else:
                 request.may_be_known |= has_left
                 request.message = self._session.tell(fields)
