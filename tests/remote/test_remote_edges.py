@@ -397,3 +397,43 @@ async def test_a_call_under_way_is_not_said_to_have_failed_with_its_session(shop
         with pytest.raises(ow.Held, match="outcome is unknown"):
             await call
         app._running._patience = 0
+
+
+@pytest.mark.parametrize("depth", range(61, 65))
+async def test_a_value_at_the_limit_of_depth_leaves_the_session_whole(shop, depth):
+    app, value = shop.app(patience=2), []
+    for _ in range(depth - 1):
+        value = [value]
+
+    @app.tool(key="order")
+    async def fetch(order: str):
+        return value
+
+    async with app, asyncio.timeout(10):
+        try:
+            assert await fetch("7") == value
+        except ow.Error as error:
+            assert "could not be stored" in str(error)
+        assert await app.tip() == 1
+
+
+async def test_an_order_that_is_too_large_leaves_the_session_whole(shop):
+    app = shop.app(patience=2)
+
+    @app.tool(key="order")
+    async def mail(order: int, text: str):
+        pass
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        for number in range(20):
+            await mail.on_commit(number, "x" * 450_000)
+
+    @book.check
+    def fine(staged):
+        pass
+
+    async with app, asyncio.timeout(20):
+        with pytest.raises(ow.Error, match="larger than"):
+            await book("7")
+        assert await app.tip() == 1

@@ -85,12 +85,14 @@ class Orders:
     def _give(self, op: str, fields: dict[str, Json], start_by: float | None) -> tuple[int, _Given]:
         number, pending = next(self._numbers), being_served()
         scope = Scope(self._outbox, copy_context(), pending.scope if pending else self.root)
+        fields |= {"op": op, "order": number, "tenant": tenants.ambient.get()}
+        message = self._outbox.put(
+            fields | ({"for": pending.request.id} if pending else {}), start_by
+        )
         if pending:
-            pending.inner, fields = scope, fields | {"for": pending.request.id}
+            pending.inner = scope
         elif scope.inside:
             self._runs[scope.inside.session] = number
-        fields |= {"op": op, "order": number, "tenant": tenants.ambient.get()}
-        message = self._outbox.put(fields, start_by)
         given = self._given[number] = _Given(message, scope, asyncio.Future())
         if self._is_over:
             settle(given.done, None)

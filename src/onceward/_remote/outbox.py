@@ -10,9 +10,11 @@ from pydantic_core import from_json, to_json
 
 from .._bus.remote import MOST_BYTES
 from .._core.errors import Invalid
-from .._core.messaging.wire import LARGEST_NUMBER
+from .._core.messaging.wire import LARGEST_NUMBER, MAX_REPLY
 from .._core.records.types import Json
 from .._tasks import settle
+
+LARGEST = MAX_REPLY // 2 - (1 << 16)  # its envelope may escape each of its characters
 
 
 @dataclass(slots=True, eq=False)
@@ -37,7 +39,9 @@ class Outbox:
         fields: dict[str, Json],
         start_by: float | None = None,
     ) -> Outgoing:
-        text = to_json(fields)
+        """Raises `Invalid` for one that the agent could not read, nor any after it."""
+        if len(text := to_json(fields)) > LARGEST:
+            raise Invalid(f"The site's {fields['op']} is larger than {LARGEST:,} bytes.")
         fields = _for_doubles(from_json(text)) if self._doubles else from_json(text)
         self._new[message := Outgoing(fields, len(text), start_by)] = None
         self.size += message.size

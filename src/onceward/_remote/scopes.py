@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from .._app import tenants
 from .._app.scope import InWorkflow, Strand, continued, scope
-from .._core.errors import Error, Unavailable
+from .._core.errors import Error, Invalid, Unavailable
 from .._core.records.types import Json
 from .._core.workflow.failures import Thrown
 from . import reports
@@ -121,7 +121,10 @@ class Scope:
             return
         if self.inside:
             self._free[id] = pending.strand
-        self._outbox.put({"op": "answer", "id": id, **pending.answer, **pending.more})
+        try:
+            self._outbox.put({"op": "answer", "id": id, **pending.answer, **pending.more})
+        except Invalid as error:
+            self._outbox.put({"op": "answer", "id": id, "error": reports.told(error)})
         counted: Scope | None = self
         while counted:
             counted.answered, counted = counted.answered + 1, counted._outer

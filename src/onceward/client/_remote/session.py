@@ -57,7 +57,9 @@ class Session:
 
     def tell(self, message: Json) -> Outgoing:
         """Raises `Invalid` for what the site would refuse."""
-        self._untaken.append(outgoing := Outgoing(encoded(message, "The request")))
+        text = encoded([[message]], "The request")[2:-2]  # as deep as it lies in a `tell`
+        wire.require_size(text, ROOM)
+        self._untaken.append(outgoing := Outgoing(text))
         self._news.set()
         return outgoing
 
