@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import threading
 import uuid
+from datetime import UTC, datetime
+from decimal import Decimal
 
 import httpx
 import pydantic
@@ -437,3 +440,64 @@ async def test_an_order_that_is_too_large_leaves_the_session_whole(shop):
         with pytest.raises(ow.Error, match="larger than"):
             await book("7")
         assert await app.tip() == 1
+
+
+@dataclasses.dataclass
+class Line:
+    amount: Decimal
+    card: pydantic.SecretStr
+
+
+async def test_values_keep_their_types(shop):
+    app, given = shop.app(), []
+    value = {"at": datetime(2030, 1, 2, tzinfo=UTC), "pair": (1, b"\xff"), "big": 10**30, 7: {2.5}}
+    line = Line(Decimal("1.10"), pydantic.SecretStr("4242424242424242"))
+
+    @app.tool(key="order")
+    async def pay(order: str, anything, line: Line):
+        given.append((anything, line))
+        return anything
+
+    @pay.undo
+    async def repay(result, anything, line: Line):
+        given.append((anything, line))
+        given.append((result, line))
+
+    @app.step
+    async def echo(anything):
+        return anything
+
+    @app.workflow(key="order")
+    async def book(order: str, anything):
+        given.append((await echo(anything), line))
+        given.append((await pay(order, anything, line), line))
+        given.append((await app.receive("go"), line))
+        raise ow.Refused("no")
+
+    @app.workflow
+    async def give(anything):
+        return anything
+
+    async with app:
+        await app.signal("book:7", "go", value)
+        with pytest.raises(ow.Aborted):
+            await book("7", value)
+        assert await give(value) == await app.result(await give.start(value)) == value
+    assert given == [(value, line)] * 6
+
+
+async def test_a_field_that_newer_code_adds_with_a_default_changes_no_identity(shop):
+    def deploy(**more):
+        app, kind = shop.app(), pydantic.create_model("Cart", cents=(int, ...), **more)
+
+        @app.tool(key="order")
+        async def pay(order: str, cart: kind):
+            shop.acts.append("pay")
+
+        return app, lambda: pay("7", kind(cents=1))
+
+    for more in ({}, {"note": (str, "none")}):
+        app, pay = deploy(**more)
+        async with app:
+            await pay()
+    assert shop.acts == ["pay"]

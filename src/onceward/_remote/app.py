@@ -48,7 +48,7 @@ class RemoteApp(App):
         self.producer = producer  # as the latest request has found it
         self.functions: dict[tuple[str, str], Any] = {}  # by kind and name
         self.model_terms: dict[str, dict[str, Any]] = {}
-        self._orders = orders
+        self._orders, self._has_notes = orders, opening.notes
         self._version = _Told(opening.version)
         for declaration in opening.declarations:
             self.declare(declaration)
@@ -90,13 +90,13 @@ class RemoteApp(App):
         self.functions[kind, declared.name] = declare(declared)
 
     def _tool(self, declared: shapes.ToolDeclaration) -> Any:
-        self._add_tool(tool := RemoteTool.of(self, self._orders, declared))
+        self._add_tool(tool := RemoteTool.of(self, self._orders, declared, self._has_notes))
         if declared.model:
             self.model_terms[declared.name] = declared.model.model_dump(exclude_none=True)
         return tool.public()
 
     def _workflow(self, declared: shapes.WorkflowDeclaration) -> Any:
-        workflow = RemoteWorkflow(self, self._orders, declared)
+        workflow = RemoteWorkflow(self, self._orders, declared, self._has_notes)
         cron = None if declared.schedule is None else Cron(declared.schedule, declared.timezone)
         scheduled = cron and workflow.scheduled(cron)
         self._register(self._workflows, "workflow", declared.name, workflow)
@@ -113,7 +113,7 @@ class RemoteApp(App):
                 )
             return value
 
-        arguments = Arguments("a step", declared.name, declared.secret)
+        arguments = Arguments("a step", declared.name, declared.secret, self._has_notes)
         if arguments.secret:
             self._steps_with_secrets.add(declared.name)
         return step.declare(self, run, arguments)

@@ -10,7 +10,8 @@ from .._app.tenants import SHARED, TenantSpec
 from .._app.values.codec import Codec
 from .._core.errors import Invalid
 from .._core.messaging.wire import MAX_VALUE
-from .._core.records.defaults import OPTIONAL
+from .._core.records import notes
+from .._core.records.defaults import OPTIONAL, Defaults
 from .._core.records.identity import checked_name, plain
 from .._core.records.types import Json
 from .._core.safety import secrets
@@ -32,9 +33,13 @@ def takes_given(given: Given) -> Any: ...
 
 
 class Arguments(Signature):
-    def __init__(self, what: str, name: str, secret: list[str], keyed: bool = False) -> None:
+    """With `has_notes`, the agent gives and takes them in the library's stored form."""
+
+    def __init__(
+        self, what: str, name: str, secret: list[str], has_notes: bool, keyed: bool = False
+    ) -> None:
         super().__init__(checked_name(what, name), takes_given, None, (), MAX_VALUE)
-        self.keyed = keyed
+        self.keyed, self._has_notes = keyed, has_notes
         self.secret = tuple(dict.fromkeys(map(secrets.path, secret)))
         self._whole = Codec(f"The arguments of {name}", Any, MAX_VALUE, False, self.secret)
         self._each = Codec(f"An argument of {name}", Any, MAX_VALUE)
@@ -52,10 +57,8 @@ class Arguments(Signature):
         (given,) = args
         if isinstance(given, datetime):  # that of a schedule
             given = Given({"time": given.isoformat()})
-        stored = {name: self._each.store(value) for name, value in given.args.items()}
+        stored, defaulted = self._as_given(given) if self._has_notes else self._from_json(given)
         self._whole.limit(stored)
-        names = [name for name in given.defaulted if name in stored and name.isidentifier()]
-        defaulted = (*names, *(OPTIONAL + name for name in names))
         if given.key is None and not self.keyed:
             return Bound({"given": given}, stored, defaulted, None)
         key, former = business_keys.forms(self.name, given.key or (), given.key or [])
@@ -64,7 +67,26 @@ class Arguments(Signature):
             found.require_outside(f"the key of {self.name}", spelling)
         return Bound({"given": given}, stored, defaulted, key, former)
 
+    def _from_json(self, given: Given) -> tuple[dict[str, Json], Sequence[str]]:
+        stored = {name: self._each.store(value) for name, value in given.args.items()}
+        names = [name for name in given.defaulted if name in stored and name.isidentifier()]
+        return stored, (*names, *(OPTIONAL + name for name in names))
+
+    def _as_given(self, given: Given) -> tuple[dict[str, Json], Sequence[str]]:
+        """No object is ever made of them here. But whatever compares or shows them reads notes."""
+        try:
+            Defaults(given.defaulted).normal(given.args)
+            for value in given.args.values():
+                notes.with_data(value)
+                for note in notes.split(value)[1].values():
+                    notes.kind_of(note)
+        except Exception:
+            raise Invalid(f"The arguments of {self.name} have malformed notes.") from None
+        return given.args, tuple(given.defaulted)
+
     def values(self, stored: dict[str, Json], given: dict[str, Any] | None) -> dict[str, Any]:
+        if self._has_notes:
+            return {"given": Given(stored)}
         return {"given": Given({name: plain(value) for name, value in stored.items()})}
 
     def require_declared_key(self, key: list[Json] | None) -> None:

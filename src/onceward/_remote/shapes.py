@@ -39,6 +39,7 @@ class Opening(Shape):
     version: Annotated[str, Field(max_length=64, pattern=r"^[ -~]*$")] = ""
     declarations: Annotated[list[dict[str, Any]], Field(max_length=MOST_DECLARED)] = []
     doubles: bool = False
+    notes: bool = False
 
 
 class Listening(Shape):

@@ -59,7 +59,9 @@ class RemoteTool(Declared):
     terms: dict[str, Any]  # as an adapter has them
 
     @classmethod
-    def of(cls, app: Owner, orders: Orders, declared: ToolDeclaration) -> "RemoteTool":
+    def of(
+        cls, app: Owner, orders: Orders, declared: ToolDeclaration, has_notes: bool
+    ) -> "RemoteTool":
         name, options = declared.name, _checked(declared.name, declared.options)
         if strange := options.keys() & {"name", "key", "tenant", "secret", "omit"}:
             raise Invalid(f"{name} cannot have {min(strange)!r} among its options.")
@@ -69,7 +71,7 @@ class RemoteTool(Declared):
             options["approval"] = lambda given: given.approval
         retained = options.pop("retained_for", None)
         options |= {"name": name, "tenant": tenant_of(declared)}
-        signature = Arguments("a tool", name, declared.secret, declared.key)
+        signature = Arguments("a tool", name, declared.secret, has_notes, declared.key)
         contract = contract_of(takes_given, options, ToolOptions).hiding(signature.secret)
         contract = dataclasses.replace(contract, needs_run=declared.model is not None)
         function = _with_result if declared.returns else _with_none

@@ -22,14 +22,16 @@ from .shapes import WorkflowDeclaration
 
 
 class RemoteWorkflow(Declared):
-    def __init__(self, app: Owner, orders: Orders, declared: WorkflowDeclaration) -> None:
+    def __init__(
+        self, app: Owner, orders: Orders, declared: WorkflowDeclaration, has_notes: bool
+    ) -> None:
         name, self._orders = declared.name, orders
 
         async def run(given: Given) -> Any:
             id = require_inside(app, name).session.id
             return (await orders.run("run", name=name, args=given.args, workflow_id=id))[0]
 
-        self.arguments = Arguments("a workflow", name, declared.secret, declared.key)
+        self.arguments = Arguments("a workflow", name, declared.secret, has_notes, declared.key)
         policy = policy_of(
             app, name, {"require": declared.require, "on_unsafe": declared.on_unsafe}
         )

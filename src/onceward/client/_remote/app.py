@@ -195,7 +195,7 @@ class App:
         self._sent = {*self._declared.values()}
         declarations = [one.declaration() for one in self._declared.values()]
         told = {"app": self.name, "lease": self._lease, "version": self._version()}
-        return told | {"declarations": declarations}
+        return told | {"declarations": declarations, "notes": True}
 
     def _code_for(self, order: Json) -> Code:
         kind = {"tool": "tool", "handle": "inbox"}.get(order["op"], "workflow")

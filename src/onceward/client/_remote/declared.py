@@ -61,8 +61,7 @@ def declaration(kind: str, signature: Signature, tenant: TenantSpec = None) -> d
 
 def call_of(name: str, bound: Bound | Request, stored: Json) -> dict[str, Json]:
     key = None if bound.key is None else [bound.key]
-    defaulted = [path for path in bound.defaulted if path in stored]
-    return {"name": name, "args": stored, "key": key, "defaulted": defaulted}
+    return {"name": name, "args": stored, "key": key, "defaulted": list(bound.defaulted)}
 
 
 def returned(codec: Codec, value: Any) -> dict[str, Json]:
