@@ -11,6 +11,6 @@ const server = createServer((request, response) => {
   response.destroy();
 });
 
-server.listen(Number(process.env.PORT ?? 8472), "127.0.0.1", () => {
+server.listen(Number(process.env.PORT ?? 8480), "127.0.0.1", () => {
   console.log(`export PROVIDER_URL=http://127.0.0.1:${server.address().port}`);
 });

@@ -66,6 +66,7 @@ async def test_a_careless_set_up_is_refused_and_a_new_credential_needs_no_restar
         assert.match(await why({{ url: "http://site.invalid" }}), /not a loopback address/);
         assert.match(await why({{ url: "" }}), /onceward dev/);
         assert.doesNotMatch(await why({{ credential: good }}), /[0-9a-f]{{64}}/);
+        assert.doesNotMatch(await why({{ credential: btoa(good) }}), /\\w{{20}}/);
         writeFileSync(credential, good.replace(/[0-9a-f]{{64}}/, "0".repeat(64)));
         chmodSync(credential, 0o644);
         assert.match(await why({{ credential }}), /chmod 600/);
@@ -73,7 +74,9 @@ async def test_a_careless_set_up_is_refused_and_a_new_credential_needs_no_restar
         const app = new App(NAME, {{ credential }});
         assert((await failure(app.holds())) instanceof ow.Misconfigured);
         assert((await failure(app.serve())) instanceof ow.Misconfigured);
-        writeFileSync(credential, good);
+        writeFileSync(credential, good, "utf16le");
+        assert.match(await why({{ credential }}), /JSON and UTF-8/);
+        writeFileSync(credential, "\\ufeff" + good.replaceAll("\\n", "\\r\\n"));
         assert.deepEqual(await app.holds(), []);
     """)
 

@@ -133,7 +133,7 @@ async def test_a_rerun_meets_the_error_of_a_step_as_the_first_run_did(node):
           apiKey = "sk_live";
           get isOurs() { return true; }
         }
-        const app = new App(NAME, { lease: 2, errors: [OutOfStock] });
+        const app = new App(NAME, { lease: 2, errors: { OutOfStock } });
         const stock = app.step("stock", async () => {
           await post("reads", {});
           throw new OutOfStock("none left", { cause: new RangeError("below zero") });
@@ -154,11 +154,34 @@ async def test_a_rerun_meets_the_error_of_a_step_as_the_first_run_did(node):
     assert len(node.provider.of("reads")) == 1
 
 
+async def test_a_recorded_error_outlives_a_minifier_and_holds_if_its_class_is_gone(node):
+    code = """
+        class CLASS extends Error {}
+        const app = new App(NAME, { errors: { LISTED: CLASS } });
+        const stock = app.step("stock", () => { throw new CLASS("none left"); });
+        const act = app.tool("act", (args) => post("acts", args));
+        const book = app.workflow("book", { key: "order" }, async () => {
+          const isOut = (await failure(stock())) instanceof CLASS;
+          await app.receive("go");
+          await act({ sent: isOut ? "voucher" : "parcel" });
+        });
+        const reaches = (state) => until(async () => (await app.status("book:7")).state === state);
+    """
+
+    async def build(name, listed, rest):
+        await node.run(code.replace("CLASS", name).replace("LISTED", listed) + rest)
+
+    await build("a", "OutOfStock", 'await book.start({ order: 7 }); await reaches("waiting");')
+    await build("a", "Other", 'await app.signal("book:7", "go"); await reaches("held");')
+    await build("b", "OutOfStock", 'await app.result("book:7");')
+    assert node.provider.of("acts") == [{"sent": "voucher"}]
+
+
 async def test_only_a_decision_undoes_an_effect(node):
     await node.run("""
         class NoThanks extends Error {}
         class OfLibrary extends Error {}
-        const app = new App(NAME, { errors: [NoThanks] });
+        const app = new App(NAME, { errors: { NoThanks } });
         const undo = (id, args) => post("refunds", args);
         const charge = app.tool("charge", { key: "order", undo }, (args) => post("charges", args));
         const table = app.tool("table", () => { throw new ow.Refused("full"); });

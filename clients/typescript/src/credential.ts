@@ -12,12 +12,15 @@ export interface Credential {
   key: Buffer;
 }
 
+/** JSON or a part of it, a bare key, or either in base64. */
+const PASTED = /^[\s'"]*(\{|eyJ|ewo|ew0|77u\/)|"\s*:|[0-9a-fA-F]{64}|^[\s'"]*[\w+/-]{42,}==?/;
+
 export class CredentialFile {
   readonly #path: string;
   #known?: { stamp: string; credential: Credential };
 
   constructor(path: string) {
-    if (/^\s*\{|^[0-9a-f]{64}$/i.test(path)) {
+    if (PASTED.test(path) && !existsSync(path)) {
       throw new Misconfigured(
         "The credential takes a path, and holds what looks like a secret itself, which is not " +
           "shown here. Save it in a file that only its owner can read, and give that file's path.",
@@ -48,9 +51,11 @@ export class CredentialFile {
         `Others can read or change the credential ${path}. Run \`chmod 600\` on it.`,
       );
     }
-    const credential = parse(readFileSync(path, "utf8"));
+    const credential = parse(new TextDecoder().decode(readFileSync(path)));
     if (credential) return credential;
-    throw new Misconfigured(`${path} is no credential. \`onceward producers add\` writes one.`);
+    throw new Misconfigured(
+      `${path} is not a credential in JSON and UTF-8, as \`onceward producers add\` writes it.`,
+    );
   }
 }
 

@@ -17,7 +17,7 @@ export interface Report {
   nature?: "deliberate" | "bug" | "passing";
   cause?: Report;
   errors?: Report[];
-  data?: { fields?: Record<string, Json>; thrown?: Json };
+  data?: { listed?: string; fields?: Record<string, Json>; thrown?: Json };
 }
 
 /** The `error` of an answer. */

@@ -5,7 +5,7 @@ import * as ours from "./errors.js";
 import { secondsToRetry } from "./link.js";
 import type { Failure, Report } from "./protocol.js";
 import type { ErrorClass, Json } from "./types.js";
-import { camelCased, type Fields, toJson, wellFormed } from "./values.js";
+import { camelCased, type Fields, isPlain, toJson, wellFormed } from "./values.js";
 
 const DEEPEST = 4;
 const MOST_MEMBERS = 20;
@@ -45,15 +45,16 @@ function describe(thrown: unknown, depth: number, known: Reviver): Report {
   const error = thrown as Error & Fields;
   const response = error.response as Fields | undefined;
   const statuses = [error.status, error.statusCode, response?.status, response?.statusCode];
+  const listed = known.listedAs(error);
   const report: Report = {
-    types: classesOf(error),
+    types: [...new Set([listed ?? [], classesOf(error)].flat())],
     message: clipped(error.message),
     stack: clipped(error.stack ?? ""),
-    own: known.isListed(error),
+    own: listed !== undefined,
     code: typeof error.code === "string" ? clipped(error.code) : undefined,
     status: statuses.find((status) => Number.isSafeInteger(status)) as number | undefined,
     retry_after: retryAfter(error.headers ?? error.responseHeaders ?? response?.headers),
-    data: { fields: fieldsOf(error) },
+    data: { fields: fieldsOf(error), listed },
     ...verdictOf(error),
   };
   if (depth < DEEPEST && error.cause != null)
@@ -135,28 +136,40 @@ function clipped(text: unknown, most = 8000): string {
 /** Makes errors again, with those of their classes that it knows. */
 export class Reviver {
   readonly #classes = new Map<string, { prototype: object }>();
-  readonly #listed: ErrorClass[] = [];
+  readonly #listed = new Map<string, ErrorClass>();
 
   constructor() {
     for (const kind of BUILT_IN) this.#classes.set(kind.name, kind);
   }
 
-  add(classes: readonly ErrorClass[] = []): void {
-    if (!Array.isArray(classes) || !classes.every((kind) => kind?.prototype instanceof Error)) {
-      throw new ours.Invalid("errors must be a list of classes that extend Error.");
+  /** They go by these names, since a minifier gives a class another one with each build. */
+  add(classes: Readonly<Record<string, ErrorClass>> = {}): void {
+    const isClass = (kind: ErrorClass) => kind?.prototype instanceof Error;
+    if (!isPlain(classes) || !Object.values(classes).every(isClass)) {
+      throw new ours.Invalid("errors must name classes that extend Error, as in { SoldOut }.");
     }
-    for (const kind of classes) {
-      if ((this.#classes.get(kind.name) ?? kind) !== kind) {
-        throw new ours.Invalid(`Two classes of errors are named ${kind.name}. Rename one.`);
+    for (const [name, kind] of Object.entries(classes)) {
+      if ((this.#listed.get(name) ?? kind) !== kind) {
+        throw new ours.Invalid(`Two classes of errors are named ${name}. Rename one.`);
       }
-      this.#classes.set(kind.name, kind);
-      this.#listed.push(kind);
+      this.#listed.set(name, kind);
     }
   }
 
-  /** No stack can tell the program's own errors from a library's, once both are in one bundle. */
-  isListed(error: Error): boolean {
-    return this.#listed.some((kind) => error instanceof kind);
+  /** The name of its nearest class that is listed. No stack can tell that, once it is bundled. */
+  listedAs(error: Error): string | undefined {
+    for (let one = Object.getPrototypeOf(error); one; one = Object.getPrototypeOf(one)) {
+      for (const [name, kind] of this.#listed) if (kind.prototype === one) return name;
+    }
+    return undefined;
+  }
+
+  /** The name of a class that earlier code had listed for this error, and this code has not. */
+  lackedFor(report: Report | undefined): string | undefined {
+    const name = report?.data?.listed;
+    if (name && !this.#listed.has(name)) return name;
+    const inner = report ? [report.cause, ...(report.errors ?? [])] : [];
+    return inner.map((one) => this.lackedFor(one)).find(Boolean);
   }
 
   ofFailure({ type, message, report, cause, ...fields }: Failure): unknown {
@@ -173,9 +186,11 @@ export class Reviver {
     if (report.data && "thrown" in report.data) return report.data.thrown ?? report.message;
     const names = report.types ?? [];
     const verdict = report.verdict && (report.verdict === "refused" ? ours.Refused : ours.NotSent);
-    const kind = names
-      .map((name) => this.#classes.get(name) ?? (names.includes("OncewardError") && OURS.get(name)))
-      .find((one) => one && (!verdict || one.prototype instanceof verdict));
+    const isOurs = names.includes("OncewardError");
+    const kind = [
+      this.#listed.get(report.data?.listed ?? ""),
+      ...names.map((name) => this.#classes.get(name) ?? (isOurs && OURS.get(name))),
+    ].find((one) => one && (!verdict || one.prototype instanceof verdict));
     const error = new Error(report.message);
     Object.setPrototypeOf(error, (kind || verdict || Error).prototype);
     // Defined and not assigned, since its class may have a getter of that name.

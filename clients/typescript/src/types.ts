@@ -51,8 +51,8 @@ export interface AppOptions {
   /** Allows plain HTTP to an address other than loopback. */
   plaintext?: boolean;
   tls?: ConnectionOptions;
-  /** Your own classes. They abort a workflow, and `instanceof` works on a recorded one. */
-  errors?: readonly ErrorClass[];
+  /** Your own classes by name, as in `{ SoldOut }`. They abort a workflow, and `instanceof` works on a recorded one. */
+  errors?: Readonly<Record<string, ErrorClass>>;
 }
 
 interface Identity<A> {

@@ -191,7 +191,10 @@ export class Worker implements Owner {
       const heard = { op: "heard", receipt };
       this.#proofs.add(heard, session?.tell(heard));
     }
-    if (failure) {
+    const lacked = this.#registry.reviver.lackedFor(failure?.report);
+    if (lacked && request.inside?.message.op === "run") {
+      this.#halt(request.inside, `An earlier run met a ${lacked}, which errors no longer lists.`);
+    } else if (failure) {
       const isOpen = [Held, Unavailable, TimeoutError].some((kind) => error instanceof kind);
       if (isOpen) this.#tokens.keep(request);
       request.inside?.noteFailure(error, id);
@@ -230,6 +233,13 @@ export class Worker implements Owner {
     if (message.op !== "tool" || message.attempt == null) return;
     const late = { op: "late", attempt: message.attempt, ...order.standalone(outcome) };
     this.#proofs.add(late, outgoing ?? session?.tell(late));
+  }
+
+  /** Ends a run as a bug, without a word to its code, which would take another path. */
+  #halt(order: Order, message: string): void {
+    const error = { types: ["Invalid"], message, nature: "bug" };
+    this.#connection.session?.tell({ op: "done", order: order.message.order, error });
+    this.#drop(order, message);
   }
 
   #drop(order: Order | undefined, why: string): void {
