@@ -1,10 +1,13 @@
 """One set of scenarios for the library, the Python client and the TypeScript package."""
 
+import contextlib
 import signal
 
 import pytest
 from support.doors import REMOTE_DOORS, Failed, open_shop, shared_site
 from support.waiting import until
+
+import onceward as ow
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +37,7 @@ async def test_a_key_is_one_effect_for_one_tenant(shop, agent):
     with pytest.raises(Failed, match=r"^Conflict: .*cents"):
         await agent("charge", order="7", cents=6)
     for tenant in "aab":
-        await agent("as_tenant", tenant=tenant, order="8")
+        await agent("as_tenant", tenant=tenant, tool="charge", order="8")
         await agent("invoice", order="8", shop=tenant)
     assert shop.provider.acts == ["charge 7", "charge 8", "invoice 8-a", "charge 8", "invoice 8-b"]
     await agent.stop()
@@ -72,6 +75,30 @@ async def test_a_held_call_with_no_key_is_joined_by_its_retry(shop, agent):
     await shop.operator.resolve(await agent.hold("unknown"), True, ["given"], "ada")
     assert await agent("tip", order="7") == "given"
     assert await agent("tip", order="7") == {"receipt": 2}
+
+
+async def test_a_persons_result_that_the_code_cannot_use_can_be_given_again(shop, agent):
+    shop.provider.lose_reply("tip")
+    await agent("start", workflow="thank", order="7")
+    id = await agent.hold("unknown")
+    await shop.operator.resolve(id, True, ["mistyped"], "ada")
+
+    async def correct():
+        with contextlib.suppress(ow.Conflict):  # unless it is held just then
+            await shop.operator.resolve(id, True, [{"receipt": {"number": 1}}], "ada")
+            return True
+
+    await until(correct)
+    assert await agent("result", id="thank:7") == 1
+    with pytest.raises(ow.Conflict, match="already confirmed"):
+        await shop.operator.resolve(id, True, ["once more"], "ada")
+
+
+async def test_a_tenant_is_not_shown_anothers_holds(shop, agent):
+    with pytest.raises(Failed, match=r"^Held"):
+        await agent("as_tenant", tenant="a", tool="pay", order="7", cents=500)
+    seen = [len(await agent("holds", tenant=tenant)) for tenant in (None, "a", "b")]
+    assert seen == [1, 1, 0]
 
 
 async def test_a_call_inside_a_tool_is_not_repeated_with_it(shop, agent):

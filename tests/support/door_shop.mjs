@@ -59,7 +59,7 @@ const newId = app.step("new_id", async () => {
   await send("step/id/none");
   return randomUUID().replaceAll("-", "");
 });
-const stock = app.step("stock", { errors: [SoldOut] }, async () => {
+const stock = app.step("stock", { errors: { SoldOut } }, async () => {
   await send("step/stock/none");
   throw new SoldOut("none is left");
 });
@@ -101,6 +101,8 @@ const fan = app.workflow("fan", byOrder, async ({ order }) => {
   await Promise.all([..."abc"].map((letter) => branch(order + letter)));
   await app.receive("go");
 });
+
+const thank = app.workflow("thank", byOrder, async (args) => (await tip(args)).receipt.number);
 
 const race = app.workflow("race", byOrder, async ({ order }) => {
   async function add(by) {
@@ -145,7 +147,7 @@ app.inbox(`${name}-desk`, async (message) => {
 
 const does = {
   ...{ charge, reserve, ship, mail, tip, pay, invoice, bundle },
-  ...{ book, wait, fan, race, trip, fall_back, consult },
+  ...{ book, wait, fan, thank, race, trip, fall_back, consult },
   turn: ({ id, order, suspend }) =>
     app.begin(id, async (block) => {
       await charge({ order });
@@ -153,10 +155,13 @@ const does = {
       if (suspend) block.suspend();
     }),
   status: async ({ id }) => (await app.status(id)).state,
-  holds: async () => (await app.holds()).map((hold) => ({ kind: hold.kind, id: hold.effectId })),
+  holds: async ({ tenant }) => {
+    const holds = await (tenant ? ow.tenant(tenant, () => app.holds()) : app.holds());
+    return holds.map((hold) => ({ kind: hold.kind, id: hold.effectId }));
+  },
   start: ({ workflow, ...args }) => does[workflow].start(args),
   retry: ({ workflow, ...args }) => does[workflow].retry(args),
-  as_tenant: ({ tenant, order }) => ow.tenant(tenant, () => charge({ order })),
+  as_tenant: ({ tenant, tool, ...args }) => ow.tenant(tenant, () => does[tool](args)),
   signal: ({ id, payload }) => app.signal(id, "go", payload),
   result: ({ id }) => app.result(id),
   ask: ({ order }) => app.ask(`${name}-desk`, { order }, { key: order }),

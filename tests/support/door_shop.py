@@ -4,6 +4,7 @@ It does what each line of its input names, and prints the outcome.
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import sys
@@ -176,6 +177,11 @@ async def fan(order: str):
 
 
 @app.workflow(key="order")
+async def thank(order: str):
+    return (await tip(order))["receipt"]["number"]
+
+
+@app.workflow(key="order")
 async def race(order: str):
     async def add(by):
         await look(order)
@@ -235,8 +241,9 @@ async def status(id):
     return (await app.status(id)).state
 
 
-async def holds():
-    return [{"kind": hold.kind, "id": hold.effect_id} for hold in await app.holds()]
+async def holds(tenant=None):
+    with ow.tenant(tenant) if tenant else contextlib.nullcontext():
+        return [{"kind": hold.kind, "id": hold.effect_id} for hold in await app.holds()]
 
 
 async def start(workflow, **args):
@@ -247,9 +254,9 @@ async def retry(workflow, **args):
     return await globals()[workflow].retry(**args)
 
 
-async def as_tenant(tenant, order):
+async def as_tenant(tenant, tool, **args):
     with ow.tenant(tenant):
-        return await charge(order)
+        return await globals()[tool](**args)
 
 
 async def signal(id, payload):

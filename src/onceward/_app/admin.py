@@ -16,6 +16,7 @@ from .declare.tool_types import Duration
 from .lifetime import Lifetime
 from .published_types import PublishedTypes
 from .scope import InWorkflow, scope
+from .tenants import ambient
 from .values.codec import Codec
 
 _NO_RESULT: Any = object()
@@ -30,9 +31,10 @@ class Admin(Lifetime):
         return await operator.status(workflow_id)
 
     async def holds(self) -> list[Hold]:
-        """Everything that waits for proof or for a person, oldest first."""
-        operator = await self._operator()
-        return await operator.holds(list(self._inboxes))
+        """All that waits for proof or for a person, oldest first. A tenant sees no other's."""
+        operator, tenant = await self._operator(), ambient.get()
+        found = await operator.holds([] if tenant else list(self._inboxes))
+        return [hold for hold in found if tenant is None or hold.tenant in (tenant, None)]
 
     async def find(self, text: str | int, *, limit: int = 50) -> Found:
         """The app's work with this value as its id, key, tenant or conversation, or in its data."""

@@ -153,6 +153,9 @@ class Decisions:
             raise Invalid("An effect that did not happen has no result.")
         key, id = await self._effect(app, text, by)
         held_on = await self._desk.held_on(key, id) if key.state[id].resolved else []
+        if result and key.state[id].vouched == "given":
+            askers = await self._desk.askers(key, id)
+            held_on += [s for s in askers if _has_bug(s.state) and s not in held_on]
 
         def decide(draft: Draft) -> None:
             draft_resolution(draft, key, id, held_on, happened, result, by, source)
@@ -212,12 +215,19 @@ def draft_resolution(
     asked = any(
         (own_hold.kind, own_hold.effect_id) == ("result_lost", id) for own_hold in own_holds
     )
+    # Where no type could check a person's result, a wrong one shows as a bug of its workflow.
+    if effect.vouched == "given":
+        asked = asked or any(_has_bug(draft.state(stream)) for stream in held_on)
     cleared = [w for w in held_on if _clear(draft, w, effect, happened, result, by)]
     if not cleared or ((asked or effect.unstorable) and result) or effect.state == "uncertain":
         word = evidence.decided(effect, happened, result, by, draft.now, asked)
         draft.add(key, word._replace(body=word.body | {"source": source}) if source else word)
         if not draft.state(key).undone_by(effect):
             draft.add(key, sharing.undo_if_abandoned(draft.state(key)[id]))
+
+
+def _has_bug(workflow: Workflow) -> bool:
+    return workflow.mishap is not None and workflow.mishap.kind == "bug"
 
 
 def continued(workflow: Workflow, by: str, only: str | None = None) -> Record:

@@ -180,6 +180,12 @@ class StatusQueries:
     async def held_on(
         self, key: Stream[Key], effect_id: str, *, whole: bool = True
     ) -> list[Stream[Workflow]]:
+        askers = await self.askers(key, effect_id, whole=whole)
+        return [s for s in askers if s.state.own_hold and s.state.own_hold.effect_id == effect_id]
+
+    async def askers(
+        self, key: Stream[Key], effect_id: str, *, whole: bool = True
+    ) -> list[Stream[Workflow]]:
         """The effect's records name each workflow that can be held on it, even one that left."""
         (tail,) = (await self._store.ledger.read({key.name: Head()})).values()
         if tail.fault and whole:  # which may lie before the restatement that the key was read from
@@ -192,7 +198,7 @@ class StatusQueries:
         names = (workflow_stream(key.state.app, by) for by in named if not by.startswith(BARE))
         streams = [self._store.workflow(name) for name in sorted(names)]
         await self._store.read(streams)
-        return [s for s in streams if s.state.own_hold and s.state.own_hold.effect_id == effect_id]
+        return streams
 
     async def held(self, stream: Stream[Workflow]) -> Held | None:
         """What a caller is told of a workflow that another run left suspended."""
