@@ -46,8 +46,6 @@ def raised(report: Report, earlier: Callable[[int], Exception | None], depth: in
         kept = {name: value for name, value in kept.items() if name not in ("data", "cause")}
     name = shorten(next(iter(report.types), "Error"), 100)
     error = Thrown(name, message, report.nature or _nature(report), kept)
-    if kept["stack"]:
-        error.add_note(kept["stack"])
     if error.nature == "bug" and not report.nature and _BUGS.isdisjoint(report.types):
         error.advice = _TO_ABORT
     if report.cause and report.cause.id is not None:

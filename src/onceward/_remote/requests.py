@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import shlex
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -13,7 +14,7 @@ from .._app.scope import InHandler, scope
 from .._app.tool import Declared
 from .._core.effect.state import BARE
 from .._core.errors import Error, Invalid, Refused
-from .._core.records.identity import shorten
+from .._core.messaging.message import checked_destination
 from .._core.records.types import Json
 from .._core.workflow.failures import Unusable
 from .._runtime.ports import Call, Unkept
@@ -177,10 +178,13 @@ class Requests:
     def _require_sender(self, destination: str) -> None:
         """It is no refusal, for which a workflow would be undone."""
         producer = self._app.producer
-        if destination not in producer.sends_to:
+        if checked_destination(destination) not in producer.sends_to:
+            allow = ["onceward", "producers", "allow", producer.name]
+            allow += [f"--send-to={name}" for name in (*producer.sends_to, destination)]
+            allow += [f"--read={name}" for name in producer.reads]
             raise Invalid(
-                f"{producer.name} may not send to {shorten(destination, 128)}. Nothing was sent. "
-                "The site can allow it with `onceward producers allow`."
+                f"{producer.name} may not send to {destination}. Nothing was sent. "
+                f"The site allows it with `{shlex.join(allow)}`."
             )
 
     async def _join(self) -> None:

@@ -115,5 +115,6 @@ def _traceback(run: Run, error: BaseException) -> str:
     """Its end, where the cause is, without the runtime's own frames."""
     whole = traceback.TracebackException.from_exception(error)
     whole.stack[:] = [frame for frame in whole.stack if not frame.filename.startswith(_OURS)]
-    text = run.masked("".join(whole.format()))
+    stack = error.report.get("stack") if isinstance(error, failures.Thrown) else None
+    text = run.masked(stack or "".join(whole.format()))
     return shorten(text[-LONGEST_TRACEBACK:], LONGEST_TRACEBACK)

@@ -17,6 +17,7 @@ from ..._core.records.identity import shorten
 log = logging.getLogger("onceward")
 
 AWAY = "The site cannot serve it just now. The outcome is unknown: ask again."
+UNVERIFIED = "It is not verified: {}. Check that the credential is this site's, and is in force."
 
 
 class TooSlow(Error):
@@ -56,7 +57,7 @@ async def respond(request: Request, error: Exception) -> JSONResponse:
         return JSONResponse(held, 202, {"Retry-After": "1"} if isinstance(error, Delayed) else {})
     for kind, status, code in PROBLEMS:
         if isinstance(error, kind):
-            told = f"It is not verified: {error}." if code == "unverified" else str(error)
+            told = UNVERIFIED.format(error) if code == "unverified" else str(error)
             if code == "unavailable":
                 told = AWAY  # the cause may name the site's own hosts and files
                 if not isinstance(error, Away):
