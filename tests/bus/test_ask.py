@@ -199,6 +199,22 @@ async def test_each_attempt_of_a_tool_makes_the_same_ask(app, billing):
     assert (seen, len(billing.bank.keys)) == ([{"row": 1}] * 2, 1)
 
 
+async def test_a_tool_that_asks_again_after_a_timeout_joins_its_first_ask(app, billing):
+    seen = []
+
+    @app.tool(idempotent=True)
+    async def bill() -> None:
+        if not seen:
+            await timed_out(app.ask("billing", PAY, timeout=0))
+            await billing.open()
+        seen.append([await app.ask("billing", PAY), await app.ask("billing", {"cents": 1})])
+        if len(seen) == 1:
+            raise ConnectionError
+
+    await bill()
+    assert (seen, len(billing.bank.keys)) == ([[{"row": 1}, {"row": 2}]] * 2, 2)
+
+
 async def test_workflows_are_suspended_until_the_reply_that_they_share(app, billing):
     @app.workflow(key="n")
     async def pay(n: int) -> dict:

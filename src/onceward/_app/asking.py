@@ -35,7 +35,8 @@ _ENDINGS = (Refused, Unusable, Conflict)
 class _Unanswered:
     """The made-up keys of asks whose caller got no outcome. The same ask again takes one over.
 
-    A workflow's are those of its run, so that a re-run finds what the first run found.
+    A workflow's are those of its run and a tool's those of its attempt, so that the next one finds
+    what the first found.
     """
 
     def __init__(self) -> None:
@@ -86,14 +87,13 @@ def ask(
     waiting.require_no_loop(what, is_async)
     inside = workflow_of(app, what)
     letter = Letter(sender_of(app.name), destination, "", app._payloads.store(payload), asks=True)
-    key = within.next_key(f"ask:{destination}") if key is None else rules.checked_key(key)
     if key is not None:
-        return (yield from _ask(app, what, letter._replace(key=key), limit))
+        return (yield from _ask(app, what, letter._replace(key=rules.checked_key(key)), limit))
 
-    owner, branch = (inside.session, inside.branch) if inside else (app, "")
+    owner, branch = (inside.session, inside.branch) if inside else (within.numbering() or app, "")
     identity = digest(branch, tenants.ambient.get() or "", destination, canonical(letter.payload))
     if (key := _unanswered.take(owner, identity)) is None:
-        letter = letter._replace(key=uuid.uuid4().hex)
+        letter = letter._replace(key=within.next_key(f"ask:{destination}") or uuid.uuid4().hex)
         key = (yield from sending.recorded_key(inside, letter)) if inside else letter.key
     try:
         return (yield from _ask(app, what, letter._replace(key=key), limit))

@@ -20,7 +20,12 @@ def keys_for(order: Order) -> Callable[[str], str]:
     return lambda name: f"{whose}#{next(counts.setdefault(name, itertools.count(1)))}"
 
 
+def numbering() -> Callable[[str], str] | None:
+    """That of the attempt which is under way here, and of no other."""
+    attempt = scope.get()
+    return attempt._next_key if isinstance(attempt, Attempt) else None
+
+
 def next_key(name: str) -> str | None:
     """The key for a call of that name which has none; None outside any tool."""
-    attempt = scope.get()
-    return attempt._next_key(name) if isinstance(attempt, Attempt) and attempt._next_key else None
+    return keys(name) if (keys := numbering()) else None
