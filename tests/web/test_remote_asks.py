@@ -6,6 +6,7 @@ import dataclasses
 
 import pytest
 from support.ledgers import ROLE, Ledger, new_database
+from support.pruning import prune  # noqa: F401
 from support.site import add_producer, operating, serving
 from support.stored import everything_readable
 from support.waiting import reaches, until
@@ -136,6 +137,43 @@ async def test_an_ask_outlives_its_relay_and_ends_as_it_did_at_the_far_site(
         await near.ask("billing", None, key="dropped")
     assert not isinstance(raised.value, ow.Refused)
     assert (await near.status(here["answered"])).state == "done"
+
+
+async def may_have_been_handled(asker, destination):
+    with pytest.raises(ow.Error, match="may have handled it") as raised:
+        await asker.ask(destination, None, key=7)
+    return not isinstance(raised.value, ow.Refused)
+
+
+async def test_an_ask_whose_receipt_was_lost_is_not_refused_when_it_is_dropped(app, near, admit):
+    handled, client = [], admit("till", 0)
+    app.inbox("billing")(handled.append)
+    put = client._put
+
+    async def with_no_receipt(*args):
+        await put(*args)
+        raise ow.Unavailable("The connection was lost.")
+
+    client._put = with_no_receipt
+    async with relaying(near, client):
+        id = await pending(near, 7)
+        await until(lambda: handled)
+        await near.abort(id, by="ops")
+
+    assert await may_have_been_handled(near, "billing")
+
+
+async def test_nor_is_one_that_a_remote_consumer_has_had_even_after_a_prune(app, admit, prune):  # noqa: F811
+    with pytest.raises(TimeoutError):
+        await app.ask("jobs", None, key=7, timeout=0)
+    async with admit("ada") as ada:
+        (ask,) = await ada.claim("jobs")
+        assert await ada.claim("jobs") == []
+        await app.abort(ask.id, by="ops")
+
+    assert await may_have_been_handled(app, "jobs")
+    await prune()
+    assert await may_have_been_handled(app, "jobs")
 
 
 async def test_an_ask_that_the_far_site_lacks_is_held_until_a_person_has_it_sent(app, near, admit):

@@ -172,6 +172,17 @@ class Bus:
         wakes = [*map(stream_called, after.woken(claim.message))]
         return Write([part], wakes, now, claim.epoch, fenced=True)
 
+    async def let_out(self, claim: Claim) -> Claim | None:
+        """Comes before a message is handed to anybody outside. None if the claim is lost."""
+        if (record := rules.leaving(claim.message)) is None:
+            return claim
+        write, after = self.ending(claim, record), claim.message.copy()
+        kept = [part._replace(row=part.row._replace(owner=claim.epoch)) for part in write.parts]
+        if isinstance(heads := await self.store.ledger.append(write._replace(parts=kept)), str):
+            return None
+        after.apply(Fact(record, write.at, claim.epoch))
+        return claim._replace(message=after, head=heads[0])
+
     async def complete(
         self, claim: Claim, receipt: Json = None, own: Store | None = None, said: Said | None = None
     ) -> bool:

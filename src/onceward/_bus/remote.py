@@ -1,5 +1,6 @@
 """What a remote producer may ask about messages: each method answers one verified request."""
 
+import asyncio
 from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -74,18 +75,20 @@ class Remote:
         bus, holder = self._bus, _holder(producer, destination)
         asked = _read(Claiming, payload)
         claims = await bus.claim(destination, holder, asked.seconds, asked.most)
-        messages: list[Json] = []
+        handed: list[tuple[Claim, Json]] = []
         surplus, room = [], MOST_BYTES
         for claim in claims:
             entry = _claimed(claim)
             if (size := len(to_json(entry))) > LARGEST:
                 await bus.fail(claim, "it is too large to be claimed over HTTP", tries=1)
-            elif (room := room - size) < 0 and messages:
+            elif (room := room - size) < 0 and handed:
                 surplus.append(claim.stream)
             else:
-                messages.append(entry)
+                handed.append((claim, entry))
         if surplus:
             await bus.index.give_back(surplus, claims[0].epoch)
+        kept = await asyncio.gather(*(bus.let_out(claim) for claim, _ in handed))
+        messages = [entry for (_, entry), claim in zip(handed, kept, strict=True) if claim]
         return {"lease": claims[0].epoch if messages else None, "messages": messages}
 
     async def renew(self, producer: Producer, destination: str, payload: Json) -> Json:

@@ -68,6 +68,7 @@ _OF_PEOPLE = {
 # Each without a person, and with one.
 _OF_MESSAGES = {
     "sent": ("Sent", ""),
+    "leaving": ("About to be handed to a relay's receiver or a remote consumer", ""),
     "forwarded": ("Delivered to another site, which is yet to reply", ""),
     "failed": ("A try failed", ""),
     "done": ("Done", "{} said that its work is done"),

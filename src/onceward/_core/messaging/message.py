@@ -91,6 +91,7 @@ class Message(Plain):
     decided_by: str | None = None
     retried_at = 0.0
     receipt: Json = None
+    has_left = False  # it is an ask that may have been handled where no rollback of ours reaches
     is_away = False  # it is an ask that another site has, whose reply is yet to be fetched
     said: Said | None = None  # once an ask is done
     pruned: Pruned | None = None
@@ -140,6 +141,10 @@ class Message(Plain):
         asking = body.get("asks", False), body.get("waiter")
         self.letter = Letter(*address, body["payload"], self.place is not None, origin, *asking)
 
+    def _on_leaving(self, body: dict[str, Json], fact: Fact) -> None:
+        self._move("waiting", fact)
+        self.has_left = True
+
     def _on_forwarded(self, body: dict[str, Json], fact: Fact) -> None:
         self._move("waiting", fact)
         self.receipt, self.failures, self.is_away = body["receipt"], 0, True
@@ -162,13 +167,14 @@ class Message(Plain):
         self._move("discarded", fact)
         self.decided_by = body["by"]
         if body.get("there"):  # by the site that had it, so nobody has handled it
-            self.receipt = None
+            self.receipt, self.has_left = None, False
 
     def _on_pruned(self, body: dict[str, Json], fact: Fact) -> None:
         self.id, self.pruned = fact.record.effect_id, Pruned.of(fact)
         self.state, self.created, self.changed = body["state"], body["created"], body["changed"]
         self.place, self.after = body.get("place"), body.get("behind")
         self.receipt, self.decided_by = body.get("receipt"), body.get("by")
+        self.has_left = body.get("left", False)
         origin = Origin(*body["origin"]) if "origin" in body else None
         producer, destination, key = body["address"]
         ordered, asks = self.place is not None, body.get("asks", False)
@@ -177,6 +183,7 @@ class Message(Plain):
 
     CHANGES: ClassVar[Changes] = {
         "sent": _on_sent,
+        "leaving": _on_leaving,
         "forwarded": _on_forwarded,
         "failed": _on_failed,
         "done": _on_done,
@@ -260,6 +267,12 @@ def require_next(last: Link, link: Link) -> None:
             f"The session {link.epoch} goes on at log_id {expected}, not {link.log_id}. "
             "Begin a new session."
         )
+
+
+def leaving(message: Message) -> Record | None:
+    """Written before an ask is handed out. Whoever takes it may act, and never be heard from."""
+    is_due = message.letter.asks and not message.has_left
+    return Record("leaving", message.id, {}) if is_due else None
 
 
 def done(message: Message, receipt: Json, said: Said | None) -> Record:

@@ -9,13 +9,13 @@ from ..workflow.failures import Unusable
 from .message import Message, Said
 
 LOOKS = Backoff(0.05, 10.0)  # between two requests for a reply that another site owes
-DISCARDED_AWAY = "it was discarded after another site had taken it, which may have handled it"
+DISCARDED_AWAY = "it was discarded after it had left for somewhere else, which may have handled it"
 
 
 def outcome(message: Message) -> Said | None:
     """Of an ask that has ended. None if it was discarded before it got anywhere."""
     if message.state == "discarded":
-        return Said(None, DISCARDED_AWAY) if message.receipt else None
+        return Said(None, DISCARDED_AWAY) if message.has_left or message.receipt else None
     return message.said or Said(None, "it was sent as a plain message")
 
 

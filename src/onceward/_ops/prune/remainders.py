@@ -119,6 +119,7 @@ def of_message(message: Message, hidden: secrets.Secrets) -> dict[str, Json]:
     more = {
         "place": message.place,
         "behind": message.after,
+        "left": message.has_left or None,
         "by": message.decided_by,
         "receipt": message.receipt,
         "origin": origin and [_short(origin.original), origin.key_version],

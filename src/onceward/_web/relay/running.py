@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 from ..._app.host import Host
-from ..._bus.bus import Bus
+from ..._bus.bus import Bus, Claim
 from ..._bus.consumer import Consumer, Recipient
 from ..._bus.session import BusCommands
 from ..._core.messaging.message import REPLIES
@@ -32,7 +32,12 @@ class _Consumer(Consumer):
 
 def consumers(bus: Bus, destinations: Iterable[str], outlet: Outlet) -> dict[str, Consumer]:
     """They start at once."""
-    queues = dict.fromkeys(destinations, outlet.recipient)
+
+    async def deliver(bus: Bus, claim: Claim) -> Awaitable[object] | None:
+        kept = await bus.let_out(claim)
+        return await outlet.recipient.deliver(bus, kept) if kept else None
+
+    queues = dict.fromkeys(destinations, outlet.recipient._replace(deliver=deliver))
     if outlet.replies:
         queues |= {REPLIES + destination: outlet.replies for destination in queues}
     return {queue: _Consumer(bus, queue, recipient, outlet) for queue, recipient in queues.items()}
