@@ -532,3 +532,23 @@ async def test_the_retry_of_a_step_replays_the_calls_of_its_agent(site, app):
 
     assert (await run(book, "agent"), paid) == ([["r1"], ["r2"]], ["A", "A"])
     assert (await app.status("agent")).state == "committed"
+
+
+async def test_a_step_that_is_tried_again_makes_the_same_ask(site, app):
+    handled = []
+
+    @site.once.step(**RETRIES)
+    async def check(order):
+        if DBOS.step_status.current_attempt == 0:
+            with pytest.raises(TimeoutError):
+                await app.ask("credit", order, timeout=0)
+            await app.ask("credit", order, timeout=0)
+        app.inbox("credit")(lambda message: handled.append(message.key) or len(handled))
+        return [await app.ask("credit", order), await app.ask("credit", order)]
+
+    @site.once.workflow(name="asks")
+    async def book(order):
+        return await check(order)
+
+    assert await run(book, "asks") == [1, 2]
+    assert (len(handled), (await app.status("asks")).state) == (2, "committed")

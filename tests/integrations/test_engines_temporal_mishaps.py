@@ -260,3 +260,19 @@ async def test_a_reset_under_code_that_gives_up_sooner_undoes_nothing(site, monk
         monkeypatch.setattr(Deployed, "activities", ["strict", "reserve"])
         await failure((await site.reset(handle, 0)).result())
     assert (await site.state("stricter"), site.shop.did("stricter")) == ("held", ["reserve"])
+
+
+async def test_an_ask_that_outlasts_its_activity_is_waited_for_and_made_once(site):
+    handled, tries = [], []
+
+    async def check(order: str) -> int:
+        tries.append(order)
+        return await site.app.ask("credit", order)
+
+    async with site.worker(check):
+        handle = await site.start("asks", "reserve", "check", tries=1, seconds=5)
+        result = asyncio.ensure_future(handle.result())
+        await until(lambda: len(tries) > 1 or result.done())
+        site.app.inbox("credit")(lambda message: handled.append(message.key) or 7)
+        assert await result == ["reserve 1", 7]
+    assert (len(handled), await site.state("asks")) == (1, "committed")

@@ -226,6 +226,7 @@ class Caller:
     effect_id: str | None = None  # set once the ledger has their effect
     workflow_id: str | None = None
     reads = False  # they change nothing
+    outwaits = False  # they wait for somebody else, with no limit of their own
     frame: Any = None  # the part of a workflow that they are in, if not the workflow itself
     strand: object = None  # the task or thread that they are
 

@@ -203,7 +203,7 @@ class Activity:
 
     def is_waiting(self, worker: Worker, caller: Caller) -> bool:
         """Whether the caller waits for others or for proof, and not for its tool to return."""
-        if self._turn is None or self.run is None:
+        if self._turn is None or self.run is None or caller.outwaits:
             return True
         if caller.effect_id:
             effect = self.run.key(caller.effect_id).state[caller.effect_id]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 from ..._core.messaging import message as rules
@@ -61,6 +62,7 @@ async def require_same(store: Store, letter: Letter) -> str:
 async def within(store: Store, caller: Caller, id: str, seconds: float) -> Json:
     """The reply. It raises if there will be none, or is none after so long."""
     (ask,), give_up = streams(store, [id]), store.lease.elapsed() + seconds
+    caller.outwaits = seconds == math.inf
     await store.refresh([ask])
     while not (ask.state.finished or caller.gone) and (left := give_up - store.lease.elapsed()) > 0:
         await store.changed(ask, min(left, RECHECK))
