@@ -88,13 +88,13 @@ def serve(
                 site = Site(runtime, rate)
             routes = endpoints.build(site)
             Sessions(site).mount(routes)
+            site.parts.append(Pairs(site, listen).running())
             monitor.mount(routes, runtime, listener, proxied=bool(behind_proxy))
             pages.mount(routes, site, listener, protected)
             if sources:
                 mount(routes, site, sources)
             with monitor.of_host(runtime, "server", address):
-                pairs = Pairs(site, listen).keep
-                running.run(site, routes, listener, tls, behind_proxy, _announce, pairs)
+                running.run(site, routes, listener, tls, behind_proxy, _announce)
         finally:
             runtime.stop().result()
 

@@ -6,10 +6,10 @@ import ipaddress
 import signal
 import socket
 import ssl
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import uvicorn
 from fastapi import FastAPI
@@ -118,21 +118,13 @@ def run(
     tls: Tls | None,
     proxy: str | None,
     ready: Callable[[str], None],
-    beside: Callable[[uvicorn.Server], Coroutine[Any, Any, None]] | None = None,
 ) -> None:
     """Serves until SIGINT or SIGTERM, and then answers the requests that are under way.
 
-    What runs `beside` it is cancelled as it stops listening.
+    The site's `parts` are entered before the first request, and left before that wait.
     """
 
     class Server(uvicorn.Server):
-        async def main_loop(self) -> None:
-            task = asyncio.create_task(beside(self)) if beside else None
-            await super().main_loop()
-            if task:
-                task.cancel()
-                await asyncio.wait([task])
-
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
             site.host.health.draining = True
             super().handle_exit(sig, frame)
@@ -148,6 +140,7 @@ def run(
 
     parts = contextlib.AsyncExitStack()
     server = Server(configured(api, tls, proxy, GRACE))
+    server.server_state = site.connections
     # uvicorn raises the signal again when it has stopped, which must not end the process.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)

@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
+from uvicorn.server import ServerState
 
 from ..._app.host import Host
 from ..._bus import arrivals
@@ -47,6 +48,7 @@ class Site(Commands):
         self.wait, self.tell, self.post, self.answer = host.wait, host.tell, host.post, host.answer
         self.rechecks: dict[str, arrivals.Recheck] = {}  # by the kind of arrival
         self.parts: list[AbstractAsyncContextManager[None]] = []  # that run on the server's loop
+        self.connections = ServerState()  # the server ends them all, also those of a part's port
         self._rates = Rates(rate)
         self._senders = Senders(self.bus)
         self._buffered = 0

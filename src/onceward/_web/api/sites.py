@@ -7,9 +7,8 @@ import asyncio
 import contextlib
 import logging
 import ssl
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
-import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
@@ -52,27 +51,35 @@ class Pairs:
     def __init__(self, site: Site, listen: Address | None) -> None:
         self._sites, self._relays, self._listen = Sites(site), Relays(site.host), listen
         self._config = running.configured(build(site, self._sites), None, None)
+        self._connections = site.connections
         self._contexts: dict[str, ssl.SSLContext] = {}  # by the name in each certificate
         self._certified: set[tuple[str, int]] = set()
         self._listeners: dict[Address, asyncio.Server] = {}
         self._handshakes: dict[str, asyncio.Task[None]] = {}
         self._troubles: dict[str, str] = {}
 
-    async def keep(self, server: uvicorn.Server) -> None:
-        """Until it is cancelled. The server ends its connections along with its own."""
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """A part of the site."""
         self._config.load()
+        keeping = asyncio.create_task(self._keep())
         try:
-            while True:
-                with self._noting("The pairs cannot be read"):
-                    await self._follow(server, await self._sites.all())
-                await asyncio.sleep(PAUSE)
+            yield
         finally:
+            keeping.cancel()
+            await asyncio.wait([keeping])
             for task in self._handshakes.values():
                 task.cancel()
             for listener in self._listeners.values():
                 listener.close()
 
-    async def _follow(self, server: uvicorn.Server, all: list[Standing]) -> None:
+    async def _keep(self) -> None:
+        while True:
+            with self._noting("The pairs cannot be read"):
+                await self._follow(await self._sites.all())
+            await asyncio.sleep(PAUSE)
+
+    async def _follow(self, all: list[Standing]) -> None:
         await self._relays.keep_only([site for site in all if site.state == "paired"])
         for site in all:
             with self._noting(f"The pair with {site.name} cannot be served"):
@@ -88,7 +95,7 @@ class Pairs:
             self._listeners.pop(address).close()
         for address in wanted - self._listeners.keys():
             with self._noting(f"Other sites cannot reach this server at {address}"):
-                self._listeners[address] = await self._open(server, address)
+                self._listeners[address] = await self._open(address)
                 log.info("Listening for other sites on %s.", address)
 
     async def _certify(self, site: Standing) -> None:
@@ -107,9 +114,9 @@ class Pairs:
         finally:
             del self._handshakes[site.name]
 
-    async def _open(self, server: uvicorn.Server, address: Address) -> asyncio.Server:
+    async def _open(self, address: Address) -> asyncio.Server:
         def connection() -> asyncio.Protocol:
-            return running.Connection(self._config, server.server_state, {})
+            return running.Connection(self._config, self._connections, {})
 
         context = tls.choosing(self._contexts)
         try:
