@@ -156,6 +156,8 @@ class Intake:
                 "Check your clock, and seal it anew."
             )
         turn.verified(REMOTE + producer.name)
+        if operation == "open" and producer.pair:
+            raise Forbidden(f"{producer.name} is a paired site, which may not run a remote app.")
         return envelope, producer
 
     async def answer(self, to: Envelope, payload: Json, kind: str = wire.REPLY) -> Envelope:
