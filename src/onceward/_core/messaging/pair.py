@@ -1,6 +1,7 @@
 """A pair of sites as one of them has it on record, and what they hand each other."""
 
 import ipaddress
+import json
 import re
 from typing import NamedTuple, Self
 
@@ -97,6 +98,11 @@ class Invitation(NamedTuple):
         """Its errors quote nothing of the token."""
         try:
             found = strict_json.loads(content)
+        except json.JSONDecodeError as error:
+            raise Invalid(
+                f"It is not JSON at line {error.lineno}, column {error.colno}. Mail and chat break "
+                "long lines and change spaces and quotes, so hand it over as a file."
+            ) from None
         except (ValueError, RecursionError):
             found = None
         if not isinstance(found, dict) or found.get("invitation") != 1:
