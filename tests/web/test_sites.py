@@ -12,7 +12,7 @@ import pytest
 from support import forked
 from support.commands import ONCEWARD, refusal, report, run
 from support.ledgers import ROLE, Ledger, new_database
-from support.site import operating, serving
+from support.site import operating, saved, serving
 from support.stored import everything_readable
 from support.vault import moving, vault  # noqa: F401
 from support.waiting import reaches, until
@@ -21,8 +21,10 @@ import onceward as ow
 from onceward._bus import certificates
 from onceward._bus.sites import Sites
 from onceward._core.messaging.pair import Address, Invitation
+from onceward._core.messaging.wire import Credential
 from onceward._ledger import schema
 from onceward._web.relay import tls
+from onceward.client import App as RemoteApp
 
 
 class Place:
@@ -186,6 +188,35 @@ async def test_an_acceptance_whose_answer_is_lost_is_finished_by_the_server(east
     assert await west.states() == {"east": "paired"}
 
 
+async def test_a_ledger_is_not_paired_again_under_another_name(east, another):
+    """Its messages would have new keys there, so one whose receipt was lost would arrive twice."""
+    west, invitation = another(), await east.invite()
+    async with east.serving():
+        await run(*west.accepting(invitation))
+        await run(*east.command("end", "west"))
+        await run(*west.command("end", "east"))
+        renamed = await east.invite("coast")
+
+        assert "known here as east" in await refusal(*west.accepting(renamed, "other"))
+        await until(east.is_listening)
+        assert "known here as west" in await told(west, renamed)
+
+
+async def test_a_site_cannot_run_a_remote_app_with_its_key(east, another, tmp_path):
+    west, invitation = another(), await east.invite()
+    async with east.serving() as server:
+        await run(*west.accepting(invitation))
+        with operating(west.ledger) as host:
+            (standing,) = await Sites(host).all()
+            peer, key = await Sites(host).far(standing)
+        file = tmp_path / "west.json"
+        saved(Credential(peer.producer, peer.ledger, peer.key_version, key), file)
+
+        with pytest.raises(ow.Error, match="is a paired site"):
+            async with RemoteApp("shop", url=server.url, credential=file):
+                pass
+
+
 async def test_the_port_of_sites_has_one_certificate_and_no_console(east):
     peer = Invitation.read((await east.invite()).read_bytes()).host.peer
     stranger = certificates.identity(bytes(32)).certificate
@@ -219,6 +250,9 @@ async def test_what_cannot_be_paired_is_refused_with_its_cause(east, another, tm
     west, invitation, output = another(), await east.invite(), tmp_path / "unwritten.json"
     await run("producers", "add", "agent", "--output", str(tmp_path / "agent.json"))
     (garbled := tmp_path / "garbled.json").write_text(invitation.read_text().replace("MII", "AAA"))
+    (wrapped := tmp_path / "wrapped.json").write_text(
+        invitation.read_text().replace("MII", "M\nII")
+    )
 
     def inviting(name, at, *more):
         return east.command("invite", name, "--at", at, "--output", output, *more)
@@ -236,6 +270,7 @@ async def test_what_cannot_be_paired_is_refused_with_its_cause(east, another, tm
         "not what `onceward sites invite` writes": west.accepting(tmp_path / "agent.json"),
         "cannot be read": west.accepting(output),
         "certificate is not that of a site": west.accepting(garbled),
+        "not JSON at line 5": west.accepting(wrapped),
         "paired with itself": east.accepting(invitation),
         "no site named 'agent'": east.command("end", "agent"),
     }

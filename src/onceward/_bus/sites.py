@@ -75,7 +75,7 @@ class Sites(BusCommands):
         """Records all that is needed to tell the inviting site, however late."""
         name, (peer, token) = terms.name, invitation.host
         certificates.name_in(peer.certificate)
-        for known in await self._producers():
+        for known in (all := await self._producers()):
             if known.pair and known.pair.peer == peer and known.pair.stage != "refused":
                 if known.name != name or known.pair_state(self._now) != "accepting":
                     raise pairing.used()
@@ -83,7 +83,7 @@ class Sites(BusCommands):
                 if await self._issue(name, known.pair) != known.pair:
                     self._at_hand.clear()  # the ledger has moved to a vault since
                 return self._standing(known)
-        pairing.require_same_site(await self._read(name), self._ledger.id, peer)
+        pairing.require_same_site(await self._read(name), all, self._ledger.id, peer)
         pair = await self._new("accepting", terms, invitation.expires, invitation)
         pair = pair._replace(peer=peer, hidden=(await self._veiled(name, pair, token)).hex())
         return self._standing(await self._open(terms, pair))
@@ -101,13 +101,14 @@ class Sites(BusCommands):
             raise Forbidden(f"The invitation is unknown, or has been replaced. {pairing.ANEW}")
         done = pair._replace(stage="paired")
         hidden = (await self._veiled(name, done, guest.secret)).hex()
+        all = await self._producers()
 
         def decide(known: Producer) -> list[Record]:
             now, state = known.pair, known.pair_state(self._now)
             if state == "expired":
                 raise pairing.expired(pair.expires)
             if now and now.nonce == pair.nonce and state == "invited":
-                pairing.require_same_site(known, self._ledger.id, guest.peer)
+                pairing.require_same_site(known, all, self._ledger.id, guest.peer)
                 return pairing.paired(known, pair, guest.peer, hidden)
             if not (now and now.stage == "paired"):
                 raise Conflict(f"The invitation has been withdrawn. {pairing.ANEW}")

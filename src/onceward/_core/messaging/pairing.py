@@ -40,14 +40,22 @@ def require_free(known: Producer, now: float) -> None:
         raise Conflict(f"The site {known.name} is {state}. Run `onceward sites end {name}` first.")
 
 
-def require_same_site(known: Producer, ledger_id: str, peer: Peer) -> None:
-    """Whoever has a producer's name has its keys of messages, and can read its replies."""
+def require_same_site(known: Producer, all: Iterable[Producer], ledger_id: str, peer: Peer) -> None:
+    """Whoever has a producer's name has its keys of messages, and can read its replies.
+
+    So a name stands for one ledger, and a ledger has one name.
+    """
     if peer.ledger == ledger_id:
         raise Invalid("A ledger cannot be paired with itself. Accept the invitation at the other.")
     if known.site_id not in (None, peer.ledger):
         raise Conflict(
             f"The name {known.name} has stood for another ledger, whose messages are still on "
             "record. Pair the sites under another name."
+        )
+    if not known.site_id and (former := [one for one in all if one.site_id == peer.ledger]):
+        raise Conflict(
+            f"That ledger is known here as {former[0].name}. Pair it under that name, or a "
+            "message whose receipt was lost would arrive a second time."
         )
 
 
