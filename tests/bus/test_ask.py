@@ -155,6 +155,26 @@ async def test_no_other_tenant_or_app_gets_the_reply(app, billing):
     assert await billing.app.ask("billing", PAY, key=7) == {"row": 4}
 
 
+async def test_a_key_that_spells_out_a_tenant_gets_no_reply_of_theirs(app, billing, prune):  # noqa: F811
+    await billing.open()
+
+    @app.workflow
+    async def pay() -> dict:
+        return await app.ask("billing", PAY, key=7)
+
+    await app.ask("billing", PAY, key="acme:8")
+    with ow.tenant("acme"):
+        reply = await pay()
+    for _ in range(2):
+        with pytest.raises(ow.Conflict, match="asked for a tenant"):
+            await app.ask("billing", PAY, key="acme:7")
+        with ow.tenant("acme"):
+            assert await app.ask("billing", PAY, key=7) == reply
+            with pytest.raises(ow.Conflict, match="asked with no tenant"):
+                await app.ask("billing", PAY, key=8)
+        await prune()
+
+
 async def test_where_it_cannot_be_made_it_says_why(app, ledger):
     @app.inbox("outer", tries=1)
     async def handle(message):

@@ -30,6 +30,7 @@ def message_request(letter: Letter) -> Request:
     args = {name: getattr(letter, name) for name in ("destination", "key", "payload", "ordered")}
     if letter.asks:
         args |= {"asks": True, "waiter": letter.waiter}
+        args |= {"tenanted": True} if letter.tenanted else {}
         return Request(ASK, key_text(ASK.tool, [letter.destination, letter.key]), args, ("waiter",))
     return Request(POST, key_text(POST.tool, [letter.destination, letter.key]), args)
 

@@ -42,6 +42,7 @@ class Letter(NamedTuple):
     origin: Origin | None = None
     asks: bool = False  # its sender wants a reply
     waiter: str | None = None  # the full name of the workflow that its end wakes
+    tenanted: bool = False  # it is an ask, and its key starts with its tenant
 
     def id(self, ledger_id: str) -> str:
         return "msg-" + digest(ledger_id, self.producer, self.destination, self.key)
@@ -138,7 +139,7 @@ class Message(Plain):
         )
         origin = Origin(body["original"], body.get("key_version")) if "original" in body else None
         address = body["producer"], body["destination"], body["key"]
-        asking = body.get("asks", False), body.get("waiter")
+        asking = body.get("asks", False), body.get("waiter"), body.get("tenanted", False)
         self.letter = Letter(*address, body["payload"], self.place is not None, origin, *asking)
 
     def _on_leaving(self, body: dict[str, Json], fact: Fact) -> None:
@@ -178,7 +179,8 @@ class Message(Plain):
         origin = Origin(*body["origin"]) if "origin" in body else None
         producer, destination, key = body["address"]
         ordered, asks = self.place is not None, body.get("asks", False)
-        self.letter = Letter(producer, destination, key, body["payload"], ordered, origin, asks)
+        letter = Letter(producer, destination, key, body["payload"], ordered, origin, asks)
+        self.letter = letter._replace(tenanted=body.get("tenanted", False))
         self.said = Said.read(body) if asks and self.state != "discarded" else None
 
     CHANGES: ClassVar[Changes] = {
@@ -230,7 +232,8 @@ def post(
     if letter.origin:
         body |= letter.origin._asdict()
     if letter.asks:
-        body |= {"asks": True} | ({"waiter": letter.waiter} if letter.waiter else {})
+        asking = {"asks": True, "waiter": letter.waiter, "tenanted": letter.tenanted}
+        body |= {name: value for name, value in asking.items() if value}
     queued = None
     if lane and (is_new or (link and link != lane.link)):
         if link:
@@ -242,6 +245,11 @@ def post(
 
 
 def require_same(message: Message, letter: Letter) -> None:
+    if letter.asks and message.letter.asks and letter.tenanted != message.letter.tenanted:
+        raise Conflict(
+            f"{describe(message)} was first asked {'with no' if letter.tenanted else 'for a'} "
+            "tenant, so its reply is somebody else's. Nothing was sent now; use another key."
+        )
     if not same(message.letter.payload, letter.payload):
         first, now = canonical(message.letter.payload), canonical(letter.payload)
         raise Conflict(

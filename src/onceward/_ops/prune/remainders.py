@@ -115,10 +115,11 @@ def _signals(workflow: Workflow) -> list[str]:
 
 
 def of_message(message: Message, hidden: secrets.Secrets) -> dict[str, Json]:
-    *address, payload, _, origin, asks, _ = message.letter
+    *address, payload, _, origin, asks, _, tenanted = message.letter
     more = {
         "place": message.place,
         "behind": message.after,
+        "tenanted": tenanted or None,
         "left": message.has_left or None,
         "by": message.decided_by,
         "receipt": message.receipt,
