@@ -17,6 +17,7 @@ from support.site import add_producer
 from support.waiting import until
 
 import onceward as ow
+from onceward._ops.session import OperatorSession
 from onceward.client import App
 
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
@@ -237,7 +238,7 @@ async def test_what_newer_code_cannot_read_is_no_error_for_it_to_catch(shop, sou
         async def look() -> kind:
             if source == "error":
                 raise type("Gone", (Exception,), {"__module__": "gone"})(
-                    "x" * 1000, *["y" * 40_000]
+                    "x" * 1000, *["y" * 62_000]
                 )
             return Older(seats=1)
 
@@ -501,3 +502,26 @@ async def test_a_field_that_newer_code_adds_with_a_default_changes_no_identity(s
         async with app:
             await pay()
     assert shop.acts == ["pay"]
+
+
+async def test_a_given_result_that_does_not_fit_is_asked_for_again(shop, site):
+    app, operator = shop.app(), OperatorSession(site.host, f"shop@{shop.name}")
+
+    @app.tool(key="order", wait=0.1)
+    async def pay(order: str) -> Older:
+        raise ConnectionError
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        return (await pay(order)).seats
+
+    async def hold(kind):
+        return [hold.effect_id for hold in await app.holds() if hold.kind == kind]
+
+    async with app:
+        id = await book.start("7")
+        (effect_id,) = await until(lambda: hold("unknown"))
+        await operator.resolve(effect_id, True, ["junk"], "ada")
+        await until(lambda: hold("result_lost"))
+        await operator.resolve(effect_id, True, [{"seats": 2}], "ada")
+        assert await app.result(id) == 2

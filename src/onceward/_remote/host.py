@@ -11,6 +11,7 @@ from .._app.inbox import Inbox
 from .._bus import effects
 from .._core.effect.evidence import Reply
 from .._core.errors import Error
+from .._core.records.types import Json
 from .._ledger.lines import Lines
 from .._runtime.ports import FIRST_PATIENCE, Caller, Code
 from .._runtime.session import Command, Work
@@ -59,6 +60,15 @@ class RemoteHost(Host):
 
     def report(self, effect_id: str, attempt: int, reply: Reply) -> Command[object]:
         return Command(self, lambda w: effects.report(w, w.app, effect_id, attempt, reply))
+
+    def reject_result(self, effect_id: str, result: Json, why: str) -> None:
+        """It changes nothing unless a person has given that very result."""
+
+        async def reject(worker: Worker) -> None:
+            await worker.desk.effect(worker.app, effect_id)
+            await worker.effects.reject_result(effect_id, result, why)
+
+        self.tell(reject)
 
     def _submit(self, work: Work[Any], caller: Caller, deliver: Deliver) -> None:
         if pending := being_served():

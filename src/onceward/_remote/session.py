@@ -137,6 +137,9 @@ class RemoteSession:
                 self._requests.heard(shapes.read(shapes.Heard, message, "report").receipt)
             case "late":
                 self._requests.late(shapes.read(shapes.Late, message, "report"))
+            case "misfit":
+                told = shapes.read(shapes.Misfit, message, "report")
+                self.app.host.reject_result(told.effect_id, told.value, shorten(told.why, 500))
             case "cancel":
                 id = shapes.read(shapes.Cancelling, message, op).id
                 for scope in self._orders.scopes():

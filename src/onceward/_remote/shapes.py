@@ -251,6 +251,13 @@ class Heard(Shape):
     receipt: Annotated[str, Field(pattern=r"^[0-9a-f]{32}-\d{1,9} \S{1,64}$")]
 
 
+class Misfit(Shape):
+    op: str
+    effect_id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}-\d{1,9}$")]
+    value: Any = None
+    why: Text
+
+
 class Cancelling(Shape):
     op: str
     id: Number

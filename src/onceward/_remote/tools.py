@@ -9,8 +9,9 @@ from .._app import replies
 from .._app.declare.signature import Bound, Fit
 from .._app.declare.tool_options import CallTerms, contract_of
 from .._app.declare.tool_types import ToolOptions, UndoOptions
+from .._app.execute.calling import Script
 from .._app.owner import Owner
-from .._app.scope import current
+from .._app.scope import InWorkflow, current
 from .._app.tool import Declared, Live
 from .._app.values.codec import Codec
 from .._bus.effects import as_reported
@@ -20,11 +21,12 @@ from .._core.errors import Invalid
 from .._core.messaging.wire import MAX_VALUE
 from .._core.records.identity import Request, effect_id_in
 from .._core.records.types import Json
-from .._runtime.ports import Cancel, Order, Unkept
+from .._runtime.ports import Call, Cancel, Order, Unkept
 from ..integrations._agents.declared import SEND
 from ..integrations._agents.sender import Erred
 from .arguments import Arguments, Given, takes_given, tenant_of
 from .orders import Orders, value_of
+from .scopes import being_served
 from .shapes import Late, Sequel, ToolDeclaration
 
 LONGEST_TIMEOUT = 3600
@@ -100,6 +102,13 @@ class RemoteTool(Declared):
             raise Invalid(f"{name} cannot have verify, which is for an undo or a cancel.")
         code = cast(RemoteTool, self.confirm_code if role == "confirm" else self.undo_code)
         code._add_hooks(list(sequel.hooks), retained)
+
+    def _answer(self, call: Call, inside: InWorkflow | None) -> Script[Any]:
+        """Only the agent can tell whether the result fits its tool."""
+        value = yield from super()._answer(call, inside)
+        if pending := being_served():
+            pending.more["effect_id"] = call.effect_id
+        return value
 
     def can(self, hook: str, live: Live | None) -> bool:
         needs_run = self.contract.needs_run and hook == "send"

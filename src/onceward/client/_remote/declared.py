@@ -73,8 +73,12 @@ def restored(codec: Codec, stored: Json, what: str) -> Any:
     try:
         return codec.restore(stored)
     except Invalid as error:
-        why = str(error).removesuffix(".")
-    raise unusable(f"{what} happened, but its result cannot be read: {why}. Do not repeat it.")
+        raise _unreadable(what, error) from None
+
+
+def _unreadable(what: str, error: Invalid) -> Exception:
+    why = str(error).removesuffix(".")
+    return unusable(f"{what} happened, but its result cannot be read: {why}. Do not repeat it.")
 
 
 def timed(what: str, when: When | None) -> dict[str, Json]:
@@ -120,13 +124,20 @@ class RemoteTool(tool.Declared):
         request = self._terms.request(self.contract, self.signature.bind(args, kwargs))
         fields = call_of(self.contract.tool, request, request.args)
         fields |= {"owner": request.tenant, "resource": request.resource}
-        return Do(lambda: self._app._line().ask(op, **fields, approval=bool(request.approval)))
+        return Do(
+            lambda: self._app._line().answer_to(op, **fields, approval=bool(request.approval))
+        )
 
     def _call(self, *args: Any, **kwargs: Any) -> Script[Any]:
-        return restored(self.result, (yield self._asked("call", args, kwargs)), self.contract.tool)
+        answer = yield self._asked("call", args, kwargs)
+        try:
+            return self.result.restore(answer["value"])
+        except Invalid as error:
+            self._app._line().reject(answer, str(error))
+            raise _unreadable(self.contract.tool, error) from None
 
     def _stage(self, *args: Any, **kwargs: Any) -> Script[Any]:
-        quote = yield self._asked("stage", args, kwargs)
+        quote = (yield self._asked("stage", args, kwargs))["value"]
         what = f"The quote of {self.contract.tool}"
         return restored(self._quoted, quote, what) if self.contract.quote else None
 

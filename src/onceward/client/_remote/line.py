@@ -17,7 +17,7 @@ from ..._app.execute.idleness import Probe
 from ..._app.scope import InWorkflow, scope, workflow_of
 from ..._core.backoff import Backoff
 from ..._core.errors import Error, Held, Invalid, Misconfigured, Unavailable
-from ..._core.records.identity import canonical, digest
+from ..._core.records.identity import canonical, digest, shorten
 from ..._core.records.types import Json
 from ..._tasks import elapsed
 from ..._tasks import within as done_within
@@ -87,6 +87,15 @@ class Line:
 
     async def ask(self, op: str, code: Code | None = None, **fields: Json) -> Json:
         """Makes a request, and gives the value of its answer."""
+        return (await self.answer_to(op, code, **fields))["value"]
+
+    def reject(self, answer: Json, why: str) -> None:
+        """Says that a call's result does not fit, so that a person who gave it is asked again."""
+        if id := answer.get("effect_id"):
+            told = {"effect_id": id, "value": answer["value"], "why": shorten(why, 500)}
+            self._session.tell({"op": "misfit", **told})
+
+    async def answer_to(self, op: str, code: Code | None = None, **fields: Json) -> Json:
         if isinstance(scope.get(), InWorkflow) and op not in _ONLY_LOOK:
             workflow_of(self._app, str(fields.get("name") or f"{op}()"))
         order = order_of(self._app)
@@ -131,7 +140,7 @@ class Line:
         if receipt := answer.get("receipt"):
             self._report({"op": "heard", "receipt": receipt})
         if "error" not in answer:
-            return answer["value"]
+            return answer
         own = request.inner.raised if request.inner else None
         try:
             error = errors.answered(answer["error"], own)
