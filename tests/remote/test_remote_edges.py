@@ -525,3 +525,12 @@ async def test_a_given_result_that_does_not_fit_is_asked_for_again(shop, site):
         await until(lambda: hold("result_lost"))
         await operator.resolve(effect_id, True, [{"seats": 2}], "ada")
         assert await app.result(id) == 2
+
+
+def test_a_schedule_needs_one_place_for_its_time(shop):
+    async def two(time, other): ...
+    async def optional(time=None): ...
+
+    for function in (two, optional):
+        with pytest.raises(ow.Invalid, match="has a schedule"):
+            shop.app().workflow(schedule="0 0 1 1 *")(function)

@@ -232,6 +232,13 @@ class RemoteWorkflow:
         self._app, self._fit = app, Fit(signature.name, function, signature)
         self._tenancy, self._tenant, self._terms = Tenancy(signature, tenant, False), tenant, terms
         self._checks: dict[str, Fit] = {}
+        self._required = [p.name for p in signature.parameters.values() if p.default is p.empty]
+        is_unclear = "time" in signature.parameters and "time" not in self._required
+        if terms["schedule"] and (is_unclear or len(self._required) > 1):
+            raise Invalid(
+                f"{signature.name} has a schedule, so it needs at most one argument, the time, and "
+                "can have no optional one that is named time."
+            )
 
     def declaration(self) -> dict[str, Json]:
         told = declaration("workflow", self.signature, self._tenant)
@@ -271,8 +278,7 @@ class RemoteWorkflow:
     def _values(self, stored: dict[str, Json]) -> dict[str, Any]:
         """A schedule's time goes to its one argument, whatever that is called."""
         if self._terms["schedule"] and stored.keys() == {"time"}:
-            takes = [p.name for p in self.signature.parameters.values() if p.default is p.empty]
-            stored = dict.fromkeys(takes, stored["time"])
+            stored = dict.fromkeys(self._required, stored["time"])
         return self.signature.values(stored, None)
 
     async def carry_out(self, order: Order) -> dict[str, Json]:
