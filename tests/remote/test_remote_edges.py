@@ -534,3 +534,24 @@ def test_a_schedule_needs_one_place_for_its_time(shop):
     for function in (two, optional):
         with pytest.raises(ow.Invalid, match="has a schedule"):
             shop.app().workflow(schedule="0 0 1 1 *")(function)
+
+
+async def test_an_exception_that_is_too_large_to_keep_holds_the_re_run(shop):
+    app = shop.app()
+
+    @app.step
+    async def look():
+        raise ValueError(*["\N{GRINNING FACE}" * 9000] * 2)
+
+    @app.workflow(key="order")
+    async def book(order: str):
+        await app.charge(order)
+        with contextlib.suppress(ValueError):
+            await look()
+        await app.receive("go")
+
+    async with app:
+        await reaches(app, id := await book.start("7"), "waiting")
+        await app.signal(id, "go")
+        (hold,) = await until(app.holds)
+    assert "cannot make again" in hold.reason

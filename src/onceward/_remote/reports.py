@@ -4,6 +4,8 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterator
 
+from pydantic_core import to_json
+
 from .._core.errors import Aborted, Error, Held, Invalid, NotSent, Refused
 from .._core.records.identity import shorten
 from .._core.records.types import Json
@@ -13,7 +15,7 @@ from .shapes import Report
 
 DEEPEST = 4
 LONGEST_STACK = 3000
-LONGEST_DATA = 30_000
+LONGEST_DATA = 60_000  # bytes, within what is stored of one part of an exception
 
 # JavaScript's own classes for a mistake in the program.
 _BUGS = {
@@ -42,7 +44,7 @@ def raised(report: Report, earlier: Callable[[int], Exception | None], depth: in
         return ExceptionGroup(message, [raised(one, earlier, depth + 1) for one in report.errors])
     kept = report.model_dump(exclude_defaults=True)
     kept |= {"message": message, "stack": shorten(report.stack, LONGEST_STACK)}
-    if len(str(kept)) > LONGEST_DATA:
+    if len(to_json(kept)) > LONGEST_DATA:
         kept = {name: value for name, value in kept.items() if name not in ("data", "cause")}
     name = shorten(next(iter(report.types), "Error"), 100)
     error = Thrown(name, message, report.nature or _nature(report), kept)
