@@ -555,3 +555,20 @@ async def test_an_exception_that_is_too_large_to_keep_holds_the_re_run(shop):
         await app.signal(id, "go")
         (hold,) = await until(app.holds)
     assert "cannot make again" in hold.reason
+
+
+async def test_a_key_stays_the_same_when_a_default_inside_it_changes(shop):
+    def deploy(region):
+        app, kind = shop.app(), pydantic.create_model("Order", id=(int, ...), region=(str, region))
+
+        @app.tool(key="order")
+        async def pay(order: kind):
+            shop.acts.append("pay")
+
+        return app, lambda: pay(kind(id=7, region="eu"))
+
+    for region in ("us", "eu"):
+        app, pay = deploy(region)
+        async with app:
+            await pay()
+    assert shop.acts == ["pay"]

@@ -27,6 +27,7 @@ class Given(NamedTuple):
     resource: Json = None
     approval: bool | None = None
     defaulted: Sequence[str] = ()
+    former_keys: Sequence[str] = ()
 
 
 def takes_given(given: Given) -> Any: ...
@@ -62,6 +63,7 @@ class Arguments(Signature):
         if given.key is None and not self.keyed:
             return Bound({"given": given}, stored, defaulted, None)
         key, former = business_keys.forms(self.name, given.key or (), given.key or [])
+        former = (*former, *given.former_keys)
         found = secrets.in_args(stored, self.secret)
         for spelling in (key, *former):
             found.require_outside(f"the key of {self.name}", spelling)

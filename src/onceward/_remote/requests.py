@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import math
 import shlex
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
@@ -15,9 +16,10 @@ from .._app.tool import Declared
 from .._core.effect.state import BARE
 from .._core.errors import Error, Invalid, Refused
 from .._core.messaging.message import checked_destination
+from .._core.records.identity import Guess
 from .._core.records.types import Json
 from .._core.workflow.failures import Unusable
-from .._runtime.ports import Call, Unkept
+from .._runtime.ports import Call, Caller, Unkept
 from .._tasks import Tasks
 from . import shapes, tools
 from .app import RemoteApp
@@ -100,7 +102,9 @@ class Requests:
 
     def heard(self, receipt: str) -> None:
         effect_id, _, member = receipt.partition(" ")
-        self._tell(self._app._session().heard(effect_id, BARE + member))
+        caller = Caller()
+        caller.patience = math.inf  # or the next call could overtake it, and join the last
+        self._tell(self._app._session().heard(caller, effect_id, BARE + member))
 
     def late(self, late: shapes.Late) -> None:
         effect_id, _, number = late.attempt.partition("#")
@@ -214,9 +218,9 @@ class Requests:
 
 
 def _given(asked: shapes.Call) -> Given:
-    return Given(
-        asked.args, asked.key, asked.owner, asked.resource, asked.approval, asked.defaulted
-    )
+    formers = [Guess(text) if is_guess else text for text, is_guess in asked.former_keys.items()]
+    terms = asked.owner, asked.resource, asked.approval
+    return Given(asked.args, asked.key, *terms, asked.defaulted, formers)
 
 
 def _key(asked: shapes.Request, own: str | int | None) -> str | int | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from .._core.errors import Invalid
-from .._core.records.identity import shorten
+from .._core.records.identity import MOST_FORMER_KEYS, shorten
 from .._core.workflow.failures import Nature
 
 MOST_DECLARED = 1000
@@ -128,6 +128,7 @@ class Call(Request):
     resource: Any = None
     approval: bool | None = None
     defaulted: list[str] = []
+    former_keys: Annotated[dict[str, bool], Field(max_length=4 * MOST_FORMER_KEYS)] = {}
 
 
 class Running(Call):

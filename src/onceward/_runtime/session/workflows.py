@@ -72,7 +72,7 @@ class Session(Commands):
         return Command(self._host, work, call)
 
     @command
-    def heard(self, worker: Worker, effect_id: str, member: str) -> Awaitable[None]:
+    def heard(self, worker: Worker, caller: Caller, effect_id: str, member: str) -> Awaitable[None]:
         """Says that the caller of a distant call with no key has had its answer."""
         return worker.effects.heard(effect_id, member)
 

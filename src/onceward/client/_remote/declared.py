@@ -19,7 +19,7 @@ from ..._app.waiting import When, moment
 from ..._core.effect.contract import Contract
 from ..._core.effect.evidence import Reply
 from ..._core.errors import Invalid, NotSent
-from ..._core.records.identity import Request
+from ..._core.records.identity import Guess, Request
 from ..._core.records.types import Json
 from ..._core.safety import secrets
 from ..._tasks import elapsed
@@ -61,7 +61,9 @@ def declaration(kind: str, signature: Signature, tenant: TenantSpec = None) -> d
 
 def call_of(name: str, bound: Bound | Request, stored: Json) -> dict[str, Json]:
     key = None if bound.key is None else [bound.key]
-    return {"name": name, "args": stored, "key": key, "defaulted": list(bound.defaulted)}
+    formers = {text: isinstance(text, Guess) for text in bound.former_keys}
+    told = {"name": name, "args": stored, "key": key, "former_keys": formers}
+    return told | {"defaulted": list(bound.defaulted)}
 
 
 def returned(codec: Codec, value: Any) -> dict[str, Json]:

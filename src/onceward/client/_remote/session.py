@@ -21,6 +21,7 @@ from .._link import Link, Unanswered, seal
 from .._values import encoded
 
 TURNS = 8  # of the loop, in which the code that a message wakes gets to its next wait
+SLOWEST_UPLOAD = 50_000  # bytes a second
 ROOM = wire.MAX_PAYLOAD - 1000
 
 
@@ -107,12 +108,7 @@ class Session:
 
     async def _listen(self) -> None:
         left = elapsed()
-        try:
-            async with asyncio.timeout(self._lease):
-                asked = {"session": self.name, "heard": self._heard}
-                reply = await self._post("listen", to_json(asked))
-        except TimeoutError:
-            raise Unanswered(f"No answer came from {self._link.site} in time.") from None
+        reply = await self._post("listen", to_json({"session": self.name, "heard": self._heard}))
         for message in reply["messages"][self._heard + 1 - reply["first"] :]:
             self._heard += 1
             self._handle(message, left)
@@ -122,7 +118,12 @@ class Session:
     async def _post(self, operation: str, content: bytes) -> Json:
         request = seal(self._credential.current(), operation, "", "", content)
         headers = {"Onceward-Session": self.name}
-        answer = await self._link.post(f"/v1/{operation}", request, wire.REPLY, headers)
+        patience = self._lease if operation == "listen" else max(self._lease, 3.0)
+        try:
+            async with asyncio.timeout(patience + len(content) / SLOWEST_UPLOAD):
+                answer = await self._link.post(f"/v1/{operation}", request, wire.REPLY, headers)
+        except TimeoutError:
+            raise Unanswered(f"No answer came from {self._link.site} in time.") from None
         self.trouble, self.answered_at = None, time.monotonic()
         reply = json.loads(answer.payload)
         if "gone" in reply:
