@@ -37,9 +37,13 @@ class Tasks:
         return task
 
     async def cancel(self) -> None:
-        for task in (running := list(self._running)):
+        for task in self._running:
             task.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
+        await self.join()
+
+    async def join(self) -> None:
+        if self._running:
+            await asyncio.wait(self._running)
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
         del self._running[task]

@@ -1,10 +1,11 @@
 """Has an agent run a piece of its code, and gives what that has returned or thrown."""
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import Callable
 from contextvars import Context, copy_context
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from .._app import tenants
 from .._app.execute.idleness import Question
@@ -13,7 +14,7 @@ from .._core.errors import NotSent
 from .._core.records.identity import shorten
 from .._core.records.types import Json
 from .._runtime.ports import Unkept
-from .._tasks import elapsed, settle, within
+from .._tasks import elapsed, settle
 from . import reports
 from .outbox import Outbox, Outgoing
 from .scopes import Scope, being_served
@@ -37,6 +38,7 @@ class Orders:
         self._probes: dict[int, Callable[[bool], None]] = {}
         self._numbers = itertools.count(1)
         self._is_over = False
+        self._is_released = asyncio.Event()
 
     def scope(self, order: int | None) -> Scope | None:
         given = self._given.get(order or 0)
@@ -50,9 +52,7 @@ class Orders:
         number, given = self._give(op, fields, None)
         try:
             await asyncio.wait([given.done])
-            if (done := given.done.result()) is None:
-                await asyncio.Future()  # its worker ends as if it had died, which cancels this
-                raise LookupError
+            done = given.done.result() or await self._outlast_worker()
             return await _outcome(given.scope, done), done
         finally:
             if not (given.done.done() or self._outbox.withdraw(given.message)):
@@ -65,9 +65,7 @@ class Orders:
         try:
             while not given.done.done():
                 try:
-                    await (
-                        asyncio.wait([given.done]) if leeway is None else within(leeway, given.done)
-                    )
+                    await asyncio.wait([given.done], timeout=leeway)
                 except asyncio.CancelledError:
                     self._outbox.put({"op": "abort", "order": number})
                 leeway = None
@@ -75,12 +73,16 @@ class Orders:
                     break
             if not given.message.has_left:
                 raise NotSent(_UNDELIVERED)
-            if (done := given.done.result()) is None:
-                await asyncio.Future()  # as above, and its attempt counts as lost
-                raise LookupError
-            return await _outcome(given.scope, done)
+            return await _outcome(given.scope, given.done.result() or await self._outlast_worker())
         finally:
             self._forget(number)
+
+    async def _outlast_worker(self) -> NoReturn:
+        """The code may still be running, so its worker must end without an outcome, as if dead."""
+        while not self._is_released.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._is_released.wait()
+        raise asyncio.CancelledError
 
     def _give(self, op: str, fields: dict[str, Json], start_by: float | None) -> tuple[int, _Given]:
         number, pending = next(self._numbers), being_served()
@@ -135,6 +137,12 @@ class Orders:
         self._is_over = True
         for given in self._given.values():
             settle(given.done, None)
+
+    def release(self) -> None:
+        """Ends all that still waits, once the worker has ended."""
+        self._is_released.set()
+        for scope in self.scopes():
+            scope.close()
 
 
 async def _outcome(scope: Scope, done: Done) -> Any:

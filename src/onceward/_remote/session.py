@@ -48,12 +48,12 @@ class RemoteSession:
     async def watch(self) -> None:
         """Returns once its worker has ended."""
         ended = asyncio.wrap_future(self.app.host.ended)
-        while not await within(self._seen + self._lease - elapsed() if not self.gone else 1, ended):
+        while not (self.gone or await within(self._seen + self._lease - elapsed(), ended)):
             if elapsed() >= self._seen + self._lease:
                 self.cut_off(f"The site had heard nothing for {self._lease:g} seconds.")
+        await ended
         self._end("Its worker has stopped.")
-        for scope in self._orders.scopes():
-            scope.close()
+        self._orders.release()
         await self._tasks.cancel()
 
     def cut_off(self, why: str, is_blameless: bool = False) -> None:

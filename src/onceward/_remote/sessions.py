@@ -64,10 +64,7 @@ class Sessions:
         finally:
             for session in self._open.values():
                 session.cut_off("The server is stopping.", is_blameless=True)
-            await asyncio.gather(
-                *(asyncio.wrap_future(s.app.host.ended) for s in self._open.values())
-            )
-            await self._tasks.cancel()
+            await self._tasks.join()
             await Command(self._site.host, lambda _: self._lines.close())
 
     def _add(
