@@ -7,9 +7,9 @@ import re
 import uuid
 
 import pytest
-from support.doors import REMOTE_DOORS, Failed, open_shop, shared_site
+from support.doors import REMOTE_DOORS, Failed, Site, open_shop, shared_site
 from support.proxy import Fault, Proxy
-from support.site import add_producer, serving
+from support.site import add_producer, operating, serving
 from support.waiting import until
 
 import onceward as ow
@@ -127,6 +127,32 @@ async def test_an_outcome_outlives_the_server(shop):
         await asyncio.to_thread(stack.enter_context, again)
         assert await agent("result", id="book:7") == {"receipt": 1}
     assert shop.provider.acts == ["charge 7", "reserve 7", "mail 7"]
+
+
+@pytest.mark.parametrize("door", REMOTE_DOORS)
+async def test_an_outcome_outlives_a_crash_of_the_database(
+    door, private_ledger, tmp_path, tmp_path_factory
+):
+    ledger = private_ledger
+    with operating(ledger) as host, serving(ledger) as server:
+        async with open_shop(
+            door, Site(ledger, host, server.url, tmp_path_factory), tmp_path
+        ) as shop:
+            agent, stalled = await shop.agent(), shop.provider.stall_reply("tip")
+            first = agent("tip", order="7")
+            await stalled.reached()
+            await asyncio.to_thread(ledger.cluster.kill)
+            await stalled.open()
+            await until(lambda: host.ledger.failure)
+            await asyncio.to_thread(ledger.cluster.start)
+            try:
+                assert await first == {"receipt": 1}
+            except Failed as failed:  # the outage has outlasted its wait
+                assert str(failed).startswith("Held")
+                await until(lambda: ledger.sql(OBSERVED, [shop.app]))
+                assert await agent("tip", order="7") == {"receipt": 1}
+            assert await agent("book", order="7") == {"receipt": 2}
+    assert shop.provider.acts == ["tip 7", "charge 7", "reserve 7", "mail 7"]
 
 
 async def test_producers_share_nothing_whatever_they_call_their_apps(site, credentials):
