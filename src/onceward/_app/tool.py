@@ -158,13 +158,17 @@ class Declared:
             "confirm", {"name": f"{self.contract.tool}.confirm", **options}, function
         )
 
+    def _sequel_type(self) -> type[Declared]:
+        return Declared
+
     def _follow(self, role: str, options: UndoOptions, function: Any) -> Any:
         if function is None:
             return functools.partial(self._follow, role, options)
         if not self._cells.admit(role, getattr(self.contract, role)):
             raise Invalid(f"The {role} of {self.contract.tool} is already declared.")
         contract = contract_of(function, options, UndoOptions)
-        code = type(self)(self._app, function, contract, self.signature, self._terms, self, role)
+        kind = self._sequel_type()
+        code = kind(self._app, function, contract, self.signature, self._terms, self, role)
         self._amend(**{role: contract})
         public = code._with_hooks(like(function, code._refuse_call))
         if role == "undo":

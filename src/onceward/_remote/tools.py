@@ -85,6 +85,9 @@ class RemoteTool(Declared):
                 tool._add_sequel(role, sequel)
         return tool
 
+    def _sequel_type(self) -> type[Declared]:
+        return RemoteTool
+
     def _add_hooks(self, hooks: list[str], retained_for: Any) -> None:
         if retained_for is not None and "lookup" not in hooks:
             raise Invalid(f"{self.contract.tool} has retained_for, and no lookup.")
