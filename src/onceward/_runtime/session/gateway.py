@@ -72,7 +72,7 @@ class GatewaySession(Commands):
         self._kin = {server.name: Kin(worker, server) for server in self._servers}
         self._writes = {name: Writes(worker, logs, kin) for name, kin in self._kin.items()}
         self._blocks = ClientBlocks(worker, self._terms)
-        self._in_copies = ClientCalls(worker.effects.keeper)
+        self._in_copies = ClientCalls()
         for kin in self._kin.values():
             await kin.enter([other.ref for other in self._kin.values()])
         self.is_open = True

@@ -58,14 +58,14 @@ class InCopy:
     write: Judging | None
     made: Made | None = None  # once this is set, no later failure changes the outcome
     asked: Asked | None = None
-    to_note: tuple[Files, Heard] | None = None
+    to_note: tuple[Keeper, Files, Heard] | None = None
 
 
 class ClientCalls:
     """Those of one gateway. It runs on the runtime's loop."""
 
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper, self._gateway = keeper, secrets.token_hex(8)
+    def __init__(self) -> None:
+        self._gateway = secrets.token_hex(8)
         self._waiting: set[str] = set()
         self._noting = asyncio.Lock()
 
@@ -103,7 +103,7 @@ class ClientCalls:
                 with suppress(Error):  # the next turn begins with it
                     await _do(run, call, lambda use: use.take_back_call())
                 raise
-        call.to_note = files, judged.heard
+        call.to_note = run.effects.keeper, files, judged.heard
         return Made(reply, judged.action, judged.earlier)
 
     async def note_reply(self, call: InCopy, is_heard: bool) -> None:
@@ -112,9 +112,10 @@ class ClientCalls:
             return
         async with self._noting:
             if call.to_note:
-                files, heard = call.to_note[0], call.to_note[1] if is_heard else Heard()
+                keeper, files, if_heard = call.to_note
+                heard = if_heard if is_heard else Heard()
                 with suppress(sqlite3.Error):
-                    await self._keeper.aside(lambda: receipts.note(files, asked, heard))
+                    await keeper.aside(lambda: receipts.note(files, asked, heard))
             self._waiting.discard(asked.ticket)
 
 
