@@ -5,6 +5,7 @@ import tempfile
 from datetime import UTC, datetime
 
 import pytest
+from support.typescript import install
 
 from onceward._core.errors import Misconfigured
 from onceward._core.safety.holds import Hold
@@ -32,10 +33,12 @@ def short_paths(monkeypatch):
         yield
 
 
-def cycle(blow, language, **controls):
-    package = parts.typescript(None)
-    if language == plan.TYPESCRIPT and not package:
-        pytest.skip("It needs node, and the TypeScript package built in the clone.")
+@pytest.fixture
+def package(tmp_path_factory):
+    return parts.typescript(install(tmp_path_factory) / "node_modules" / "onceward")
+
+
+def cycle(blow, language, package, **controls):
     draws = (plan.draw(seed, plan.LANGUAGES) for seed in itertools.count())
     wanted = blow, language, terms.LOOKUP
     seed = next(d.script.seed for d in draws if (d.blow, d.language, d.ambushed) == wanted)
@@ -81,15 +84,15 @@ def test_a_folder_with_no_built_package_is_refused(tmp_path):
 @pytest.mark.usefixtures("short_paths")
 @pytest.mark.parametrize("language", plan.LANGUAGES)
 class TestAnAgentThatIsFrozenWithAnOrder:
-    def test_does_not_start_it(self, language):
-        report = cycle(Blow.FROZEN_WITH_ORDER, language)
+    def test_does_not_start_it(self, language, package):
+        report = cycle(Blow.FROZEN_WITH_ORDER, language, package)
 
         assert report["failures"] == []
         assert report["remote"]["faults"][Blow.FROZEN_WITH_ORDER]["in_flight"] == 1
         assert report["remote"]["effects"]
 
-    def test_fails_the_cycle_if_it_ignores_how_late_it_is(self, language):
-        report = cycle(Blow.FROZEN_WITH_ORDER, language, guarded=False)
+    def test_fails_the_cycle_if_it_ignores_how_late_it_is(self, language, package):
+        report = cycle(Blow.FROZEN_WITH_ORDER, language, package, guarded=False)
 
         assert report["remote"]["violations"]["late_start"] and not report["ok"]
         assert report["remote"]["anomalies"]["A1"]
