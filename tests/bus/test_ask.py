@@ -166,13 +166,29 @@ async def test_a_key_that_spells_out_a_tenant_gets_no_reply_of_theirs(app, billi
     with ow.tenant("acme"):
         reply = await pay()
     for _ in range(2):
-        with pytest.raises(ow.Conflict, match="asked for a tenant"):
+        with pytest.raises(ow.Conflict, match="sent for a tenant"):
             await app.ask("billing", PAY, key="acme:7")
         with ow.tenant("acme"):
             assert await app.ask("billing", PAY, key=7) == reply
-            with pytest.raises(ow.Conflict, match="asked with no tenant"):
+            with pytest.raises(ow.Conflict, match="sent with no tenant"):
                 await app.ask("billing", PAY, key=8)
         await prune()
+
+
+@pytest.mark.parametrize("payload", [PAY, {"other": 1}])
+async def test_a_key_that_spells_out_a_tenant_is_not_taken_for_their_message(app, payload):
+    @app.workflow
+    async def post(key: str) -> str:
+        return await app.send("billing", PAY, key=key)
+
+    await app.send("billing", payload, key="acme:8")
+    with ow.tenant("acme"):
+        first = await post("7")
+        assert await app.send("billing", PAY, key=7) == first
+        with pytest.raises(ow.Conflict, match="sent with no tenant"):
+            await app.send("billing", PAY, key=8)
+    with pytest.raises(ow.Conflict, match="sent for a tenant, so it may be somebody else's"):
+        await app.send("billing", payload, key="acme:7")
 
 
 async def test_where_it_cannot_be_made_it_says_why(app, ledger):

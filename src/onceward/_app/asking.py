@@ -105,7 +105,6 @@ def ask(
 
 
 def _ask(app: Owner, what: str, letter: Letter, limit: float | None) -> Script[Any]:
-    letter = letter._replace(tenanted=bool(tenants.ambient.get()))
     letter = yield from sending.under_its_key(app, letter)
     if inside := workflow_of(app, what):
         return (yield from _in_workflow(app, what, inside, letter, limit))

@@ -28,9 +28,9 @@ Act = Callable[[Worker, "Bus", Order], Awaitable[str | None]]
 
 def message_request(letter: Letter) -> Request:
     args = {name: getattr(letter, name) for name in ("destination", "key", "payload", "ordered")}
+    args |= {"tenanted": True} if letter.tenanted else {}
     if letter.asks:
         args |= {"asks": True, "waiter": letter.waiter}
-        args |= {"tenanted": True} if letter.tenanted else {}
         return Request(ASK, key_text(ASK.tool, [letter.destination, letter.key]), args, ("waiter",))
     return Request(POST, key_text(POST.tool, [letter.destination, letter.key]), args)
 

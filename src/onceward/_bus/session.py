@@ -118,7 +118,7 @@ class BusSession(BusCommands):
                 f"The message {earlier.id} has this key and payload and no tenant, so it may "
                 f"be this very one. Nothing was sent. If it is not {tenant}'s, use another key."
             )
-        return letter._replace(key=key)
+        return letter._replace(key=key, tenanted=bool(tenant))
 
     def sending(self, letter: Letter) -> Errand[str]:
         return Errand(self._host, lambda _, store: self._bus.send(letter, None, store))

@@ -42,7 +42,7 @@ class Letter(NamedTuple):
     origin: Origin | None = None
     asks: bool = False  # its sender wants a reply
     waiter: str | None = None  # the full name of the workflow that its end wakes
-    tenanted: bool = False  # it is an ask, and its key starts with its tenant
+    tenanted: bool = False  # its key starts with its tenant
 
     def id(self, ledger_id: str) -> str:
         return "msg-" + digest(ledger_id, self.producer, self.destination, self.key)
@@ -231,9 +231,8 @@ def post(
     body = {name: getattr(letter, name) for name in ("producer", "destination", "key", "payload")}
     if letter.origin:
         body |= letter.origin._asdict()
-    if letter.asks:
-        asking = {"asks": True, "waiter": letter.waiter, "tenanted": letter.tenanted}
-        body |= {name: value for name, value in asking.items() if value}
+    more = {"asks": letter.asks, "waiter": letter.waiter, "tenanted": letter.tenanted}
+    body |= {name: value for name, value in more.items() if value}
     queued = None
     if lane and (is_new or (link and link != lane.link)):
         if link:
@@ -245,10 +244,10 @@ def post(
 
 
 def require_same(message: Message, letter: Letter) -> None:
-    if letter.asks and message.letter.asks and letter.tenanted != message.letter.tenanted:
+    if letter.tenanted != message.letter.tenanted:
         raise Conflict(
-            f"{describe(message)} was first asked {'with no' if letter.tenanted else 'for a'} "
-            "tenant, so its reply is somebody else's. Nothing was sent now; use another key."
+            f"{describe(message)} was first sent {'with no' if letter.tenanted else 'for a'} "
+            "tenant, so it may be somebody else's. Nothing was sent now; use another key."
         )
     if not same(message.letter.payload, letter.payload):
         first, now = canonical(message.letter.payload), canonical(letter.payload)
