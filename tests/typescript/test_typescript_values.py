@@ -215,3 +215,12 @@ async def test_only_a_decision_undoes_an_effect(node):
     """)
     refunded = {body["order"] for body in node.provider.of("refunds")}
     assert refunded == {"decided", "said", "refused", "forgotten"}
+
+
+async def test_no_promise_in_a_result_ends_the_process(node):
+    await node.run("""
+        const app = new App(NAME);
+        const fail = async () => { throw new Error("declined"); };
+        const mail = app.tool("mail", { wait: 0.2 }, () => [1, 2].map(fail));
+        assert((await failure(mail())) instanceof ow.Held);
+    """)

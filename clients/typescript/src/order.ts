@@ -88,8 +88,8 @@ export class Order {
         if (within != null && age() >= within) throw new NotSent("its order came too late");
         return code(this);
       });
-      for (const [answer, error] of this.#unsent) if (!answer.isSeen) throw error;
       requireFinished(value);
+      for (const [answer, error] of this.#unsent) if (!answer.isSeen) throw error;
       if (message.op !== "run") requireSuccess(value);
       outcome = { ...outcomeOf(value), ...(this.suspend && { suspend: true }) };
     } catch (error) {

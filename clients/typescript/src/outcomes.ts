@@ -28,9 +28,11 @@ export function outcomeOf(value: unknown): Outcome {
 
 /** Throws if a result shows that its work has not been done yet. */
 export function requireFinished(result: unknown): void {
-  for (const part of partsOf(result)) {
+  const parts = partsOf(result);
+  // Nobody else has them, so the rejection of any would end the process.
+  for (const part of parts) if (part instanceof Promise) part.catch(() => {});
+  for (const part of parts) {
     if (typeof Object(part).then === "function") {
-      if (part instanceof Promise) part.catch(() => {});
       throw new TypeError("Its result has a promise in it, which confirms nothing. Await it.");
     }
     if (/Generator$|^Iterator Helper$/.test(tagOf(part))) {
