@@ -224,3 +224,17 @@ async def test_no_promise_in_a_result_ends_the_process(node):
         const mail = app.tool("mail", { wait: 0.2 }, () => [1, 2].map(fail));
         assert((await failure(mail())) instanceof ow.Held);
     """)
+
+
+async def test_an_object_of_a_class_hides_no_error_and_no_promise(node):
+    await node.run("""
+        class Box { constructor(inside) { this.inside = inside; } }
+        const app = new App(NAME);
+        for (const inside of [new Error("declined"), Promise.resolve(1)]) {
+          const tool = app.tool(inside.constructor.name, { wait: 0.2 }, () => new Box([inside]));
+          const error = await failure(tool());
+          assert(error instanceof ow.Held, error);
+        }
+        class Charge extends Box { toJSON() { return "ch_1"; } }
+        assert.equal(await app.tool("charge", () => new Charge(Promise.resolve()))(), "ch_1");
+    """)

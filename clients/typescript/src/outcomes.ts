@@ -1,5 +1,6 @@
 /** Reads what the agent's code has returned. */
 
+import { EventEmitter } from "node:events";
 import { IncomingMessage } from "node:http";
 import { Invalid } from "./errors.js";
 import { ABSENT, PARTIAL, PENDING } from "./markers.js";
@@ -63,14 +64,19 @@ export function requireSuccess(result: unknown): void {
   }
 }
 
-/** The value, and the objects in its arrays, maps, sets and plain objects. */
+/** The value, and the objects in its arrays, maps, sets and fields. */
 function partsOf(value: unknown): Set<unknown> {
   const parts = new Set([value]);
   for (const part of parts) {
     let inner: Iterable<unknown> = [];
     if (Array.isArray(part) || part instanceof Map || part instanceof Set) inner = part.values();
-    else if (isPlain(part)) inner = Object.values(part);
+    else if (isPlain(part) || standsForItsFields(part)) inner = Object.values(part);
     for (const one of inner) if (typeof one === "object" && one) parts.add(one);
   }
   return parts;
+}
+
+/** Not so a socket or a client, whose fields lead to the errors and promises of other calls. */
+function standsForItsFields(value: unknown): value is object {
+  return tagOf(value) === "Object" && !(value instanceof EventEmitter || "toJSON" in Object(value));
 }
