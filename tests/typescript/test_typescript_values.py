@@ -238,3 +238,18 @@ async def test_an_object_of_a_class_hides_no_error_and_no_promise(node):
         class Charge extends Box { toJSON() { return "ch_1"; } }
         assert.equal(await app.tool("charge", () => new Charge(Promise.resolve()))(), "ch_1");
     """)
+
+
+async def test_a_lookup_that_gives_an_empty_value_has_found_nothing(node):
+    await node.run("""
+        const app = new App(NAME);
+        const lose = () => { throw new Error("no reply"); };
+        const values = [new Map(), new Set(), NaN, 0n, Buffer.alloc(0), lose, Symbol("absent")];
+        await Promise.all(values.map(async (value, index) => {
+          const tool = app.tool(`tool${index}`, { wait: 2, lookup: () => value }, lose);
+          const error = await failure(tool());
+          assert(error instanceof ow.Held, `${index}: ${error}`);
+        }));
+        const found = app.tool("found", { lookup: () => ({ id: 1n }) }, lose);
+        assert.match((await failure(found())).message, /bigint/);
+    """)

@@ -64,6 +64,21 @@ export function requireSuccess(result: unknown): void {
   }
 }
 
+/** For what a hook has found. The site makes the same test of the values that JSON has. */
+export function requireSomething(result: unknown): void {
+  const isEmpty =
+    result === 0n ||
+    Number.isNaN(result) ||
+    ["function", "symbol"].includes(typeof result) ||
+    ((result instanceof Map || result instanceof Set) && !result.size) ||
+    (ArrayBuffer.isView(result) && !result.byteLength);
+  if (!isEmpty) return;
+  throw new TypeError(
+    `It returned a ${tagOf(result)} with nothing in it, which could mean either. ` +
+      "Return the result or ABSENT.",
+  );
+}
+
 /** The value, and the objects in its arrays, maps, sets and fields. */
 function partsOf(value: unknown): Set<unknown> {
   const parts = new Set([value]);

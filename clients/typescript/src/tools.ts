@@ -4,7 +4,7 @@ import { Calls } from "./calls.js";
 import { Invalid } from "./errors.js";
 import { PARTIAL, PENDING } from "./markers.js";
 import { checked, functionOf, plainValues } from "./options.js";
-import { isSpecial, requireFinished, requireSuccess } from "./outcomes.js";
+import { isSpecial, requireFinished, requireSomething, requireSuccess } from "./outcomes.js";
 import type { Declaration, UserCode } from "./registry.js";
 import type { Fields } from "./values.js";
 
@@ -76,6 +76,7 @@ function reader(name: string, options: Fields): Declaration["around"] {
   return async (called, call) => {
     const result = await call();
     if (isSpecial(result)) return result;
+    if (HOOKS.some((hook) => called.endsWith(`.${hook}`))) requireSomething(result);
     if (classify && called.startsWith("tool.") && called !== "tool.quote") {
       const verdict = await classify(result);
       if (verdict === PENDING || verdict === PARTIAL) return verdict;
