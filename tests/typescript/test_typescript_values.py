@@ -253,3 +253,19 @@ async def test_a_lookup_that_gives_an_empty_value_has_found_nothing(node):
         const found = app.tool("found", { lookup: () => ({ id: 1n }) }, lose);
         assert.match((await failure(found())).message, /bigint/);
     """)
+
+
+async def test_the_record_of_an_error_has_no_field_that_is_named_like_a_credential(node):
+    await node.run("""
+        const app = new App(NAME);
+        const names = ["secretKey", "secretAccessKey", "private_key", "credentials", "passphrase",
+          "auth", "cookies", "passwd", "jwt", "connectionString"];
+        const kept = { key: "a-1", inputTokens: 3, author: "ann" };
+        const fields = Object.fromEntries(names.map((name) => [name, "hunter2"]));
+        const headers = [["Authorization", "Bearer hunter2"]];
+        const read = app.step("read", () => {
+          throw Object.assign(new Error("denied"), fields, kept, { headers });
+        });
+        const book = app.workflow("book", async () => ({ ...(await failure(read())) }));
+        assert.deepEqual(await book(), kept);
+    """)

@@ -11,7 +11,15 @@ const DEEPEST = 4;
 const MOST_MEMBERS = 20;
 const LARGEST_FIELDS = 16_000;
 const LARGEST_REPORT = 256_000;
-const CREDENTIAL = /"[^"]*(authorization|cookie|password|secret|api.?key|token)":/i;
+const CREDENTIAL_NAMES = [
+  ...["auth", "authorization", "cookies?", "credentials?", "jwt", "secrets?", "token"],
+  ...["pass(word|wd|phrase)", "(api|access|private|secret|signing).?keys?", "connection.?string"],
+];
+/** In JSON: the end of a field's name, or a header's name in a list of names and values. */
+const CREDENTIAL = new RegExp(
+  `(${CREDENTIAL_NAMES.join("|")})":|[[,]"([\\w-]*(authorization|cookie|api-key)|x-[\\w-]*token)","`,
+  "i",
+);
 
 const OURS = new Map<string, new (message: string) => Error>(Object.entries(ours));
 const BUILT_IN = [
