@@ -19,7 +19,7 @@ from support.waiting import reaches, until
 
 import onceward as ow
 from onceward._bus import certificates
-from onceward._bus.sites import Sites
+from onceward._bus.sites import Sites, Terms
 from onceward._core.messaging.pair import Address, Invitation
 from onceward._core.messaging.wire import Credential
 from onceward._ledger import schema
@@ -186,6 +186,28 @@ async def test_an_acceptance_whose_answer_is_lost_is_finished_by_the_server(east
         ours.inbox("billing")(lambda message: "billed")
         assert await theirs.ask("billing", None) == "billed"
     assert await west.states() == {"east": "paired"}
+
+
+async def test_two_invitations_at_once_do_not_forward_one_destination(east):
+    both_have_looked = asyncio.Barrier(2)
+
+    class Racing(Sites):
+        async def _issue(self, name, pair):
+            await both_have_looked.wait()
+            return await super()._issue(name, pair)
+
+    async def invite(host, name):
+        terms = Terms(name, Address.read(east.at), (), ["shipping"], "operator")
+        try:
+            return await Racing(host).invite(terms, 60)
+        except ow.Conflict as error:
+            assert "a message goes to one site only" in str(error)
+
+    with operating(east.ledger) as host:
+        made = await asyncio.gather(invite(host, "west"), invite(host, "north"))
+
+    live = [state for state in (await east.states()).values() if state != "ended"]
+    assert len(live) == len([*filter(None, made)]) < 2
 
 
 async def test_a_ledger_is_not_paired_again_under_another_name(east, another):

@@ -206,7 +206,17 @@ class Sites(BusCommands):
                 raise Conflict(f"Somebody else has just given {terms.name} a key. Try again.")
             return pairing.opened(known, terms.name, pair, terms.by)
 
-        return await self._change(terms.name, decide)
+        def withdraw(known: Producer) -> list[Record]:
+            is_ours = known.pair == pair and known.revoked < known.newest
+            return [producers.revoked(known, terms.by)] * is_ours
+
+        opened = await self._change(terms.name, decide)
+        try:  # of two pairs that were made at once, at least one sees the other now
+            pairing.require_routes(terms.name, pair, await self._producers(), self._now)
+        except Conflict:
+            await self._change(terms.name, withdraw)
+            raise
+        return opened
 
     async def _issue(self, name: str, pair: Pair) -> Pair:
         """With its key. For one that has had a key, that is the same again."""
