@@ -322,3 +322,26 @@ async def test_the_mcp_servers_of_openai_agents_are_guarded(node):
         """
     )
     assert node.provider.requests == 3
+
+
+async def test_an_mcp_call_that_fails_before_it_reaches_its_server_is_no_success(node):
+    await node.run(
+        OPENAI_AGENTS
+        + CHARGE
+        + """
+        const inputSchema = { type: "object", properties: { order: { type: "string" } } };
+        const server = {
+          name: "shop",
+          listTools: async () => [{ name: "charge", inputSchema }],
+          toolMetaResolver() { throw new Error("no token"); },
+          callTool: async (_, args) => [{ type: "text", text: await charge(args) }],
+        };
+        const guard = new Onceward(app, { charge: { key: "order", wait: 0.2 } });
+        const model = modelOf([[seven], "Done."]);
+        const agent = new Agent({ name: "clerk", model, mcpServers: [server] });
+        const held = await failure(guard.run(agent, "Go", { conversation: "chat" }));
+        assert(held instanceof ow.Held, held);
+        assert.match((await app.holds())[0].reason, /no token/);
+        """
+    )
+    assert node.provider.requests == 0

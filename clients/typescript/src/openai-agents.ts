@@ -44,9 +44,14 @@ interface Running {
   tools: Set<string>;
 }
 
+interface McpCall {
+  error?: unknown;
+  isAnswered?: true;
+}
+
 const running = new AsyncLocalStorage<Running>();
 /** The SDK turns an MCP server's error into text, so the server's wrapper notes it here. */
-const mcpCall = new AsyncLocalStorage<{ error?: unknown }>();
+const mcpCall = new AsyncLocalStorage<McpCall>();
 /** The functions that are ours: each tool's `invoke`, `getMcpTools` and `callTool`. */
 const ours = new WeakSet<object>();
 
@@ -218,10 +223,10 @@ function endWith(result: object, end: () => Promise<void>): void {
 }
 
 function guardMcp(agent: AnyAgent): void {
-  agent.mcpServers.forEach(noteErrors);
   const list = agent.getMcpTools;
   if (ours.has(list)) return;
   agent.getMcpTools = async (...args) => {
+    agent.mcpServers.forEach(noteErrors);
     const tools = await list.apply(agent, args);
     for (const one of tools) {
       running.getStore()?.tools.add(one.name);
@@ -236,10 +241,11 @@ function guardMcpTool(mcpTool: FunctionTool): void {
   const { invoke, name } = mcpTool;
   mcpTool.invoke = async (context, text, details) => {
     const run = async (input: unknown, signal: AbortSignal | undefined) => {
-      const call: { error?: unknown } = {};
+      const call: McpCall = {};
       const send = () => invoke(context, JSON.stringify(input), { ...details, signal });
       const output = await mcpCall.run(call, send);
       if ("error" in call) throw call.error;
+      if (!call.isAnswered) throw new Error(`The MCP server has not answered. ${output}`);
       return output;
     };
     const use = { ...useOf(name, JSON.parse(text || "{}"), context, details), run };
@@ -257,7 +263,9 @@ function noteErrors(server: MCPServer): void {
       const noted = mcpCall.getStore();
       if (!noted) return call.apply(server, args);
       try {
-        return requireNoError(await call.apply(server, args));
+        const result = requireNoError(await call.apply(server, args));
+        noted.isAnswered = true;
+        return result;
       } catch (error) {
         noted.error = error;
         throw error;
