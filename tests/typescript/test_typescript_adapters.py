@@ -345,3 +345,39 @@ async def test_an_mcp_call_that_fails_before_it_reaches_its_server_is_no_success
         """
     )
     assert node.provider.requests == 0
+
+
+async def test_the_ai_sdk_hides_no_hold_behind_an_approval_or_a_cut_off_response(node):
+    node.provider.faults = ["lose"]
+    await node.run(
+        AI
+        + CHARGE
+        + """
+        const guard = new Onceward(app, { charge: { wait: 0.2 }, mail: {} });
+        const plain = tool({ inputSchema: parameters, execute: charge });
+        const asking = [
+          { tools: { charge: plain, mail: { ...plain, needsApproval: true } } },
+          { tools: { charge: plain, mail: plain }, toolApproval: { mail: "user-approval" } },
+        ];
+        const protect = (own) =>
+          guard.protect({ prompt: "Go", onError() {}, ...own }, { conversation: "chat" });
+        const read = async (settings) => {
+          for await (const part of streamText(settings).fullStream) {
+            if (part.type === "error") throw part.error;
+          }
+        };
+        for (const own of asking) {
+          for (const go of [generateText, read]) {
+            const model = modelOf([[seven, ["mail", { order: "7" }]]]);
+            const error = await failure(go(protect({ model, ...own })));
+            assert(error instanceof ow.Held, error);
+          }
+        }
+
+        const doGenerate = async (options) => (
+          { ...await modelOf([[seven]]).doGenerate(options), finishReason: { unified: "length" } });
+        const model = new MockLanguageModelV4({ doGenerate });
+        assert((await failure(generateText(protect({ model, ...asking[0] })))) instanceof ow.Held);
+        """
+    )
+    assert node.provider.requests == 1

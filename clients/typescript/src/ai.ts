@@ -24,7 +24,7 @@ import { checked } from "./options.js";
 
 export type { Contract };
 
-/** The part of the SDK's options that is replaced. */
+/** The part of the SDK's options that is read or replaced. */
 interface Settings {
   tools?: ToolSet;
   prompt?: string | ModelMessage[];
@@ -32,7 +32,11 @@ interface Settings {
   activeTools?: readonly string[];
   prepareStep?: PrepareStepFunction<ToolSet>;
   stopWhen?: StopCondition<ToolSet> | StopCondition<ToolSet>[];
+  toolApproval?: unknown;
 }
+
+/** After a response that has ended so, the SDK runs none of its calls and asks nothing more. */
+const CUT_OFF = new Set(["length", "content-filter", "other"]);
 
 interface Part {
   type: string;
@@ -66,8 +70,8 @@ class ProtectedCall {
   readonly #run: Run;
   readonly #tools: ToolSet;
   #isUsed = false;
-  /** The latest response has a call that nothing here runs, so the SDK will ask nothing more. */
-  #endsHere = false;
+  /** The latest response has a call that may be left to the caller, which would end the run. */
+  #mayEndHere = false;
 
   constructor(contracts: Contracts, given: Settings, options: Partial<RunOptions>) {
     const prompt = given.messages ?? given.prompt;
@@ -138,7 +142,7 @@ class ProtectedCall {
         return this.#output(await this.#run.call(use));
       },
       toModelOutput: (options) => {
-        if (this.#endsHere) this.#run.requireGoing();
+        if (this.#mayEndHere) this.#run.requireGoing();
         const { output } = options;
         const isWords = typeof output === "string" && output.startsWith(MARK);
         if (tool.toModelOutput && !isWords) return tool.toModelOutput(options);
@@ -161,7 +165,7 @@ class ProtectedCall {
   #output(told: Told): unknown {
     if ("value" in told) return told.value;
     // Only a result comes to `toModelOutput`, which is then the last place to stop the run.
-    if (told.failed && !(told.stopped && this.#endsHere)) throw new Error(told.text);
+    if (told.failed && !(told.stopped && this.#mayEndHere)) throw new Error(told.text);
     return told.text;
   }
 
@@ -176,7 +180,7 @@ class ProtectedCall {
       },
       wrapGenerate: async ({ doGenerate }) => {
         const response = await doGenerate();
-        await this.#responded(response.content);
+        await this.#responded(response.content, response.finishReason.unified);
         return response;
       },
       wrapStream: async ({ doStream }) => {
@@ -186,7 +190,7 @@ class ProtectedCall {
           new TransformStream({
             transform: async (part, controller) => {
               if (part.type === "tool-call") parts.push(part);
-              if (part.type === "finish") await this.#responded(parts);
+              if (part.type === "finish") await this.#responded(parts, part.finishReason.unified);
               controller.enqueue(part);
             },
           }),
@@ -196,13 +200,14 @@ class ProtectedCall {
     };
   }
 
-  async #responded(parts: Part[]): Promise<void> {
+  async #responded(parts: Part[], reason: string): Promise<void> {
     const calls = callsIn(parts);
     for (const call of calls) this.#run.history.add(call);
     const isLeftToCaller = (name: string) => name in this.#tools && !this.#tools[name]?.execute;
     const left = calls.filter((call) => isLeftToCaller(call.tool));
-    this.#endsHere = left.length > 0;
-    if (left.length === calls.length) await this.#run.finish();
+    const mayAsk = (name: string) => this.#given.toolApproval || this.#tools[name]?.needsApproval;
+    this.#mayEndHere = left.length > 0 || calls.some((call) => mayAsk(call.tool));
+    if (left.length === calls.length || CUT_OFF.has(reason)) await this.#run.finish();
   }
 }
 
