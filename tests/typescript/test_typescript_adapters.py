@@ -341,7 +341,7 @@ async def test_an_mcp_call_that_fails_before_it_reaches_its_server_is_no_success
         const agent = new Agent({ name: "clerk", model, mcpServers: [server] });
         const held = await failure(guard.run(agent, "Go", { conversation: "chat" }));
         assert(held instanceof ow.Held, held);
-        assert.match((await app.holds())[0].reason, /no token/);
+        assert.match((await app.holds())[0].reason, /before charge was answered/);
         """
     )
     assert node.provider.requests == 0

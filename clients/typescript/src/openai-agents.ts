@@ -245,7 +245,7 @@ function guardMcpTool(mcpTool: FunctionTool): void {
       const send = () => invoke(context, JSON.stringify(input), { ...details, signal });
       const output = await mcpCall.run(call, send);
       if ("error" in call) throw call.error;
-      if (!call.isAnswered) throw new Error(`The MCP server has not answered. ${output}`);
+      if (!call.isAnswered) throw new Error(`The SDK failed before ${name} was answered.`);
       return output;
     };
     const use = { ...useOf(name, JSON.parse(text || "{}"), context, details), run };
