@@ -240,3 +240,22 @@ async def test_close_waits_for_a_call_in_flight(node):
     await program.says("closing")
     node.provider.release.set()
     assert await program.exits() == "charges-1"
+
+
+async def test_a_worker_that_the_site_turns_away_can_still_be_stopped(node):
+    await node.run("""
+        import { copyFileSync, readFileSync, writeFileSync } from "node:fs";
+        import { once } from "node:events";
+        const credential = new URL("own.json", import.meta.url).pathname;
+        copyFileSync(process.env.ONCEWARD_CREDENTIAL, credential);
+        const app = new App(NAME, { credential, lease: 2 });
+        const charge = app.tool("charge", (args) => post("charges", args));
+        const served = app.serve();
+        await charge({ order: 7 });
+        const wrong = readFileSync(credential, "utf8").replace(/[0-9a-f]{64}/, "0".repeat(64));
+        writeFileSync(credential, wrong);
+        await once(process, "warning");
+        setTimeout(() => assert.fail("It has not stopped."), 20_000).unref();
+        process.kill(process.pid, "SIGTERM");
+        await served;
+    """)

@@ -279,7 +279,7 @@ export class Worker implements Owner {
     if (closing && this.#proofs.areTaken) this.#proofs.clear();
     // If the site cannot take one of them, it would end every later session too.
     if (error instanceof Invalid) this.#proofs.clear();
-    if (error && !this.#serving) this.#isStuck = true;
+    if (error && (closing || !this.#serving)) this.#isStuck = true;
     this.onChange();
   }
 
