@@ -259,3 +259,40 @@ async def test_a_worker_that_the_site_turns_away_can_still_be_stopped(node):
         process.kill(process.pid, "SIGTERM");
         await served;
     """)
+
+
+async def test_close_waits_for_a_call_whose_session_was_lost_and_reports_it(node):
+    await node.run("""
+        const app = new App(NAME, { lease: 1 });
+        let hasEnded = false, thaw;
+        const thawed = new Promise((resolve) => { thaw = resolve; });
+        const charge = app.tool("charge", { key: "order", wait: 0.2 }, async (args) => {
+          Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 2000);
+          await thawed;
+          const id = await post("charges", args);
+          hasEnded = true;
+          return id;
+        });
+        assert((await failure(charge({ order: 7 }))) instanceof ow.Held);
+        setTimeout(thaw, 2000);
+        await app.close();
+        assert(hasEnded);
+        process.exit();
+    """)
+    again = """
+        const charge = new App(NAME).tool("charge", { key: "order", wait: 2 }, assert.fail);
+        console.log(await charge({ order: 7 }));
+    """
+    assert await node.run(again) == "charges-1"
+
+
+async def test_close_gives_up_on_such_a_call_after_its_timeout(node):
+    await node.run("""
+        const app = new App(NAME, { lease: 1 });
+        const charge = app.tool("charge", { key: "order", wait: 0.2, timeout: 4 }, () => {
+          Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 2000);
+          return new Promise(() => {});
+        });
+        assert((await failure(charge({ order: 7 }))) instanceof ow.Held);
+        await app.close();
+    """)

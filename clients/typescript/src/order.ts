@@ -15,6 +15,7 @@ import { camelCased } from "./values.js";
 export type OrderCode = (order: Order) => unknown;
 
 const LONGEST_TIMER = 2 ** 31 - 1;
+const GRACE = 2; // seconds in which a call can end once it is aborted
 
 export class Order {
   readonly message: OrderMessage;
@@ -30,6 +31,7 @@ export class Order {
   after?: number;
   /** Set by a block that is to stay open. */
   suspend = false;
+  readonly #began = performance.now();
   readonly #aborted = new AbortController();
   readonly #asked = new Map<Answer, number>();
   readonly #unsent = new Map<Answer, unknown>();
@@ -50,6 +52,12 @@ export class Order {
   /** Whether somebody waits for its code to end, even if the site no longer does. */
   get mustEnd(): boolean {
     return this.message.op === "tool" || this.message.op === "block";
+  }
+
+  /** Whether a tool has ignored its timeout. */
+  get isOverdue(): boolean {
+    const { timeout } = this.message as Limits;
+    return performance.now() - this.#began > ((timeout ?? Infinity) + GRACE) * 1000;
   }
 
   noteRequest(request: Request): void {

@@ -33,6 +33,8 @@ export class Worker implements Owner {
   readonly #requests = new Map<number, Request>();
   readonly #declaring = new Map<number, Declaration>();
   readonly #orders = new Map<number, Order>();
+  /** The tools that are running, also those whose session has ended. */
+  readonly #calls = new Set<Order>();
   readonly #proofs = new Proofs();
   #lastId = 0;
   #callers = 0;
@@ -210,7 +212,9 @@ export class Worker implements Owner {
     const code: OrderCode = () => this.#registry.run(order, request?.asked.code);
     const carryOut = () => order.carryOut(code, age);
     this.#orders.set(message.order, order);
+    if (message.op === "tool") this.#calls.add(order);
     const outcome = await (request ? request.context.runInAsyncScope(carryOut) : carryOut());
+    this.#calls.delete(order);
     this.#report(order, outcome);
     if (order.requests.size) {
       // The site may yet order a step for one of them, and need never answer the others.
@@ -294,8 +298,9 @@ export class Worker implements Owner {
     }
     if (!connection.session) {
       const mustReport = !this.#proofs.isEmpty && !this.#isStuck;
-      if (closing && !mustReport) this.#closed(closing);
-      if (mustReport || this.#callers || this.#serving) this.#resume(connection.open());
+      if (closing && !mustReport && !(closing.isAsked && this.#isCalling)) this.#closed(closing);
+      const isWanted = !this.#closing && (this.#callers || this.#serving);
+      if (mustReport || isWanted) this.#resume(connection.open());
       this.#isStuck &&= !connection.session;
     }
     if (this.#callers || this.#serving || this.#closing) {
@@ -306,11 +311,16 @@ export class Worker implements Owner {
     }
   }
 
+  /** A call that has outrun its timeout may never end. */
+  get #isCalling(): boolean {
+    return [...this.#calls].some((order) => !order.isOverdue);
+  }
+
   /** Whether a session that is closing has nothing to say that is worth waiting for the site. */
   #isPointless(since: number): boolean {
     const { session, outage } = this.#connection;
     if (!session) return false;
-    const isAtWork = [...this.#orders.values()].some((order) => order.mustEnd);
+    const isAtWork = this.#isCalling || [...this.#orders.values()].some((order) => order.mustEnd);
     const patience = isAtWork || !this.#proofs.areTaken ? this.#patience : LAST_WORD;
     return !!outage && performance.now() - Math.max(since, outage.since) > patience;
   }
@@ -336,6 +346,7 @@ export class Worker implements Owner {
 
   #checkPatience(): void {
     const { session, outage } = this.#connection;
+    if (!session && this.#closing) this.onChange();
     if (!session || !outage) return;
     const isOver = (since: number) => performance.now() - since > this.#patience;
     let mustAbandon = false;
