@@ -381,3 +381,97 @@ async def test_the_ai_sdk_hides_no_hold_behind_an_approval_or_a_cut_off_response
         """
     )
     assert node.provider.requests == 1
+
+
+DELEGATES = """
+    const guard = new Onceward(app, { buy: { delegates: true } });
+    const buySeven = ["buy", { order: "7" }];
+"""
+
+
+async def test_a_tool_that_delegates_cannot_make_an_effect_with_no_key(node, framework):
+    await node.run(
+        framework
+        + DELEGATES
+        + """
+        const keyless = app.tool("keyless", charge);
+        const flow = app.workflow("flow", (args) => keyless(args));
+        const twice = (call) =>
+          play({ buy: (args) => call(args) }, [[buySeven], [buySeven], "Done."], { guard });
+        for (const call of [keyless, flow, flow.start]) {
+          assert.match((await failure(twice(call))).message, /no key.*Nothing was sent/);
+        }
+        await twice(app.workflow("keyed", { key: "order" }, (args) => keyless(args)));
+        await twice(app.tool("put", { idempotent: true }, (args) => post("puts", args)));
+        """
+    )
+    assert [kind for kind, _ in node.provider.effects] == ["charges", "puts", "puts"]
+
+
+HOLDING = """
+    const pay = app.tool("pay", { key: "order", wait: 0.2 }, charge);
+"""
+
+
+async def test_a_tool_that_delegates_cannot_hide_a_hold(node, framework):
+    node.provider.faults = ["lose"]
+    await node.run(
+        framework
+        + DELEGATES
+        + HOLDING
+        + """
+        const ways = [
+          (args) => pay(args).catch(() => "It has failed."),
+          (args) => pay(args).catch((cause) => { throw new Error("It has failed.", { cause }); }),
+        ];
+        for (const buy of ways) {
+          const script = [[buySeven], "Done."];
+          assert((await failure(play({ buy }, script, { guard }))) instanceof ow.Held);
+          assert.deepEqual(script, ["Done."]);
+        }
+        """
+    )
+    assert node.provider.requests == 1
+
+
+async def test_a_tool_of_the_ai_sdk_that_streams_still_stops_at_a_hold(node):
+    node.provider.faults = ["lose"]
+    await node.run(
+        AI
+        + CHARGE
+        + DELEGATES
+        + HOLDING
+        + """
+        async function* buy(args) {
+          yield "paying";
+          yield await pay(args);
+        }
+        for (const stream of [false, true]) {
+          const error = await failure(play({ buy }, [[buySeven], "Done."], { guard, stream }));
+          assert(error instanceof ow.Held, error);
+        }
+        const tools = { buy: tool({ inputSchema: parameters, execute: buy }) };
+        const settings = { model: modelOf([[["buy", { order: "8" }]]]), tools, prompt: "Go" };
+        const outputs = [];
+        const { fullStream } = streamText(guard.protect(settings, { conversation: "other" }));
+        for await (const part of fullStream) if ("output" in part) outputs.push(part.output);
+        assert.deepEqual(outputs, ["paying", "charges-2", "charges-2"]);
+        """
+    )
+
+
+async def test_a_plain_tool_of_openai_agents_cannot_delegate(node):
+    await node.run(
+        OPENAI_AGENTS
+        + CHARGE
+        + DELEGATES
+        + HOLDING
+        + """
+        const buy = tool({ name: "buy", description: "", parameters, execute: (a) => pay(a) });
+        const model = modelOf([[buySeven], "Done."]);
+        const agent = new Agent({ name: "clerk", model, tools: [buy] });
+        const error = await failure(guard.run(agent, "Go", { conversation: "chat" }));
+        assert.match(error.message, /buy of clerk is not protected/);
+        """
+    )
+    assert node.provider.requests == 0

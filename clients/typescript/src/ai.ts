@@ -16,7 +16,7 @@ import {
 } from "ai";
 import { type Contract, Contracts } from "./agents/contracts.js";
 import { type Item, item } from "./agents/history.js";
-import { Run, type RunOptions, type Told } from "./agents/run.js";
+import { Run, type RunOptions, type Told, type Use } from "./agents/run.js";
 import { MARK, REPEAT, REPEAT_DESCRIPTION, REPEAT_SCHEMA } from "./agents/words.js";
 import type { App } from "./app.js";
 import { Invalid } from "./errors.js";
@@ -131,15 +131,17 @@ class ProtectedCall {
     }
     const isWrite = this.#contracts.writeOf(name, execute) !== undefined;
     // What a read yields on its way still reaches the user.
-    if (!isWrite && execute.constructor.name === "AsyncGeneratorFunction") return tool;
+    const yields = !isWrite && execute.constructor.name === "AsyncGeneratorFunction";
     return {
       ...tool,
-      execute: async (input: unknown, options: ToolExecutionOptions<unknown>) => {
+      execute: (input: unknown, options: ToolExecutionOptions<unknown>) => {
         const { toolCallId: id, context, abortSignal: signal } = options;
-        const run = (input: unknown, abortSignal: AbortSignal | undefined) =>
-          lastOf(execute.call(tool, input, { ...options, abortSignal }));
+        const run = (input: unknown, abortSignal: AbortSignal | undefined) => {
+          const output = execute.call(tool, input, { ...options, abortSignal });
+          return yields ? output : lastOf(output);
+        };
         const use = { id, tool: name, input, code: execute, context, signal, run };
-        return this.#output(await this.#run.call(use));
+        return yields ? this.#outputs(use) : this.#run.call(use).then((told) => this.#output(told));
       },
       toModelOutput: (options) => {
         if (this.#mayEndHere) this.#run.requireGoing();
@@ -160,6 +162,10 @@ class ProtectedCall {
       execute: async (input, { toolCallId: id }) =>
         this.#output(await this.#run.allowRepeat({ id, tool: REPEAT, input })),
     };
+  }
+
+  async *#outputs(use: Use): AsyncGenerator<unknown> {
+    for await (const told of this.#run.stream(use)) yield this.#output(told);
   }
 
   #output(told: Told): unknown {

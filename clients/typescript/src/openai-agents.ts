@@ -155,12 +155,17 @@ export class Onceward {
     throw new Invalid("This tool is protected, so run its agent with the run of its Onceward.");
   }
 
+  /** The SDK would turn a hold into text. Only the tool of `asTool` has `on`. */
+  #mayBePlain(one: { name: string }): boolean {
+    return this.#contracts.delegates(one.name) ? "on" in one : this.#contracts.passes(one.name);
+  }
+
   #requireGuarded(agent: AnyAgent): void {
     const names = new Set<string>();
     for (const one of agent.tools) {
       if (one.type !== "function") {
         this.#contracts.requireNone(one.name, "no function tool");
-      } else if (!ours.has(one.invoke) && !this.#contracts.passes(one.name)) {
+      } else if (!ours.has(one.invoke) && !this.#mayBePlain(one)) {
         throw new Invalid(
           `${one.name} of ${agent.name} is not protected. Make it with the tool() of your ` +
             "Onceward, or give it the contract { readOnly: true } or, if it is an agent with " +

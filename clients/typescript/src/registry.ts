@@ -50,9 +50,9 @@ export class Registry {
     this.#declarations.set(`${kind} ${name}`, declaration);
   }
 
-  /** Why the site has turned down the declaration that a request needs, if it has. */
-  refusalOf({ op, name }: Fields): unknown {
-    return this.#declarations.get(`${KINDS[String(op)]} ${name}`)?.refusal;
+  /** The declaration that a request needs, if any. */
+  neededBy({ op, name }: Fields): Declaration | undefined {
+    return this.#declarations.get(`${KINDS[String(op)]} ${name}`);
   }
 
   opening(): Fields {

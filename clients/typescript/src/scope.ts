@@ -1,13 +1,22 @@
-/** What encloses the code that is running: an order of the site's, and a tenant. */
+/** What encloses the code that is running: an order of the site's, a tenant, and a watcher. */
 
 import { AsyncLocalStorage, AsyncResource } from "node:async_hooks";
+import type { Answer } from "./answer.js";
 import { Invalid } from "./errors.js";
 import type { Order } from "./order.js";
 import type { Attempt } from "./types.js";
+import type { Fields } from "./values.js";
+
+/** @internal */
+export interface Watcher {
+  /** Comes before each call of something that is `declared`, and throws to prevent it. */
+  onCall(declared: Fields, answer: Answer): void;
+}
 
 interface Scope {
   order?: Order;
   tenant?: string | undefined;
+  watcher?: Watcher;
 }
 
 /** @internal */

@@ -67,6 +67,8 @@ export class Worker implements Owner {
   request<T>(prepare: () => Asked): Promise<T> {
     try {
       const request = new Request(++this.#lastId, prepare());
+      const declaration = this.#registry.neededBy(request.asked.message);
+      if (declaration) scope.getStore()?.watcher?.onCall(declaration.fields, request.answer);
       this.#submit(request);
       return request.answer as Answer<T>;
     } catch (error) {
@@ -200,7 +202,7 @@ export class Worker implements Owner {
       const isOpen = [Held, Unavailable, TimeoutError].some((kind) => error instanceof kind);
       if (isOpen) this.#tokens.keep(request);
       request.inside?.noteFailure(error, id);
-      request.answer.reject(this.#registry.refusalOf(request.asked.message) ?? error);
+      request.answer.reject(this.#registry.neededBy(request.asked.message)?.refusal ?? error);
     } else {
       request.answer.resolve(request.asked.read ? request.asked.read(value) : value);
     }

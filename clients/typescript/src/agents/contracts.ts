@@ -7,7 +7,8 @@ import { Invalid } from "../errors.js";
 import { checked } from "../options.js";
 import { declarationOf, declareTool, TOOL_OPTIONS } from "../tools.js";
 import type { ErrorClass, ToolOptions } from "../types.js";
-import { type Fields, isPlain } from "../values.js";
+import { isPlain } from "../values.js";
+import { isSafeToRetry } from "./delegation.js";
 
 // biome-ignore lint/suspicious/noExplicitAny: a contract is written apart from its tool's types
 type Untyped = any;
@@ -23,7 +24,7 @@ export interface Contract
   refusals?: readonly ErrorClass[];
   /** A second call is harmless, and is simply sent. */
   repeatable?: boolean;
-  /** Its only effects are those of `app.tool` calls or of a sub-agent, so it passes through. */
+  /** Its only effects are those of `app.tool` calls with keys or of a sub-agent, so it passes through. */
   delegates?: boolean;
 }
 
@@ -69,7 +70,7 @@ export class Contracts {
     if (Object.keys(contract).length) {
       throw new Invalid(`${tool} is declared by the app, so it cannot have another contract.`);
     }
-    if (declared.key || declared.kind === "step" || (declared.options as Fields)?.read_only) return;
+    if (isSafeToRetry(declared)) return;
     throw new Invalid(
       `${tool} is declared by the app with no key, so a model's retry would be a second effect. ` +
         "Give it a key, or give the model a plain function with a contract.",
@@ -78,6 +79,10 @@ export class Contracts {
 
   passes(tool: string): boolean {
     return passes(this.#contracts.get(tool) ?? {});
+  }
+
+  delegates(tool: string): boolean {
+    return this.#contracts.get(tool)?.delegates === true;
   }
 
   /** For a tool whose calls never come here. `kind` says what it is. */

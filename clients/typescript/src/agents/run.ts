@@ -1,7 +1,7 @@
 /** One run of an agent: asks the site about each of its calls, and stops it at a hold. */
 
 import { setImmediate } from "node:timers/promises";
-import { Held, Misconfigured, Refused, Unavailable } from "../errors.js";
+import { Held, Misconfigured, Refused } from "../errors.js";
 import { textOf } from "../options.js";
 import type { Order } from "../order.js";
 import { outcomeOf } from "../outcomes.js";
@@ -12,6 +12,7 @@ import { scope } from "../scope.js";
 import type { Json } from "../types.js";
 import { digest, type Fields, isPlain, toJson } from "../values.js";
 import type { Contracts, Write } from "./contracts.js";
+import { Delegation, stopsRun } from "./delegation.js";
 import { type Call, History } from "./history.js";
 import { MARK, NOT_SENT } from "./words.js";
 
@@ -60,6 +61,10 @@ export class Run {
     if (this.#stop) throw this.#stop.error;
   }
 
+  stop(error: Error): void {
+    this.#stop ??= { error };
+  }
+
   /** Comes before each request to the model, and gives any text to add to that. */
   async beforeModel(): Promise<string | null> {
     this.requireGoing();
@@ -85,8 +90,36 @@ export class Run {
     return this.#guarded(use, async () => {
       const write = this.#contracts.writeOf(use.tool, use.code);
       if (write) return this.#write(write, use);
-      return { value: await this.#inScope(() => use.run(use.input, use.signal)) };
+      const delegation = new Delegation(this, use.tool);
+      try {
+        return { value: await this.#watched(delegation, () => use.run(use.input, use.signal)) };
+      } finally {
+        delegation.isOver = true;
+      }
     });
+  }
+
+  /** For a tool that passes through and yields its values. */
+  async *stream(use: Use): AsyncGenerator<Told> {
+    if (this.#stop) return yield { text: NOT_SENT, failed: true, stopped: true };
+    const delegation = new Delegation(this, use.tool);
+    const values = use.run(use.input, use.signal) as AsyncGenerator;
+    try {
+      for (;;) {
+        const { done, value } = await this.#watched(delegation, () => values.next());
+        if (done) return;
+        yield { value };
+      }
+    } catch (error) {
+      yield this.#failed(error);
+    } finally {
+      await this.#watched(delegation, () => values.return(undefined));
+      delegation.isOver = true;
+    }
+  }
+
+  #watched<T>(watcher: Delegation, code: () => T): T {
+    return this.#inScope(() => scope.run({ ...scope.getStore(), watcher }, code));
   }
 
   /** A framework would hand any error to the model, which then tries another way. */
@@ -96,13 +129,19 @@ export class Run {
     try {
       return await work();
     } catch (error) {
-      if (![Held, Unavailable, Misconfigured].some((kind) => error instanceof kind)) throw error;
-      return this.#stopAt(error as Error);
+      return this.#failed(error);
     }
   }
 
+  /** Throws the error on, unless the run has to stop. */
+  #failed(error: unknown): Told {
+    if (stopsRun(error)) return this.#stopAt(error);
+    if (!this.#stop) throw error;
+    return { text: MARK + String(error), failed: true, stopped: true };
+  }
+
   #stopAt(error: Error): Told {
-    this.#stop ??= { error };
+    this.stop(error);
     return { text: MARK + error.message, failed: true, stopped: true };
   }
 
