@@ -475,3 +475,33 @@ async def test_a_plain_tool_of_openai_agents_cannot_delegate(node):
         """
     )
     assert node.provider.requests == 0
+
+
+async def test_a_sub_agent_of_the_ai_sdk_shares_the_turn_and_the_holds_of_its_run(node):
+    await node.run(
+        AI
+        + CHARGE
+        + DELEGATES
+        + """
+        const inner = new Onceward(app, { charge: {}, refund: { approval: true } });
+        const sub = (script) => play({ charge, refund: charge }, script, { guard: inner });
+        const buy = (args) => sub([[["charge", args]], "Done."]);
+        const buying = (...orders) => orders.map((order) => ["buy", { order }]);
+
+        await play({ buy }, [buying("again"), buying("again"), "Done."], { guard });
+        await play({ buy }, [buying("a"), buying("b"), buying("a"), "Done."], { guard });
+        for (const _ of [1, 2]) {
+          await play({ buy }, [buying("redelivered"), "Done."], { guard, turn: "request-1" });
+        }
+        await play({ buy }, [buying("x", "y"), "Done."], { guard });
+        const allow = (told) => [["onceward_allow_repeat", { effect_id: /"(.*?)"/.exec(told)[1] }]];
+        const twice = () => sub([[seven], [seven], allow, [seven], "Done."]);
+        await play({ buy: twice }, [[buySeven], "Done."], { guard });
+
+        const quiet = () => sub([[["refund", { order: "7" }]], "Done."]).catch(() => "Failed.");
+        const held = await failure(play({ buy: quiet }, [[buySeven], "Done."], { guard }));
+        assert.equal(held.kind, "approval");
+        """
+    )
+    orders = sorted(body["order"] for body in node.provider.of("charges"))
+    assert orders == ["7", "7", "a", "a", "again", "b", "redelivered", "x", "y"]

@@ -32,16 +32,36 @@ function wordingOf({ tool, input }: Call): string {
   }
 }
 
+/** Room for a sub-agent's responses, between those of the agent around it. */
+const MOST_RESPONSES = 1000;
+
 export class History {
   readonly #conversation: string;
-  readonly #request: string;
+  #request: string;
+  /** What its responses are counted from. */
+  #offset = 0;
   readonly #items: Item[] = [];
   #response: Item | undefined;
+  /** Those of the sub-agents that its latest response has called. */
+  #inner: History[] = [];
+  /** Those of the sub-agents that were called together with this one. */
+  #peers: History[] = [];
 
   /** A resume has no `turn` of its own, so its history tells which request it belongs to. */
   constructor(conversation: string, turn: string | undefined, isResume: boolean) {
     this.#conversation = conversation;
     this.#request = turn ? digest(turn) : isResume ? "" : randomBytes(16).toString("hex");
+  }
+
+  /** Makes it a part of the turn of `outer`, whose latest response has called this sub-agent. */
+  nestIn(outer: History): boolean {
+    if (outer.#conversation !== this.#conversation) return false;
+    const offset = (outer.#offset + outer.#responses()) * MOST_RESPONSES;
+    this.#request = outer.#request || digest(outer.#items);
+    this.#offset = Math.min(offset, Number.MAX_SAFE_INTEGER - MOST_RESPONSES);
+    this.#peers = outer.#inner;
+    this.#peers.push(this);
+    return true;
   }
 
   /** Takes what came before this run. Frameworks split one response into several items. */
@@ -59,6 +79,7 @@ export class History {
   next(): void {
     if (this.#response) this.#items.push(item("result"));
     this.#response = undefined;
+    this.#inner = [];
   }
 
   /** Notes a call of the model's latest response. */
@@ -72,15 +93,23 @@ export class History {
   }
 
   place(call?: Call): Fields {
-    const items = this.#items;
-    const turn = items.slice(items.findLastIndex((one) => one.role === "user") + 1);
+    const history = structuredClone(this.#items);
+    // Calls that are made side by side are no rewordings of each other.
+    const others = this.#peers.flatMap((peer) => (peer === this ? [] : peer.#items));
+    if (call && this.#response) history.at(-1)?.calls.push(...others.flatMap((one) => one.calls));
     return {
       conversation: this.#conversation,
-      history: structuredClone(items),
+      history,
       call_id: call ? idOf(call) : "",
       wording: call ? wordingOf(call) : "",
       request: this.#request,
-      response: this.#request ? turn.filter((one) => one.role === "model").length : 0,
+      response: this.#request ? this.#offset + this.#responses() : 0,
     };
+  }
+
+  /** How many the model has given since the user spoke. */
+  #responses(): number {
+    const turn = this.#items.slice(this.#items.findLastIndex((one) => one.role === "user") + 1);
+    return turn.filter((one) => one.role === "model").length;
   }
 }

@@ -47,6 +47,9 @@ export class Run {
   readonly history: History;
   readonly #contracts: Contracts;
   readonly #scope = scope.getStore();
+  /** The call of a tool that runs this agent, if any does. */
+  readonly #caller: Delegation | undefined;
+  readonly #sharesTurn: boolean;
   #stop: { error: unknown } | undefined;
 
   constructor(contracts: Contracts, options: Partial<RunOptions>, isResume: boolean) {
@@ -54,6 +57,11 @@ export class Run {
     const turn = options.turn === undefined ? undefined : textOf("The option turn", options.turn);
     this.#contracts = contracts;
     this.history = new History(conversation, turn, isResume);
+    const watcher = this.#scope?.watcher;
+    this.#caller = watcher instanceof Delegation && !watcher.isOver ? watcher : undefined;
+    const outer = this.#caller?.run;
+    const isOfSameApp = outer !== undefined && outer.#contracts.app === contracts.app;
+    this.#sharesTurn = isOfSameApp && !turn && this.history.nestIn(outer.history);
   }
 
   /** Throws what has stopped the run, if anything has. */
@@ -63,6 +71,7 @@ export class Run {
 
   stop(error: Error): void {
     this.#stop ??= { error };
+    this.#caller?.stop(error);
   }
 
   /** Comes before each request to the model, and gives any text to add to that. */
@@ -75,7 +84,14 @@ export class Run {
   /** Throws unless the run may end as a success. */
   async finish(): Promise<void> {
     this.requireGoing();
+    // The run around it has the last word, unless that is another tenant's or has gone on.
+    if (this.#sharesTurn && this.#isWithinCaller()) return;
     await this.#ask({ message: { op: "finish", place: this.history.place() } });
+  }
+
+  #isWithinCaller(): boolean {
+    const caller = this.#caller;
+    return !!caller && !caller.isOver && caller.run.#scope?.tenant === this.#scope?.tenant;
   }
 
   allowRepeat(call: Call): Promise<Told> {
