@@ -74,6 +74,21 @@ def test_a_hold_is_excused_only_if_its_proof_has_died_with_an_agent():
     assert "is stuck" in judged({AGENT: proof}, [UNKNOWN])
 
 
+def test_a_call_may_be_held_after_another_under_its_key_was_refused():
+    order = CALL._replace(callers=(0, 1))
+    calls = [
+        Call("send", TOOL, "e-0", CALL.id, AGENT, 0.0, status="declined"),
+        Call("send", TOOL, "e-1", CALL.id, AGENT, 0.0, status="error"),
+    ]
+    truth = Truth(plan.draw(0, plan.LANGUAGES).script, Records([], calls, {}, 0.0), {}, ())
+
+    def outcome(holds):
+        said = {AGENT: {CALL.id: "refused"}}
+        return verdict.Facts(truth, {}, holds, set(), said, {AGENT}, set()).outcome(order)
+
+    assert (outcome([UNKNOWN]), outcome([])) == ("held", "stuck")
+
+
 def test_a_folder_with_no_built_package_is_refused(tmp_path):
     with pytest.raises(Misconfigured, match=r"index\.js"):
         parts.typescript(tmp_path)

@@ -42,15 +42,18 @@ class Facts:
         return [said[order.id] for said in self.said.values() if order.id in said]
 
     def status(self, order: Order) -> Status | None:
-        """A call stands as its callers were told, unless it is held."""
+        """A refusal frees a key, so a later call under it may be held."""
         if sort_of(order) == SAGA:
             return self.statuses.get(order.workflow_id)
-        if told := self.told(order):
-            return Status(order.id, "aborted" if told[0] == "refused" else "committed")
+        told = self.told(order)
+        if told and told[0] != "refused":
+            return Status(order.id, "committed")
         ids = {effect_id_in(c.id) for c in self.truth.records.calls if c.order == order.id}
         # One whose order never reached its agent has left no id at the provider.
         holds = [h for h in self.holds if h.effect_id in ids or h.args.get("order") == order.id]
-        return Status(order.id, "held", holds=tuple(holds)) if holds else None
+        if holds:
+            return Status(order.id, "held", holds=tuple(holds))
+        return Status(order.id, "aborted") if told else None
 
     def outcome(self, order: Order) -> str:
         status = self.status(order)
