@@ -245,6 +245,7 @@ async def test_a_lookup_that_gives_an_empty_value_has_found_nothing(node):
         const app = new App(NAME);
         const lose = () => { throw new Error("no reply"); };
         const values = [new Map(), new Set(), NaN, 0n, Buffer.alloc(0), lose, Symbol("absent")];
+        values.push(Response.json([]));
         await Promise.all(values.map(async (value, index) => {
           const tool = app.tool(`tool${index}`, { wait: 2, lookup: () => value }, lose);
           const error = await failure(tool());

@@ -50,8 +50,7 @@ export function requireSuccess(result: unknown): void {
       throw new TypeError(`It returned an error (${part.message}), ${advice}`, { cause: part });
     }
     const { status, statusCode, headers } = Object(part);
-    const isResponse = tagOf(part) === "Response" || part instanceof IncomingMessage;
-    if (isResponse && (status ?? statusCode) >= 400) {
+    if (isResponse(part) && (status ?? statusCode) >= 400) {
       const error = new TypeError(
         `It returned a response with the status ${status ?? statusCode}, which confirms nothing. ` +
           "Throw Refused or NotSent if that proves that nothing happened.",
@@ -65,7 +64,12 @@ export function requireSuccess(result: unknown): void {
 }
 
 /** For what a hook has found. The site makes the same test of the values that JSON has. */
-export function requireSomething(result: unknown): void {
+export function requireSomething(hook: string, result: unknown): void {
+  if (hook !== "complete" && isResponse(result)) {
+    throw new TypeError(
+      "It returned a response, whose body could say either. Return the result or ABSENT.",
+    );
+  }
   const isEmpty =
     result === 0n ||
     Number.isNaN(result) ||
@@ -77,6 +81,10 @@ export function requireSomething(result: unknown): void {
     `It returned a ${tagOf(result)} with nothing in it, which could mean either. ` +
       "Return the result or ABSENT.",
   );
+}
+
+function isResponse(value: unknown): boolean {
+  return tagOf(value) === "Response" || value instanceof IncomingMessage;
 }
 
 /** The value, and the objects in its arrays, maps, sets and fields. */

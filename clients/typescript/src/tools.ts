@@ -76,7 +76,8 @@ function reader(name: string, options: Fields): Declaration["around"] {
   return async (called, call) => {
     const result = await call();
     if (isSpecial(result)) return result;
-    if (HOOKS.some((hook) => called.endsWith(`.${hook}`))) requireSomething(result);
+    const hook = HOOKS.find((one) => called.endsWith(`.${one}`));
+    if (hook) requireSomething(hook, result);
     if (classify && called.startsWith("tool.") && called !== "tool.quote") {
       const verdict = await classify(result);
       if (verdict === PENDING || verdict === PARTIAL) return verdict;
