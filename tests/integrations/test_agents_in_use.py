@@ -123,6 +123,50 @@ async def test_a_tool_can_delegate_several_effects(app, framework):
     assert paid == ["A1", "A2"]
 
 
+@pytest.mark.parametrize("way", ["workflow", "start", "send", "ask", "signal"])
+async def test_a_tool_that_delegates_cannot_make_other_effects_with_no_key(app, way):
+    send, paid = payer()
+    transfer = app.tool(send, name="transfer")
+
+    @app.workflow
+    async def flow(invoice: str) -> str:
+        return await transfer(invoice)
+
+    async def pay(invoice: str) -> str:
+        return await {
+            "workflow": lambda: flow(invoice),
+            "start": lambda: flow.start(invoice),
+            "send": lambda: app.send("billing", invoice),
+            "ask": lambda: app.ask("billing", invoice, timeout=1),
+            "signal": lambda: app.signal("flow:7", "paid", invoice),
+        }[way]()
+
+    with pytest.raises(ow.Misconfigured, match="with no key"):
+        await Pydantic(app, [pay], [[A], [A]], {"pay": {"delegates": True}}).say("Go")
+    assert paid == []
+
+
+async def test_a_tool_can_delegate_to_a_workflow_with_a_key_and_a_read_needs_none(app):
+    send, paid = payer()
+    transfer = app.tool(send, name="transfer")
+    app.inbox("prices")(lambda message: 5)
+
+    @app.workflow(key="invoice")
+    async def flow(invoice: str) -> str:
+        return await transfer(invoice)
+
+    async def pay(invoice: str) -> str:
+        return await flow(invoice)
+
+    async def price(invoice: str) -> int:
+        return await app.ask("prices", invoice)
+
+    contracts = {"pay": {"delegates": True}, "price": {"read_only": True}}
+    script = [[A], [A], [call("price", invoice="A")]]
+    done = await Pydantic(app, [pay, price], script, contracts).say("Go")
+    assert paid == ["A"] and str(done.told[-1]) == "5"
+
+
 async def test_a_repeat_is_known_after_the_start_of_the_history_is_dropped(app):
     @before_model
     def trim(state, runtime):

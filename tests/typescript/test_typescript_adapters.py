@@ -398,10 +398,20 @@ async def test_a_tool_that_delegates_cannot_make_an_effect_with_no_key(node, fra
         const flow = app.workflow("flow", (args) => keyless(args));
         const twice = (call) =>
           play({ buy: (args) => call(args) }, [[buySeven], [buySeven], "Done."], { guard });
-        for (const call of [keyless, flow, flow.start]) {
+        const messages = [
+          (args) => app.send("billing", args),
+          (args) => app.ask("billing", args, { timeout: 1 }),
+          (args) => app.signal("keyed:7", "paid", args),
+        ];
+        for (const call of [keyless, flow, flow.start, ...messages]) {
           assert.match((await failure(twice(call))).message, /no key.*Nothing was sent/);
         }
         await twice(app.workflow("keyed", { key: "order" }, (args) => keyless(args)));
+        await twice((args) => app.send("billing", args, { key: args.order }));
+        app.inbox("prices", () => 5);
+        const reads = new Onceward(app, { buy: { readOnly: true } });
+        const buy = (args) => app.ask("prices", args);
+        await play({ buy }, [[buySeven], "Done."], { guard: reads });
         await twice(app.tool("put", { idempotent: true }, (args) => post("puts", args)));
         """
     )

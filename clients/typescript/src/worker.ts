@@ -68,7 +68,8 @@ export class Worker implements Owner {
     try {
       const request = new Request(++this.#lastId, prepare());
       const declaration = this.#registry.neededBy(request.asked.message);
-      if (declaration) scope.getStore()?.watcher?.onCall(declaration.fields, request.answer);
+      const called = declaration?.fields ?? asBuiltIn(request.asked.message);
+      if (called) scope.getStore()?.watcher?.onCall(called, request.answer);
       this.#submit(request);
       return request.answer as Answer<T>;
     } catch (error) {
@@ -390,4 +391,10 @@ function tooLate(order: Order): Error {
 function refusal(request: Request, error: Error): Error {
   if (!request.hasLeft) return error;
   return new Misconfigured(`${error.message} ${request.prospects}`, { cause: error });
+}
+
+/** A message or a signal, as if it had been declared. */
+function asBuiltIn({ op, key }: Fields): Fields | undefined {
+  const isEffect = op === "send" || op === "ask" || op === "signal";
+  return isEffect ? { kind: op, name: `app.${op}`, key: key != null } : undefined;
 }

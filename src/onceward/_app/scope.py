@@ -142,6 +142,7 @@ class Detour(NamedTuple):
     app: object
     within: object  # the scope that it holds for, so not for what those effects call in turn
     call: Callable[..., Any]  # a script that takes the tool, and its args and kwargs
+    only_reads: bool
 
 
 detour: ContextVar[Detour | None] = ContextVar("onceward detour", default=None)

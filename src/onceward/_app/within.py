@@ -4,9 +4,10 @@ import itertools
 import uuid
 from collections.abc import Callable, Iterator
 
+from .._core.errors import Misconfigured
 from .._core.records.identity import effect_id_in
 from .._runtime.ports import Order
-from .scope import Attempt, scope
+from .scope import Attempt, detour, scope
 
 
 def keys_for(order: Order) -> Callable[[str], str]:
@@ -27,5 +28,13 @@ def numbering() -> Callable[[str], str] | None:
 
 
 def next_key(name: str) -> str | None:
-    """The key for a call of that name which has none; None outside any tool."""
+    """The key for a call of that name which has none; None outside any tool.
+
+    An agent's tool that delegates has no attempts, and nothing else tells its retry.
+    """
+    if (way := detour.get()) and way.within is scope.get() and not way.only_reads:
+        raise Misconfigured(
+            f"An agent's tool that delegates has asked for {name} with no key, so its model's "
+            "retry would be a second one. Give that a key. Nothing was sent."
+        )
     return keys(name) if (keys := numbering()) else None

@@ -13,11 +13,13 @@ export class Delegation implements Watcher {
   constructor(
     readonly run: Run,
     readonly tool: string,
+    readonly delegates: boolean,
   ) {}
 
   onCall(declared: Fields, answer: Answer): void {
     if (this.isOver || declared.model) return;
-    if (!isSafeToRetry(declared)) {
+    const isQuestion = declared.kind === "ask" && !this.delegates;
+    if (!(isQuestion || isSafeToRetry(declared))) {
       const error = new Misconfigured(
         `${this.tool} calls ${declared.name}, which has no key, so a model's retry would be a ` +
           `second effect. Give ${declared.name} a key. Nothing was sent.`,

@@ -106,7 +106,7 @@ export class Run {
     return this.#guarded(use, async () => {
       const write = this.#contracts.writeOf(use.tool, use.code);
       if (write) return this.#write(write, use);
-      const delegation = new Delegation(this, use.tool);
+      const delegation = new Delegation(this, use.tool, this.#contracts.delegates(use.tool));
       try {
         return { value: await this.#watched(delegation, () => use.run(use.input, use.signal)) };
       } finally {
@@ -118,7 +118,7 @@ export class Run {
   /** For a tool that passes through and yields its values. */
   async *stream(use: Use): AsyncGenerator<Told> {
     if (this.#stop) return yield { text: NOT_SENT, failed: true, stopped: true };
-    const delegation = new Delegation(this, use.tool);
+    const delegation = new Delegation(this, use.tool, this.#contracts.delegates(use.tool));
     const values = use.run(use.input, use.signal) as AsyncGenerator;
     try {
       for (;;) {

@@ -236,7 +236,8 @@ class Guard:
             texts.append(text)
             return value_of(answer, tool.result, tool.contract.tool, call.effect_id)
 
-        token = detour.set(Detour(self._app, scope.get(), divert))
+        writes = self._terms.get(use.tool, {}).get("delegates") or declared_in(use.function)
+        token = detour.set(Detour(self._app, scope.get(), divert, only_reads=not writes))
         try:
             with nesting.inside(self._app, use.place, False):
                 value = yield Do(lambda: use.run({}))
